@@ -52,8 +52,10 @@ class Library:
         for name in exports:
             linker.export_symbol(name)
         # An engine of its own gives all its memory back; a shared one keeps some per library.
+        # JITLink keeps an object in one mapping. The default linker maps each section wherever there is
+        # room, and aborts if large arrays put code and its constants more than 2 GiB apart.
         with target_machine(host_target()) as machine:
-            self._engine = llvm.create_lljit_compiler(machine, suppress_errors=True)
+            self._engine = llvm.create_lljit_compiler(machine, use_jit_link=True, suppress_errors=True)
         self._tracker = linker.link(self._engine, "kernels")
 
     def address(self, name: str) -> int:

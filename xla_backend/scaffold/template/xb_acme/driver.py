@@ -24,7 +24,7 @@ class Code:
         linker = llvm.JITLibraryBuilder().add_object_img(object_code).add_current_process()
         for name in names:
             linker.export_symbol(name)
-        self._engine = llvm.create_lljit_compiler()
+        self._engine = llvm.create_lljit_compiler(use_jit_link=True)  # Keeps code near its constants.
         self.addresses = linker.link(self._engine, "kernels")
 
 
