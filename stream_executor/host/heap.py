@@ -9,10 +9,8 @@ from __future__ import annotations
 
 import ctypes
 import mmap
-import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 
 import numpy as np
 
@@ -20,7 +18,8 @@ from codegen.ir import I32, I64, POINTER, U64, VOID, Builder, Function, Module, 
 from codegen.ir.record import Record
 from codegen.llvm.host import host_target
 from codegen.llvm.jit import load_module
-from stream_executor.host.native import call_c, once, pointer
+from stream_executor.host.native import call_c, never_free, once, pointer
+from stream_executor.host.resources import available_memory
 from stream_executor.memory import MemoryStats
 
 ALIGNMENT = 64
@@ -76,28 +75,20 @@ def _size_class(size: Value) -> tuple[Value, Value]:
     return shift * _CLASSES_PER_SHIFT + units, (units + 1) << shift
 
 
-def _memory_bytes() -> int:
-    """RAM and swap. A system that overcommits would grant more, and then kill the process for using it."""
-    try:
-        sizes = re.findall(r"(?:Mem|Swap)Total: *(\d+) kB", Path("/proc/meminfo").read_text())
-    except OSError:
-        sizes = []
-    return 1024 * sum(map(int, sizes)) or 1 << 56
-
-
 class HostHeap:
-    """Thread-safe. Native code calls `void *heap_allocate(size)`, which is null when memory is exhausted,
-    and `heap_free(void *)`, which accepts null; `symbols` has their addresses.
+    """Thread-safe. Native code calls `void *heap_allocate(size)`, which is null when memory is exhausted
+    or more than `limit_bytes` would be in use, and `heap_free(void *)`, which accepts null. `symbols` has
+    their addresses.
     """
 
-    def __init__(self, cache_limit_bytes: int) -> None:
+    def __init__(self, limit_bytes: int, cache_limit_bytes: int) -> None:
         self._state = _STATE.structure()
         # The heads of the size classes' lists, and last that of the list by age.
         self._heads = np.empty((64 * _CLASSES_PER_SHIFT + 1, 2), np.uintp)
         self._heads[:] = self._heads.ctypes.data + _LINK.byte_size * np.arange(len(self._heads))[:, None]
         self._module = Module(host_target())
         trim = self._build_trim()
-        allocate = self._build_allocate(trim, self._build_reserve())
+        allocate = self._build_allocate(trim, self._build_reserve(), limit_bytes)
         free = self._build_free(trim, cache_limit_bytes)
         lock, unlock = (Builder(self._module, name, [], exported=True) for name in ("lock", "unlock"))
         self._lock(lock)
@@ -108,10 +99,11 @@ class HostHeap:
         self.symbols = {function.name: library.address(function.name) for function in (allocate, free)}
 
     def lock_around_forks(self) -> None:
-        """Keep a child from inheriting the lock of a thread that it lacks. The heap must never be freed.
+        """Keep a child from inheriting the lock of a thread that it lacks. It keeps the heap for good.
 
         Python's own hooks would not do, since a collection between two of them may free an array.
         """
+        never_free(self)
         libc = ctypes.CDLL(None)
         register = getattr(libc, "__register_atfork", None) or libc.pthread_atfork
         register(*self._fork_handlers, None)
@@ -216,10 +208,11 @@ class HostHeap:
         finish(builder.offset(start, (number * _STAGGER_BYTES) & (_PAGE_BYTES - 1)), base, reserved)
         return builder.function
 
-    def _build_allocate(self, trim: Function, reserve: Function) -> Function:
+    def _build_allocate(self, trim: Function, reserve: Function, limit_bytes: int) -> Function:
         builder = Builder(self._module, "heap_allocate", [U64], POINTER, exported=True)
         (size,) = builder.parameters
-        with builder.if_(size > _memory_bytes()):
+        in_use = builder.atomic_load(U64, self._field(builder, "in_use"))
+        with builder.if_((size > limit_bytes) | (in_use + size > limit_bytes)):
             builder.return_(0)
         number, capacity = _size_class(size)
         head = self._head(builder, number)
@@ -276,7 +269,8 @@ class HostHeap:
 
 @once
 def host_heap() -> HostHeap:
-    """The process's heap, whose cache holds at most a sixteenth of the machine's memory or 2 GiB."""
-    heap = HostHeap(min(_memory_bytes() // 16, 2 << 30))
+    """The process's heap, whose cache holds at most a sixteenth of the available memory or 2 GiB."""
+    limit_bytes = available_memory()
+    heap = HostHeap(limit_bytes, min(limit_bytes // 16, 2 << 30))
     heap.lock_around_forks()
     return heap

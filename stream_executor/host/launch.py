@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import os
 import signal
 import threading
 
@@ -32,6 +33,8 @@ OUT_OF_MEMORY = -1
 """The status, beside those of the entry itself, when there is no room for the workspace."""
 
 _INTERRUPTS = Record(python_handler=POINTER, main_thread=POINTER, seen=I32, never=I32)
+_SIGACTION_WORDS = 32
+"""More than any system's `struct sigaction` takes. Its first word is the handler."""
 
 
 class Launcher:
@@ -48,6 +51,11 @@ class Launcher:
         self.launch = library.function(launch)
         self.symbols = {launch.name: library.address(launch.name)}
         self._handler = library.address(handler.name)
+        os.register_at_fork(after_in_child=self._adopt_main_thread)
+
+    def _adopt_main_thread(self) -> None:
+        """A child's main thread is whichever forked."""
+        self._interrupts.main_thread = threading.get_ident()
 
     def cancel_on_interrupt(self) -> None:
         """Let Ctrl-C end the main thread's call, as long as it would raise KeyboardInterrupt.
@@ -57,14 +65,15 @@ class Launcher:
         """
         if signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
             return
-        get = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_int)(("PyOS_getsig", ctypes.pythonapi))
-        put = ctypes.PYFUNCTYPE(None, ctypes.c_int, ctypes.c_void_p)(("PyOS_setsig", ctypes.pythonapi))
-        current = get(signal.SIGINT)
+        # Only the handler changes: another library's may stand in for Python's, and depend on its flags.
+        sigaction, action = ctypes.PyDLL(None).sigaction, (ctypes.c_void_p * _SIGACTION_WORDS)()
+        sigaction(signal.SIGINT, None, action)
+        current = action[0]
         is_function = (current or 0) > max(signal.SIG_DFL, signal.SIG_IGN)
         # A handler that another library has since put in front may call ours, which must not call it back.
         if is_function and self._interrupts.python_handler in (None, current):
-            self._interrupts.python_handler = current
-            put(signal.SIGINT, self._handler)
+            self._interrupts.python_handler, action[0] = current, self._handler
+            sigaction(signal.SIGINT, action, None)
 
     def cancel_flag(self, otherwise: Value) -> Value:
         """Builds code that gives the flag which Ctrl-C sets, cleared, if it runs on the main thread."""
@@ -77,7 +86,7 @@ class Launcher:
         return flag.value
 
     def _build_interrupt_handler(self, module: Module) -> Function:
-        builder = Builder(module, "on_interrupt", [I32], exported=True)
+        builder = Builder(module, "on_interrupt", [I32, POINTER, POINTER], exported=True)
         interrupts = pointer(builder, ctypes.addressof(self._interrupts))
         builder.call_indirect(_INTERRUPTS.load(interrupts, "python_handler"), VOID, *builder.parameters)
         builder.atomic_store(builder.constant(1, I32), _INTERRUPTS.address(interrupts, "seen"))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import functools
 import os
+import sys
 import threading
 import time
 from collections.abc import Callable
@@ -18,7 +19,8 @@ from codegen.llvm.jit import Library, load_module
 from codegen.simd.context import Status
 from stream_executor.host.launch import PROGRAM, launcher
 from stream_executor.host.native import call_c, never_free, once, pointer
-from stream_executor.host.thread_pool import ThreadPool, available_threads
+from stream_executor.host.resources import available_threads
+from stream_executor.host.thread_pool import ThreadPool
 
 BUSY = -2
 """The status of a launch that finds its team in use, and has done nothing."""
@@ -70,6 +72,8 @@ _LINE = 128
 _SPINS = 8192
 """Some hundred microseconds. Devices that have to share cores do not spin at all."""
 _MISSES_TOLERATED, _MISSES_PER_RETRY = 3, 32
+_CLOCK = time.CLOCK_MONOTONIC if sys.platform == "linux" else time.CLOCK_REALTIME
+"""Where a condition can use it, the clock that neither a new date nor a suspended machine moves on."""
 
 
 def member_of(team: Value, number: Value) -> Value:
@@ -83,6 +87,11 @@ def wake(member: Value) -> None:
         call_c(builder, "pthread_mutex_lock", I32, mutex)
         call_c(builder, "pthread_mutex_unlock", I32, mutex)
         call_c(builder, "pthread_cond_signal", I32, MEMBER.load(member, "condition"))
+
+
+def _wake_all(team: Value) -> None:
+    with team.builder.loop(0, TEAM.load(team, "size")) as number:
+        wake(member_of(team, number))
 
 
 def _spin(member: Value, is_done: Callable[[], Value]) -> Value:
@@ -108,7 +117,7 @@ def wait_until(member: Value, is_done: Callable[[], Value], seconds: Value | Non
         condition, mutex = (MEMBER.load(member, name) for name in ("condition", "mutex"))
         if seconds is not None:
             deadline = builder.local(I64, 2)
-            call_c(builder, "clock_gettime", I32, builder.constant(time.CLOCK_REALTIME, I32), deadline)
+            call_c(builder, "clock_gettime", I32, builder.constant(_CLOCK, I32), deadline)
             builder.store(builder.load(I64, deadline) + seconds, deadline)
         call_c(builder, "pthread_mutex_lock", I32, mutex)
         builder.atomic_store(builder.index(1), MEMBER.address(member, "is_asleep"))
@@ -133,6 +142,7 @@ def blame(member: Value) -> None:
     builder, team = member.builder, MEMBER.load(member, "team")
     builder.compare_exchange(TEAM.address(team, "culprit"), pointer(builder, 0), member)
     builder.atomic_store(builder.constant(1, I32), TEAM.load(team, "cancel"))
+    _wake_all(team)
 
 
 def _build_run(module: Module) -> Function:
@@ -154,8 +164,7 @@ def _build_run(module: Module) -> Function:
     with builder.if_(status.ne(Status.OK)):
         blame(member)
     builder.atomic_store(builder.index(1), MEMBER.address(member, "has_ended"))
-    with builder.loop(0, TEAM.load(team, "size")) as peer:
-        wake(member_of(team, peer))
+    _wake_all(team)
     return builder.function
 
 
@@ -252,13 +261,17 @@ def _start(team: int, size: int, member_bytes: int) -> None:
     record, libc, at = TEAM.structure.from_address(team), ctypes.CDLL(None), ctypes.c_void_p
     record.size, record.member_bytes = size, member_bytes
     record.spins = _SPINS if size <= available_threads() else 0
+    attributes = ctypes.create_string_buffer(_LINE)
+    libc.pthread_condattr_init(attributes)
+    if _CLOCK != time.CLOCK_REALTIME:
+        libc.pthread_condattr_setclock(attributes, _CLOCK)
     for number in range(size):
         address = team + _LINE + number * member_bytes
         member = MEMBER.structure.from_address(address)
         member.team, member.number = team, number
         member.mutex, member.condition = (address + member_bytes - lines * _LINE for lines in (1, 2))
         libc.pthread_mutex_init(at(member.mutex), None)
-        libc.pthread_cond_init(at(member.condition), None)
+        libc.pthread_cond_init(at(member.condition), attributes)
         if number and libc.pthread_create(
             ctypes.byref(at()), None, at(_library().address("serve")), at(address)
         ):

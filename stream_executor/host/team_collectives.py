@@ -176,10 +176,8 @@ class _Call:
         """Sum a range of the sources, in the order of the members."""
         builder, add = self.builder, _SITE.load(self.site, "add")
         with builder.loop(0, byte_count, _SUM_PIECE_BYTES) as offset:
-            piece, size = (
-                builder.offset(result, offset),
-                builder.minimum(byte_count - offset, _SUM_PIECE_BYTES),
-            )
+            piece = builder.offset(result, offset)
+            size = builder.minimum(byte_count - offset, _SUM_PIECE_BYTES)
             partial = builder.variable(builder.offset(self.field(0, "source"), start + offset))
             with builder.if_(self.size.eq(1)):
                 builder.copy(piece, partial.value, size)

@@ -8,10 +8,8 @@ thread that has not started. A caller that finds the pool in use runs its tasks 
 from __future__ import annotations
 
 import ctypes
-import math
 import os
 import threading
-from pathlib import Path
 
 import numpy as np
 
@@ -20,6 +18,7 @@ from codegen.llvm.host import host_target
 from codegen.llvm.jit import Library, load_module
 from stream_executor.host.float_mode import set_default_float_mode
 from stream_executor.host.native import call_c, never_free, once, pointer
+from stream_executor.host.resources import available_threads
 
 _LINE = 128
 """Each field has cache lines of its own."""
@@ -34,8 +33,8 @@ _FIELDS = (
     "condition",
     "ranges",
 )
-_GENERATION, _FUNCTION, _CLOSURE = range(3)
-"""The words of `job`. A range is one word, with its end above its next task."""
+_FUNCTION, _CLOSURE = 1, 2
+"""The words of `job` after its count of jobs. A range is one word, with its end above its next task."""
 
 _SPINS_PER_YIELD = 128
 _SPINS_BEFORE_SLEEP = 64 * _SPINS_PER_YIELD
@@ -166,24 +165,6 @@ class ThreadPool:
         self._memory[:] = 0
         ctypes.c_int64.from_address(self.address).value = self.thread_count
         ctypes.CFUNCTYPE(None, ctypes.c_void_p)(_library().address("start"))(self.address)
-
-
-def _cpu_quota(root: Path) -> float:
-    """The processors' worth of time that the container grants, under either version of cgroups."""
-    for names in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
-        try:
-            quota, period = map(int, " ".join((root / name).read_text() for name in names).split())
-        except (OSError, ValueError):
-            continue
-        if quota > 0 and period > 0:
-            return quota / period
-    return math.inf
-
-
-def available_threads(cgroup_root: Path = Path("/sys/fs/cgroup")) -> int:
-    """The processors that this process may use, by its affinity and its container's quota."""
-    count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return max(1, math.ceil(min(count, _cpu_quota(cgroup_root))))
 
 
 _pools: dict[int | None, ThreadPool] = {}

@@ -9,6 +9,7 @@ from stream_executor.host.heap import HostHeap
 from stream_executor.memory import PoolingAllocator
 
 MEGABYTE = 1 << 20
+UNLIMITED = 1 << 60
 
 
 class Driver:
@@ -66,7 +67,7 @@ def test_the_pool_holds_no_more_than_its_peak_and_fails_only_when_full():
 
 
 def test_heap_blocks_are_aligned_and_never_overlap_between_threads():
-    heap = HostHeap(8 * MEGABYTE)
+    heap = HostHeap(UNLIMITED, 8 * MEGABYTE)
 
     def work(seed):
         generator, live = random.Random(seed), []
@@ -89,7 +90,7 @@ def test_heap_blocks_are_aligned_and_never_overlap_between_threads():
 
 
 def test_the_heap_reuses_blocks_and_staggers_them():
-    heap = HostHeap(1024 * MEGABYTE)
+    heap = HostHeap(UNLIMITED, 1024 * MEGABYTE)
     blocks = [heap.allocate(4 * MEGABYTE) for _ in range(8)]
     assert len({block % 4096 for block in blocks}) == 8
     for block in blocks:
@@ -98,7 +99,7 @@ def test_the_heap_reuses_blocks_and_staggers_them():
 
 
 def test_the_heap_gives_memory_back_rather_than_pass_its_peak():
-    heap = HostHeap(1024 * MEGABYTE)
+    heap = HostHeap(UNLIMITED, 1024 * MEGABYTE)
     for megabytes in (64, 80, 96, 112, 128):
         block = heap.allocate(megabytes * MEGABYTE)
         assert heap.stats().cached_bytes == 0
@@ -108,6 +109,15 @@ def test_the_heap_gives_memory_back_rather_than_pass_its_peak():
 
 
 def test_the_heap_refuses_what_cannot_fit():
-    heap = HostHeap(MEGABYTE)
-    assert [heap.allocate(size) for size in (1 << 55, (1 << 64) - 1)] == [None, None]
+    heap = HostHeap(UNLIMITED, MEGABYTE)
+    assert [heap.allocate(size) for size in (1 << 59, (1 << 64) - 1)] == [None, None]
     assert heap.stats().bytes_in_use == 0
+
+
+def test_the_heap_refuses_blocks_that_fit_only_one_at_a_time():
+    heap = HostHeap(10 * MEGABYTE, 10 * MEGABYTE)
+    blocks = [heap.allocate(3 * MEGABYTE) for _ in range(4)]
+    assert list(map(bool, blocks)) == [True, True, True, False]
+    assert heap.allocate((1 << 64) - MEGABYTE) is None
+    heap.free(blocks[0])
+    assert heap.allocate(4 * MEGABYTE)

@@ -1,5 +1,4 @@
 import ctypes
-import os
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -8,7 +7,7 @@ import pytest
 from codegen.ir import I64, POINTER, Builder, Module
 from codegen.llvm.host import host_target
 from codegen.llvm.jit import load_module
-from stream_executor.host.thread_pool import available_threads, shared_thread_pool
+from stream_executor.host.thread_pool import shared_thread_pool
 
 
 @pytest.fixture(scope="module")
@@ -33,28 +32,3 @@ def test_each_task_runs_once(counter, callers):
     with ThreadPoolExecutor(callers) as threads:
         for counts in threads.map(run_jobs, range(callers)):
             np.testing.assert_array_equal(counts, np.arange(300)[::-1])
-
-
-@pytest.mark.parametrize(
-    ("files", "limit"),
-    [
-        ({"cpu.max": "50000 100000"}, 1),
-        ({"cpu.max": "max 100000"}, None),
-        ({"cpu/cpu.cfs_quota_us": "100000", "cpu/cpu.cfs_period_us": "100000"}, 1),
-        ({"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, None),
-    ],
-)
-def test_quotas_limit_the_threads(tmp_path, files, limit):
-    (tmp_path / "cpu").mkdir()
-    for name, text in files.items():
-        (tmp_path / name).write_text(text + "\n")
-    assert available_threads(tmp_path) == (limit or len(os.sched_getaffinity(0)))
-
-
-def test_affinity_limits_the_threads(tmp_path):
-    allowed = os.sched_getaffinity(0)
-    os.sched_setaffinity(0, {min(allowed)})
-    try:
-        assert available_threads(tmp_path) == 1
-    finally:
-        os.sched_setaffinity(0, allowed)

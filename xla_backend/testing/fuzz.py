@@ -21,7 +21,7 @@ from xla_backend.device import Device
 from xla_backend.errors import Error
 from xla_backend.hlo.printer import print_module
 from xla_backend.testing.differential import Checker, Failure
-from xla_backend.testing.kit.worker import CRASH, HANG, Worker
+from xla_backend.testing.kit.worker import LOSSES, Worker
 from xla_backend.testing.random_programs import Program, generate, generate_twins
 from xla_backend.testing.shrinking import shrink
 
@@ -94,7 +94,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         if failure := worker.call(_investigate_in_worker, seed, options.shrink_seconds, make):
             failures[failure.kind].append(seed)
             print(f"seed {seed}: {failure.kind}\n{failure.detail}\n", flush=True)
-            if failure.kind in (CRASH, HANG):
+            if failure.kind in LOSSES:
                 print(print_module(make(seed).module), flush=True)
         if time.monotonic() > deadline:
             break

@@ -18,7 +18,7 @@ from xla_backend.testing.kit.cases import Case
 from xla_backend.testing.kit.serving import run_probe
 from xla_backend.testing.kit.trials import UNSUPPORTED, run_trials
 from xla_backend.testing.kit.verdicts import Trial
-from xla_backend.testing.kit.worker import CRASH, HANG, Worker
+from xla_backend.testing.kit.worker import HANG, LOSSES, Worker
 from xla_backend.testing.random_programs import Program
 from xla_backend.testing.shrinking import shrink
 
@@ -43,6 +43,10 @@ class Outcome:
     @property
     def has_failed(self) -> bool:
         return self.failure is not None and not self.is_unsupported
+
+    @property
+    def has_lost_worker(self) -> bool:
+        return self.failure is not None and self.failure.kind in LOSSES
 
 
 def _one_element(program: Program, place: int) -> Program:
@@ -79,9 +83,8 @@ class Investigator:
 
     def _noted(self, outcome: Outcome) -> Outcome:
         """One failure is enough for a cell; a crash or hang would cost much to see again for each type."""
-        if outcome.failure is not None and outcome.has_failed:
-            is_costly = outcome.failure.kind in (CRASH, HANG)
-            self._abandoned.add(outcome.case.row if is_costly else outcome.case.name)
+        if outcome.has_failed:
+            self._abandoned.add(outcome.case.row if outcome.has_lost_worker else outcome.case.name)
         return outcome
 
     def _probe(self, case: Case) -> Outcome:

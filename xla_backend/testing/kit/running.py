@@ -11,14 +11,14 @@ import time
 from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
-from stream_executor.host.thread_pool import available_threads
+from stream_executor.host.resources import available_threads
 from xla_backend.options import Options
 from xla_backend.testing.kit.cases import PARTS, Case, select
 from xla_backend.testing.kit.investigation import Investigator, Outcome
 from xla_backend.testing.kit.report import CheckReport, headline
 from xla_backend.testing.kit.reproducers import write_reproducer
 from xla_backend.testing.kit.serving import platform_name
-from xla_backend.testing.kit.worker import CRASH, HANG, CannotStart, Worker
+from xla_backend.testing.kit.worker import CannotStart, Worker
 from xla_backend.validation import as_count, as_path, require
 
 _BATCH_SIZE = 40
@@ -95,10 +95,7 @@ class _Run:
             with self._lock:
                 self.outcomes += outcomes
                 self._observe(outcomes)
-                if (
-                    sum(bool(x.failure and x.failure.kind in (CRASH, HANG)) for x in self.outcomes)
-                    >= _MOST_LOSSES
-                ):
+                if sum(outcome.has_lost_worker for outcome in self.outcomes) >= _MOST_LOSSES:
                     self.reason_to_stop = f"the backend crashed or hung {_MOST_LOSSES} times"
 
 

@@ -20,6 +20,8 @@ from xla_backend.testing.kit import probes, serving
 from xla_backend.testing.kit.trials import RUN_ERROR
 
 CRASH, HANG = "crash", "hang"
+LOSSES = (CRASH, HANG)
+"""The kinds of failure that cost a worker its process."""
 _START_SECONDS = 120
 _GRACE_SECONDS = 5
 """For a worker to report its own hang."""
@@ -44,17 +46,10 @@ class Worker:
             raise CannotStart("the check has ended")
         self._output = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
         self._connection, other_end = multiprocessing.Pipe()
+        arguments = str(other_end.fileno()), self._platform, *sys.path, os.getcwd()
         with other_end:
             self._process = subprocess.Popen(
-                [
-                    sys.executable,
-                    "-c",
-                    _MAIN,
-                    str(other_end.fileno()),
-                    self._platform,
-                    *sys.path,
-                    os.getcwd(),
-                ],
+                [sys.executable, "-c", _MAIN, *arguments],
                 pass_fds=[other_end.fileno()],
                 stdin=subprocess.DEVNULL,
                 stdout=self._output,
