@@ -15,6 +15,7 @@ from mpi4py import MPI
 
 from stream_executor.collectives import NOTHING
 from stream_executor.meeting import CollectiveError, Message
+from stream_executor.stream import Bytes
 
 _HEADER_BYTES = 4 * 8
 """A channel's number, and a message's sender, receiver and purpose."""
@@ -23,6 +24,9 @@ _LEAVING = -1
 _GRACE_SECONDS = 5
 """How long a process that has failed lets the others report it, before it ends them."""
 _EXIT_POLL_SECONDS = 2e-3
+
+_lock = threading.RLock()
+"""One for all links, as MPI need only serve one thread at a time."""
 
 
 class Channel:
@@ -71,12 +75,15 @@ class Link:
         if sorted(self._processes) != list(range(process_count)):
             raise CollectiveError(f"the ranks of MPI have the process ids {self._processes}")
         self.facts = [shared[self._processes.index(number)][1] for number in range(process_count)]
-        self._lock = threading.RLock()
         self._opened = [0] * process_count
         self._inboxes: dict[tuple[int, int], list[Message]] = collections.defaultdict(list)
         self._open: set[tuple[int, int]] = set()
         self._sends: list[tuple[tuple[int, int], Any, Any]] = []
         """Each with its channel, its request, and the bytes that MPI still reads."""
+        self._arriving: dict[int, collections.deque[tuple[Any, Bytes]]] = collections.defaultdict(
+            collections.deque
+        )
+        """By process and in order, the requests for messages that are on their way, and their bytes."""
         self._left: set[int] = set()
         if not _links:
             atexit.register(_leave_all)
@@ -95,14 +102,14 @@ class Link:
 
     def open(self, process: int) -> Channel:
         """The next channel. Both ends count them, which is how they find each other."""
-        with self._lock:
+        with _lock:
             number = self._opened[process]
             self._opened[process] += 1
             self._open.add((process, number))
         return Channel(self, process, number)
 
     def close(self, process: int, number: int) -> None:
-        with self._lock:
+        with _lock:
             self._open.discard((process, number))
             self._inboxes.pop((process, number), None)
             self._poll()  # Programs without collectives would otherwise never clear their last messages.
@@ -110,16 +117,16 @@ class Link:
     def send(self, process: int, number: int, message: Message) -> None:
         header = np.array([number, message.sender, message.receiver, message.purpose], np.int64)
         data = np.concatenate([header.view(np.uint8), message.data])
-        with self._lock:
+        with _lock:
             request = self._world.Isend([data, MPI.BYTE], self._processes.index(process))
             self._sends.append(((process, number), request, data))
 
     def is_sending(self, process: int, number: int) -> bool:
-        with self._lock:
+        with _lock:
             return any(channel == (process, number) for channel, _, _ in self._sends)
 
     def receive(self, process: int, number: int) -> tuple[list[Message], bool]:
-        with self._lock:
+        with _lock:
             self._poll()
             return self._inboxes.pop((process, number), []), process in self._left
 
@@ -128,19 +135,23 @@ class Link:
         status = MPI.Status()
         while (matched := self._world.Improbe(status=status)) is not None:
             data = np.empty(status.Get_count(MPI.BYTE), np.uint8)
-            matched.Recv([data, MPI.BYTE])
-            process = self._processes[status.source]
-            number, sender, receiver, purpose = data[:_HEADER_BYTES].view(np.int64).tolist()
-            if number == _LEAVING:
-                self._left.add(process)
-            elif number >= self._opened[process] or (process, number) in self._open:
-                self._inboxes[process, number].append(
-                    Message(sender, receiver, purpose, data[_HEADER_BYTES:])
-                )
+            # A blocking receive would never end if the sender stalled in the middle.
+            self._arriving[self._processes[status.source]].append((matched.Irecv([data, MPI.BYTE]), data))
+        for process, queue in self._arriving.items():
+            while queue and queue[0][0].Test():
+                self._file(process, queue.popleft()[1])
+
+    def _file(self, process: int, data: Bytes) -> None:
+        """A message for a channel that has closed is dropped."""
+        number, sender, receiver, purpose = data[:_HEADER_BYTES].view(np.int64).tolist()
+        if number == _LEAVING:
+            self._left.add(process)
+        elif number >= self._opened[process] or (process, number) in self._open:
+            self._inboxes[process, number].append(Message(sender, receiver, purpose, data[_HEADER_BYTES:]))
 
     def leave(self, has_failed: bool) -> bool:
         """Take a step towards exit without blocking. It returns whether every process has left."""
-        with self._lock:
+        with _lock:
             if self.process not in self._left and (has_failed or not self._open):
                 self._left.add(self.process)
                 for process in set(self._processes) - {self.process}:

@@ -90,6 +90,10 @@ def exits():
     _lose_second_rank(sys.exit)
 
 
+def raises():
+    _lose_second_rank(lambda: 1 / 0)
+
+
 def stalls():
     _lose_second_rank(signal.pause, timeout="1")
 

@@ -36,6 +36,7 @@ def test_global_arrays_and_errors_with_two_devices_in_each_process():
     [
         ("killed", "signal 9"),
         ("exits", "process 1 has exited"),
+        ("raises", "process 1 has exited"),
         ("stalls", "did not reach it within XLA_BACKEND_COLLECTIVE_TIMEOUT"),
     ],
 )
@@ -45,6 +46,14 @@ def test_losing_one_rank_ends_the_other(scenario, message):
     output = process.stdout + process.stderr
     assert process.returncode != 0 and "running" in output and message in output, output
     assert "survived" not in output and "TIMED OUT" not in output.upper(), output
+
+
+def test_a_rank_that_stalls_in_the_middle_of_a_message_is_an_error():
+    """As between machines, a receiver may not fetch the rest from the sender's memory."""
+    process = run_ranks(2, RANKS.with_name("stalled_sender.py"), MPIR_CVAR_CH4_CMA_ENABLE="0")
+    assert process.returncode != 0 and "within XLA_BACKEND_COLLECTIVE_TIMEOUT" in process.stderr, (
+        process.stderr
+    )
 
 
 def test_processes_that_mpiexec_did_not_start_are_told_so():
