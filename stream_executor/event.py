@@ -16,6 +16,7 @@ class Event:
         self._pending.acquire()
         self._callbacks: list[Callable[[BaseException | None], object]] | None = []
         self._error: BaseException | None = None
+        self._kept: list[object] = []
 
     @property
     def is_ready(self) -> bool:
@@ -33,6 +34,9 @@ class Event:
                 raise RuntimeError("an event can be completed only once")
             self._error = error
             callbacks, self._callbacks = self._callbacks, None
+        try:
+            self._kept.clear()  # First, so that whoever waits for memory finds it free.
+        finally:
             self._pending.release()
         for callback in callbacks:
             callback(error)
@@ -46,9 +50,10 @@ class Event:
         callback(self._error)
 
     def keep_alive(self, *objects: object) -> None:
-        """Hold references, such as to the memory that the work uses, until ready."""
-        if self._callbacks is not None:
-            self.on_ready(lambda _: objects)
+        """Internal. Hold references, such as to the memory that the work uses, until ready."""
+        with self._lock:
+            if self._callbacks is not None:
+                self._kept.append(objects)
 
     def wait(self) -> None:
         """Block until ready, and raise the error if there is one."""

@@ -74,6 +74,7 @@ class StreamExecutor(ABC):
         return self._pool.allocate(size)
 
     def memory_stats(self) -> MemoryStats:
+        """Internal."""
         return self._pool.stats()
 
 

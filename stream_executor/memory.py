@@ -12,13 +12,13 @@ from typing import Any
 
 _GRANULE_BYTES = 256
 
-_Block = tuple[int, Any]
-"""The number of the allocation that made it, and its handle."""
 
-
-@dataclass(frozen=True, eq=False, kw_only=True, slots=True, weakref_slot=True)
+@dataclass(eq=False, kw_only=True, slots=True, weakref_slot=True)
 class DeviceMemory:
-    """An allocation, which is given back when the last reference to this object goes."""
+    """An allocation, which is given back when the last reference to this object goes.
+
+    It never changes. Freezing it would slow down every call.
+    """
 
     handle: Any
     """Whatever the device's `allocate_raw` returned; None if `size` is 0. Shared code never looks inside."""
@@ -27,6 +27,8 @@ class DeviceMemory:
 
 @dataclass(frozen=True, kw_only=True)
 class MemoryStats:
+    """Internal. What JAX's `memory_stats()` reports."""
+
     bytes_in_use: int
     peak_bytes_in_use: int
     allocation_count: int
@@ -45,11 +47,14 @@ class PoolingAllocator:
         self._allocate_raw = allocate_raw
         self._free_raw = free_raw
         self._lock = threading.RLock()
-        self._leases: dict[weakref.ref[DeviceMemory], tuple[_Block, int]] = {}
+        self._handles: dict[int, Any] = {}
+        self._capacities: dict[int, int] = {}
+        """Both by a block's number, which is that of the allocation that made it."""
+        self._leases: dict[weakref.ref[DeviceMemory], int] = {}
         # A reference can die at any point of any thread, so that only appends here, without taking a lock.
         self._ended: collections.deque[weakref.ref[DeviceMemory]] = collections.deque()
         self._end = self._ended.append
-        self._cache: dict[int, list[_Block]] = {}
+        self._cache: dict[int, list[int]] = {}
         """Heaps of free blocks by capacity, the capacity least recently used first."""
         self._in_use = self._peak = self._count = self._cached = 0
 
@@ -60,17 +65,13 @@ class PoolingAllocator:
         with self._lock:
             if self._ended:
                 self._collect()
-            block = (
-                self._take(capacity)
-                if capacity in self._cache
-                else (self._count, self._allocate_new(capacity))
-            )
-            memory = DeviceMemory(handle=block[1], size=size)
-            self._leases[weakref.ref(memory, self._end)] = block, capacity
+            self._count += 1
+            block = self._take(capacity) if capacity in self._cache else self._new_block(capacity)
+            memory = DeviceMemory(handle=self._handles[block], size=size)
+            self._leases[weakref.ref(memory, self._end)] = block
             self._in_use += capacity
             if self._in_use > self._peak:
                 self._peak = self._in_use
-            self._count += 1
         return memory
 
     def stats(self) -> MemoryStats:
@@ -85,14 +86,15 @@ class PoolingAllocator:
 
     def _collect(self) -> None:
         while self._ended:
-            block, capacity = self._leases.pop(self._ended.popleft())
-            blocks = self._cache.pop(capacity, [])
+            block = self._leases.pop(self._ended.popleft())
+            capacity = self._capacities[block]
+            blocks = self._cache.pop(capacity, None) or []
             heapq.heappush(blocks, block)
             self._cache[capacity] = blocks
             self._in_use -= capacity
             self._cached += capacity
 
-    def _take(self, capacity: int) -> _Block:
+    def _take(self, capacity: int) -> int:
         blocks = self._cache[capacity]
         if len(blocks) == 1:
             del self._cache[capacity]
@@ -101,7 +103,14 @@ class PoolingAllocator:
 
     def _trim(self, cached_bytes: int) -> None:
         while self._cache and self._cached > cached_bytes:
-            self._free_raw(self._take(next(iter(self._cache)))[1])
+            block = self._take(next(iter(self._cache)))
+            del self._capacities[block]
+            self._free_raw(self._handles.pop(block))
+
+    def _new_block(self, capacity: int) -> int:
+        handle = self._allocate_new(capacity)
+        self._handles[self._count], self._capacities[self._count] = handle, capacity
+        return self._count
 
     def _allocate_new(self, capacity: int) -> Any:
         self._trim(self._peak - self._in_use - capacity)

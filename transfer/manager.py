@@ -16,9 +16,12 @@ from transfer.shape import Shape
 _NO_MEMORY = DeviceMemory(handle=None, size=0)
 
 
-@dataclass(frozen=True, eq=False, kw_only=True, slots=True)
+@dataclass(eq=False, kw_only=True, slots=True)
 class ShapedBuffer:
-    """An array in a device's memory, or a tuple of such buffers, which has no memory of its own."""
+    """An array in a device's memory, or a tuple of such buffers, which has no memory of its own.
+
+    It never changes. Freezing it would slow down every call.
+    """
 
     shape: Shape
     memory: DeviceMemory = _NO_MEMORY

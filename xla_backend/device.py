@@ -6,12 +6,14 @@ import collections
 import contextlib
 import dataclasses
 import functools
+import weakref
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from stream_executor import Event, Stream, StreamExecutor
 from stream_executor.stream import ThreadStream
-from transfer import Literal, Shape, ShapedBuffer, TransferManager
+from transfer import Layout, Literal, Shape, ShapedBuffer, TransferManager
 from xla_backend.compiler import Compiler
 from xla_backend.errors import InternalError, InvalidArgumentError
 from xla_backend.executable import Executable
@@ -20,7 +22,9 @@ from xla_backend.hlo.ir import Module
 from xla_backend.options import Options
 from xla_backend.profiling.stages import take_stage_seconds
 
-_CALLS_IN_FLIGHT = 32
+_MOST_CALLS_IN_FLIGHT = 32
+_MOST_BYTES_IN_FLIGHT = 1 << 30
+"""Of new results. Whatever its size, one call may be pending while the next is enqueued."""
 
 
 @dataclass(eq=False, slots=True)
@@ -34,6 +38,16 @@ class DeviceArray:
 
 Outcome = tuple[list[DeviceArray], Event]
 """A call's results, and its end."""
+
+
+class _Result(NamedTuple):
+    """Where a result goes. It is worked out once, because a call may have hundreds."""
+
+    shape: Shape
+    layout: Layout
+    byte_size: int
+    parameter: int | None
+    """The one whose memory it takes."""
 
 
 def _signature(module: Module) -> list[list[Shape]]:
@@ -59,7 +73,8 @@ def check_arguments(module: Module, shapes: Sequence[Shape]) -> None:
 
 
 class Device:
-    """All work but reads goes to one stream, which orders it. Only `read` and `throttle` wait for it."""
+    """All work but reads goes to one stream, which orders it. Only `read`, `throttle` and a full
+    memory wait for it."""
 
     def __init__(
         self, platform: str, executor: StreamExecutor, compiler: Compiler, transfers: TransferManager
@@ -69,7 +84,12 @@ class Device:
         self.compiler = compiler
         self.transfers = transfers
         self.stream = executor.stream_class(executor)
-        self._in_flight: collections.deque[Event] = collections.deque(maxlen=_CALLS_IN_FLIGHT)
+        self._in_flight: collections.deque[tuple[Event, int]] = collections.deque(
+            maxlen=_MOST_CALLS_IN_FLIGHT
+        )
+        """The ends of the latest calls, each with `_result_bytes` as it was before the call."""
+        self._result_bytes = 0
+        self._results: weakref.WeakKeyDictionary[Executable, list[_Result]] = weakref.WeakKeyDictionary()
 
     @collection_paused()
     def compile(self, module: Module, options: Options) -> Executable:
@@ -109,6 +129,12 @@ class Device:
         return done
 
     def allocate(self, shape: Shape) -> ShapedBuffer:
+        try:
+            return self.transfers.allocate(self.executor, shape)
+        except MemoryError:
+            # Pending calls hold on to arrays that their caller has dropped.
+            for done, _ in list(self._in_flight):
+                self._await(done)
         return self.transfers.allocate(self.executor, shape)
 
     def put(self, literal: Literal, buffer: ShapedBuffer | None = None) -> DeviceArray:
@@ -141,11 +167,21 @@ class Device:
 
     def throttle(self) -> None:
         """Wait while many calls are pending, so that a fast caller cannot fill the memory with results."""
-        if len(self._in_flight) < _CALLS_IN_FLIGHT or self._in_flight[0].is_ready:
+        if len(self._in_flight) < 2 or self._in_flight[-2][0].is_ready:
             return
+        calls = list(self._in_flight)
+        if len(calls) == _MOST_CALLS_IN_FLIGHT:
+            self._await(calls[0][0])
+        for done, bytes_before in calls[:-1]:
+            if self._result_bytes - bytes_before <= _MOST_BYTES_IN_FLIGHT:
+                break
+            self._await(done)
+
+    def _await(self, done: Event) -> None:
+        """Its failure is for others to report. A host callback cannot wait for its own stream."""
         if not (isinstance(self.stream, ThreadStream) and self.stream.is_current_thread()):
             with contextlib.suppress(Exception):
-                self._in_flight[0].wait()
+                done.wait()
 
     def run(
         self, executable: Executable, arguments: Sequence[DeviceArray], donated: Collection[int] = ()
@@ -154,32 +190,44 @@ class Device:
         check_arguments(executable.module, [argument.buffer.shape for argument in arguments])
         return self.run_checked(executable, arguments, donated)
 
+    def _results_of(self, executable: Executable) -> list[_Result]:
+        results = self._results.get(executable)
+        if results is None:
+            module, results = executable.module, []
+            for number, result in enumerate(module.entry.results):
+                shape, layout = result.shape, self.transfers.choose_layout(result.shape)
+                results.append(_Result(shape, layout, layout.byte_size(shape), module.aliases.get(number)))
+            self._results[executable] = results
+        return results
+
     def run_checked(
         self, executable: Executable, arguments: Sequence[DeviceArray], donated: Collection[int]
     ) -> Outcome:
         """As `run`, after `check_arguments`."""
-        module, allocate, executor = executable.module, self.transfers.allocate, self.executor
+        allocate = self.executor.allocate
         inputs = [argument.buffer for argument in arguments]
         results: list[ShapedBuffer] = []
+        bytes_before = self._result_bytes
 
         def enqueue() -> None:
-            for number, result in enumerate(module.entry.results):
-                parameter = module.aliases.get(number)
+            new_bytes = 0
+            for shape, layout, byte_size, parameter in self._results_of(executable):
                 if parameter is None:
-                    results.append(allocate(executor, result.shape))
-                    continue
-                if parameter not in donated:
-                    inputs[parameter] = self.allocate(inputs[parameter].shape)
-                    self._copy(inputs[parameter], arguments[parameter].buffer)
-                if inputs[parameter].shape == result.shape:
-                    results.append(inputs[parameter])
-                    continue
-                layout = self.transfers.choose_layout(result.shape)
-                results.append(
-                    ShapedBuffer(shape=result.shape, memory=inputs[parameter].memory, layout=layout)
-                )
+                    new_bytes += byte_size
+                    try:
+                        memory = allocate(byte_size)
+                    except MemoryError:
+                        memory = self.allocate(shape).memory
+                else:
+                    if parameter not in donated:
+                        new_bytes += byte_size
+                        inputs[parameter] = self.allocate(inputs[parameter].shape)
+                        self._copy(inputs[parameter], arguments[parameter].buffer)
+                    memory = inputs[parameter].memory
+                results.append(ShapedBuffer(shape=shape, memory=memory, layout=layout))
+            self._result_bytes += new_bytes
             executable.execute(self.stream, inputs, results)
 
         done = self._work(enqueue, arguments, executable, inputs, results)
-        self._in_flight.append(done)
+        self._in_flight.append((done, bytes_before))
         return [DeviceArray(buffer, done) for buffer in results], done
