@@ -92,8 +92,6 @@ class Code(enum.IntEnum):
 
 
 class ValueType(enum.IntEnum):
-    STRING = 0
-    INT64 = 1
     INT64_LIST = 2
     FLOAT = 3
 

@@ -149,11 +149,11 @@ class Core:
     def using(self, buffers: Sequence[int]) -> Uses:
         return Uses(buffers, self._begin_uses, self._end_uses)
 
-    def try_donate(self, buffer: int) -> bool:
-        return bool(self._native("try_donate", True)(buffer))
-
-    def is_donatable(self, options: int | None, parameter: int) -> bool:
-        return bool(self._native("is_donatable", True)(options, parameter))
+    def try_donations(self, buffers: Sequence[int]) -> list[int]:
+        """Delete those that only the caller is using. In the answer, the others are zero."""
+        places = (ctypes.c_int64 * len(buffers)).from_buffer_copy(words(*buffers))
+        self._native("try_donations", True)(places, len(buffers))
+        return places[:]
 
     def check_layout(self, layout: int | None, dimensions: int | None) -> None:
         if error := self._native("check_layout")(layout, dimensions):

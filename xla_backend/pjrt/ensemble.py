@@ -54,31 +54,49 @@ def _execute_team() -> int:
     return load_execute_team(core().symbols)
 
 
+def _wait_through_signals(locks: Sequence[threading.Lock]) -> None:
+    """Wait until each lock has been free, whatever signal handlers raise meanwhile."""
+    while True:
+        with contextlib.suppress(BaseException):
+            for lock in locks:
+                with lock:
+                    pass
+            return
+
+
 def _on_threads(tasks: Sequence[Callable[[], Result]], interrupt: Callable[[], object]) -> list[Result]:
-    """Run the tasks at the same time. It returns or raises only once all have ended, even after Ctrl-C."""
+    """Run the tasks at the same time.
+
+    Even after Ctrl-C it ends only once none runs or can start, as the caller then frees their arrays.
+    """
     if len(tasks) == 1:
         return [tasks[0]()]
 
-    def serve(task: Callable[[], Result], future: Future[Result], ended: Event) -> None:
-        try:
-            future.set_result(task())
-        except BaseException as error:
-            future.set_exception(error)
-        ended.complete()
-
     futures: list[Future[Result]] = [Future() for _ in tasks]
-    started: list[Event] = []
+    running, ends = [threading.Lock() for _ in tasks], [Event() for _ in tasks]
+    is_called_off = False
+
+    def serve(number: int) -> None:
+        with running[number]:
+            if is_called_off:
+                return
+            try:
+                futures[number].set_result(tasks[number]())
+            except BaseException as error:
+                futures[number].set_exception(error)
+        ends[number].complete()
+
     try:
-        for task, future in zip(tasks, futures, strict=True):
-            ended = Event()
-            threading.Thread(target=serve, args=(task, future, ended), daemon=True).start()
-            started.append(ended)
-        for ended in started:
-            ended.wait()
+        for number in range(len(tasks)):
+            threading.Thread(target=serve, args=(number,), daemon=True).start()
+        for end in ends:
+            end.wait()
     except BaseException:
-        interrupt()
-        for ended in started:
-            ended.wait()
+        is_called_off = True
+        try:
+            interrupt()
+        finally:
+            _wait_through_signals(running)
         raise
     return [future.result() for future in futures]
 

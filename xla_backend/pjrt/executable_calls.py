@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import functools
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -63,7 +64,11 @@ def _donatable(loaded: LoadedProgram, call: Any, buffers: Sequence[int]) -> list
     aliased = loaded.executable.module.aliases.values()
     if not aliased:
         return []
-    parameters = [parameter for parameter in aliased if core().is_donatable(call.options, parameter)]
+    kept: set[int] = set()
+    if call.options:
+        options = api.EXECUTE_OPTIONS.structure.from_address(call.options)
+        kept.update(read_words(options.non_donatable, options.non_donatable_count))
+    parameters = [parameter for parameter in aliased if parameter not in kept]
     if len(set(buffers)) < len(buffers):
         for parameter in parameters:
             if buffers.count(buffers[parameter]) > 1:
@@ -88,7 +93,6 @@ def _accept(
         # The native call comes here only to have its refusal put into words.
         for argument in arguments:
             argument.ready.wait()
-        return donatable
     for device in set(uses.devices) - {owner.address}:
         if object_at(device).device is not owner.device:
             number = uses.devices.index(device)
@@ -100,7 +104,9 @@ def _donate(loaded: LoadedProgram, buffers: Sequence[int], donatable: Sequence[i
     if loaded.owner.is_host:
         name = loaded.executable.module.name
         raise InternalError(f"the arguments of {name} were refused for no known reason")
-    return {parameter for parameter in donatable if core().try_donate(buffers[parameter])}
+    if not donatable:
+        return set()
+    return set(itertools.compress(donatable, core().try_donations([buffers[x] for x in donatable])))
 
 
 def _run(loaded: LoadedProgram, call: Any, buffers: Sequence[int]) -> Outcome:

@@ -41,10 +41,8 @@ def deserialize(address: int, interrupted: bool) -> None:
     if interrupted:
         raise Interrupted("the loading was interrupted")
     call = api.DESERIALIZE.structure.from_address(address)
-    client, content = (
-        object_at(call.client),
-        container.unpack(memoryview(read_bytes(call.data, call.size)), _NAME),
-    )
+    client = object_at(call.client)
+    content = container.unpack(memoryview(read_bytes(call.data, call.size)), _NAME)
     source, assignment = saved.source_of(content), bytes.fromhex(content.manifest["pjrt"]["assignment"])
     if call.options:
         assignment = read_placement(read_bytes(call.options, call.options_size)).assignment or assignment

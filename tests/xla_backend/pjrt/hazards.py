@@ -157,13 +157,17 @@ def own_signal_handler_cancels_nothing():
 
 
 def eight_threads_compile_and_run():
-    shared = jax.jit(lambda x: (x @ x.T).sum(1))
+    """Half of them through JAX and half directly, on an executable that they share and on their own."""
+    ones, name = np.ones((130, 70), np.float32), jax.default_backend().removeprefix("xb_")
+    compilers = [jax.jit, lambda function: xb.compile(function, ones, platform=name)]
+    shared, start = [compile(lambda x: (x @ x.T).sum(1)) for compile in compilers], threading.Barrier(8)
 
     def work(number):
-        x = np.full((130, 70), number, np.float32)
-        own = jax.jit(lambda x: jnp.cumsum(x + number, 0)[-1])
+        start.wait()
+        x, own = number * ones, compilers[number % 2](lambda x: jnp.cumsum(x + number, 0)[-1])
         return all(
-            (shared(x) == 9100 * number**2).all() and (own(x) == 260 * number).all() for _ in range(20)
+            (shared[number % 2](x) == 9100 * number**2).all() and (own(x) == 260 * number).all()
+            for _ in range(20)
         )
 
     with ThreadPoolExecutor(8) as pool:

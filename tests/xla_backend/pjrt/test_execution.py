@@ -91,6 +91,13 @@ def test_the_runtime_checks_arguments_itself(device, arguments, message):
     assert_array_equal(executable.execute([jax.device_put(VECTOR, device)])[0], -VECTOR)
 
 
+def test_an_array_of_another_platform_is_refused(device):
+    executable = jax.jit(lambda x: -x).lower(VECTOR).compile().runtime_executable()
+    other = jax.devices("xb_interpreter" if device.platform == "xb_cpu" else "xb_cpu")[0]
+    with pytest.raises(jax.errors.JaxRuntimeError, match=r"argument 0 of .* is on another device"):
+        executable.execute([jax.device_put(VECTOR, other)])
+
+
 def test_an_unknown_custom_call_is_an_error_that_names_it(device):
     call = jax.ffi.ffi_call("no_such_target", jax.ShapeDtypeStruct((8,), np.float32))
     with pytest.raises(jax.errors.JaxRuntimeError, match=r"UNIMPLEMENTED.*no_such_target.*test_execution.py"):
@@ -102,6 +109,25 @@ def test_running_out_of_memory_is_an_error(device):
     with pytest.raises(jax.errors.JaxRuntimeError, match=r"RESOURCE_EXHAUSTED.*out of memory"):
         jax.jit(lambda x: jnp.broadcast_to(x, (1 << 25, 1 << 25, 8)))(VECTOR).block_until_ready()
     assert_array_equal(jnp.negative(VECTOR), -VECTOR)
+
+
+@pytest.mark.parametrize("lack", ["result", "workspace"])
+def test_a_cpu_call_that_finds_no_room_takes_no_donation(lack):
+    def step(x):
+        huge = jax.lax.optimization_barrier(jnp.broadcast_to(x, (1 << 25, 1 << 20, 8)))
+        return x + 1, huge if lack == "result" else huge[5, 7]
+
+    device = jax.devices("xb_cpu")[0]
+    array = jax.device_put(VECTOR, device)
+    address = array.unsafe_buffer_pointer()
+    with pytest.raises(jax.errors.JaxRuntimeError, match="out of memory"):
+        jax.jit(step, donate_argnums=0)(array)
+    others = [jax.device_put(-VECTOR, device) for _ in range(4)]
+    result = increment(array)
+    assert result.unsafe_buffer_pointer() == address
+    assert_array_equal(result - others[0], 2 * VECTOR + 1)
+    with pytest.raises(jax.errors.JaxRuntimeError, match="deleted or donated"):
+        array.unsafe_buffer_pointer()
 
 
 def test_a_failure_reaches_the_caller_through_later_calls(device):

@@ -14,6 +14,11 @@ Rank = TypeVar("Rank", int, Value)
 _DIGITS = 20
 
 
+def message_of(record: Value) -> list[Value]:
+    """The address and size of an error's text."""
+    return [record.builder.offset(record, ERROR.byte_size), ERROR.load(record, "size")]
+
+
 def define_errors(library: NativeLibrary) -> None:
     builder = library.define("new_error", [I64, POINTER, I64], POINTER)
     code, message, size = builder.parameters
@@ -23,10 +28,7 @@ def define_errors(library: NativeLibrary) -> None:
 
     library.method("Error_Destroy", lambda _, record: free(record))
     library.method("Error_GetCode", lambda _, record: [ERROR.load(record, "code").convert(I32)])
-    library.method(
-        "Error_Message",
-        lambda builder, record: [builder.offset(record, ERROR.byte_size), ERROR.load(record, "size")],
-    )
+    library.method("Error_Message", lambda _, record: message_of(record))
     library.entry("do_nothing", lambda *_: None)
     library.entry(
         "unimplemented",

@@ -12,9 +12,15 @@ from xla_backend.pjrt.native.events import succeeded
 from xla_backend.pjrt.native.library import NativeLibrary, count, error, free, new
 from xla_backend.pjrt.native.records import ALIVE, ARRAY, BUFFER, MEMORY, SLOT, USE
 
+_DELETED = "the array has been deleted or donated"
+
 
 def _state(buffer: Value) -> Value:
     return buffer.builder.atomic_load(I64, BUFFER.address(buffer, "state"))
+
+
+def _is_deleted(buffer: Value) -> Value:
+    return (_state(buffer) & ALIVE).eq(0)
 
 
 def _free_contents(buffer: Value) -> None:
@@ -33,7 +39,7 @@ def pin(buffer: Value) -> None:
     """Keep the contents and the record until `unpin_buffer`; the function fails if they are gone."""
     builder = buffer.builder
     with builder.if_(call_c(builder, "begin_use", I64, buffer).eq(0)):
-        builder.return_(error(builder, Code.INVALID_ARGUMENT, "the array has been deleted or donated"))
+        builder.return_(error(builder, Code.INVALID_ARGUMENT, _DELETED))
     count(BUFFER, buffer, "references", 1)
 
 
@@ -107,6 +113,13 @@ def _define_batches(library: NativeLibrary) -> None:
     with builder.loop(0, builder.parameters[1]) as number:
         call_c(builder, "end_use", VOID, builder.load(POINTER, builder.parameters[0], number))
 
+    # Clears the place of each buffer that could not be donated.
+    builder = library.define("try_donations", [POINTER, I64])
+    buffers, total = builder.parameters
+    with builder.loop(0, total) as number:
+        with builder.if_(call_c(builder, "try_donate", I64, builder.load(POINTER, buffers, number)).eq(0)):
+            builder.store(pointer(builder, 0), buffers, number)
+
     # Makes buffers that refer to Python objects and take over the event. It needs the GIL.
     builder = library.define("wrap_arrays", [POINTER, I64, POINTER, POINTER, POINTER])
     owners, total, slots, event, places = builder.parameters
@@ -150,6 +163,13 @@ def _data_pointer(builder: Builder, arguments: Value) -> None:
     SUBJECT.store(arguments, "answer", BUFFER.load(buffer, "data").convert(I64))
 
 
+def _unsafe_pointer(builder: Builder, arguments: Value) -> None:
+    """This caller, unlike that of the opaque pointer, has not pinned the buffer."""
+    with builder.if_(_is_deleted(SUBJECT.load(arguments, "subject"))):
+        builder.return_(error(builder, Code.INVALID_ARGUMENT, _DELETED))
+    _data_pointer(builder, arguments)
+
+
 def _fields(*names: str) -> Callable[[Builder, Value], list[Value]]:
     return lambda _, buffer: [BUFFER.load(buffer, name) for name in names]
 
@@ -157,7 +177,7 @@ def _fields(*names: str) -> Callable[[Builder, Value], list[Value]]:
 _METHODS: dict[str, Callable[[Builder, Value], Sequence[Value] | None]] = {
     "Destroy": _destroy,
     "Delete": _delete,
-    "IsDeleted": lambda _, buffer: [(_state(buffer) & ALIVE).eq(0).convert(U8)],
+    "IsDeleted": lambda _, buffer: [_is_deleted(buffer).convert(U8)],
     "ElementType": _fields("type"),
     "Dimensions": _fields("dimensions", "rank"),
     "UnpaddedDimensions": _fields("dimensions", "rank"),
@@ -178,5 +198,5 @@ def define_buffers(library: NativeLibrary) -> None:
     _define_batches(library)
     for name, body in _METHODS.items():
         library.method(f"Buffer_{name}", body)
-    library.entry("Buffer_UnsafePointer", _data_pointer)
+    library.entry("Buffer_UnsafePointer", _unsafe_pointer)
     library.entry("Buffer_OpaqueDeviceMemoryDataPointer", _data_pointer)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from codegen.ir import I32, POINTER, U8, VOID, Builder, Value
 from stream_executor.host.native import call_c, pointer
 from xla_backend.pjrt.api import ON_READY, SUBJECT
+from xla_backend.pjrt.native.basics import message_of
 from xla_backend.pjrt.native.library import NativeLibrary, consume, count, free, new, static, try_push
 from xla_backend.pjrt.native.records import ERROR, EVENT, NODE, READY
 
@@ -31,8 +32,7 @@ def _define_life_cycle(library: NativeLibrary) -> None:
     (error,) = builder.parameters
     with builder.if_(error.eq(0)):
         builder.return_(0)
-    parts = ERROR.load(error, "code"), builder.offset(error, ERROR.byte_size), ERROR.load(error, "size")
-    builder.return_(call_c(builder, "new_error", POINTER, *parts))
+    builder.return_(call_c(builder, "new_error", POINTER, ERROR.load(error, "code"), *message_of(error)))
 
     builder = library.define("new_event", [], POINTER)
     builder.return_(new(builder, EVENT, references=1, waiters=0, error=0))

@@ -84,6 +84,7 @@ class Call:
                 is_bad.set(
                     BUFFER.load(buffer, "byte_size").ne(byte_size)
                     | (BUFFER.load(buffer, "type").ne(SLOT.load(slot, "type")) & byte_size.ne(0))
+                    | BUFFER.load(buffer, "owner").ne(0)
                     | BUFFER.load(buffer, "event").ne(0)
                 )
         with builder.loop(0, self.result_count) as number:
@@ -128,8 +129,9 @@ class Call:
         with builder.if_(has_room):
             status.set(self.run(message))
         with builder.if_(status.value.ne(Status.OK) & status.value.ne(Status.CANCELLED)):
-            with builder.loop(0, self.result_count) as number:
-                call_c(builder, "heap_free", VOID, builder.load(POINTER, self.outputs, number))
+            # One device of several may lack its workspace after the others have begun.
+            is_alone = builder.index(self.device_count).eq(1)
+            self.discard_results(is_untouched=~has_room | (is_alone & status.value.eq(OUT_OF_MEMORY)))
             self.clean_up()
             with builder.if_(status.value.eq(OUT_OF_MEMORY)):
                 text = EXECUTABLE.load(self.executable, "out_of_memory_message")
@@ -141,6 +143,20 @@ class Call:
             free(text)
             builder.return_(failure)
         return status.value
+
+    def discard_results(self, is_untouched: Value) -> None:
+        """If nothing has run, donated arguments get their memory back, so that the caller can try again."""
+        builder = self.builder
+        with builder.loop(0, self.result_count) as number:
+            parameter = SLOT.load(self.slot("results", number), "alias")
+            data = builder.variable(builder.load(POINTER, self.outputs, number))
+            with builder.if_(is_untouched & (parameter >= 0)):
+                buffer = self.buffer(parameter)
+                with builder.if_(BUFFER.load(buffer, "data").eq(0)):
+                    BUFFER.store(buffer, "data", data.value)
+                    builder.atomic_update("or", BUFFER.address(buffer, "state"), builder.index(ALIVE))
+                    data.set(0)
+            call_c(builder, "heap_free", VOID, data.value)
 
     def hand_over_results(self, status: Value) -> None:
         """After Ctrl-C the call itself succeeds, so that KeyboardInterrupt is what the caller sees.

@@ -10,6 +10,7 @@ from codegen.simd.context import Status
 from stream_executor.host.native import call_c
 from stream_executor.host.team import BUSY, JOB, team_symbols
 from xla_backend.pjrt.api import EXECUTE
+from xla_backend.pjrt.native.basics import message_of
 from xla_backend.pjrt.native.execute import Call
 from xla_backend.pjrt.native.library import NativeLibrary, free
 from xla_backend.pjrt.native.records import EXECUTABLE
@@ -36,7 +37,6 @@ class _TeamCall(Call):
         self.result_count = self.own_results * self.device_count
 
     def _place(self, lists: str, number: Value, count: Value) -> Value:
-        count = self.builder.maximum(count, 1)  # The builder may move a division out of an empty loop.
         buffers = self.builder.load(POINTER, EXECUTE.load(self.arguments, lists), number // count)
         return self.builder.offset(buffers, number % count, POINTER)
 
@@ -47,7 +47,7 @@ class _TeamCall(Call):
         return self._place("result_lists", number, self.own_results)
 
     def is_donatable(self, parameter: Value) -> Value:
-        return super().is_donatable(parameter % self.builder.maximum(self.own_parameters, 1))
+        return super().is_donatable(parameter % self.own_parameters)
 
     def run(self, message: Value) -> Value:
         builder, job = self.builder, self.builder.local(U8, LAUNCH.byte_size)
@@ -60,7 +60,10 @@ class _TeamCall(Call):
         with builder.if_(status.value.eq(BUSY)):
             LAUNCH.store(job, "executable", self.executable)
             LAUNCH.store(job, "status", Status.CUSTOM_CALL_FAILED)
-            free(call_python(job, HANDLER_NUMBERS["launch_on_threads"]))
+            failure = call_python(job, HANDLER_NUMBERS["launch_on_threads"])
+            with builder.if_(failure.ne(0)):
+                JOB.store(job, "error", call_c(builder, "strndup", POINTER, *message_of(failure)))
+                free(failure)
             status.set(LAUNCH.load(job, "status"))
         builder.store(JOB.load(job, "error"), message)
         return status.value

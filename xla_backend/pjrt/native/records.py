@@ -46,7 +46,7 @@ state       keeps the contents: `ALIVE` until deleted or donated, plus `USE` for
             NumPy view that reads them.
 data        the contents on the host heap, or else null, and
 owner       a reference to their `DeviceArray`.
-event       the work that defines the contents; null if that has succeeded.
+event       the work that defines the contents; on the host heap, null if that has succeeded.
 """
 ALIVE, USE = 1, 2
 

@@ -98,10 +98,8 @@ def define_trampoline(library: NativeLibrary, dispatch: Callable[[int], object])
             builder.break_if(call_with_address(builder, dispatch, frame))
             attempt = FRAME.load(frame, "attempt") + 1
             FRAME.store(frame, "attempt", attempt)
-            is_ordinary = call_c(builder, "PyErr_ExceptionMatches", I32, pointer(builder, id(Exception))).ne(
-                0
-            )
-            gives_up = is_ordinary | attempt.eq(_ATTEMPTS)
+            is_ordinary = call_c(builder, "PyErr_ExceptionMatches", I32, pointer(builder, id(Exception)))
+            gives_up = is_ordinary.ne(0) | attempt.eq(_ATTEMPTS)
             with builder.if_(gives_up):
                 call_c(builder, "PyErr_Clear", VOID)
                 FRAME.store(frame, "error", out_of_stack(builder))
