@@ -67,6 +67,14 @@ def test_random_bits_have_no_loop_for_us_and_keep_it_for_cpu(device):
     assert "while" in lowered_text(jax.random.bits, key, platform="cpu")
 
 
+def test_the_gamma_sampler_loops_only_to_reject(device):
+    arguments = jax.random.key(0), X + 0.5
+    assert lowered_text(jax.random.gamma, *arguments, platform=device.platform).count("stablehlo.while") == 2
+    samples = jax.random.gamma(*arguments)
+    with jax.default_device(jax.devices("cpu")[0]):
+        np.testing.assert_allclose(samples, jax.random.gamma(jax.random.key(0), X + 0.5), rtol=1e-5)
+
+
 def test_approximate_top_k_needs_no_target(device):
     np.testing.assert_array_equal(jax.lax.approx_max_k(X, 2)[1], [[2, 1], [2, 1]])
 

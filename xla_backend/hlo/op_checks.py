@@ -24,7 +24,7 @@ _OPERAND_KINDS = {
     for kinds, names in {
         _INTEGER: "count_leading_zeros popcnt shift_left shift_right_arithmetic shift_right_logical",
         (Kind.BOOL, *_INTEGER): "and not or xor",
-        _FLOAT: "ceil complex erf floor is_finite reduce_precision round_nearest_afz round_nearest_even",
+        _FLOAT: "ceil complex erf floor fma is_finite reduce_precision round_nearest_afz round_nearest_even",
         _INEXACT: "atan2 cbrt cosine exponential exponential_minus_one imag log log_plus_one logistic real "
         "rsqrt sine sqrt tan tanh",
         (*_INTEGER, *_INEXACT): "abs divide negate power remainder sign subtract",
@@ -98,9 +98,9 @@ def _constant(x: Instruction) -> None:
     require(is_array and (value.dtype, value.shape) == (x.element_type.dtype, x.dimensions), "wrong value")
 
 
-@check(*opcodes.UNARY, *opcodes.BINARY, "clamp", "reduce_precision")
+@check(*opcodes.UNARY, *opcodes.BINARY, *opcodes.TERNARY, "reduce_precision")
 def _arithmetic(x: Instruction, *operands: Instruction) -> Instruction:
-    arity = 3 if x.opcode == "clamp" else 2 if x.opcode in opcodes.BINARY else 1
+    arity = opcodes.arity(x.opcode)
     require(len(operands) == arity, f"it takes {arity} operands")
     _same(_shapes(operands), "the operands' shapes")
     element_type = operands[0].element_type

@@ -52,13 +52,20 @@ BINARY = frozenset(
     }
 )
 
+TERNARY = frozenset({"clamp", "fma"})
+
 ELEMENTWISE = (
-    UNARY | BINARY | {"bitcast_convert", "clamp", "compare", "convert", "reduce_precision", "select"}
+    UNARY | BINARY | TERNARY | {"bitcast_convert", "compare", "convert", "reduce_precision", "select"}
 )
 """Ops whose operands all have the result's dimensions."""
 
 CONTROL_FLOW = frozenset({"call", "case", "tiled_call", "while"})
 """Ops whose computations run on whole arrays; those of other ops combine or compare scalars."""
+
+
+def arity(opcode: str) -> int:
+    """The operands of a unary, binary or ternary op."""
+    return 3 if opcode in TERNARY else 2 if opcode in BINARY else 1
 
 
 def is_own(opcode: str) -> bool:

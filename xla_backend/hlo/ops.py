@@ -98,7 +98,7 @@ def _align(operands: Sequence[Operand], leading: Sequence[Instruction] = ()) -> 
 
 
 def elementwise(opcode: str, *operands: Operand) -> Instruction:
-    """A unary or binary op, or `clamp`."""
+    """A unary, binary or ternary op."""
     aligned = _align(operands)
     element_type = aligned[0].element_type
     if opcode in ("abs", "real", "imag"):
@@ -294,9 +294,14 @@ def scatter(
     index_vector_dim: int,
     input_batching_dims: Sequence[int] = (),
     scatter_indices_batching_dims: Sequence[int] = (),
+    is_sorted: bool = False,
 ) -> Instruction:
-    """Windows apply in the row-major order of their indices; one that is partly outside is skipped whole."""
-    attributes = {
+    """Windows apply in the row-major order of their indices; one that is partly outside is skipped whole.
+
+    `is_sorted` says that the windows are equal or apart, that they ascend, and that skipped ones come last.
+    Only a pass that made them so may say it: a program's own promise could be false.
+    """
+    attributes: dict[str, Any] = {
         "update_window_dims": tuple(update_window_dims),
         "inserted_window_dims": tuple(inserted_window_dims),
         "input_batching_dims": tuple(input_batching_dims),
@@ -304,6 +309,8 @@ def scatter(
         "scatter_dims_to_operand_dims": tuple(scatter_dims_to_operand_dims),
         "index_vector_dim": index_vector_dim,
     }
+    if is_sorted:
+        attributes["is_sorted"] = True
     shape = _tuple_shape(inputs, inputs[0].dimensions)
     return Instruction("scatter", shape, [*inputs, indices, *updates], attributes, [computation])
 

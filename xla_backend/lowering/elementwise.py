@@ -7,7 +7,7 @@ import operator
 from collections.abc import Callable, Sequence
 
 from codegen.ir import Value
-from codegen.math import exponential, logarithm, power, rounding, square_root, trigonometric
+from codegen.math import exponential, fused, logarithm, power, rounding, square_root, trigonometric
 from codegen.math.primitives import copy_sign, select, to_bits
 from transfer.element_type import ElementType, Kind
 from xla_backend.errors import UnsupportedError
@@ -73,6 +73,7 @@ _FLOAT: dict[str, Rule] = {
     "exponential": exponential.exp,
     "exponential_minus_one": exponential.expm1,
     "floor": rounding.floor,
+    "fma": fused.fma,
     "imag": lambda x: x.builder.constant(0, x.type),
     "is_finite": lambda x: abs(x) < math.inf,
     "log": logarithm.log,
@@ -145,6 +146,8 @@ def lower_elementwise(instruction: Instruction, operands: Sequence[Value]) -> Va
     if opcode in _BIT_STRING_RULES and type.is_integer:
         return narrow(_BIT_STRING_RULES[opcode](type.bits, *operands), type)
     rule = _COMPUTE_RULES.get(type.kind, {}).get(opcode)
+    if opcode == "fma" and type in NARROW_FLOATS:
+        rule = fused.narrow_fma
     if rule is None:
         raise UnsupportedError(f"no kernel computes {instruction!r}")
     return narrow(rule(*[widen(operand, type) for operand in operands]), instruction.element_type)

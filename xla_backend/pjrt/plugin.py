@@ -58,7 +58,7 @@ def _start(name: str) -> Any:
 
     platform, table = name.removeprefix(PREFIX), api_table()
     client = Client(platform, name, table.symbols["do_nothing"], _join_processes(name))
-    lowerings.install(name, platform)
+    lowerings.install(name)
     compiled_text.install(_optimized_text)
     persistent_cache.install(PREFIX)
     return registration.create_client(name, table.capsule(), {"client": client.address})

@@ -1,8 +1,5 @@
 """What the importer makes of single ops and regions."""
 
-import math
-from fractions import Fraction
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -11,16 +8,15 @@ from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec
 
 from tests.support.programs import module_of, run
-from transfer.element_type import F32, F64, S32
+from transfer.element_type import S32
 from transfer.shape import TOKEN_SHAPE, Shape
 from xla_backend.errors import InvalidArgumentError, UnsupportedError
 from xla_backend.hlo import ops
 from xla_backend.hlo.evaluator import evaluate
 from xla_backend.hlo.ir import ArrayAttribute
 from xla_backend.importer import import_module
-from xla_backend.importer.rules.derived_math import fused_multiply_add, log2
+from xla_backend.importer.rules.derived_math import log2
 from xla_backend.importer.types import SPELLINGS
-from xla_backend.testing.comparison import mismatch
 
 X = np.arange(6, dtype=np.float32).reshape(2, 3)
 Y = np.random.default_rng(0).standard_normal((4, 3, 2)).astype(np.float32)
@@ -258,40 +254,6 @@ def test_a_failed_shape_assertion_gives_its_message():
             stablehlo.custom_call @shape_assertion(%no, %size)
               {has_side_effect = true, error_message = "size {0} is odd"} : (tensor<i1>, tensor<i32>) -> ()
             return }""")
-
-
-def _rounded_once(a, b, c):
-    """Exact rational arithmetic, where all operands are finite and the product is not zero."""
-    if not (np.isfinite([a, b]).all() and a and b):
-        return a * b + c
-    if not np.isfinite(c):
-        return c
-    exact, info = Fraction(float(a)) * Fraction(float(b)) + Fraction(float(c)), np.finfo(a.dtype)
-    exponent = abs(exact.numerator).bit_length() - exact.denominator.bit_length()
-    unit = Fraction(2) ** (max(exponent, info.minexp) - info.nmant)
-    rounded = abs(round(exact / unit) * unit)
-    return (math.inf if rounded > Fraction(float(info.max)) else float(rounded)) * (-1 if exact < 0 else 1)
-
-
-@pytest.mark.parametrize("element_type", [F32, F64], ids=str)
-def test_fma_rounds_once(element_type):
-    random, dtype, count = np.random.default_rng(1), element_type.dtype, 6000
-    info = np.finfo(dtype)
-
-    def numbers(exponents):
-        digits = random.choice([2, info.nmant // 2 + 1, info.nmant], count)
-        mantissas = np.ldexp(np.round(np.ldexp(random.uniform(-2, 2, count), digits)), -digits)
-        return np.ldexp(mantissas, exponents).astype(dtype)
-
-    with np.errstate(all="ignore"):
-        scale = random.choice([0, info.minexp, info.minexp - 9, info.maxexp, 2 * info.minexp], count)
-        share = scale // 2 + random.integers(info.minexp, info.maxexp, count) // 2
-        a, b = numbers(share), numbers(scale - share)
-        c = numbers(scale + random.choice([0, -1, -info.nmant, -3 * info.nmant, info.nmant, 130], count))
-        c = np.where(random.random(count) < 0.2, -a * b, c)
-        expected = np.array(list(map(_rounded_once, a, b, c)), dtype)
-    (result,) = evaluate(ops.trace(fused_multiply_add, [Shape.of(a)] * 3), [a, b, c])
-    assert not mismatch(result, expected)
 
 
 @pytest.mark.parametrize("dtype", [np.float16, np.float32, np.float64])

@@ -126,6 +126,11 @@ def test_demoted_f64_rounds_like_f32(narrow_device):
         {"max_kernel_arguments": 2},
         {"has_64_bit_integers": False},
         {"native_ops": "fft"},
+        {"native_ops": [len]},
+        {"native_ops": None},
+        {"has_f64": "no"},
+        {"max_group_size": "256"},
+        {"shared_memory_bytes": 48e3},
     ],
 )
 def test_impossible_capabilities_are_refused(fields):

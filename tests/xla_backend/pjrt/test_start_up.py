@@ -1,5 +1,9 @@
 """How JAX finds and starts our platforms."""
 
+import re
+
+import pytest
+
 from tests.support.process import run_python
 from tests.support.tiled_example import installed_folder
 
@@ -39,6 +43,19 @@ assert sharded.tolist() == x.tolist()
     check(code, JAX_PLATFORMS="xb_cpu", XLA_BACKEND_CPU_DEVICES="3")
 
 
+def test_threads_that_race_to_be_the_first_prepare_jax_once():
+    check("""
+import time
+from concurrent.futures import ThreadPoolExecutor
+from xla_backend.pjrt.jax_internals import callbacks, lowerings
+calls = []
+callbacks.install = lambda names: calls.append(time.sleep(0.05))
+with ThreadPoolExecutor(4) as pool:
+    list(pool.map(lowerings.install, ["xb_cpu"] * 4))
+assert len(calls) == 1
+""")
+
+
 def test_a_named_platform_that_cannot_start_is_an_error():
     process = run_python("-c", "import jax; jax.devices()", JAX_PLATFORMS="xb_missing,cpu")
     assert process.returncode == 1
@@ -59,10 +76,12 @@ assert np.array_equal(y, 2 * (host.ravel() + 1))
     check(code, JAX_PLATFORMS="xb_tiled")
 
 
-def test_a_users_module_with_one_of_our_names_matters_only_to_our_platform(tmp_path):
-    (tmp_path / "transfer.py").write_text("raise SystemExit('we imported it')")
-    script = tmp_path / "script.py"
-    script.write_text("import jax; print(jax.numpy.arange(4).sum())")
-    unasked = run_python(script)
-    assert (unasked.returncode, unasked.stdout, unasked.stderr) == (0, "6\n", "")
-    assert "transfer.py hides the package 'transfer'" in run_python(script, JAX_PLATFORMS="xb_cpu").stderr
+@pytest.mark.parametrize("file", ["transfer.py", "codegen.py", "stream_executor/__init__.py"])
+def test_a_users_module_with_one_of_our_names_matters_only_to_our_platform(file, tmp_path):
+    name, script = re.match(r"\w+", file)[0], tmp_path / "script.py"
+    (tmp_path / file).parent.mkdir(exist_ok=True)
+    (tmp_path / file).write_text("print('imported'); MINE = 7")
+    script.write_text(f"import jax; print(jax.numpy.arange(4).sum()); import {name}; print({name}.MINE)")
+    unasked, asked = run_python(script), run_python(script, JAX_PLATFORMS="xb_cpu")
+    assert (unasked.returncode, unasked.stdout, unasked.stderr) == (0, "6\nimported\n7\n", "")
+    assert f"{file} hides the package '{name}'" in asked.stderr and not asked.stdout

@@ -1,6 +1,7 @@
 """The kit's cases cover every op, and can be written as StableHLO."""
 
 import pytest
+from jaxlib.mlir.dialects import stablehlo
 
 from transfer.element_type import F32
 from xla_backend.hlo.op_checks import CHECKS
@@ -36,6 +37,8 @@ def test_each_variant_uses_its_op_and_can_be_shrunk_and_printed():
         if not types:
             assert variant.opcode == "bitcast_convert"
             continue
+        if variant.opcode == "fma" and not hasattr(stablehlo, "FmaOp"):
+            continue  # An older jaxlib cannot read it back.
         for element_type in types if variant.opcode == "constant" else [F32 if F32 in types else types[-1]]:
             assert variant.opcode in {
                 x.opcode for x in variant.program(element_type).module.entry.instructions

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from fractions import Fraction
 from typing import Any
 
 import ml_dtypes
 import numpy as np
 
-from transfer.element_type import Kind
+from transfer.element_type import F64, Kind
 from xla_backend.hlo.evaluator.interpreter import RULES, Rule, rule
 from xla_backend.hlo.evaluator.numbers import bits_of, convert, double, native, precise, total_order_key
 from xla_backend.hlo.ir import Instruction
@@ -170,6 +171,32 @@ def _arithmetic(opcode: str, function: Callable[..., Any]) -> Rule:
 
 
 RULES.update({opcode: _arithmetic(opcode, function) for opcode, function in (_EXACT | _APPROXIMATE).items()})
+
+
+def _rational_fma(a: float, b: float, c: float) -> float:
+    if not (a and b and math.isfinite(a) and math.isfinite(b)):
+        return a * b + c
+    if not math.isfinite(c):
+        return c
+    exact = Fraction(a) * Fraction(b) + Fraction(c)
+    try:
+        return float(exact)
+    except OverflowError:
+        return math.inf if exact > 0 else -math.inf
+
+
+@rule("fma")
+def fma(instruction: Instruction, *operands: Array) -> Array:
+    if instruction.element_type is F64:
+        return np.vectorize(_rational_fma, [np.float64])(*operands)
+    # The product is exact in f64. An inexact sum becomes its odd neighbour, which is never a tie.
+    a, b, c = map(double, np.broadcast_arrays(*operands))
+    larger, smaller = np.where(np.abs(a * b) > np.abs(c), [a * b, c], [c, a * b])
+    total = np.asarray(larger + smaller)
+    error = smaller - (total - larger)
+    must_move = (np.abs(error) > 0) & (bits_of(total) % 2 == 0)
+    odd = np.where(must_move, np.nextafter(total, np.copysign(np.inf, error)), total)
+    return convert(odd, instruction.element_type)
 
 
 @rule("shift_left", "shift_right_logical")

@@ -1,4 +1,4 @@
-"""`exp2`, `log2` and `fma`, from ops that every backend has."""
+"""`exp2` and `log2`, from ops that every backend has."""
 
 from __future__ import annotations
 
@@ -12,8 +12,6 @@ from xla_backend.passes.expanders.arrays import Array, apply, where
 
 _BIAS, _MANTISSA_BITS = 1023, 52
 _SQRT_HALF_BITS = 0x3F3504F3
-_NEGLIGIBLE_EXPONENT = 120
-"""Of two terms this many binary places apart, the smaller matters only through its sign."""
 
 
 def log2(operand: Instruction) -> Instruction:
@@ -40,10 +38,6 @@ def _log2_f32(x: Array) -> Array:
     return exponent + apply("log", where(is_regular, mantissa, x)) / math.log(2)
 
 
-def _bits(x: Array) -> Array:
-    return Array(ops.bitcast_convert(x.instruction, S64))
-
-
 def _from_bits(bits: Array) -> Array:
     return Array(ops.bitcast_convert(bits.instruction, F64))
 
@@ -57,70 +51,7 @@ def _scale(x: Array, exponent: Array) -> Array:
     return x
 
 
-def _split_exponent(x: Array) -> tuple[Array, Array]:
-    """A mantissa of magnitude in [1, 2) and an exponent, for a finite number other than zero."""
-    is_tiny = abs(x) < 2.0**-1000
-    field = _bits(abs(where(is_tiny, x * 2.0**100, x))) >> _MANTISSA_BITS
-    exponent = where(is_tiny, field - 100, field) - _BIAS
-    return _scale(x, -exponent), exponent
-
-
-def _exact_sum(x: Array, y: Array) -> tuple[Array, Array]:
-    """The rounded sum and its error (Knuth)."""
-    total = x + y
-    from_y = total - x
-    return total, (x - (total - from_y)) + (y - from_y)
-
-
-def _exact_product(x: Array, y: Array) -> tuple[Array, Array]:
-    """The rounded product and its error (Dekker), far from overflow and underflow."""
-
-    def halves(value: Array) -> tuple[Array, Array]:
-        spread = value * (2.0**27 + 1)
-        high = spread - (spread - value)
-        return high, value - high
-
-    product, (x_high, x_low), (y_high, y_low) = x * y, halves(x), halves(y)
-    return product, x_high * y_high - product + x_high * y_low + x_low * y_high + x_low * y_low
-
-
-def _sum_rounded_to_odd(x: Array, y: Array) -> Array:
-    """An inexact sum has its last bit set, so that a later rounding to fewer digits is the only one."""
-    total, error = _exact_sum(x, y)
-    bits = _bits(total)
-    truncated = where((error < 0) ^ (total < 0), bits - 1, bits)
-    return where(abs(error) > 0, _from_bits(truncated | 1), total)
-
-
-def _fma_f64(a: Array, b: Array, c: Array) -> Array:
-    """Boldo and Melquiond's emulation, on operands scaled so that the product is near 1."""
-    (x, x_exponent), (y, y_exponent), (z, z_exponent) = map(_split_exponent, (a, b, c))
-    exponent = x_exponent + y_exponent
-    gap = z_exponent - exponent
-    product, product_error = _exact_product(x, y)
-    addend = _scale(z, apply("clamp", -_NEGLIGIBLE_EXPONENT, gap, _NEGLIGIBLE_EXPONENT))
-    high, low = _exact_sum(addend, product)
-    total, error = _exact_sum(high, _sum_rounded_to_odd(low, product_error))
-    # A subnormal result rounds again. If that meets a tie, the first rounding's error breaks it.
-    result = _scale(total, exponent)
-    lost = total - _scale(result, -exponent)
-    other = _scale(total + lost, exponent)
-    is_tie = (lost != 0) & (_scale(other, -exponent) == total + lost) & (abs(result) < 2.0**-1021)
-    result = where(is_tie & (error != 0) & ((error < 0) == (lost < 0)), other, result)
-    has_ordinary_product = apply("is_finite", a) & apply("is_finite", b) & (a != 0) & (b != 0)
-    is_only_c = ~apply("is_finite", c) | ((gap > _NEGLIGIBLE_EXPONENT) & (c != 0))
-    return where(has_ordinary_product, where(is_only_c, c, result), a * b + c)
-
-
-def fused_multiply_add(a: Instruction, b: Instruction, c: Instruction) -> Instruction:
-    """`a * b + c`, rounded once."""
-    x, y, z = (Array(operand).astype(F64) for operand in (a, b, c))
-    result = _fma_f64(x, y, z) if a.element_type is F64 else _sum_rounded_to_odd(x * y, z)
-    return result.astype(a.element_type).instruction
-
-
 RULES: dict[str, Rule] = {
     "exp2": lambda op: ops.elementwise("power", 2, op.operands[0]),
-    "fma": lambda op: fused_multiply_add(*op.operands),
     "log2": lambda op: log2(op.operands[0]),
 }

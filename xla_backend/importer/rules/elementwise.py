@@ -61,6 +61,7 @@ RULES: dict[str, Rule] = {
     "compare": _compare,
     "constant": _constant,
     "convert": lambda op: ops.convert(op.operands[0], op.shape.element_type),
+    "fma": _same_op("fma"),
     "reduce_precision": lambda op: ops.reduce_precision(
         op.operands[0], op.value("exponent_bits"), op.value("mantissa_bits")
     ),

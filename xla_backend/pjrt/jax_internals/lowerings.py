@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -16,6 +17,8 @@ _PREFER_GENERIC = frozenset(
     {
         # The rule for `cpu` rolls the rounds into a loop, which does not fuse.
         "threefry2x32",
+        # It is the generic rule, but would bring that loop along.
+        "random_gamma",
         # It multiplies complex numbers with three real convolutions, which loses accuracy.
         "conv_general_dilated",
         # It rejects most dot algorithms, whose rounding of the operands we honour.
@@ -34,9 +37,6 @@ _PLAIN_ON_CPU = frozenset({"erfc"})
 _PREFER_GPU = frozenset({"logistic", "lgamma", "digamma"})
 """Where JAX has a rule of plain ops that keeps subnormals, as we do, it registers that for GPUs alone."""
 
-_PREFER_TPU = frozenset({"fmuladd"})
-"""It may round once or twice. Once would need `fma`, which we expand into arithmetic on f64."""
-
 _ONLY_GPU = frozenset({"pbroadcast"})
 """Their one rule is plain StableHLO, which XLA runs only on GPUs."""
 
@@ -44,22 +44,25 @@ _PLAIN_GPU = "oneapi"
 """The GPU platform for which no library call replaces those rules."""
 
 _jax_platform_names: set[str] = set()
+"""Those that are fully prepared."""
+_lock = threading.Lock()
 
 
-def install(jax_platform_name: str, platform_name: str) -> None:
+def install(jax_platform_name: str) -> None:
     """Prepare JAX for a platform. Nothing changes for any other, and a second call does nothing.
 
-    Custom calls need no preparation: when compiling for `platform_name`, `call_targets` looks them up.
+    Custom calls need no preparation: `call_targets` looks them up when a program is compiled.
     """
-    if jax_platform_name in _jax_platform_names:
-        return
-    if not _jax_platform_names:
-        callbacks.install(_jax_platform_names)
-        _extend_rules_chosen_while_lowering()
-    _jax_platform_names.add(jax_platform_name)
-    tables = mlir._platform_specific_lowerings
-    tables[jax_platform_name] = _Rules(jax_platform_name, tables[jax_platform_name])
-    mlir._platforms_with_donation.append(jax_platform_name)
+    with _lock:
+        if jax_platform_name in _jax_platform_names:
+            return
+        if not _jax_platform_names:
+            callbacks.install(_jax_platform_names)
+            _extend_rules_chosen_while_lowering()
+        tables = mlir._platform_specific_lowerings
+        tables[jax_platform_name] = _Rules(jax_platform_name, tables[jax_platform_name])
+        mlir._platforms_with_donation.append(jax_platform_name)
+        _jax_platform_names.add(jax_platform_name)
 
 
 class _Rules(dict[Any, Any]):
@@ -81,8 +84,6 @@ class _Rules(dict[Any, Any]):
             return None
         if (generic is not None and primitive.name in _PREFER_GPU) or primitive.name in _ONLY_GPU:
             return tables[_PLAIN_GPU].get(primitive)
-        if primitive.name in _PREFER_TPU:
-            return tables["tpu"].get(primitive)
         if primitive.name in _PLAIN_ON_CPU:
             return tables["cpu"].get(primitive)
         if primitive in tables["cpu"]:

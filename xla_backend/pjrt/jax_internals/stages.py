@@ -12,7 +12,7 @@ from xla_backend.pjrt.jax_internals import lowerings
 
 def lower(traced: Any, platform: str) -> Any:
     name = f"xb_{platform}"
-    lowerings.install(name, platform)
+    lowerings.install(name)
     lowered = traced.lower(lowering_platforms=(name,))
     if lowered._lowering.compile_args.get("mut"):
         raise UnsupportedError("a function that changes a jax.Ref can run only through jax.jit")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -14,9 +13,6 @@ import numpy as np
 from transfer.element_type import BF16, F32, U32, ElementType
 from xla_backend.frontend import read_program
 from xla_backend.testing.random_programs import Program
-
-_lowering = threading.Lock()
-"""The first lowering for a platform changes JAX's tables."""
 
 
 def _dense(layers: Any, x: Any) -> Any:
@@ -101,10 +97,7 @@ class Model:
             is_leaf=lambda x: isinstance(x, tuple),
         )
         jitted = jax.jit(self.function, keep_unused=True, donate_argnums=self.donated)
-        with _lowering:
-            return Program(
-                read_program(jitted, arguments, platform).source.read(), jax.tree.leaves(arguments)
-            )
+        return Program(read_program(jitted, arguments, platform).source.read(), jax.tree.leaves(arguments))
 
 
 _LAYERS = [[(20, 33), (33,)], [(33, 10), (10,)]]

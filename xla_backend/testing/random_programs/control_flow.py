@@ -42,20 +42,17 @@ def while_(builder: Builder) -> Instruction | None:
     if builder.depth >= _DEEPEST:
         return None
     dice = builder.dice
-    start, trips, step = (
-        dice.choice([0, 0, 0, 1, -2]),
-        dice.choice([0, 1, 2, 3, 3, 4, 7]),
-        dice.choice([1, 1, 2]),
-    )
+    start = dice.choice([0, 0, 0, 1, -2])
+    trips = dice.choice([0, 1, 2, 3, 3, 4, 7])
+    step = dice.choice([1, 1, 2])
     first, limit = (
         builder.given(np.array(x, np.int32)) for x in (start, start + trips * step - dice.randrange(step))
     )
     inner = _filled(builder.nested(), [first, *_several(builder)])
     counter, *carries = inner.parameters
     inner.receive(limit)
-    for carry in dice.subset(
-        [x for x in carries if x.rank and x.dimensions[0]], 0.3
-    ):  # As a scan reads rows.
+    with_rows = [x for x in carries if x.rank and x.dimensions[0]]
+    for carry in dice.subset(with_rows, 0.3):  # As a scan reads them.
         starts: list[Instruction | int] = [counter, *[0] * (carry.rank - 1)]
         inner.values.append(ops.dynamic_slice(carry, starts, (1, *carry.dimensions[1:])))
     inner.grow(dice.between(0, 5))

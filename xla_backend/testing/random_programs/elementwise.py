@@ -24,7 +24,7 @@ _OPCODES = {
     Kind.FLOAT: 6 * _RING
     + 2 * (_ORDER + _DIVISION)
     + _ROUNDING
-    + ["abs", "sign", *sorted(APPROXIMATE_OPCODES)],
+    + ["abs", "fma", "sign", *sorted(APPROXIMATE_OPCODES)],
     Kind.COMPLEX: 2 * _RING + ["real", "imag", "abs", "divide", "exponential", "log", "sqrt"],
 }
 
@@ -41,7 +41,7 @@ def arithmetic(builder: Builder) -> Instruction:
     x = builder.pick()
     names = _OPCODES[x.element_type.kind] if has_arithmetic(x.element_type) else [*_ORDER, "multiply", "add"]
     opcode = builder.dice.choice(names)
-    count = 2 if opcode == "clamp" else int(opcode in opcodes.BINARY)
+    count = opcodes.arity(opcode) - 1
     operands = [x, *(_other_operand(builder, x) for _ in range(count))]
     return ops.elementwise(opcode, *builder.dice.shuffled(operands))
 

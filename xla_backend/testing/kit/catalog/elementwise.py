@@ -60,20 +60,17 @@ def _columns(make: Operands, arity: int, dimensions: Sequence[int] = _DIMENSIONS
     return [column.reshape(sizes) for column in columns]
 
 
-def _arity(opcode: str) -> int:
-    return 3 if opcode == "clamp" else 2 if opcode in opcodes.BINARY else 1
-
-
 def _is_defined(opcode: str, element_type: ElementType) -> bool:
+    operands = [ops.parameter(Shape(element_type))] * opcodes.arity(opcode)
     try:
-        verify_instruction(ops.elementwise(opcode, *[ops.parameter(Shape(element_type))] * _arity(opcode)))
+        verify_instruction(ops.elementwise(opcode, *operands))
     except InternalError:
         return False
     return _UNDEFINED.get(opcode) is not element_type.kind
 
 
 def _arithmetic(opcode: str, dimensions: Sequence[int], make: Operands) -> Instruction:
-    columns = _columns(make, _arity(opcode), dimensions)
+    columns = _columns(make, opcodes.arity(opcode), dimensions)
     if not has_arithmetic(make.type):
         wide = [double(column) for column in columns]
         (result,) = evaluate(ops.trace(partial(ops.elementwise, opcode), map(Shape.of, wide)), wide)
@@ -83,7 +80,7 @@ def _arithmetic(opcode: str, dimensions: Sequence[int], make: Operands) -> Instr
     return ops.elementwise(opcode, *map(make.given, columns))
 
 
-for _opcode in sorted(opcodes.UNARY | opcodes.BINARY | {"clamp"}):
+for _opcode in sorted(opcodes.UNARY | opcodes.BINARY | opcodes.TERNARY):
     add(_opcode, "matrix", partial(_is_defined, _opcode), partial(_arithmetic, _opcode, _DIMENSIONS))
 for _name, _dimensions in _OTHER_DIMENSIONS.items():
     add("add", _name, usual, partial(_arithmetic, "add", _dimensions))
