@@ -10,8 +10,10 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
+import numpy as np
+
 from codegen.ir.nodes import Data
-from codegen.ir.types import U8, Type
+from codegen.ir.types import POINTER, U8, Type
 from codegen.target import Target
 
 _PRELUDE = """\
@@ -23,7 +25,7 @@ _PRELUDE = """\
 #if FLT_EVAL_METHOD == 1 || FLT_EVAL_METHOD == 2 || defined(__FAST_MATH__)
 #error "each floating-point operation must round to its own type"
 #endif
-#if UINTPTR_MAX {relation} UINT{pointer_bits}_MAX
+#if UINTPTR_MAX < UINT{pointer_bits}_MAX
 #error "this code was generated for {pointer_bits}-bit pointers"
 #endif
 
@@ -33,12 +35,6 @@ _PRELUDE = """\
 #pragma GCC diagnostic ignored "-Wbuiltin-declaration-mismatch"
 #else
 #pragma STDC FP_CONTRACT OFF
-#endif
-
-#ifdef __GNUC__
-#define KERNEL_ALIGNED __attribute__((aligned(64)))
-#else
-#define KERNEL_ALIGNED
 #endif
 
 void *memcpy(void *, const void *, size_t);"""
@@ -63,20 +59,18 @@ _ATOMIC_FUNCTIONS = {
     "exchange": "exchange_n",
 }
 
-_BYTES_PER_LINE = 24
+_ITEMS_PER_LINE = 12
 
 
 class Dialect:
     predeclared = frozenset({"memcpy"})
     """External functions that the prelude declares."""
-    wrong_pointers = "!="
-    """How the pointers of a machine that cannot run the code compare with the target's."""
 
     def __init__(self, target: Target) -> None:
         self.target = target
 
     def prelude(self) -> str:
-        return _PRELUDE.format(pointer_bits=self.target.pointer_bits, relation=self.wrong_pointers)
+        return _PRELUDE.format(pointer_bits=self.target.pointer_bits)
 
     def type_name(self, type: Type) -> str:
         if type.lanes != 1:
@@ -90,7 +84,8 @@ class Dialect:
         return "void *" if type.kind == "pointer" else "void"
 
     def byte_size(self, type: Type) -> int:
-        return type.element_bytes or self.target.pointer_bits // 8
+        """For a pointer, enough room on any machine."""
+        return type.element_bytes or 8
 
     def number(self, value: float, type: Type) -> str:
         """A constant that needs no parentheses around it."""
@@ -114,13 +109,15 @@ class Dialect:
 
     def offset(self, pointer: str, count: str, type: Type) -> str:
         """In integers, because an address may pass outside its array."""
-        return f"(void *)((uintptr_t){pointer} + (uintptr_t){count} * {self.byte_size(type)})"
+        size = "sizeof(void *)" if type is POINTER else self.byte_size(type)
+        return f"(void *)((uintptr_t){pointer} + (uintptr_t){count} * {size})"
 
     def load(self, variable: str, pointer: str, type: Type) -> str:
-        return self.copy(f"&{variable}", pointer, str(self.byte_size(type)))
+        return self.copy(f"&{variable}", pointer, f"sizeof {variable}")
 
     def store(self, pointer: str, value: str, type: Type) -> str:
-        return self.copy(pointer, f"&({self.type_name(type)}){{{value}}}", str(self.byte_size(type)))
+        name = self.type_name(type)
+        return self.copy(pointer, f"&({name}){{{value}}}", f"sizeof({name})")
 
     def copy(self, destination: str, source: str, byte_count: str) -> str:
         return f"memcpy({destination}, {source}, {byte_count});"
@@ -133,10 +130,12 @@ class Dialect:
         return f"uint64_t {name}[{max(1, math.ceil(count * self.byte_size(type) / 8))}];"
 
     def data(self, data: Data) -> str:
-        content = bytes(data.content) or b"\0"
-        starts = range(0, len(content), _BYTES_PER_LINE)
-        rows = ["    " + ",".join(map(str, content[start : start + _BYTES_PER_LINE])) for start in starts]
-        return f"static const uint8_t {data.name}[] KERNEL_ALIGNED = {{\n" + ",\n".join(rows) + "\n};"
+        """Whole items, which suit either byte order."""
+        view = memoryview(data.content)
+        items = list(map(hex, np.frombuffer(view, f"u{view.itemsize}").tolist()))
+        starts = range(0, len(items), _ITEMS_PER_LINE)
+        rows = ",\n    ".join(",".join(items[start : start + _ITEMS_PER_LINE]) for start in starts)
+        return f"static const uint{8 * view.itemsize}_t {data.name}[] = {{\n    {rows}\n}};"
 
     def atomic(self, op: str, type: Type, pointer: str, operands: Sequence[str]) -> str:
         """`op` is load, store, compare_exchange or one of `Builder.atomic_update`'s."""

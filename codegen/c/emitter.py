@@ -153,7 +153,7 @@ class Emitter(ExpressionPrinter):
     emit_masked_load = emit_load
 
     def emit_store(self, value: Value) -> None:
-        pointer, stored = self.operands(value)[:2]
+        pointer, stored = self.operands(value)
         self._line(self.dialect.store(pointer, stored, value.operands[1].type))
 
     def emit_copy(self, value: Value) -> None:
@@ -169,5 +169,9 @@ class Emitter(ExpressionPrinter):
 
 
 def emit_c(module: Module) -> str:
-    """One C99 translation unit. Every value must be a scalar."""
+    """One C99 translation unit. Every value must be a scalar.
+
+    It suits either byte order if the module does, and pointers wider than the target's if the module keeps
+    them only in arrays of pointers.
+    """
     return Emitter(Dialect(module.target)).module(module)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Sequence
 
-from codegen.c.portable import emit_portable_c
+from codegen.c import C_TARGET, emit_c
 from codegen.llvm.cross_compiler import cross_compile
 from codegen.llvm.freestanding import freestanding_llvm, freestanding_object
 from codegen.llvm.host import host_target
@@ -98,7 +98,7 @@ class _Build:
         )
 
     def as_c(self) -> AotCompilationResult:
-        return self._result("c", "C99", {f"{self.options.name}.c": emit_portable_c(self.kernels).encode()})
+        return self._result("c", "C99", {f"{self.options.name}.c": emit_c(self.kernels).encode()})
 
     def as_object(self, description: TargetDescription) -> AotCompilationResult:
         name, extras = self.options.name, self.options.extras
@@ -131,13 +131,12 @@ def _build_c(functions: Sequence[AotFunction], options: AotCompilationOptions) -
         raise InvalidArgumentError(
             "the target c takes no CPU, features or extras: those are up to a C compiler"
         )
-    wide = Target(triple="c-unknown-unknown-unknown", byte_order="any")
     if options.threads == 1:
         try:
-            return _Build(functions, dataclasses.replace(wide, pointer_bits=32), options).as_c()
+            return _Build(functions, dataclasses.replace(C_TARGET, pointer_bits=32), options).as_c()
         except TooLargeError:
             pass
-    return _Build(functions, wide, options).as_c()
+    return _Build(functions, C_TARGET, options).as_c()
 
 
 def _resolve(options: AotCompilationOptions) -> tuple[TargetDescription, Target]:

@@ -120,7 +120,8 @@ def test_memory_and_calls(tmp_path):
     builder.prefetch(table, n - 1000, I64)
     builder.store(builder.constant(1.0, F32), buffer)
     builder.store(builder.load(I32, buffer) + 1, buffer, 1)
-    builder.store(n.convert(I32), buffer, 2, mask=n > 1)
+    with builder.if_(n > 1):
+        builder.store(n.convert(I32), buffer, 2)
     heap = builder.call(module.external("malloc", [I64], POINTER), 8)
     builder.store(scratch, heap)
     second = builder.load(I64, builder.load(POINTER, heap), 1, since=builder.fence())
