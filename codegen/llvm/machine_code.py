@@ -143,12 +143,6 @@ class ObjectJob:
         self._resources.close()
 
 
-def emit_object(text: str, target: Target) -> bytes:
-    job = ObjectJob(text, target)
-    job.run()
-    return job.result()
-
-
 def emit_assembly(text: str, target: Target, promote_locals: bool = False) -> str:
     with target_machine(target) as machine, parsed(text, machine, promote_locals) as module:
         return machine.emit_assembly(module)

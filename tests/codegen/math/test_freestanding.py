@@ -4,7 +4,7 @@ import pytest
 from codegen.ir import F32, Builder, Module
 from codegen.llvm.emitter import emit_llvm
 from codegen.llvm.host import describe_cpu
-from codegen.llvm.machine_code import emit_object
+from codegen.llvm.machine_code import ObjectJob
 from codegen.target import Target
 from tests.support.elf import undefined_symbols
 from tests.support.math_module import add_math_library
@@ -18,7 +18,9 @@ TARGETS = {
 
 
 def undefined_in(module):
-    return undefined_symbols(emit_object(emit_llvm(module), module.target))
+    job = ObjectJob(emit_llvm(module), module.target)
+    job.run()
+    return undefined_symbols(job.result())
 
 
 @pytest.mark.parametrize("target", TARGETS.values(), ids=TARGETS)

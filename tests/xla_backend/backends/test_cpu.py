@@ -1,4 +1,6 @@
 import ctypes
+import signal
+from pathlib import Path
 
 import jax.numpy as jnp
 import numpy as np
@@ -7,14 +9,14 @@ import pytest
 from codegen.c import C_TARGET
 from codegen.llvm.emitter import emit_llvm
 from codegen.llvm.host import describe_cpu
-from codegen.llvm.machine_code import emit_object
+from codegen.llvm.machine_code import ObjectJob
 from tests.support.c_compiler import CLibrary
-from tests.support.cpu import HOST, TARGETS, check, execute, optimize, whole_numbers
+from tests.support.cpu import HOST, TARGETS, check, optimize, whole_numbers
 from tests.support.elf import undefined_symbols
+from tests.support.fuzz_guard_pages import check_guarded, target_of
+from tests.support.process import run_python
 from tests.support.programs import module_of, run
 from xla_backend.backends.cpu.program import emit_program
-from xla_backend.testing.comparison import mismatch
-from xla_backend.testing.differential import Checker
 from xla_backend.testing.random_programs import generate, generate_twins
 
 X = np.linspace(-3, 3, 7 * 45, dtype=np.float32).reshape(7, 45)
@@ -37,7 +39,9 @@ def test_kernels_run_as_c(name, tmp_path):
 def test_kernels_emit_for_aarch64_with_no_undefined_symbol(name):
     target = describe_cpu("aarch64-unknown-linux-gnu", "generic", "+neon")
     program = emit_program(optimize(module_of(KERNELS[name], X), target), target)
-    assert not undefined_symbols(emit_object(emit_llvm(program.kernels), target))
+    job = ObjectJob(emit_llvm(program.kernels), target)
+    job.run()
+    assert not undefined_symbols(job.result())
 
 
 def test_equal_kernels_are_compiled_once_and_long_programs_are_split():
@@ -49,15 +53,42 @@ def test_equal_kernels_are_compiled_once_and_long_programs_are_split():
 
 @pytest.mark.parametrize("seed", range(40))
 def test_random_programs_stay_between_guard_pages(seed):
-    program, target = generate(seed), list(TARGETS.values())[seed % len(TARGETS)]
-    results = execute(optimize(program.module, target), program.arguments, target)
-    expected = Checker("cpu").reference(program.module.entry, program.arguments)
-    assert [mismatch(*pair) for pair in zip(results, expected, strict=True)] == [""] * len(results)
+    check_guarded(generate(seed), target_of(seed))
 
 
 @pytest.mark.parametrize("seed", range(30, 42))
 def test_nearly_equal_layers_give_their_own_results(seed):
-    program, target = generate_twins(seed, element_count=8192), TARGETS["small caches"]
-    results = execute(optimize(program.module, target), program.arguments, target)
-    for actual, expected in zip(results, run(program.module, *program.arguments), strict=True):
-        np.testing.assert_array_equal(actual, expected, strict=True)
+    check_guarded(generate_twins(seed, element_count=8192), TARGETS["small caches"])
+
+
+STRAY_READ = """
+import resource, sys
+import numpy as np
+from jax import lax
+from codegen.ir import U8
+from tests.support import guard_pages
+from tests.support.cpu import execute, optimize
+from tests.support.programs import module_of
+
+resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+kind, distance = sys.argv[1], int(sys.argv[2])
+find = guard_pages._SplitSteps._address
+
+def find_and_read(emitter, slot):
+    address = find(emitter, slot)
+    if slot.kind == kind:
+        emitter.builder.atomic_load(U8, emitter.builder.offset(address, distance))
+    return address
+
+guard_pages._SplitSteps._address = find_and_read
+x = np.arange(100, dtype=np.uint8)
+module = optimize(module_of(lambda y: lax.optimization_barrier(y * x).sum(dtype=np.uint8), x))
+print("compiled", flush=True)
+execute(module, [x], workspace=guard_pages.SplitWorkspace)
+"""
+
+
+@pytest.mark.parametrize(("kind", "distance"), [("temporary", 100), ("constant", -1)])
+def test_the_guard_pages_catch_a_read_that_is_one_byte_off(kind, distance):
+    process = run_python("-c", STRAY_READ, kind, distance, PYTHONPATH=str(Path(__file__).parents[3]))
+    assert (process.stdout, process.returncode) == ("compiled\n", -signal.SIGSEGV), process.stderr
