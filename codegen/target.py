@@ -31,6 +31,12 @@ class Target:
     """Whether `round_to_bfloat`, from an f32 to the bits of the nearest bf16 as an f32, is an instruction."""
     has_exponent_instructions: bool = False
     """Whether floats split into exponent and mantissa, and scale by a power of two, in one instruction."""
+    has_pair_products: bool = False
+    """Whether one instruction multiplies the 16-bit halves of two words, and adds both products."""
+    permuted_bits: tuple[int, ...] = ()
+    """The element widths for which one instruction picks any lanes of a register, by numbers in another."""
+    has_slow_gather: bool = False
+    """Whether loading a vector's lanes one by one beats the gather instruction."""
     library_calls: frozenset[tuple[str, int]] = frozenset()
     """The float ops that would call a math library, each with a width in bits; see `offers`."""
     saves_memory: bool = False

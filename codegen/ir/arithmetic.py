@@ -143,6 +143,12 @@ class ArithmeticBuilder:
             return self.pack([self.extract((first, second)[lane // count], lane % count) for lane in lanes])
         return self.pure("shuffle", first.type.with_lanes(len(lanes)), (first, second), lanes)
 
+    def permute(self, table: Value, numbers: Value) -> Value:
+        """Pick lanes of a full register by the low bits of integers, for the target's `permuted_bits`."""
+        integer = table.type.with_kind("signed")
+        picked = self.pure("permute", integer, (table.bitcast(integer), numbers.convert(integer)))
+        return picked.bitcast(table.type)
+
     def any(self, mask: Value) -> Value:
         """Whether any lane is true."""
         if mask.type.lanes == 1 or mask.op in ("constant", "splat"):
@@ -274,3 +280,13 @@ class ArithmeticBuilder:
         into [3/4, 3/2); 1 for zeros and infinity, and NaN below zero.
         """
         return self.pure("exponent_instruction", operands[0].type, operands, name)
+
+    def pair_products(self, left: Value, right: Value) -> Value:
+        """In each 32-bit lane, the product of the signed low halves plus that of the high halves.
+
+        The target must have `has_pair_products`, and the vectors must fit a register.
+        """
+        lanes = max(left.type.lanes, right.type.lanes)
+        padded = [lane % lanes for lane in range(max(4, 1 << (lanes - 1).bit_length()))]
+        left, right = (self.shuffle(self.splat(x, lanes), padded) for x in (left, right))
+        return self.shuffle(self.pure("pair_products", left.type, (left, right)), range(lanes))

@@ -183,15 +183,8 @@ class Builder(ArithmeticBuilder):
             op, operands = "masked_load", (*operands, self.splat(mask, type.lanes))
         return self.emit(op, type, operands) if since is None else self.pure(op, type, (*operands, since))
 
-    def store(self, value: Value, pointer: Value, offset: Value | int = 0, mask: Value | None = None) -> None:
-        address = self.offset(pointer, offset, value.type)
-        if mask is None or known(mask):
-            self.emit("store", VOID, (address, value))
-        elif mask.type.lanes == 1:
-            with self.if_(mask):
-                self.emit("store", VOID, (address, value))
-        else:
-            self.emit("masked_store", VOID, (address, value, mask))
+    def store(self, value: Value, pointer: Value, offset: Value | int = 0) -> None:
+        self.emit("store", VOID, (self.offset(pointer, offset, value.type), value))
 
     def gather(self, type: Type, pointer: Value, offsets: Value, since: Value | None = None) -> Value:
         """Read one element per lane of the signed `offsets`, all of which must be valid."""

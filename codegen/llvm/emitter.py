@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Iterable
 
 from codegen.ir.nodes import Block, Data, Function, Module, Value, Variable
+from codegen.ir.types import Type
 from codegen.llvm import spelling
 from codegen.llvm.instructions import InstructionEmitter
 from codegen.llvm.spelling import type_name
@@ -21,6 +22,9 @@ class FunctionEmitter(InstructionEmitter):
         self.label_count = 0
         self.variables: dict[Variable, str] = {}
         self.exits: list[tuple[str, list[Edge]]] = []
+        self._origins: dict[Value, tuple[str, int]] = {}
+        """For each vector that `_needs_padding`: its block's label, and the line kept for its padded copy."""
+        self._unpadded: dict[tuple[Value, str], str] = {}
 
     def function(self, function: Function, is_visible: bool, attributes: str = "") -> str:
         if function.body is None:
@@ -45,6 +49,33 @@ class FunctionEmitter(InstructionEmitter):
             name = _EMITTERS.get(value.op, type(self).emit_regular)(self, value)
             if name is not None:
                 self.names[value] = name
+                if self._needs_padding(value.type):
+                    self._origins[value] = self.label, len(self.lines)
+                    self.lines.append("")
+
+    # Vectors between blocks
+
+    def _needs_padding(self, type: Type) -> bool:
+        """Between blocks, LLVM holds a vector as scalars unless it fits a register or halves evenly."""
+        if not type.lanes & (type.lanes - 1) or not self.target.vector_bytes:
+            return False
+        return type.kind == "bool" or type.lanes * type.element_bytes > self.target.vector_bytes
+
+    def _carried_type(self, type: Type) -> Type:
+        return type.with_lanes(1 << type.lanes.bit_length()) if self._needs_padding(type) else type
+
+    def name(self, value: Value) -> str:
+        name, origin = super().name(value), self._origins.get(value)
+        if origin is None or origin[0] == self.label:
+            return name
+        key, line = (value, self.label), origin[1]
+        if key not in self._unpadded:
+            carried = self._carried_type(value.type)
+            self.lines[line] = f"%v{line} = {spelling.resize(name, value.type, carried)}"
+            self._unpadded[key] = self.define(spelling.resize(f"%v{line}", carried, value.type))
+        return self._unpadded[key]
+
+    # Control flow and variables
 
     def _new_label(self) -> str:
         self.label_count += 1
@@ -60,7 +91,7 @@ class FunctionEmitter(InstructionEmitter):
 
     def _phi(self, variable: Variable, edges: Iterable[Edge]) -> str:
         sources = ", ".join(f"[{variables[variable]}, %{label}]" for label, variables in edges)
-        return f"phi {type_name(variable.type)} {sources}"
+        return f"phi {type_name(self._carried_type(variable.type))} {sources}"
 
     def _join(self, label: str, edges: list[Edge], before: Edge, assigned: Iterable[Variable]) -> None:
         self._start(label)
@@ -82,12 +113,18 @@ class FunctionEmitter(InstructionEmitter):
             self.lines[line] += self._phi(variable, edges)
 
     def emit_declare(self, value: Value) -> None:
-        self.variables[value.attribute] = self.name(value.operands[0])
+        name, type = self.name(value.operands[0]), value.attribute.type
+        if self._needs_padding(type):
+            name = self.define(spelling.resize(name, type, self._carried_type(type)))
+        self.variables[value.attribute] = name
 
     emit_set = emit_declare
 
     def emit_get(self, value: Value) -> str:
-        return self.variables[value.attribute]
+        name, type = self.variables[value.attribute], value.type
+        if self._needs_padding(type):
+            name = self.define(spelling.resize(name, self._carried_type(type), type))
+        return name
 
     def emit_loop(self, value: Value) -> None:
         body, counter = value.attribute

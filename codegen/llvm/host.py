@@ -52,6 +52,9 @@ def describe_cpu(triple: str, cpu: str, features: str) -> Target:
         has_rounding="sse4.1" in enabled,
         has_half_conversion="f16c" in enabled,
         has_exponent_instructions=has_avx512,
+        has_pair_products=True,
+        permuted_bits=(32, 64) if has_avx512 else (32,) if "avx2" in enabled else (),
+        has_slow_gather=cpu.startswith("znver"),
     )
 
 

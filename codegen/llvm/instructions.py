@@ -8,6 +8,9 @@ from codegen.llvm import spelling
 from codegen.llvm.spelling import type_name, type_suffix
 from codegen.target import Target
 
+_MOST_SEPARATE_LOADS = 64
+"""In one function, in place of gathers. Its main loop comes first, and so gets them."""
+
 
 class InstructionEmitter:
     """The method `emit_OP` prints the op `OP` and returns the name of its result; tables cover the rest."""
@@ -18,6 +21,7 @@ class InstructionEmitter:
         self.names: dict[Value, str] = {}
         self.symbols: list[Function | Data] = []
         """What the instructions refer to."""
+        self._separate_loads_left = _MOST_SEPARATE_LOADS
 
     def name(self, value: Value) -> str:
         name = self.names.get(value)
@@ -60,32 +64,41 @@ class InstructionEmitter:
                 return self.define(f"freeze {type_name(type)} {name}")
             return name
         is_extreme = value.op in ("minimum", "maximum") and all(x.op != "constant" for x in operands)
-        if is_extreme and type.is_float and type.lanes > 1 and self.target.architecture == "x86_64":
-            return self._extreme_in_both_orders(value)
+        if is_extreme and type.is_float and self.target.architecture == "x86_64":
+            return self._x86_extreme(value)
         intrinsic = spelling.INTRINSICS[type.kind][value.op]
         arguments = ", ".join(map(self.typed, operands)) + (", i1 0" if intrinsic in ("abs", "ctlz") else "")
         return self.define(f"call {type_name(type)} @llvm.{intrinsic}.{type_suffix(type)}({arguments})")
 
     # Arithmetic
 
-    def _extreme_in_both_orders(self, value: Value) -> str:
+    def _x86_extreme(self, value: Value) -> str:
+        """Scalars become vectors, whose bits are joined without a trip through the integer registers."""
+        type, names = value.type, [self.name(operand) for operand in value.operands]
+        if type.lanes > 1:
+            return self._extreme_in_both_orders(value.op, type, names)
+        vector = type.with_lanes(128 // type.bits)
+        insertion = f"insertelement {type_name(vector)} poison, {type_name(type)}"
+        names = [self.define(f"{insertion} {name}, i32 0") for name in names]
+        result = self._extreme_in_both_orders(value.op, vector, names)
+        return self.define(f"extractelement {type_name(vector)} {result}, i32 0")
+
+    def _extreme_in_both_orders(self, op: str, type: Type, names: list[str]) -> str:
         """x86's own minimum and maximum return their second operand for a NaN or two zeros.
 
         Joining the bits of both orders takes half the instructions that LLVM's expansion does.
         """
-        floats, integer = type_name(value.type), value.type.with_kind("signed")
-        bits, relation = type_name(integer), "olt" if value.op == "minimum" else "ogt"
+        floats, integer = type_name(type), type.with_kind("signed")
+        bits, relation = type_name(integer), "olt" if op == "minimum" else "ogt"
 
-        def pick(left: Value, right: Value) -> str:
-            wins = self.define(f"fcmp {relation} {self.typed(left)}, {self.name(right)}")
-            winner = self.define(
-                f"select <{integer.lanes} x i1> {wins}, {self.typed(left)}, {self.typed(right)}"
-            )
+        def pick(left: str, right: str) -> str:
+            wins = self.define(f"fcmp {relation} {floats} {left}, {right}")
+            winner = self.define(f"select <{type.lanes} x i1> {wins}, {floats} {left}, {floats} {right}")
             return self.define(f"bitcast {floats} {winner} to {bits}")
 
-        both = f"{bits} {pick(*value.operands)}, {pick(*reversed(value.operands))}"
+        both = f"{bits} {pick(*names)}, {pick(*reversed(names))}"
         joined = self.define(f"or {both}")
-        if value.op == "maximum":
+        if op == "maximum":
             sign = f"splat (i{integer.bits} {-(1 << integer.bits - 1)})"
             signs_differ = self.define(f"and {bits} {self.define(f'xor {both}')}, {sign}")
             joined = self.define(f"xor {bits} {joined}, {signs_differ}")
@@ -100,7 +113,29 @@ class InstructionEmitter:
         return self.define(f"{instruction} {self.typed(left)}, {self.name(right)}")
 
     def emit_select(self, value: Value) -> str:
+        if self.target.architecture != "x86_64" and self._resembles_extreme(value):
+            return self._select_bits(value)
         return self.define(f"select {', '.join(map(self.typed, value.operands))}")
+
+    def _resembles_extreme(self, select: Value) -> bool:
+        """Whether it picks one of the floats that it compares, or a constant in place of one."""
+        condition, *arms = select.operands
+        while condition.op == "xor":
+            condition = condition.operands[0]
+        if not select.type.is_float or condition.op != "compare":
+            return False
+        picked = {self.name(arm) for arm in arms if arm.op != "constant"}
+        return bool(picked) and picked <= {*map(self.name, condition.operands)}
+
+    def _select_bits(self, select: Value) -> str:
+        """LLVM would use a minimum or maximum instruction, which treats zeros or NaNs in its own way."""
+        condition, *arms = select.operands
+        bits = type_name(select.type.with_kind("signed"))
+        on_true, on_false = (self.define(f"bitcast {self.typed(arm)} to {bits}") for arm in arms)
+        difference = self.define(f"xor {bits} {on_true}, {on_false}")
+        change = self.define(f"select {self.typed(condition)}, {bits} {difference}, {bits} zeroinitializer")
+        picked = self.define(f"xor {bits} {on_false}, {change}")
+        return self.define(f"bitcast {bits} {picked} to {type_name(select.type)}")
 
     def emit_convert(self, value: Value) -> str:
         (source,) = value.operands
@@ -141,6 +176,12 @@ class InstructionEmitter:
         intrinsic = f"llvm.x86.avx512.mask.{name}.{'ps' if type.bits == 32 else 'pd'}.{width}"
         return self.define(f"call {type_name(type)} @{intrinsic}({', '.join(arguments)})")
 
+    def emit_pair_products(self, value: Value) -> str:
+        halves = f"<{2 * value.type.lanes} x i16>"
+        left, right = (self.define(f"bitcast {self.typed(x)} to {halves}") for x in value.operands)
+        intrinsic = f"llvm.x86.{spelling.PAIR_PRODUCTS[value.type.lanes]}"
+        return self.define(f"call {type_name(value.type)} @{intrinsic}({halves} {left}, {halves} {right})")
+
     # Lanes
 
     def emit_splat(self, value: Value) -> str:
@@ -161,6 +202,12 @@ class InstructionEmitter:
         first, second = map(self.typed, value.operands)
         lanes = ", ".join([f"i32 {lane}" for lane in value.attribute])
         return self.define(f"shufflevector {first}, {second}, <{value.type.lanes} x i32> <{lanes}>")
+
+    def emit_permute(self, value: Value) -> str:
+        intrinsic = f"llvm.x86.{spelling.PERMUTES[type_suffix(value.type)]}"
+        return self.define(
+            f"call {type_name(value.type)} @{intrinsic}({', '.join(map(self.typed, value.operands))})"
+        )
 
     def emit_any(self, value: Value) -> str:
         (mask,) = value.operands
@@ -196,14 +243,26 @@ class InstructionEmitter:
         vector = self.define(f"call <1 x {type}> @llvm.masked.load.v1{suffix}.p0({arguments})")
         return self.define(f"extractelement <1 x {type}> {vector}, i32 0")
 
-    def emit_masked_store(self, value: Value) -> None:
-        address, stored, mask = map(self.typed, value.operands)
-        type = value.operands[1].type
-        arguments = f"{stored}, {address}, i32 {self._alignment(type)}, {mask}"
-        self.lines.append(f"call void @llvm.masked.store.{type_suffix(type)}.p0({arguments})")
+    def _gather_lane_by_lane(self, value: Value) -> str:
+        pointer, offsets = map(self.typed, value.operands[:2])
+        element, offset_type = type_name(value.type.scalar), type_name(value.operands[1].type.scalar)
+        vector = "poison"
+        for lane in range(value.type.lanes):
+            offset = self.define(f"extractelement {offsets}, i32 {lane}")
+            address = self.define(f"getelementptr {element}, {pointer}, {offset_type} {offset}")
+            loaded = self.define(f"load {element}, ptr {address}, align {self._alignment(value.type)}")
+            vector = self.define(
+                f"insertelement {type_name(value.type)} {vector}, {element} {loaded}, i32 {lane}"
+            )
+        return vector
 
     def emit_gather(self, value: Value) -> str:
+        # Separate loads take longer to compile, which only a loop over whole vectors repays.
         type, lanes = value.type, value.type.lanes
+        is_hot = value.block.is_loop and lanes % self.target.lanes(8) == 0
+        if self.target.has_slow_gather and is_hot and lanes <= self._separate_loads_left:
+            self._separate_loads_left -= lanes
+            return self._gather_lane_by_lane(value)
         pointer, offsets = map(self.typed, value.operands[:2])
         addresses = self.define(f"getelementptr {type_name(type.scalar)}, {pointer}, {offsets}")
         return self.define(

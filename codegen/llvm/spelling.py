@@ -47,6 +47,10 @@ EXPONENT_INSTRUCTIONS = {
 }
 """AVX-512's names and immediate operands. 15 asks for the interval [3/4, 3/2), and for NaN below zero."""
 
+PAIR_PRODUCTS = {4: "sse2.pmadd.wd", 8: "avx2.pmadd.wd", 16: "avx512.pmaddw.d.512"}
+"""x86's intrinsics, by the lanes of the result."""
+PERMUTES = {"v8i32": "avx2.permd", "v16i32": "avx512.permvar.si.512", "v8i64": "avx512.permvar.di.512"}
+
 ATOMIC_UPDATES = {"add": "add", "and": "and", "or": "or", "exchange": "xchg"}
 
 PAUSES = {"x86_64": "call void @llvm.x86.sse2.pause()", "aarch64": "call void @llvm.aarch64.hint(i32 1)"}
@@ -98,6 +102,13 @@ def conversion(source: Type, result: Type) -> str | None:
     if result.bits > source.bits:
         return "sext" if source.kind == "signed" else "zext"
     return "trunc" if result.bits < source.bits else None
+
+
+def resize(name: str, source: Type, result: Type) -> str:
+    """The instruction that drops a vector's last lanes, or adds some of no meaning."""
+    lanes = ", ".join(f"i32 {lane if lane < source.lanes else 'poison'}" for lane in range(result.lanes))
+    vector = type_name(source)
+    return f"shufflevector {vector} {name}, {vector} poison, <{result.lanes} x i32> <{lanes}>"
 
 
 def byte_string(content: bytes) -> str:

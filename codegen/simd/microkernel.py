@@ -59,6 +59,7 @@ class Microkernel:
     lhs_step: int
     rhs_step: int
     """The elements between one term of the sum and the next."""
+    is_paired: bool
 
     def function(self, module: Module) -> Function:
         if self not in module.shared:
@@ -86,7 +87,8 @@ class Microkernel:
     def _multiply(
         self, builder: Builder, lhs_rows: Sequence[Value], rhs: Value, depth: Value
     ) -> RegisterTile:
-        sums, size = RegisterTile(builder, self.type, self.height, self.width), self.type.element_bytes
+        sums = RegisterTile(builder, self.type, self.height, self.width, self.is_paired)
+        size = self.type.element_bytes
         with builder.loop(0, depth, runs=True) as term:
             rhs_offset = term * self.rhs_step
             if self.rhs_step * size > _LONGEST_PREFETCHED_STRIDE:

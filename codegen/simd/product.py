@@ -131,8 +131,9 @@ class _ProductEmitter:
         whole = plan.tile_columns
 
         def multiply(first: Value | int, width: int, tiles: Value | int) -> None:
+            kernel = Microkernel(plan.type, plan.tile_rows, width, lhs.step, rhs.step, plan.problem.is_paired)
             builder.call(
-                Microkernel(plan.type, plan.tile_rows, width, lhs.step, rhs.step).function(builder.module),
+                kernel.function(builder.module),
                 *(lhs.address, lhs.pitch),
                 *(builder.offset(rhs.address, first * rhs.pitch, plan.type), whole * rhs.pitch),
                 *(builder.offset(sums[0], first, plan.type), sums[1]),
@@ -189,6 +190,8 @@ def schedule_product(problem: Product, target: Target) -> Kernel:
     for thin in (problem, _transposed(problem)):
         if is_thin(thin, target):
             return schedule_thin_product(thin, target)
+    if problem.in_pairs and target.has_pair_products and target.vector_bytes:
+        problem = problem.in_pairs
     problem = _oriented(problem, target)
     indices = Body(problem.stores, [problem.lhs, problem.rhs]).indices({})
     groups = [problem.batch, problem.rows, problem.columns, problem.reduced]

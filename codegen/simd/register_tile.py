@@ -19,10 +19,12 @@ def most_rows(vectors: int, target: Target) -> int:
 
 
 class RegisterTile:
-    """`height` by `width` sums of a scalar type, which start at zero."""
+    """`height` by `width` sums of a scalar type, which start at zero. `is_paired` is the `Product`'s."""
 
-    def __init__(self, builder: Builder, type: Type, height: int, width: int) -> None:
-        self._builder, self._type = builder, type
+    def __init__(
+        self, builder: Builder, type: Type, height: int, width: int, is_paired: bool = False
+    ) -> None:
+        self._builder, self._type, self._is_paired = builder, type, is_paired
         lanes = builder.target.lanes(type.element_bytes)
         self._vectors = {x: type.with_lanes(min(lanes, width - x)) for x in range(0, width, lanes)}
         """The types of a row's vectors, by their first column."""
@@ -40,7 +42,10 @@ class RegisterTile:
         for row, sums in zip(rows, self._sums, strict=True):
             left = builder.load(self._type, row, row_offset)
             for column, total in sums.items():
-                total.set(builder.multiply_add(left, factors[column], total.value))
+                if self._is_paired:
+                    total.set(total.value + builder.pair_products(left, factors[column]))
+                else:
+                    total.set(builder.multiply_add(left, factors[column], total.value))
 
     def store(self, rows: Sequence[tuple[Value, int]], accumulate: Value) -> None:
         """Write each row at a pointer and an offset, plus what is there if `accumulate` is not zero."""

@@ -24,8 +24,10 @@ def schedule_scatter(problem: Scatter, target: Target) -> Kernel:
     tasks = tasks_for(work, target)
     batches = Blocking(problem.batch, ceil_divide(volume(problem.batch), tasks))
     owner = problem.owner
+    # Every owner computes the indices. For single elements, a mispredicted owner costs more than the rest.
+    shared_work = window_work - Body((), [problem.guard]).cost({}) if volume(problem.window) > 1 else 0
     owners = slices = 1
-    if batches.count == 1 and owner is not None and window_work >= _OWNED_WINDOW_WORK:
+    if batches.count == 1 and owner is not None and shared_work >= _OWNED_WINDOW_WORK:
         owners = min(tasks, target.thread_count, owner.high + 1)
     elif volume(problem.ordered) * volume(problem.batch) == 1:
         slices = tasks

@@ -1,4 +1,4 @@
-"""The schedule of stable argsorts: radix sort or selection for unsigned keys, merge sort for the rest."""
+"""The schedule of stable argsorts: ranking, selection or radix sort for unsigned keys, else merge sort."""
 
 from __future__ import annotations
 
@@ -15,6 +15,7 @@ from codegen.tensor.index import flatten, volume
 from codegen.tensor.problems import Argsort, Store
 from codegen.tensor.scope import Scope
 
+_MOST_RANKED_REGISTERS = 4
 _SHORTEST_RADIX_ROW = 32
 _LONGEST_SELECTION = 64
 _DIGIT_BITS = 8
@@ -38,7 +39,10 @@ class RowSorter:
         self.keys = [scratch_for(key.type, self.length) for key in problem.keys]
         has_unsigned_keys = problem.precedes is None
         wants_few = self.count <= min(_LONGEST_SELECTION, self.length // 4)
-        if has_unsigned_keys and len(self.keys) == 1 and wants_few:
+        longest_ranked = target.vector_bytes // 4 * (1 if wants_few else _MOST_RANKED_REGISTERS)
+        if has_unsigned_keys and self.length <= longest_ranked:
+            self.sort, self.scratch = self._rank, [scratch_for(I32, self.length) for _ in range(2)]
+        elif has_unsigned_keys and len(self.keys) == 1 and wants_few:
             self.sort, self.scratch = self._select, [scratch_for(self.keys[0].type, self.count)]
         elif has_unsigned_keys and self.length >= _SHORTEST_RADIX_ROW:
             self.sort = self._radix_sort
@@ -49,6 +53,23 @@ class RowSorter:
     def _keys_at(self, scope: Scope, position: Value) -> list[Value]:
         loaded = [scope.builder.load(buffer.type, scope.pointers[buffer], position) for buffer in self.keys]
         return [x.ne(0) if key.type is BOOL else x for x, key in zip(loaded, self.problem.keys, strict=True)]
+
+    def _rank(self, scope: Scope, output: Value) -> None:
+        """Count, for the whole row at once, the elements that precede each. No branch depends on a key."""
+        builder, length = scope.builder, self.length
+        ranks, order = (scope.pointers[buffer] for buffer in self.scratch)
+        row = [builder.load(buffer.type.with_lanes(length), scope.pointers[buffer]) for buffer in self.keys]
+        positions = builder.constant_vector(range(length), I32)
+        counts = builder.variable(0, positions.type)
+        with builder.loop(0, length) as position:
+            element = [*self._keys_at(scope, position), position.convert(I32)]
+            precedes = _lexicographically_less(element, [*row, positions])
+            counts.set(builder.select(precedes, counts.value + 1, counts.value))
+        builder.store(counts.value, ranks)
+        with builder.loop(0, length) as position:
+            builder.store(position.convert(I32), order, builder.load(I32, ranks, position))
+        with builder.loop(0, self.count) as slot:
+            builder.store(builder.load(I32, order, slot), output, slot)
 
     def _merge_sort(self, scope: Scope, output: Value) -> None:
         builder, length = scope.builder, self.length

@@ -6,12 +6,16 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from codegen.ir import Value
+from codegen.ir import Type, Value
+from codegen.target import Target
 from codegen.tensor.index import Index, lane_axis
 from codegen.tensor.problems import Combine
 
 Window = tuple[int, int]
 """The start and length of consecutive elements."""
+_MOST_TABLE_REGISTERS = 4
+_INTERLEAVED_BYTES = 16
+"""Vector units interleave two vectors in one instruction only within stretches of this size."""
 
 
 def lane_offsets(index: Index) -> list[int] | None:
@@ -54,6 +58,24 @@ def assemble(offsets: Sequence[int], windows: Sequence[Window], load: Callable[[
     return result
 
 
+def suits_look_up(type: Type, size: int, lanes: int, target: Target) -> bool:
+    """Whether `look_up` in a table of this size beats a gather of so many lanes."""
+    width = target.lanes(type.element_bytes)
+    is_quicker = size <= width * min(_MOST_TABLE_REGISTERS, lanes // 2)
+    return type.bits in target.permuted_bits and lanes <= width and is_quicker
+
+
+def look_up(positions: Value, size: int, width: int, load: Callable[[int, int], Value]) -> Value:
+    """The elements at `positions` of a table that is read whole, into registers of `width` lanes."""
+    builder, padded = positions.builder, resize(positions, width)
+    result = None
+    for start in range(0, size, width):
+        picked = builder.permute(resize(load(start, min(width, size - start)), width), padded)
+        result = picked if result is None else builder.select(padded >= start, picked, result)
+    assert result is not None
+    return resize(result, positions.type.lanes)
+
+
 def consecutive_runs(offsets: Sequence[int]) -> list[list[int]]:
     """The lanes, grouped so that each group's offsets count up by one."""
     runs: list[list[int]] = []
@@ -93,9 +115,13 @@ def fold_lanes(values: Sequence[Value], combine: Combine) -> Sequence[Value]:
 
 
 def transpose(rows: Sequence[Value]) -> list[Value]:
-    """Transpose a square of vectors whose side is a power of two, by swapping ever larger blocks."""
-    builder, side, result = rows[0].builder, len(rows), list(rows)
-    block = 1
+    """Transpose a square of vectors whose side is a power of two.
+
+    Interleaving transposes each small square within it, and then ever larger blocks trade places.
+    """
+    builder, side = rows[0].builder, len(rows)
+    block = min(side, _INTERLEAVED_BYTES // rows[0].type.element_bytes)
+    result = [row for top in range(0, side, block) for row in _transpose_squares(rows[top : top + block])]
     while block < side:
         low = [lane + (side - block if lane & block else 0) for lane in range(side)]
         for row in range(side):
@@ -105,3 +131,15 @@ def transpose(rows: Sequence[Value]) -> list[Value]:
                 result[row + block] = builder.shuffle(upper, [lane + block for lane in low], lower)
         block *= 2
     return result
+
+
+def _transpose_squares(rows: Sequence[Value]) -> Sequence[Value]:
+    """Transpose each of the squares that lie side by side in the rows."""
+    builder, side, lanes = rows[0].builder, len(rows), rows[0].type.lanes
+    half = side // 2
+    low = [lane // side * side + lane % side // 2 + lane % 2 * lanes for lane in range(lanes)]
+    high = [lane + half for lane in low]
+    for _ in range(side.bit_length() - 1):
+        pairs = zip(rows[:half], rows[half:], strict=True)
+        rows = [builder.shuffle(upper, picks, lower) for upper, lower in pairs for picks in (low, high)]
+    return rows

@@ -41,9 +41,9 @@ class Reduce:
     inputs: Sequence[Expression]
     initial: Sequence[Expression]
     accumulate: Combine
-    """Joins the totals so far with the inputs."""
+    """Joins the totals so far with inputs that come later."""
     combine: Combine | None
-    """Joins two partial totals, if the fold may be reordered. `initial` is then its identity."""
+    """Joins two partial totals in either order, if the fold may be split. `initial` is then its identity."""
     totals: Sequence[Placeholder]
     stores: Sequence[Store]
     inner_stores: Sequence[Store] = ()
@@ -67,6 +67,10 @@ class Product:
     rhs: Expression
     total: Placeholder
     stores: Sequence[Store]
+    is_paired: bool = False
+    """Whether `lhs` and `rhs` each hold the factors of two terms, as the signed halves of a word."""
+    in_pairs: Product | None = None
+    """The same product in that form, if it has one. A schedule may take either."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -84,6 +88,8 @@ class Scatter:
     owner: Index | None
     """Points at which this differs write different elements too. It does not depend on `window`."""
     stores: Sequence[Store]
+    is_sorted: bool = False
+    """Whether windows are equal or apart, and ascend along `ordered`, with those that `guard` skips last."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -96,6 +96,21 @@ class Scope:
     def _is_inside(self, offset: Index, buffer: Buffer) -> Value:
         return self._holds(offset) & self._holds(buffer.size - 1 - offset)
 
+    def _gather(self, buffer: Buffer, shared: Index, varying: Index) -> Value:
+        """All of the offset's range lies in the buffer."""
+        builder, type, size = self.builder, buffer.type, varying.high - varying.low + 1
+        start = builder.offset(self.pointers[buffer], self.value(shared), type)
+        positions = self.value(varying)
+        if not buffer.is_stable:
+            return builder.gather(type, start, positions)
+        if not lane_ops.suits_look_up(type, size, positions.type.lanes, builder.target):
+            return builder.gather(type, start, positions, self._since)
+
+        def load(first: int, length: int) -> Value:
+            return builder.load(type.with_lanes(length), start, varying.low + first, since=self._since)
+
+        return lane_ops.look_up(positions - varying.low, size, builder.target.lanes(type.element_bytes), load)
+
     def _read(self, buffer: Buffer, offset: Index, is_ragged: bool) -> Value:
         """`is_ragged` says that some lanes may be inside the buffer while others are not."""
         builder, pointer = self.builder, self.pointers[buffer]
@@ -107,8 +122,7 @@ class Scope:
         windows = offsets and lane_ops.covering_windows(offsets, width)
         if not offsets or not windows:
             if is_safe:
-                start = builder.offset(pointer, self.value(shared), buffer.type)
-                return builder.gather(buffer.type, start, self.value(varying), since)
+                return self._gather(buffer, shared, varying)
             safe = builder.select(self._is_inside(offset, buffer), self.value(offset), 0)
             return builder.gather(buffer.type, pointer, safe, since)
         base = self.value(shared)

@@ -7,15 +7,26 @@ import functools
 import operator
 from collections.abc import Callable, Sequence
 
-from codegen.ir import BOOL, I64, U64, Builder, Value
+from codegen.ir import BOOL, I32, I64, U64, Builder, Value
 from codegen.tensor.expression import Apply, Buffer, Expression, Placeholder, Read, read_as
 from codegen.tensor.index import ZERO, Axis, Index, delinearize, flatten, linearize, volume
-from codegen.tensor.problems import Argsort, Fourier, Map, Problem, Product, Reduce, Scan, Scatter, Store
-from transfer.element_type import ElementType
+from codegen.tensor.problems import (
+    Argsort,
+    Combine,
+    Fourier,
+    Map,
+    Problem,
+    Product,
+    Reduce,
+    Scan,
+    Scatter,
+    Store,
+)
+from transfer.element_type import S16, S32, U32, ElementType
 from transfer.shape import Shape
 from xla_backend.hlo import traits
-from xla_backend.hlo.ir import Instruction
-from xla_backend.lowering import convolution, elements, types
+from xla_backend.hlo.ir import Computation, Instruction
+from xla_backend.lowering import convolution, elements, reduction_order, types
 from xla_backend.lowering.elements import Elements, Point
 
 _IDENTITIES = {"add": -0.0, "multiply": 1, "xor": 0}
@@ -41,6 +52,30 @@ def _read(buffer: Buffer, shape: Shape, point: Sequence[Index]) -> Expression:
 
 def _placeholders(shapes: Sequence[Shape]) -> list[Placeholder]:
     return [Placeholder(types.register_type(shape.element_type)) for shape in shapes]
+
+
+def _is_half_word(value: Instruction) -> bool:
+    """Whether this is a 32-bit integer that was widened from a type whose values fit 16 signed bits."""
+    if value.opcode != "convert" or value.element_type not in (S32, U32):
+        return False
+    source = value.operands[0].element_type
+    return source is S16 or (source.is_integer and source.bits <= 8)
+
+
+def _side_by_side(
+    bodies: Sequence[Computation], lower: Callable[[Computation], Callable[[Sequence[Value]], list[Value]]]
+) -> Combine:
+    """Joins the totals of several reductions, each by its own body."""
+    functions = [(len(body.results), lower(body)) for body in bodies]
+
+    def combine(left: Sequence[Value], right: Sequence[Value]) -> list[Value]:
+        joined: list[Value] = []
+        for count, function in functions:
+            part = slice(len(joined), len(joined) + count)
+            joined += function([*left[part], *right[part]])
+        return joined
+
+    return combine
 
 
 class FusionLowering:
@@ -89,23 +124,16 @@ class FusionLowering:
             self._supply(hero, finished)
             totals += own
             initial += starts
-        bodies = [(len(hero.operands) // 2, elements.as_function(hero.computations[0])) for hero in heroes]
-
-        def combine(left: Sequence[Value], right: Sequence[Value]) -> list[Value]:
-            joined: list[Value] = []
-            for count, body in bodies:
-                part = slice(len(joined), len(joined) + count)
-                joined += body([*left[part], *right[part]])
-            return joined
-
+        bodies = [hero.computations[0] for hero in heroes]
+        may_reorder = all(map(reduction_order.may_reorder, bodies))
         return Reduce(
             axes=kept,
             reduced=reduced,
             inputs=inputs,
             initial=initial,
-            accumulate=combine,
-            join_cost=sum(2 * count**2 for count, _ in bodies),
-            combine=combine if all(traits.is_reorderable(hero.computations[0]) for hero in heroes) else None,
+            accumulate=_side_by_side(bodies, elements.as_function),
+            join_cost=sum(2 * len(body.results) ** 2 for body in bodies),
+            combine=_side_by_side(bodies, reduction_order.joining_parts) if may_reorder else None,
             totals=totals,
             stores=self._stores(flatten(kept)),
         )
@@ -230,7 +258,7 @@ class FusionLowering:
         lhs: Expression,
         rhs: Expression,
         point: Sequence[Index],
-    ) -> Problem:
+    ) -> Product:
         """`groups` are the batch, row, column and reduced axes, and `point` is in the hero's result."""
         (total,) = _placeholders([hero.shape])
         self._supply(hero, [total])
@@ -251,16 +279,31 @@ class FusionLowering:
         attributes, lhs = hero.attributes, hero.operands[0]
         batch = _axes([lhs.dimensions[axis] for axis in attributes["lhs_batching_dimensions"]])
         reduced = _axes([lhs.dimensions[axis] for axis in attributes["lhs_contracting_dimensions"]])
-        free, factors = [], []
+        free, points = [], []
         for side, operand in zip(("lhs", "rhs"), hero.operands, strict=True):
             paired = attributes[f"{side}_batching_dimensions"] + attributes[f"{side}_contracting_dimensions"]
             shared = dict(zip(paired, batch + reduced, strict=True))
             axes = [shared.get(axis) or Axis(size) for axis, size in enumerate(operand.dimensions)]
             free.append([axis for number, axis in enumerate(axes) if number not in shared])
-            factors.append(self.elements.at(operand, _point(axes)))
-        return self._product(
-            hero, [batch, *free, reduced], factors[0], factors[1], _point(batch + free[0] + free[1])
-        )
+            points.append(_point(axes))
+        left, right = map(self.elements.at, hero.operands, points)
+        product = self._product(hero, [batch, *free, reduced], left, right, _point(batch + free[0] + free[1]))
+        return dataclasses.replace(product, in_pairs=self._in_pairs(product, hero, points))
+
+    def _in_pairs(self, product: Product, hero: Instruction, points: Sequence[Point]) -> Product | None:
+        """Pairs each term of the sum's first half with one of the second, which keeps every stride."""
+        if not all(map(_is_half_word, hero.operands)) or not product.reduced or product.reduced[0].extent % 2:
+            return None
+        whole, *rest = product.reduced
+        half = Axis(whole.extent // 2)
+
+        def pair(operand: Instruction, point: Point) -> Expression:
+            places = [{whole: half.index + start} for start in (0, half.extent)]
+            halves = [self.elements.at(operand, [x.substitute(at) for x in point]) for at in places]
+            return Apply(halves[0].type, lambda _, x: (x[0] & 0xFFFF) | (x[1] << 16), halves, cost=2)
+
+        lhs, rhs = map(pair, hero.operands, points)
+        return dataclasses.replace(product, reduced=[half, *rest], lhs=lhs, rhs=rhs, is_paired=True)
 
     def _convolution(self, hero: Instruction) -> Problem:
         return self._product(hero, *convolution.general_product(hero, self.elements))
@@ -294,13 +337,15 @@ class FusionLowering:
         remaining = list(window)
         point = [ZERO if axis in dropped else remaining.pop(0).index for axis in range(len(dimensions))]
         checks, owner = [], None
+        # A lone update mostly sits beside reads at the same index, whose clamp it can share.
+        limited = _kept_within if volume(outer) > 1 else elements.clamped
         for component, axis in enumerate(attributes["scatter_dims_to_operand_dims"]):
             start = self.elements.at(
                 indices, elements.index_vector_point(indices, _point(outer), vector_dimension, component)
             )
             highest = dimensions[axis] - 1 - point[axis].high
             checks.append(_is_within(start, indices.element_type, highest))
-            position = elements.clamped(start, indices.element_type, highest)
+            position = limited(start, indices.element_type, highest)
             owner = position if owner is None and not point[axis].terms else owner
             point[axis] += position
         batch = [
@@ -319,6 +364,7 @@ class FusionLowering:
             guard=Apply(BOOL, _all_hold, checks),
             owner=owner,
             stores=[Store(buffer, offset, value) for buffer, value in zip(self.results, new, strict=True)],
+            is_sorted=attributes.get("is_sorted", False),
         )
 
 
@@ -331,6 +377,17 @@ def _is_within(start: Expression, element_type: ElementType, highest: int) -> Ex
         return types.widen(values[0], element_type).convert(I64).convert(U64) <= highest
 
     return Apply(BOOL, check, [start])
+
+
+def _kept_within(start: Expression, element_type: ElementType, highest: int) -> Index:
+    """The integer where it `_is_within`, and otherwise any in that range. It is cheaper than a clamp."""
+    type = I32 if highest < 2**31 and element_type.bits <= 32 else I64
+
+    def limit(builder: Builder, values: Sequence[Value]) -> Value:
+        unsigned = types.widen(values[0], element_type).convert(type.with_kind("unsigned"))
+        return builder.minimum(unsigned, highest).convert(type)
+
+    return Axis(highest + 1, Apply(type, limit, [start])).index
 
 
 def copy_problem(shape: Shape) -> tuple[Problem, list[Buffer]]:

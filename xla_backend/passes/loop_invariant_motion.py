@@ -62,19 +62,41 @@ def _sink_literals(instruction: Instruction, skipped: int, fixed: int) -> Instru
     return instruction.with_operands([*instruction.operands[:skipped], *(operands[n] for n in kept)], rebuilt)
 
 
+def _uniform_values(body: Computation) -> set[Instruction]:
+    """The arrays that are computed from scalars alone, so that all their elements are equal."""
+    uniform: set[Instruction] = set()
+    for x in body.instructions:
+        keeps_uniform = x.opcode in opcodes.ELEMENTWISE or x.opcode in ("broadcast_in_dim", "reshape")
+        if keeps_uniform and all(operand in uniform or not operand.rank for operand in x.operands):
+            uniform.add(x)
+    return uniform
+
+
+def invariants(body: Computation) -> set[Instruction]:
+    """The values of a loop's body that could be computed before the loop."""
+    found = set(body.parameters[len(body.results) :])
+    for x in body.instructions:
+        if x.opcode not in _STAYS and found.issuperset(x.operands):
+            found.add(x)
+    return found
+
+
 def _worth_hoisting(body: Computation) -> list[Instruction]:
     """The invariant values that take work, are no larger than what they read, and that variant work uses."""
     bytes_read = {parameter: parameter.shape.byte_size for parameter in body.parameters[len(body.results) :]}
     takes_work: set[Instruction] = set()
     unknown = set(bytes_read)
-    for x in body.instructions:
-        if x.opcode not in _STAYS and all(operand in bytes_read for operand in x.operands):
+    uniform, invariant = _uniform_values(body), invariants(body)
+    for x in body.instructions[len(body.parameters) :]:
+        if x in invariant:
             largest_source = max((bytes_read[operand] for operand in x.operands), default=0)
             bytes_read[x] = size = x.shape.byte_size if x.opcode == "constant" else largest_source
             if not unknown.isdisjoint(x.operands):
                 unknown.add(x)
             elif traits.is_small(x):
                 continue  # It folds to a constant, which is worth more inside.
+            if x in uniform and not traits.is_small(x):
+                continue  # It becomes a broadcast of a scalar, which costs nothing inside.
             is_compact = x.shape.byte_size <= max(size, _NEGLIGIBLE_BYTES)
             if x.opcode not in _FREE and (traits.is_hero(x) or is_compact):
                 takes_work.add(x)

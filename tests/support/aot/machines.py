@@ -88,6 +88,8 @@ class Machine:
             run_tool("gcc", *STRICT, "-O1", "-I", FIRMWARE, *sources, "-lm", "-o", "program", cwd=folder)
             run_tool(folder / "program", cwd=folder)
             return (folder / "output.bin").read_bytes()
+        lacking = [x for x in built.support_routines if f" {x}(" not in (HERE / "division.c").read_text()]
+        assert not lacking, f"only libgcc or compiler-rt has {lacking}, and this link has neither"
         is_firmware = "-none-" in built.triple
         sources = [Path("driver.c"), FIRMWARE / "cortex_m.c" if is_firmware else HERE / "linux.c"]
         sources += [HERE / "division.c"] if built.support_routines else []

@@ -80,6 +80,13 @@ def _floats(x, y):
     )
 
 
+def _selections(x, y):
+    """These resemble a minimum or a maximum, but for zeros and NaNs."""
+    pairs = [(x, y), (x, 0.0), (0.0, x)]
+    relations = jnp.less, jnp.less_equal, jnp.greater, lambda a, b: ~(a > b)
+    return [jnp.where(holds(a, b), a, b) for holds in relations for a, b in pairs]
+
+
 def _bytes(x):
     pieces = lax.bitcast_convert_type(x, np.uint8)
     return pieces, lax.bitcast_convert_type(pieces[:, 1:3], np.int16), x + _INTEGERS
@@ -113,6 +120,8 @@ def _loop(a, b, count):
 EXACT = {
     "integers": (_integers, _INTEGERS.repeat(11), np.tile(_INTEGERS, 11)),
     "floats": (_floats, _FLOATS.repeat(13), np.tile(_FLOATS, 13)),
+    "selections": (_selections, _FLOATS.repeat(13), np.tile(_FLOATS, 13)),
+    "scalar_selection": (lambda x: jnp.where(x < 0, x, 0), f32(-0.0)),
     "bytes": (_bytes, _INTEGERS[::-1].copy()),
     "unaligned": (_unaligned, _FLOATS[:-1].view(np.uint8).reshape(-1, 4)),
     "indexing": (_indexing, _FLOATS, _INTEGERS),

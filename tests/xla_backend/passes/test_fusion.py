@@ -28,6 +28,21 @@ def test_kernel_counts(function, kernel_count):
     assert len(kernels_of(check(function, X, Y, rtol=1e-6).entry)) == kernel_count
 
 
+@pytest.mark.parametrize(
+    ("function", "kernel_count"),
+    [
+        (lambda x: jnp.stack([x + 1, x * 2], -1), 1),
+        (lambda x: jnp.stack([jnp.sin(x), jnp.cos(x)], 0), 1),
+        (lambda x: jnp.stack([jnp.sin(x), jnp.cos(x), jnp.tanh(x)], -1), 2),
+        (lambda x: jnp.zeros(9).at[x.astype(np.uint32)].add(x + 1), 2),
+        (lambda x: jnp.zeros(9).at[x.astype(np.uint32)].add(jnp.tanh(x)), 3),
+        (lambda x: jnp.zeros((9, 40)).at[x[0].astype(np.uint32)].add(jnp.tanh(x)), 2),
+    ],
+)
+def test_costly_work_is_stored_where_it_could_not_fill_vectors(function, kernel_count):
+    assert len(kernels_of(check(function, X, rtol=1e-5).entry)) == kernel_count
+
+
 def test_shared_work_is_not_duplicated_without_bound():
     def smooth(x):
         for _ in range(20):

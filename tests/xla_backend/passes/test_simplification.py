@@ -88,6 +88,14 @@ def test_equal_invariants_leave_a_loop_as_one():
     assert [x.opcode for x in entry.instructions].count("dot_general") == 1
 
 
+def test_arrays_of_equal_elements_stay_in_a_loop():
+    def function(x, y):
+        return lax.fori_loop(0, 3, lambda _, total: total % lax.abs(jnp.full_like(total, y)), x)
+
+    entry = transformed(LoopInvariantMotion(), function, whole_numbers(99), np.float32(-3))
+    assert opcodes(entry).count("abs") == 0
+
+
 def test_calls_are_inlined():
     function = jax.jit(lambda x: lax.optimization_barrier(x)[0] * 2)
     assert "call" not in opcodes(transformed(CallInliner(), lambda x: function(x) + function(-x), X))

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from xla_backend.hlo import opcodes, traits
@@ -23,8 +26,16 @@ _INDEXING_COSTS = {
 }
 """Ops that only choose which element to read."""
 
+_POINTWISE = opcodes.ELEMENTWISE | {"concatenate", "get_tuple_element", "reshape"}
+
 _CHEAP = 6
 _CHEAP_WHEN_SMALL = 12
+_SHORTEST_CUT_PIECE = 16
+"""In consecutive elements. Shorter pieces of a concatenation share their vectors with other pieces."""
+_STORING_PASS_COST = 20
+"""The instructions that take as long as a pass of its own that interleaves stored pieces."""
+_LONGEST_SCALAR_WINDOW = 4
+_SEARCHED_OPS = 128
 
 
 def is_inlinable(instruction: Instruction) -> bool:
@@ -51,6 +62,38 @@ def own_cost(instruction: Instruction) -> int:
     if instruction.opcode == "reduce":
         return traits.reduced_count(instruction) * (len(instruction.computations[0].instructions) - 1)
     return _INDEXING_COSTS.get(instruction.opcode, 0)
+
+
+def interleaves_costly_pieces(instruction: Instruction) -> bool:
+    """Whether this is a concatenation, as in `stack(axis=-1)`, whose pieces are better stored first.
+
+    A vector of its result holds several pieces, so each of them would be computed in every lane.
+    """
+    if instruction.opcode != "concatenate" or traits.is_small(instruction):
+        return False
+    axis, count = instruction.attributes["dimension"], len(instruction.operands)
+    if math.prod(instruction.dimensions[axis:]) >= _SHORTEST_CUT_PIECE * count:
+        return False
+    return _elementwise_work(instruction.operands) * (count - 1) > _STORING_PASS_COST * count
+
+
+def scatters_costly_elements(hero: Instruction, operand: Instruction) -> bool:
+    """Whether a scatter's indices or updates are better computed first, in vectors, than one by one."""
+    if hero.opcode != "scatter" or traits.is_small(operand):
+        return False
+    sizes = traits.new_values(hero).dimensions
+    window = math.prod(sizes[axis] for axis in hero.attributes["update_window_dims"])
+    return window <= _LONGEST_SCALAR_WINDOW and _elementwise_work([operand]) > _CHEAP
+
+
+def _elementwise_work(values: Sequence[Instruction]) -> int:
+    """The cost of the nearest ops that compute the values point by point, whether shared or not."""
+    cone, cost = list(dict.fromkeys(values)), 0
+    for value in itertools.islice(cone, _SEARCHED_OPS):
+        if value.opcode in _POINTWISE or traits.is_unrolled(value):
+            cost += own_cost(value)
+            cone += [operand for operand in dict.fromkeys(value.operands) if operand not in cone]
+    return cost
 
 
 def producer(value: Instruction) -> Instruction:

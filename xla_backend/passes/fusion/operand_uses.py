@@ -10,12 +10,20 @@ from xla_backend.passes.fusion.groups import Group, Use
 
 _SCALAR = ("scalar",)
 """The path to an array of one element, which is the same from every point."""
+_SHORTEST_ROW = 8
 
 
 def _regroups(reshape: Instruction) -> bool:
     """Whether it does more than add and drop dimensions of size one."""
     old, new = ([size for size in x.dimensions if size != 1] for x in (reshape.operands[0], reshape))
     return old != new
+
+
+def _reads_once(gather: Instruction) -> bool:
+    """Whether it reads fewer elements than there are, or as many in rows that fill whole lines of memory."""
+    read, present = gather.shape.element_count, gather.operands[0].shape.element_count
+    row = math.prod(gather.attributes["slice_sizes"][-1:])
+    return read < present or (read == present and row >= _SHORTEST_ROW)
 
 
 def operand_use(user: Instruction, number: int, use: Use, storing_cost: int) -> Use:
@@ -33,8 +41,7 @@ def operand_use(user: Instruction, number: int, use: Use, storing_cost: int) -> 
         return use._replace(copies=use.copies * traits.reduced_count(user))
     if opcode == "gather":
         # Indices are computed once per window, since that work leaves the loop over the window.
-        is_sparse = storing_cost > 0 and user.shape.element_count < operand.shape.element_count
-        is_load = number == 0 and (use.is_load or not is_sparse)
+        is_load = number == 0 and (use.is_load or not storing_cost or not _reads_once(user))
         return use._replace(is_load=is_load, is_repeated=use.is_repeated and number == 0)
     return use._replace(is_repeated=use.is_repeated or opcode == "broadcast_in_dim")
 

@@ -16,6 +16,7 @@ from dataclasses import dataclass
 
 from xla_backend.hlo import opcodes, ops, traits
 from xla_backend.hlo.ir import Computation, Instruction
+from xla_backend.lowering.reduction_order import may_reorder
 from xla_backend.passes.base import ComputationPass
 from xla_backend.passes.fusion import costs
 from xla_backend.passes.fusion.groups import Group, Use
@@ -41,12 +42,13 @@ def _base(value: Instruction) -> Instruction:
 
 def _can_share_loops(*reductions: Instruction) -> bool:
     forms = {(x.operands[0].dimensions, x.attributes["dimensions"]) for x in reductions}
-    return len(forms) == 1 and all(traits.is_reorderable(x.computations[0]) for x in reductions)
+    return len(forms) == 1 and all(may_reorder(x.computations[0]) for x in reductions)
 
 
 class _Planner:
     def __init__(self, computation: Computation, saves_memory: bool, storing_cost: int) -> None:
         self.computation, self.saves_memory, self.storing_cost = computation, saves_memory, storing_cost
+        self.has_cheap_memory = not (saves_memory or storing_cost)
         self.cones = costs.estimate_cones(computation, storing_cost)
         self.positions = {instruction: number for number, instruction in enumerate(computation.instructions)}
         self.groups: list[Group] = []
@@ -135,6 +137,8 @@ class _Planner:
     def _inline(self, node: Instruction, use: Use) -> None:
         self._add_member(node, use.group)
         use.group.cost += max(costs.own_cost(node), 1) * use.copies
+        if self.has_cheap_memory and costs.interleaves_costly_pieces(node):
+            use = use._replace(is_load=True)
         for number, operand in enumerate(node.operands):
             self.uses[operand].append(operand_use(node, number, use, self.storing_cost))
 
@@ -237,7 +241,10 @@ class _Planner:
             if number in traits.in_place_operands(hero) or self._reads_own_target(hero, operand):
                 self._store(operand, group.position)
             else:
-                self.uses[operand].append(hero_operand_use(hero, number, group))
+                use = hero_operand_use(hero, number, group)
+                if self.has_cheap_memory and costs.scatters_costly_elements(hero, operand):
+                    use = use._replace(is_load=True)
+                self.uses[operand].append(use)
 
     def _reads_own_target(self, hero: Instruction, operand: Instruction) -> bool:
         """Whether an update is computed from the array that it goes into. Storing the update once is

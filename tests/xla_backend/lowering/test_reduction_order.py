@@ -1,0 +1,44 @@
+"""Ties and NaNs pick the element that they would in order, however a reduction is split."""
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+
+import xla_backend as xb
+from tests.support.cpu import TARGETS, execute, optimize, whole_numbers
+from tests.support.programs import module_of
+
+SHAPES = [(21, 3), (5, 1003), (70, 300), (2, 100_003)]
+
+
+def results_of(function, x, target):
+    if target == "opencl":
+        return xb.compile(function, x, platform=target)(x)
+    return execute(optimize(module_of(function, x), TARGETS[target]), [x], TARGETS[target])
+
+
+@pytest.mark.parametrize("target", ["host", "narrow", "opencl"])
+@pytest.mark.parametrize("shape", SHAPES, ids=str)
+def test_the_first_nan_is_the_extreme(shape, target):
+    def extremes(x):
+        return x.argmax(0), x.argmax(1), x.argmin(), x.astype(np.float16).argmin(1)
+
+    x = whole_numbers(*shape)
+    x[np.random.default_rng(0).random(shape) < 0.2] = np.nan
+    for actual, expected in zip(results_of(extremes, x, target), extremes(x), strict=True):
+        np.testing.assert_array_equal(actual, expected)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.int32])
+@pytest.mark.parametrize("shape", SHAPES, ids=str)
+def test_a_body_that_breaks_no_ties_keeps_the_first(shape, dtype):
+    def keep_left(left, right):
+        return tuple(jnp.where(left[0] >= right[0], *pair) for pair in zip(left, right, strict=True))
+
+    def function(x):
+        labels = -lax.broadcasted_iota(np.int32, shape, 1)
+        return lax.reduce((x, labels), (dtype(-9), np.int32(0)), keep_left, [1])[1]
+
+    x = whole_numbers(*shape, dtype=dtype)
+    np.testing.assert_array_equal(results_of(function, x, "host")[0], -x.argmax(1))

@@ -1,0 +1,40 @@
+"""Lanes and work items take a reduction's elements out of order. This keeps that from changing which wins."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from codegen.ir import Value
+from xla_backend.hlo import traits
+from xla_backend.hlo.ir import Computation
+from xla_backend.lowering import elements, types
+
+
+def _meets_its_partner(body: Computation, number: int) -> bool:
+    """Whether the body compares or joins the two values of an operand, rather than only passing one on."""
+    pair = {*body.parameters[number :: len(body.results)]}
+    return any({*x.operands} == pair for x in body.instructions)
+
+
+def may_reorder(body: Computation) -> bool:
+    """A body that picks a value which it never looks at leaves ties to the order, so it must run in order."""
+    return traits.is_reorderable(body) and all(_meets_its_partner(body, n) for n in range(len(body.results)))
+
+
+def joining_parts(body: Computation) -> Callable[[Sequence[Value]], list[Value]]:
+    """A body that `may_reorder`, as a function of two partial totals that come in either order.
+
+    An argmax breaks ties by position, but of two NaNs it keeps the left. So the lower position goes left.
+    """
+    function, count = elements.as_function(body), len(body.results)
+    element_types = [result.element_type for result in body.results]
+    positions = [number for number, type in enumerate(element_types) if type.is_integer]
+    if traits.monoids(body) or not positions or not any(type.is_float for type in element_types):
+        return function
+
+    def join(values: Sequence[Value]) -> list[Value]:
+        left, right = (types.widen(x, element_types[positions[-1]]) for x in values[positions[-1] :: count])
+        pairs = zip(values, [*values[count:], *values[:count]], strict=True)
+        return function([left.builder.select(right < left, partner, own) for own, partner in pairs])
+
+    return join
