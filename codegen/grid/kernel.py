@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from codegen.tensor.expression import Buffer
+from codegen.tensor.index import Index
 
 if TYPE_CHECKING:
     from codegen.grid.scope import GridScope
@@ -43,6 +44,16 @@ class Schedule:
 
     def then(self, later: Schedule) -> Schedule:
         return Schedule([*self.stages, *later.stages], [*self.scratch, *later.scratch])
+
+
+def for_each(count: int, emit: Callable[[GridScope, Index], None], grid: Grid) -> Stage:
+    """A stage with an item for each position below `count`. Its code may have no barrier or shuffle."""
+
+    def emit_item(scope: GridScope) -> None:
+        with scope.within(scope.thread, count) as position:
+            emit(scope, position)
+
+    return Stage(ceil_divide(count, grid.group_size), emit_item)
 
 
 def ceil_divide(dividend: int, divisor: int) -> int:

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from codegen.grid.access import Accesses, locate, most_lanes
-from codegen.grid.kernel import Grid, Schedule, Stage, ceil_divide
+from codegen.grid.kernel import Grid, Schedule, Stage, ceil_divide, for_each
 from codegen.grid.scope import GridScope
 from codegen.tensor.analysis import Body, compose, reads, simplify_axes
 from codegen.tensor.expression import Read
-from codegen.tensor.index import Axis, volume
+from codegen.tensor.index import Axis, Index, volume
 from codegen.tensor.problems import Map
 from codegen.tensor.scope import Place
 
@@ -17,6 +17,7 @@ _SIDE = 32
 _PITCH = _SIDE + 1
 """A tile's rows are padded, so that a column's elements lie in different banks."""
 _SHORTEST_SIDE = 16
+_NEARLY_ALL = 0.9
 
 
 def schedule_map(problem: Map, grid: Grid) -> Schedule:
@@ -25,15 +26,29 @@ def schedule_map(problem: Map, grid: Grid) -> Schedule:
     return Schedule([_transposing(body, axes, at, grid) or _direct(body, axes, at, grid)])
 
 
+def _runs(body: Body, axes: Sequence[Axis], at: Place, grid: Grid) -> tuple[Sequence[Axis], Place, Axis]:
+    """The axes to walk, and an item's lanes along the last.
+
+    Lanes run on across the ends of rows that they do not divide, if nearly all memory does so too.
+    """
+    accesses, most = Accesses(body, at), most_lanes(volume(axes), grid)
+    lane = accesses.lane(axes, most)
+    if lane.extent == 1 and most > 1 and len(axes) > 1:
+        flat = Axis(volume(axes))
+        flat_at = locate(at, axes, flat.index)
+        flat_accesses = Accesses(body, flat_at)
+        if flat_accesses.contiguity(flat) >= _NEARLY_ALL * accesses.contiguity(axes[-1]):
+            return [flat], flat_at, flat_accesses.lane([flat], most)
+    return axes, at, lane
+
+
 def _direct(body: Body, axes: Sequence[Axis], at: Place, grid: Grid) -> Stage:
-    lane = Accesses(body, at).lane(axes, most_lanes(volume(axes), grid))
-    count = volume(axes) // lane.extent
+    axes, at, lane = _runs(body, axes, at, grid)
 
-    def emit(scope: GridScope) -> None:
-        with scope.within(scope.thread, count) as position:
-            scope.run_lanes(body, locate(at, axes, position * lane.extent + lane.index), lane)
+    def emit(scope: GridScope, position: Index) -> None:
+        scope.run_lanes(body, locate(at, axes, position * lane.extent + lane.index), lane)
 
-    return Stage(ceil_divide(count, grid.group_size), emit)
+    return for_each(volume(axes) // lane.extent, emit, grid)
 
 
 def _crossing_reads(body: Body, axes: Sequence[Axis], at: Place) -> dict[Axis, list[Read]]:

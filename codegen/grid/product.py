@@ -10,8 +10,9 @@ from collections.abc import Sequence
 
 from codegen.grid.access import Accesses, locate
 from codegen.grid.kernel import Grid, Schedule, Stage, ceil_divide, power_above
-from codegen.grid.reduce import Partials, schedule_reduce
+from codegen.grid.reduce import Partials, bounded_parts, schedule_reduce
 from codegen.grid.scope import GridScope
+from codegen.grid.teams import add
 from codegen.ir import Value, Variable
 from codegen.tensor.analysis import Body, simplify_axes
 from codegen.tensor.expression import Buffer, Expression, zero
@@ -29,10 +30,6 @@ _DEEPEST_PART = 1 << 14
 """It bounds the terms of one accumulator, and so its rounding error."""
 
 
-def _add(earlier: Sequence[Value], later: Sequence[Value]) -> list[Value]:
-    return [earlier[0] + later[0]]
-
-
 def _as_reduction(problem: Product) -> Reduce:
     return Reduce(
         axes=[*problem.batch, *problem.rows, *problem.columns],
@@ -40,7 +37,7 @@ def _as_reduction(problem: Product) -> Reduce:
         inputs=[problem.lhs, problem.rhs],
         initial=[zero(problem.total.type)],
         accumulate=lambda totals, factors: [totals[0].builder.multiply_add(*factors, *totals)],
-        combine=_add,
+        combine=add,
         totals=[problem.total],
         stores=problem.stores,
     )
@@ -159,7 +156,8 @@ class _ProductPlan:
         wanted = self.grid.parallel_items // (4 * self.grid.group_size)
         self._shrink(wanted, smallest=4)
         parts = min(2 * wanted // self.tile_count, self.terms // _SHALLOWEST_PART)
-        self.parts = max(parts if parts > 2 else 1, ceil_divide(self.terms, _DEEPEST_PART))
+        parts = max(parts if parts > 2 else 1, ceil_divide(self.terms, _DEEPEST_PART))
+        self.parts = bounded_parts(parts, volume(self.axes))
         self._shrink(wanted // self.parts, smallest=2)
         self.depth = 8 if min(self.rows.per_item, self.columns.per_item) == 8 else 16
         """The terms in one tile."""
@@ -236,4 +234,4 @@ def schedule_product(problem: Product, grid: Grid) -> Schedule:
         return Schedule([plan.stage(problem.stores, Axis(1))])
     partials = Partials(plan.axes, [problem.total], plan.parts)
     first = plan.stage(partials.stores, partials.part)
-    return partials.finish(first, [zero(problem.total.type)], _add, problem.stores, grid)
+    return partials.finish(first, [zero(problem.total.type)], add, problem.stores, grid)

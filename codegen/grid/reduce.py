@@ -23,6 +23,13 @@ _FEWEST_TRIPS = 16
 _MOST_UNROLLED_TRIPS = 9
 _RUN = 32
 """How many neighbouring items should read neighbouring memory."""
+_MOST_PARTIAL_TOTALS = 1 << 26
+_NEARLY_ALL = 0.9
+
+
+def bounded_parts(parts: int, results: int) -> int:
+    """As many of the parts as scratch should hold, which may else outgrow all arrays, and the index type."""
+    return max(1, min(parts, _MOST_PARTIAL_TOTALS // results))
 
 
 class ReducePlan:
@@ -39,7 +46,8 @@ class ReducePlan:
         types = [total.type for total in problem.totals]
         may_split = problem.combine is not None and teams.can_exchange(types, grid)
         self.kept, self.reduced = accesses.ordered(kept), accesses.ordered(reduced) if may_split else reduced
-        self.along_rows = may_split and volume(reduced) >= 16 and accesses.prefers(self.reduced, self.kept)
+        is_long = may_split and volume(reduced) >= 16
+        self.along_rows = is_long and accesses.prefers(self.reduced, self.kept) and not self._slides(accesses)
         lanes = most_lanes(volume(kept) * volume(reduced), grid)
         if self.along_rows:
             self.lane = accesses.lane(self.reduced, lanes)
@@ -51,6 +59,12 @@ class ReducePlan:
         size, self.parts = self._split() if may_split else (1, 1)
         self.teams = Teams(grid.group_size // size, size, are_interleaved=not self.along_rows)
 
+    def _slides(self, accesses: Accesses) -> bool:
+        """Whether many windows overlap, so that neighbours read neighbouring memory with no need of teams."""
+        if volume(self.kept) < max(self.grid.parallel_items, 2):
+            return False
+        return accesses.contiguity(self.kept[-1]) > _NEARLY_ALL * accesses.contiguity(self.reduced[-1])
+
     def _split(self) -> tuple[int, int]:
         """A team's size, and the number of teams that share one result."""
         group_size, steps = self.grid.group_size, self.steps
@@ -61,7 +75,7 @@ class ReducePlan:
             widest = group_size // min(group_size, _RUN, power_above(self.columns))
             size = min(widest, power_above(wanted), power_below(steps // 4))
         parts = max(1, min(ceil_divide(wanted, size), steps // (size * _FEWEST_TRIPS)))
-        return size, parts if parts > 2 else 1
+        return size, bounded_parts(parts if parts > 2 else 1, volume(self.kept))
 
     def _combine_lanes(self, earlier: Sequence[Value], later: Sequence[Value]) -> list[Value]:
         assert self.problem.combine
@@ -72,14 +86,22 @@ class ReducePlan:
         count = len(self.problem.totals)
         return [values[start : start + count] for start in range(0, len(values), count)]
 
-    def _trips(self, scope: GridScope, count: int) -> Iterator[Index]:
-        """A large array's short windows are unrolled, which turns their offsets and bounds into constants."""
-        is_short = self.kept_lane.extent > 1 and self.steps == count <= _MOST_UNROLLED_TRIPS
-        if is_short and count * self.lane.extent * self.body.cost(self.at) <= MOST_UNROLLED_COST:
-            yield from (ZERO + trip for trip in range(count))
-            return
-        with scope.loop(count) as trip:
-            yield trip
+    def _steps(self, scope: GridScope, first: Index, trips: int) -> Iterator[Index]:
+        """An item's steps, which are a team's size apart. The loop has no branch, so its loads can overlap.
+
+        A large array's short windows are unrolled, which turns their offsets and bounds into constants.
+        """
+        builder, size = scope.builder, self.teams.size
+        is_short = self.kept_lane.extent > 1 and self.steps == trips <= _MOST_UNROLLED_TRIPS
+        if is_short and trips * self.lane.extent * self.body.cost(self.at) <= MOST_UNROLLED_COST:
+            yield from (ZERO + trip for trip in range(trips))
+        elif first.high + (trips - 1) * size < self.steps:
+            with scope.loop(trips) as trip:
+                yield first + trip * size
+        else:
+            start = scope.value(first)
+            with builder.loop(start, builder.minimum(start + trips * size, self.steps), size) as step:
+                yield scope.bind(step, self.steps)
 
     def _accumulate(self, scope: GridScope, at: Place, step: Index, totals: Sequence[Variable]) -> None:
         position = step * self.lane.extent + self.lane.index if self.along_rows else step
@@ -108,9 +130,8 @@ class ReducePlan:
             initial = scope.evaluate(problem.initial, {}) * kept_lane.extent
             totals = [scope.builder.variable(value) for value in initial]
             with scope.when(is_real):
-                for trip in self._trips(scope, trips):
-                    with scope.within((part * trips + trip) * size + member, self.steps) as step:
-                        self._accumulate(scope, at, step, totals)
+                for step in self._steps(scope, part * (trips * size) + member, trips):
+                    self._accumulate(scope, at, step, totals)
             folded = teams.fold(scope, self.teams, [total.value for total in totals], self._combine_lanes)
             given = [dict(zip(problem.totals, values, strict=True)) for values in self._by_lane(folded)]
             with scope.when(is_real & scope.is_below(member, 1)):

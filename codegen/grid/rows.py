@@ -88,6 +88,10 @@ class _ChainPlan:
         at = locate(locate({}, problem.axes, self.row.index), problem.reduced, self.column.index)
         return _Link(at, Body(problem.inner_stores, problem.inputs), Body(problem.stores), problem)
 
+    def _starts_from_chain(self, reduction: Reduce) -> bool:
+        """All rows share an initial value, so it cannot come from one of them."""
+        return any(x.buffer in self.chain.sources for x, _ in reads(Body((), reduction.initial).steps({})))
+
     def is_valid(self) -> bool:
         elements = self.trips * self.lane.extent
         if len(self.links) < len(self.chain.problems) or elements > _MOST_ELEMENTS:
@@ -95,7 +99,7 @@ class _ChainPlan:
         written: dict[Buffer, Index] = {}
         for link in self.links:
             is_across = not Accesses(link.per_element, link.at).prefers([self.column], [self.row])
-            if link.reduction and is_across:
+            if link.reduction and (is_across or self._starts_from_chain(link.reduction)):
                 return False
             for body, own in ((link.per_element, self.element), (link.per_row, self.row.index)):
                 for node, offset in reads(body.steps(link.at)):

@@ -12,7 +12,7 @@ from codegen.grid.kernel import Grid
 from codegen.grid.scope import GridScope, aligned
 from codegen.ir import Type, Value
 from codegen.tensor.expression import Buffer
-from codegen.tensor.index import Index
+from codegen.tensor.index import ZERO, Index
 from codegen.tensor.problems import Combine
 
 _RADIX = 16
@@ -36,6 +36,10 @@ class Teams:
 def can_exchange(types: Iterable[Type], grid: Grid) -> bool:
     """Whether shared memory holds one value of each type for every item."""
     return sum(aligned(type.element_bytes * grid.group_size) for type in types) <= grid.shared_bytes
+
+
+def add(earlier: Sequence[Value], later: Sequence[Value]) -> list[Value]:
+    return [earlier[0] + later[0]]
 
 
 def choose(condition: Value, on_true: Sequence[Value], on_false: Sequence[Value]) -> list[Value]:
@@ -99,3 +103,16 @@ def scan(scope: GridScope, size: int, values: Sequence[Value], combine: Combine)
         for total, value in zip(totals, choose(member >= distance, combine(earlier, own), own), strict=True):
             total.set(value)
     return [total.value for total in totals]
+
+
+def sum_before(scope: GridScope, count: Value) -> Value:
+    """The sum of an integer over the group's earlier items."""
+    builder, group_size = scope.builder, scope.grid.group_size
+    size = min(group_size, max(scope.grid.subgroup_size, _RADIX))
+    (upto,) = scan(scope, size, [count], add)
+    total = upto - count
+    with scope.borrowing_shared():
+        (buffer,) = _publish(scope, [upto])
+        for end in range(size, group_size, size):
+            total += builder.select(builder.item >= end, scope.read(buffer, ZERO + (end - 1)), 0)
+    return total

@@ -1,5 +1,6 @@
 """Programs that take each path of the grid schedules on a small machine, with the kernels that they get."""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -31,6 +32,15 @@ def _overlapping_scatter(x, starts, updates):
     return lax.scatter(x, starts[:, None], updates, dimensions, mode="drop")
 
 
+def _starts_from_a_row(x):
+    peaks = x.max(1)
+    return lax.reduce(x * peaks[:, None], peaks[0], lax.max, [1])
+
+
+def _counts_and_sums(x, i, y):
+    return x.at[i].add(y, mode="drop"), jnp.bincount(i, length=3), x.at[i].set(y, mode="drop")
+
+
 CASES = {
     "wide stencil": (
         lambda x: (x[:-2, 4:] + x[2:, 1:-3] * x[1:-1, :3:-1], x[1:-1, 2:-2] > 0),
@@ -40,6 +50,11 @@ CASES = {
     "narrow gather": (
         lambda x, i: x[i] + 1,
         [numbers(50, 64, dtype=jnp.bfloat16), _indices(99, 27)],
+        ["map"],
+    ),
+    "odd rows": (
+        lambda x, y: x * y[:, None] + x[0],
+        [numbers(72, 301, dtype=jnp.bfloat16), numbers(72)],
         ["map"],
     ),
     "transpose": (lambda x, y: x.transpose(0, 2, 1) * y, [numbers(3, 45, 70), numbers(3, 70, 45)], ["map"]),
@@ -52,6 +67,7 @@ CASES = {
         ["reduce"],
     ),
     "ragged row chain": (_row_chain, [numbers(37, 132), numbers(132)], ["rowchain"]),
+    "reduction from a row's result": (_starts_from_a_row, [numbers(50, 100, limit=99)], ["reduce"] * 2),
     "narrow row chain": (
         lambda x: x - x.max(-1, keepdims=True),
         [numbers(19, 264, dtype=jnp.bfloat16, limit=99)],
@@ -69,6 +85,11 @@ CASES = {
         [numbers(3, 11, 9, 16, dtype=jnp.bfloat16), numbers(3, 3, 1, 16, dtype=jnp.bfloat16)],
         ["product"],
     ),
+    "sliding windows": (
+        lambda x, w: lax.conv(x, w, (1, 1), "SAME"),
+        [numbers(2, 2, 30, 44), numbers(1, 2, 5, 7)],
+        ["product"],
+    ),
     "wide padding": (
         lambda x: jnp.pad(x, ((2, 1), (4, 8)), constant_values=7),
         [numbers(70, 64)],
@@ -78,6 +99,27 @@ CASES = {
     "column scan": (lambda x: lax.cummax(x, 0), [numbers(23, 301, limit=99)], ["scan"]),
     "short sorts": (lambda x: lax.top_k(x, 5)[1], [numbers(70, 21)], ["argsort"]),
     "long sort": (lambda x: jnp.argsort(x), [numbers(2, 2500, limit=99)], ["argsort"] * 6 + ["map"]),
+    "sort by digits": (lambda x: jnp.argsort(x), [numbers(2, 30001, limit=9999) / np.float32(7)], None),
+    "greatest keys by digits": (
+        lambda x: lax.top_k(x, 9000)[1],
+        [numbers(9001, dtype=np.int8, limit=128)],
+        None,
+    ),
+    "long runs of updates": (
+        _counts_and_sums,
+        [numbers(5), _indices(9003, 4), numbers(9003) * np.float32(0.1)],
+        None,
+    ),
+    "sparse batched scatter": (
+        jax.vmap(lambda x, i, y: x.at[i].add(y, mode="drop")),
+        [numbers(2, 3000, 4), _indices(2200, 1600).reshape(2, -1), numbers(2, 1100, 4) * np.float32(0.1)],
+        None,
+    ),
+    "sparse scatter with a crowded target": (
+        lambda x, i, y: x.at[i].add(y * y, mode="drop"),
+        [numbers(3000, 2), np.clip(_indices(2500, 1800), 300, 3001), numbers(2500, 2) * np.float32(0.1)],
+        None,
+    ),
     "colliding scatter": (
         lambda x, i, y: x.at[i].add(y, mode="drop"),
         [numbers(40, 24), _indices(300, 23), numbers(300, 24) * np.float32(0.1)],
@@ -124,3 +166,35 @@ def random_case(seed, most_elements):
         "shared_memory_bytes": int(rng.choice([4, 32, 32])) << 10,
     }
     return *programs[seed % len(programs)], capabilities
+
+
+def scatter_slices(kind, x, indices, updates, axis=0):
+    """Unlike `x.at`, this passes negative indices on."""
+    window = tuple(other for other in range(x.ndim) if other != axis)
+    dimensions = lax.ScatterDimensionNumbers(window, (axis,), (axis,))
+    return kind(x, indices[:, None], updates, dimensions, mode="drop")
+
+
+def random_scatters(seed):
+    """Scatters with the same indices, whose results depend on the order of their updates."""
+    rng = np.random.default_rng(seed)
+    targets = int(rng.choice([1, 2, 37, 300, 5000, 2**16 - 1, 2**16]))
+    count, width, axis = (
+        int(rng.choice([40, 700, 2048, 4099])),
+        int(rng.choice([1, 3, 4])),
+        int(rng.integers(2)),
+    )
+    dtype = [np.int8, np.uint8, np.int16, np.int32, np.uint32, np.int64, np.uint64][seed % 7]
+    indices = rng.integers(-2, targets + 2, count).astype(dtype)
+    extremes = np.array([np.iinfo(dtype).min, np.iinfo(dtype).max, min(2**32, np.iinfo(dtype).max), 0], dtype)
+    indices[rng.integers(0, count, 8)] = np.tile(extremes, 2)
+    indices[rng.random(count) < rng.choice([0, 0.5])] = min(targets - 1, 100)
+
+    def program(x, indices, y):
+        def step(_, x):
+            return scatter_slices(lax.scatter_add, x, indices, y * x.max(), axis)
+
+        return lax.fori_loop(0, 2, step, scatter_slices(lax.scatter, x, indices, y, axis))
+
+    x, y = (np.moveaxis(numbers(size, width) / np.float32(7), 0, axis) for size in (targets, count))
+    return program, x, indices, y

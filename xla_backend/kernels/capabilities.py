@@ -2,11 +2,20 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from dataclasses import dataclass
 
 from xla_backend.errors import InvalidArgumentError
+from xla_backend.validation import as_count, as_switch, require
 
-_LEAST = {"shared_memory_bytes": 1024, "max_kernel_arguments": 16, "max_group_size": 1, "parallel_items": 1}
+_LEAST = {
+    "max_group_size": 1,
+    "max_kernel_arguments": 16,
+    "parallel_items": 1,
+    "shared_memory_bytes": 1024,
+    "subgroup_size": 1,
+}
+_SWITCHES = ("has_64_bit_integers", "has_cheap_barriers", "has_f64", "has_fma", "keeps_subnormals")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,11 +46,15 @@ class Capabilities:
 
     def __post_init__(self) -> None:
         for name, least in _LEAST.items():
-            if getattr(self, name) < least:
-                raise InvalidArgumentError(f"{name} must be at least {least}, not {getattr(self, name)}")
-        if self.subgroup_size < 1 or self.subgroup_size & (self.subgroup_size - 1):
-            raise InvalidArgumentError(f"subgroup_size must be a power of two, not {self.subgroup_size}")
+            object.__setattr__(self, name, as_count(name, getattr(self, name), least))
+        for name in _SWITCHES:
+            object.__setattr__(self, name, as_switch(name, getattr(self, name)))
+        require(self.subgroup_size.bit_count() == 1, "subgroup_size", "a power of two", self.subgroup_size)
         if self.has_f64 and not self.has_64_bit_integers:
             raise InvalidArgumentError("a device that has f64 must have 64-bit integers")
-        if isinstance(self.native_ops, str):
-            raise InvalidArgumentError(f"native_ops must be a set of names, not {self.native_ops!r}")
+        names = self.native_ops
+        is_collection = isinstance(names, Collection) and not isinstance(names, str)
+        require(
+            is_collection and all(isinstance(x, str) for x in names), "native_ops", "a set of names", names
+        )
+        object.__setattr__(self, "native_ops", frozenset(names))

@@ -15,8 +15,10 @@ from xla_backend.passes.f64_demotion import F64Demotion
 from xla_backend.passes.fusion import Fusion
 from xla_backend.passes.native_ops import NativeOps
 from xla_backend.passes.row_chaining import RowChaining
+from xla_backend.passes.scatter_sorting import ScatterSorting
 from xla_backend.passes.scheduler import Scheduler
 from xla_backend.passes.standard import simplification_passes
+from xla_backend.passes.tridiagonal_rewriter import TridiagonalRewriter
 from xla_backend.passes.trip_counting import TripCounting
 
 _STORING_COST = 40
@@ -32,16 +34,18 @@ def kernel_passes(
     libraries: Sequence[HloPass] = (),
 ) -> list[HloPass]:
     # Expansions make ops of their own, such as products, that the device may want too.
-    native = [NativeOps(frozenset(capabilities.native_ops))] if capabilities.native_ops or own else []
+    native = [NativeOps(capabilities.native_ops)] if capabilities.native_ops or own else []
     return [
         CallInliner(),
         *own,
         *native,
+        TridiagonalRewriter(),
         *expansion_passes(),
         *([] if capabilities.has_f64 else [F64Demotion(is_allowed=options.demote_f64)]),
         *native,
         *libraries,
         *simplification_passes(),
+        ScatterSorting(grid),
         *dnn,
         TripCounting(),
         Fusion(storing_cost=_STORING_COST if grid.has_cheap_barriers else 0),

@@ -25,7 +25,9 @@ from xla_backend.profiling.timings import Site
 MOST_MERGED_POINTS = 1 << 12
 """One group does this much in less time than a launch takes."""
 _MOST_POINTS_IN_LOOP = 1 << 15
-"""A loop in a kernel saves every launch of every trip, so its steps may be larger."""
+"""A loop in a kernel saves every launch of every trip, so some of its steps may be larger."""
+_MOST_MEAN_POINTS = 1 << 13
+"""With more in the average step, launches that use the whole device are faster."""
 _MOST_MERGED_STEPS = 24
 _MOST_STEPS_IN_LOOP = 400
 
@@ -61,6 +63,8 @@ class Planner:
         if len(nested) > _MOST_STEPS_IN_LOOP or any(_is_call(x) for x in kernels):
             return False
         works = list(map(self.works.of, kernels))
+        if sum(work.points for work in works) > _MOST_MEAN_POINTS * len(works):
+            return False
         chains = [work.problem for work in works if isinstance(work.problem, RowChain)]
         grid = one_group_grid(most, self.grid)
         return all(work.points <= most for work in works) and all(can_run(x, grid) for x in chains)
@@ -148,7 +152,11 @@ class Planner:
             for position in smallest[: len(slots) + 1 - self.most_arguments]:
                 packed[position] = Buffer(ir.U8, slots[position].shape.byte_size)
         if work not in self._known:
-            self._known[work] = self._compile(work, len(slots), packed)
+            try:
+                self._known[work] = self._compile(work, len(slots), packed)
+            except OverflowError as error:
+                assert isinstance(step, Run)
+                raise UnsupportedError(f"{error}: {step.instruction!r}") from None
         kernels, scratch_bytes = self._known[work]
         memories = [self.memories.use(slot) for position, slot in enumerate(slots) if position not in packed]
         memories += [self.memories.use_scratch(scratch_bytes)] if scratch_bytes else []

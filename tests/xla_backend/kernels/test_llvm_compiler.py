@@ -6,27 +6,14 @@ import pytest
 from jax import lax
 
 import xla_backend as xb
+from codegen.llvm.ptx import ptx_spelling
 from tests.support.programs import module_of
 from xla_backend.backends.interpreter import InterpreterExecutable
-
-NVPTX = xb.LlvmTarget(
-    triple="nvptx64-nvidia-cuda",
-    cpu="sm_80",
-    features="+ptx80",
-    calling_convention="ptx_kernel",
-    attributes='"nvvm.reqntid"="{group_size}"',
-    global_space=1,
-    shared_space=3,
-    item_id="call i32 @llvm.nvvm.read.ptx.sreg.tid.x()",
-    group_id="call i32 @llvm.nvvm.read.ptx.sreg.ctaid.x()",
-    barrier="call void @llvm.nvvm.barrier.cta.sync.aligned.all(i32 0)",
-    subgroup_shuffle="call i32 @llvm.nvvm.shfl.sync.idx.i32(i32 -1, i32 {value}, i32 {lane}, i32 31)",
-)
 
 
 class AssemblyCompiler(xb.LlvmCompiler):
     def __init__(self, **changes):
-        self.target = dataclasses.replace(NVPTX, **changes)
+        self.target = dataclasses.replace(ptx_spelling(80), **changes)
 
     def capabilities(self, executor):
         return xb.Capabilities(subgroup_size=32, parallel_items=1024)

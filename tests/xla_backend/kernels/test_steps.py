@@ -28,7 +28,7 @@ def _nested(x, trips):
 
 @pytest.mark.parametrize(
     ("length", "has_cheap_barriers", "is_one_kernel"),
-    [(3, True, True), (700, False, True), (700, True, True), (40000, True, False)],
+    [(3, True, True), (700, False, True), (700, True, True), (20000, True, False)],
 )
 def test_nested_control_flow_with_swapped_carries(length, has_cheap_barriers, is_one_kernel):
     device, x = device_with(has_cheap_barriers=has_cheap_barriers), numbers(length, dtype=np.int32)

@@ -1,4 +1,4 @@
-"""The schedule of sorts: a bitonic network on keys and positions, in shared memory as far as that goes.
+"""Sorts by a bitonic network on keys and positions, in shared memory as far as that goes.
 
 Every comparator puts its lesser entry first, so a row may have any length: a missing entry is never moved.
 Positions break ties, which makes the sort stable, and the result is a permutation whatever the comparator.
@@ -10,15 +10,13 @@ import functools
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-from codegen.grid.access import locate
-from codegen.grid.kernel import Grid, Schedule, Stage, ceil_divide, power_above, power_below
+from codegen.grid.kernel import Grid, Schedule, Stage, ceil_divide, for_each, power_above, power_below
 from codegen.grid.scope import GridScope
+from codegen.grid.sort.request import SortRequest
 from codegen.ir import I32, Value
 from codegen.ir.grid import WIDEST_ACCESS
-from codegen.tensor.expression import Buffer, Position, scratch_for
-from codegen.tensor.index import Index, volume
-from codegen.tensor.problems import Argsort
-from codegen.tensor.scope import Place
+from codegen.tensor.expression import Buffer, scratch_for
+from codegen.tensor.index import Index
 
 _LONGEST_TILE = 4096
 
@@ -29,13 +27,13 @@ def _pair(number: Value, distance: Value | int, mask: Value | int) -> tuple[Valu
     return low, low ^ mask
 
 
-class _SortPlan:
-    """An entry is an element's keys and then its position. A group holds `capacity` entries, in tiles."""
+class _BitonicPlan:
+    """A group holds `capacity` entries, in tiles."""
 
-    def __init__(self, problem: Argsort, grid: Grid, at: Place) -> None:
-        self.problem, self.grid, self.at = problem, grid, at
-        self.rows, self.length = volume(problem.axes), problem.sorted.extent
-        self.types = [*(key.type for key in problem.keys), I32]
+    def __init__(self, request: SortRequest, grid: Grid) -> None:
+        self.request, self.problem, self.grid = request, request.problem, grid
+        self.rows, self.length = request.rows, request.length
+        self.types = [*(key.type for key in self.problem.keys), I32]
         spare_bytes = grid.shared_bytes - WIDEST_ACCESS * len(self.types)
         room = min(_LONGEST_TILE, power_below(spare_bytes // sum(x.element_bytes for x in self.types)))
         self.tile = max(2, min(room, power_above(self.length)))
@@ -71,10 +69,10 @@ class _SortPlan:
             self._write(scope, arrays, second, earlier)
 
     @contextmanager
-    def _element(self, scope: GridScope, slot: Index, length: int) -> Iterator[tuple[Index, Index]]:
-        """The row and column that one of the group's slots holds, if it is among a row's first `length`."""
+    def _element(self, scope: GridScope, slot: Index) -> Iterator[tuple[Index, Index]]:
+        """The row and column that one of the group's slots holds, if it holds one."""
         row, column = divmod(scope.group * self.capacity + slot, self.padded_length)
-        with scope.within(row, self.rows) as row, scope.within(column, length) as column:
+        with scope.within(row, self.rows) as row, scope.within(column, self.length) as column:
             yield row, column
 
     def _network(self, scope: GridScope, arrays: Sequence[Buffer], is_first: bool) -> None:
@@ -87,32 +85,29 @@ class _SortPlan:
             mask = builder.select(distance.eq(half), 2 * distance - 1, distance)
             with scope.share(self.capacity // 2) as number:
                 low, high = _pair(scope.value(number), distance, mask)
-                with self._element(scope, scope.bind(high, self.capacity), self.length):
+                with self._element(scope, scope.bind(high, self.capacity)):
                     self._order(scope, arrays, low, high)
             builder.barrier()
             span.set(builder.select(distance.eq(1), 2 * half, half))
             step.set(builder.select(distance.eq(1), 2 * half, distance >> 1))
 
     def tile_stage(self, is_first: bool, is_last: bool) -> Stage:
-        problem = self.problem
-
         def emit(scope: GridScope) -> None:
             arrays = [scope.shared(type, self.capacity) for type in self.types]
-            with scope.share(self.capacity) as slot, self._element(scope, slot, self.length) as (row, column):
+            with scope.share(self.capacity) as slot, self._element(scope, slot) as (row, column):
                 if is_first:
-                    at = locate(self.at, [problem.sorted], column)
-                    at = locate(at, problem.axes, row)
-                    entry = scope.evaluate([*problem.keys, Position(problem.sorted.index)], at)
+                    entry = self.request.entry(scope, row, column)
                 else:
                     entry = self._read(scope, self.scratch, row * self.length + column)
                 self._write(scope, arrays, slot, entry)
             scope.builder.barrier()
             self._network(scope, arrays, is_first)
-            length = problem.count if is_last else self.length
-            with scope.share(self.capacity) as slot, self._element(scope, slot, length) as (row, column):
+            with scope.share(self.capacity) as slot, self._element(scope, slot) as (row, column):
                 entry = self._read(scope, arrays, slot)
-                targets = [problem.output] if is_last else self.scratch
-                self._write(scope, targets, row * length + column, entry[-len(targets) :])
+                if is_last:
+                    self.request.deliver(scope, row, column, entry)
+                else:
+                    self._write(scope, self.scratch, row * self.length + column, entry)
 
         return Stage(ceil_divide(self.rows * self.padded_length, self.capacity), emit)
 
@@ -120,19 +115,17 @@ class _SortPlan:
         """One step of the network, in global memory."""
         pairs = ceil_divide(self.length, 2 * distance) * distance
 
-        def emit(scope: GridScope) -> None:
-            with scope.within(scope.thread, self.rows * pairs) as position:
-                row, number = map(scope.value, divmod(position, pairs))
-                low, high = _pair(number, distance, 2 * distance - 1 if is_mirrored else distance)
-                with scope.builder.if_(high < self.length):
-                    self._order(scope, self.scratch, row * self.length + low, row * self.length + high)
+        def emit(scope: GridScope, position: Index) -> None:
+            row, number = map(scope.value, divmod(position, pairs))
+            low, high = _pair(number, distance, 2 * distance - 1 if is_mirrored else distance)
+            with scope.builder.if_(high < self.length):
+                self._order(scope, self.scratch, row * self.length + low, row * self.length + high)
 
-        return Stage(ceil_divide(self.rows * pairs, self.grid.group_size), emit)
+        return for_each(self.rows * pairs, emit, self.grid)
 
 
-def schedule_argsort(problem: Argsort, grid: Grid, at: Place | None = None) -> Schedule:
-    """`at` gives any other axes that the keys use, in terms of the problem's."""
-    plan = _SortPlan(problem, grid, at or {})
+def schedule_bitonic(request: SortRequest, grid: Grid) -> Schedule:
+    plan = _BitonicPlan(request, grid)
     tile_stage, long_stage = functools.cache(plan.tile_stage), functools.cache(plan.long_stage)
     span = plan.tile
     stages = [tile_stage(True, span >= plan.length)]
