@@ -8,7 +8,9 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 from codegen.llvm.ptx import emit_ptx, split_kernels
-from stream_executor.cuda.driver import INSTALL_HINT, CudaError
+from stream_executor.cuda.driver import CudaError
+from stream_executor.cuda.library import not_loadable
+from stream_executor.cuda.limits import OLDEST_ARCHITECTURE
 
 _CACHED_PARTS = 256
 _MOST_THREADS = 16
@@ -29,18 +31,36 @@ def _linker() -> Any:
     try:
         nvjitlink.version()
     except Exception as error:  # Releases of cuda-bindings differ in what they raise.
-        reason = str(error).partition("\n")[0][:200]
-        raise CudaError(f"the library nvJitLink cannot be loaded: {INSTALL_HINT} ({reason})") from None
+        raise not_loadable("nvJitLink", error) from None
     return nvjitlink
 
 
-def _machine_code(ptx: bytes, architecture: int) -> bytes:
+def _new_job(architecture: int) -> int | None:
+    """None for an architecture that the library does not know."""
     linker, options = _linker(), [f"-arch=sm_{architecture}", "-no-cache"]
     try:
-        job = linker.create(len(options), options)
+        return linker.create(len(options), options)
     except linker.nvJitLinkError:
+        return None
+
+
+@functools.cache
+def nearest_architecture(gpu: int) -> int:
+    """The one to assemble for: the GPU's own, or an earlier one if the GPU is newer than the library."""
+    for architecture in range(gpu, OLDEST_ARCHITECTURE - 1, -1):
+        if (job := _new_job(architecture)) is not None:
+            _linker().destroy(job)
+            return architecture
+    return gpu
+
+
+def _machine_code(ptx: bytes, architecture: int) -> bytes:
+    linker, job = _linker(), _new_job(architecture)
+    if job is None:
         release = ".".join(map(str, linker.version()))
-        raise CudaError(f"nvJitLink {release} does not know sm_{architecture}") from None
+        raise CudaError(
+            f"nvJitLink {release} does not know sm_{architecture}: check it, or upgrade nvidia-nvjitlink"
+        )
     try:
         linker.add_data(job, linker.InputType.PTX, ptx, len(ptx), "kernels")
         linker.complete(job)

@@ -9,6 +9,8 @@ from collections.abc import Sequence
 from ctypes import byref, c_int, c_int64, c_uint32, c_void_p, sizeof
 from typing import Any
 
+import numpy as np
+
 from stream_executor.cuda.driver import INSTALL_HINT, Context, CudaError
 from stream_executor.cuda.gemm import Gemm, Matrix
 from stream_executor.cuda.library import Library, allows_tf32
@@ -19,8 +21,9 @@ _CACHED_PLANS = 1024
 _ALIGNMENT = 256
 
 # The numbers of cublasLt.h, cublas_api.h and library_types.h.
-_DATA_TYPES = {"float32": 0, "float64": 1, "float16": 2, "bfloat16": 14}
-_COMPUTE_F32, _COMPUTE_F64, _COMPUTE_TF32 = 68, 70, 77
+_DATA_TYPES = {"float32": 0, "float64": 1, "float16": 2, "int8": 3, "int32": 10, "bfloat16": 14}
+_COMPUTE_TYPES = {"float32": 68, "float64": 70, "int32": 72}
+_COMPUTE_TF32 = 77
 _BATCH_COUNT, _BATCH_STRIDE = 5, 6
 _TRANSPOSE_A, _TRANSPOSE_B, _EPILOGUE, _BIAS_POINTER = 3, 4, 7, 8
 _NO_EPILOGUE, _BIAS_EPILOGUE = 1, 4
@@ -73,12 +76,11 @@ class GemmPlan:
 
     def __init__(self, blas: Blas, gemm: Gemm) -> None:
         self._blas, self._gemm, self._lock = blas, gemm, threading.Lock()
-        is_double = gemm.result_type == "float64"
+        sum_type = gemm.result_type if gemm.result_type in _COMPUTE_TYPES else "float32"
         is_narrowed = gemm.operand_type == "float32" and gemm.may_use_tf32 and allows_tf32()
-        compute_type = _COMPUTE_F64 if is_double else _COMPUTE_TF32 if is_narrowed else _COMPUTE_F32
-        scale_type = _DATA_TYPES["float64" if is_double else "float32"]
-        self._one, self._zero = map(ctypes.c_double if is_double else ctypes.c_float, (1, 0))
-        self._product = product = _Descriptor(blas, "cublasLtMatmulDesc", compute_type, scale_type)
+        compute_type = _COMPUTE_TF32 if is_narrowed else _COMPUTE_TYPES[sum_type]
+        self._one, self._zero = map(np.ctypeslib.as_ctypes_type(np.dtype(sum_type)), (1, 0))
+        self._product = product = _Descriptor(blas, "cublasLtMatmulDesc", compute_type, _DATA_TYPES[sum_type])
         product.set(_TRANSPOSE_A, c_int(gemm.rhs.is_transposed))
         product.set(_TRANSPOSE_B, c_int(gemm.lhs.is_transposed))
         epilogue = _ACTIVATION_EPILOGUES[gemm.activation] | (_BIAS_EPILOGUE if gemm.has_bias else 0)

@@ -91,13 +91,8 @@ class NcclCollectives(Collectives):
             else:
                 dtype = np.dtype(collective.dtype)
                 add = nccl.ncclAllReduce if kind == "all_reduce" else nccl.ncclReduceScatter
-                add(
-                    *addresses,
-                    destination.size // dtype.itemsize,
-                    _DATA_TYPES[dtype.name],
-                    _SUM,
-                    *self._where,
-                )
+                count = destination.size // dtype.itemsize
+                add(*addresses, count, _DATA_TYPES[dtype.name], _SUM, *self._where)
 
     def _permute(self, collective: Collective, destination: DeviceMemory, source: DeviceMemory) -> None:
         rank, senders = self.group.rank, collective.senders

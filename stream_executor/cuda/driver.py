@@ -14,8 +14,14 @@ try:
 except ImportError as error:
     raise ImportError(f"the cuda platform needs cuda-bindings: {INSTALL_HINT} ({error})") from None
 
-_OLDEST_DRIVER = 13000
+_OLDEST_CUDA = 13000
 """As the driver numbers CUDA's versions. It is that of NVIDIA's library wheels."""
+
+if cu.CUDA_VERSION < _OLDEST_CUDA:
+    # PyTorch's wheels for CUDA 12 install such bindings, in which calls for graphs take other arguments.
+    raise ImportError(
+        f"cuda-bindings {cu.CUDA_VERSION // 1000} is installed, and 13 is needed: {INSTALL_HINT}"
+    )
 
 Status = cu.CUresult
 THREAD_STREAM = cu.CUstream(cu.CU_STREAM_PER_THREAD)
@@ -45,9 +51,13 @@ def device_count() -> int:
         raise CudaError(f"no NVIDIA driver was found: install version 580 or later ({error})") from None
     if status == Status.CUDA_ERROR_NO_DEVICE:
         raise CudaError("no NVIDIA GPU is visible: see what nvidia-smi lists, and CUDA_VISIBLE_DEVICES")
-    check((status,))
+    if status:
+        raise CudaError(
+            f"the NVIDIA driver cannot start ({status.name}): see whether nvidia-smi works, "
+            "and restart the machine if the driver was updated"
+        )
     version = check(cu.cuDriverGetVersion())
-    if version < _OLDEST_DRIVER:
+    if version < _OLDEST_CUDA:
         found = f"{version // 1000}.{version % 1000 // 10}"
         raise CudaError(f"the NVIDIA driver is for CUDA {found}, not 13: install version 580 or later")
     return check(cu.cuDeviceGetCount())
@@ -70,7 +80,13 @@ class Context:
         )
         self.architecture: int = 10 * major + minor
         """The number in a name such as sm_90."""
-        self.handle = check(cu.cuDevicePrimaryCtxRetain(device))
+        try:
+            self.handle = check(cu.cuDevicePrimaryCtxRetain(device))
+        except MemoryError:
+            raise CudaError(
+                f"{self.name} has no free memory: see which processes nvidia-smi lists, "
+                "or hide it with CUDA_VISIBLE_DEVICES"
+            ) from None
 
     def __enter__(self) -> None:
         check(cu.cuCtxPushCurrent(self.handle))

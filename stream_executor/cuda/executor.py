@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from typing import TYPE_CHECKING
 
@@ -17,6 +18,12 @@ if TYPE_CHECKING:
     from stream_executor.collectives import Collectives, Group
     from stream_executor.cuda.blas import Blas
     from stream_executor.cuda.dnn.support import CudaDnnSupport
+    from stream_executor.cuda.fft import Fft
+    from stream_executor.cuda.solver import Solver
+
+_RESERVED_BYTES = 512 << 20
+"""For the code, graphs and handles of the driver and the libraries, which cannot empty our pool."""
+_SMALLEST_CHECKED_BYTES = 16 << 20
 
 
 class CudaExecutor(StreamExecutor):
@@ -45,14 +52,17 @@ class CudaExecutor(StreamExecutor):
 
     def allocate_raw(self, size: int) -> int:
         with self.context:
-            try:
-                return int(check(cu.cuMemAlloc(min(size, 1 << 62))))
-            except MemoryError:
-                free = check(cu.cuMemGetInfo())
+            if size < _SMALLEST_CHECKED_BYTES or size <= self._free_bytes():
+                with contextlib.suppress(MemoryError):
+                    return int(check(cu.cuMemAlloc(size)))
+            free = self._free_bytes()
         raise MemoryError(
             f"out of memory on {self.device_kind}: {size} bytes are needed and {free} are free; "
             "delete arrays, donate arguments or use smaller batches"
         )
+
+    def _free_bytes(self) -> int:
+        return max(check(cu.cuMemGetInfo()) - _RESERVED_BYTES, 0)
 
     def free_raw(self, handle: int) -> None:
         with self.context:
@@ -84,10 +94,22 @@ class CudaExecutor(StreamExecutor):
         return Blas(self.context)
 
     @functools.cached_property
+    def fft(self) -> Fft:
+        from stream_executor.cuda.fft import Fft
+
+        return Fft(self.context)
+
+    @functools.cached_property
+    def solver(self) -> Solver:
+        from stream_executor.cuda.solver import Solver
+
+        return Solver(self.context)
+
+    @functools.cached_property
     def _dnn(self) -> CudaDnnSupport:
         from stream_executor.cuda.dnn.support import CudaDnnSupport
 
-        return CudaDnnSupport(self.context)
+        return CudaDnnSupport(self)
 
     def dnn_support(self) -> CudaDnnSupport:
         return self._dnn

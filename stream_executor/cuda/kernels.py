@@ -9,8 +9,9 @@ from typing import Any
 from codegen import ir
 from codegen.llvm.grid import emit_grid_llvm
 from codegen.llvm.ptx import ptx_spelling
-from stream_executor.cuda.assembler import Binary, assemble
+from stream_executor.cuda.assembler import Binary, assemble, nearest_architecture
 from stream_executor.cuda.driver import Context, check, cu
+from stream_executor.cuda.limits import needs_ptx
 
 
 class _Module:
@@ -57,5 +58,7 @@ def load_kernels(
 
 
 def compile_kernels(code: ir.Module, context: Context) -> dict[str, Function]:
-    binaries = assemble(emit_grid_llvm(code, ptx_spelling(context.architecture)), context.architecture)
-    return load_kernels(binaries, {x.name: x.group_size for x in code.functions}, context)
+    architecture = nearest_architecture(context.architecture)
+    binaries = assemble(emit_grid_llvm(code, ptx_spelling(architecture)), architecture)
+    group_sizes = {function.name: function.group_size for function in code.functions}
+    return load_kernels(binaries, group_sizes, context, needs_ptx(architecture, context.architecture))

@@ -13,9 +13,12 @@ _ARGUMENT_TYPES: dict[str, Any] = {"p": ctypes.c_void_p, "i": ctypes.c_int, "l":
 
 
 class LibraryError(CudaError):
-    def __init__(self, message: str, status: int) -> None:
-        super().__init__(message)
-        self.status = status
+    """A library that works has refused a call."""
+
+
+def not_loadable(name: str, error: Exception) -> CudaError:
+    reason = str(error).partition("\n")[0][:200]
+    return CudaError(f"the library {name} cannot be loaded: {INSTALL_HINT} ({reason})")
 
 
 class Library:
@@ -25,9 +28,11 @@ class Library:
     """As cuda-pathfinder knows it."""
     signatures: ClassVar[Mapping[str, str]]
     """A letter for each argument: p for a pointer, i for 32 bits and l for 64."""
-    status_text: ClassVar[str]
-    """The function that puts a status into words."""
+    status_text: ClassVar[str | None] = None
+    """The function that puts a status into words, if there is one."""
     out_of_memory: ClassVar[tuple[int, ...]] = ()
+    badly_installed: ClassVar[tuple[int, ...]] = ()
+    """The statuses for a part that is missing, or from another release."""
 
     def __init__(self) -> None:
         from cuda import pathfinder
@@ -35,10 +40,7 @@ class Library:
         try:
             self.raw = ctypes.CDLL(pathfinder.load_nvidia_dynamic_lib(self.name).abs_path)
         except (RuntimeError, OSError) as error:
-            reason = str(error).partition("\n")[0][:200]
-            raise CudaError(f"the library {self.name} cannot be loaded: {INSTALL_HINT} ({reason})") from None
-        self._status_text = self.raw[self.status_text]
-        self._status_text.restype = ctypes.c_char_p
+            raise not_loadable(self.name, error) from None
 
     def __getattr__(self, name: str) -> Any:
         if name not in self.signatures:
@@ -49,12 +51,24 @@ class Library:
         setattr(self, name, function)
         return function
 
+    def _describe(self, status: int) -> str:
+        if self.status_text is None:
+            return f"status {status}"
+        function = self.raw[self.status_text]
+        function.restype = ctypes.c_char_p
+        return function(status).decode()
+
     def _check(self, status: int, function: Any, _: object) -> None:
         if status:
-            message = f"{function.__name__} reports {self._status_text(status).decode()}"
+            message = f"{function.__name__} reports {self._describe(status)}"
             if status in self.out_of_memory:
                 raise MemoryError(f"out of memory: {message}")
-            raise LibraryError(message, status)
+            if status in self.badly_installed:
+                raise CudaError(
+                    f"the library {self.name} is incomplete or of mixed releases: {INSTALL_HINT} again, "
+                    f"and keep other copies out of LD_LIBRARY_PATH ({message})"
+                )
+            raise LibraryError(message)
 
     def number(self, name: str) -> int:
         """The answer of a function that takes nothing and gives a size_t, such as a version."""

@@ -8,3 +8,8 @@ OLDEST_ARCHITECTURE = 80
 MOST_KERNEL_ARGUMENTS = 500
 """Their addresses may take 4096 bytes."""
 GRID = Grid(group_size=256, shared_bytes=48 << 10, subgroup_size=32, parallel_items=1 << 17)
+
+
+def needs_ptx(built_for: int, gpu: int) -> bool:
+    """Whether machine code is of no use to a GPU that is no older, so that the driver must compile PTX."""
+    return built_for // 10 != gpu // 10

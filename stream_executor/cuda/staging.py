@@ -47,10 +47,13 @@ class Staging:
 
     def upload(self, stream: Any, destination: int, source: Bytes) -> None:
         """Enqueue the copy. `source` has been read on return."""
-        address, size = source.ctypes.data, source.size
+        size = source.size
         if size <= _LARGEST_DIRECT_COPY:
-            check(cu.cuMemcpyHtoDAsync(destination, address, size, stream))
+            # The driver may read later from memory that its owner has pinned, as PyTorch's loaders do.
+            unpinned = source.copy()
+            check(cu.cuMemcpyHtoDAsync(destination, unpinned.ctypes.data, size, stream))
             return
+        address = source.ctypes.data
         with self._lock:
             for start in range(0, size, _BLOCK_BYTES):
                 block, count = self._free_block(), min(_BLOCK_BYTES, size - start)

@@ -74,10 +74,12 @@ def test_every_engine_on_dense_tensors(kind, dtype):
             {"padding": [2, 0], "groups": 4, "mode": "convolution"},
         ),
         ("backward_data", (1, 8, 6, 7), (32, 2, 1, 3), {"padding": [2, 0], "groups": 4}),
+        ("backward_data", (8, 32, 9, 4), (3, 32, 1, 32), {"padding": [0, 33], "strides": [2, 2]}),
+        ("backward_data", (8, 16, 4, 4), (8, 16, 32, 32), {"padding": [30, 30], "strides": [2, 2]}),
     ],
 )
 def test_no_engine_is_offered_where_it_is_wrong(kind, x, w, fields):
-    convolution, handle = dnn.ConvolutionDescriptor(strides=[3, 2], **fields), dnn.Handle()
+    convolution, handle = dnn.ConvolutionDescriptor(**{"strides": [3, 2]} | fields), dnn.Handle()
     arrays = {"x": whole_numbers(*x), "w": whole_numbers(*w)}
     arrays["y"] = whole_numbers(*convolution.output_dimensions(*map(describe, arrays.values())))
     tensors = {name: describe(array, "NHWC") for name, array in arrays.items()}
@@ -87,6 +89,32 @@ def test_no_engine_is_offered_where_it_is_wrong(kind, x, w, fields):
         assert_array_equal(
             run(handle, operation, arrays, algorithm=entry.algorithm), expected, entry.algorithm
         )
+
+
+@pytest.mark.parametrize("fault", ["none", "idle", "flipped", "one element"])
+@pytest.mark.parametrize("dtype", [np.float32, np.float64, np.float16, ml_dtypes.bfloat16])
+def test_a_trial_finds_a_planted_fault(cuda, dtype, fault):
+    from stream_executor.cuda.dnn.own_kernels import OwnRunner
+    from stream_executor.cuda.dnn.trial import Trial
+    from stream_executor.cuda.driver import check, cu
+
+    class Faulty(OwnRunner):
+        def launch(self, stream, addresses, workspace):
+            if fault != "idle":
+                super().launch(stream, addresses, workspace)
+            if fault == "one element":
+                check(cu.cuMemsetD8Async(addresses["y"] + 800, 0x7B, np.dtype(dtype).itemsize, stream))
+
+    def operation(mode):
+        shapes = {"x": (2, 16, 7, 6), "w": (24, 16, 3, 3), "y": (2, 24, 7, 6)}
+        tensors = {name: describe(np.empty(shape, dtype), "NHWC") for name, shape in shapes.items()}
+        convolution = dnn.ConvolutionDescriptor(padding=[1, 1], mode=mode)
+        return dnn.Operation(kind="forward", convolution=convolution, **tensors)
+
+    done = operation("convolution" if fault == "flipped" else "cross_correlation")
+    with cuda.executor.context:
+        runner = Faulty(cuda.executor.context, done, 1, 0)
+        assert Trial(cuda.executor, operation("cross_correlation")).passes(runner) == (fault == "none")
 
 
 @pytest.mark.parametrize("dtype", [np.float32, ml_dtypes.bfloat16])

@@ -8,8 +8,17 @@ from jax import lax
 from numpy.testing import assert_allclose, assert_array_equal
 
 import xla_backend as xb
-from tests.support.grid_cases import CASES, random_case
-from tests.support.library_cases import CONVOLUTIONS, NHWC, PRODUCTS, operands, random_product
+from tests.support.cuda import library_calls
+from tests.support.grid_cases import CASES, random_case, random_scatters
+from tests.support.library_cases import (
+    CONVOLUTIONS,
+    INTEGER_PRODUCTS,
+    NHWC,
+    PRODUCTS,
+    integer_product,
+    operands,
+    random_product,
+)
 from tests.support.opencl_devices import check, execute, whole_numbers
 from tests.support.programs import module_of
 from transfer import Literal, Shape
@@ -38,6 +47,12 @@ def test_random_sizes(cuda, seed):
     check(cuda, function, *arguments)
 
 
+@pytest.mark.parametrize("seed", range(28))
+def test_scatters_that_share_a_sort(cuda, seed):
+    with jax.enable_x64():
+        check(cuda, *random_scatters(seed))
+
+
 @pytest.mark.parametrize("dtype", [np.float32, jnp.bfloat16, np.float16, np.float64])
 @pytest.mark.parametrize("name", [*PRODUCTS, *CONVOLUTIONS])
 def test_library_calls(cuda, name, dtype):
@@ -45,6 +60,12 @@ def test_library_calls(cuda, name, dtype):
     with jax.enable_x64(dtype is np.float64):
         executable = check(cuda, function, *operands(shapes, dtype))
     assert all(name.startswith("cudnn:") for name in executable.code.algorithms.values())
+
+
+@pytest.mark.parametrize("name", INTEGER_PRODUCTS)
+def test_integer_products(cuda, name):
+    function, arguments = integer_product(name)
+    assert library_calls(check(cuda, function, *arguments).module)
 
 
 @pytest.mark.parametrize("seed", range(100))
@@ -109,11 +130,13 @@ def test_nested_open_loops_branches_and_library_calls(cuda, trips):
 
 
 def test_a_graph_follows_new_addresses_while_replays_are_pending(cuda):
+    """There are more sets of them than graphs are kept, so that some are updated."""
+
     def program(x, n):
         return lax.fori_loop(0, n, lambda _, x: _step(x), jnp.sign(jnp.sign(x @ x.T) @ x))
 
     executable = check(cuda, program, LARGE, np.int32(3))
-    arguments = [[np.roll(LARGE, n), np.int32(n % 4)] for n in range(12)]
+    arguments = [[np.roll(LARGE, n), np.int32(n % 4)] for n in range(40)]
     held = [[cuda.put(Literal.of(x)) for x in pair] for pair in arguments]
     results = [cuda.run(executable, pair)[0][0] for pair in held]
     for pair, result in zip(arguments, results, strict=True):
@@ -149,7 +172,8 @@ def test_linear_algebra_and_sorts_stay_on_the_gpu(cuda):
     x = whole_numbers(40, 24)
     with jax.default_matmul_precision("highest"):
         executable = cuda.compile(module_of(program, x), xb.Options())
-    assert "custom_call" not in executable.text("optimized")
+    calls = [x for x in executable.module.entry.walk() if x.opcode == "custom_call"]
+    assert len(calls) == len(library_calls(executable.module))
     for actual, expected in zip(execute(cuda, executable, [x]), program(x), strict=True):
         assert_allclose(actual, expected, atol=2e-3)
 
@@ -170,6 +194,17 @@ def test_nccl_with_one_rank(cuda):
         assert_array_equal(copy.ravel(), -x.ravel() - 1)
     assert not unsent.any()
     assert "libnccl" in open("/proc/self/maps").read()  # noqa: SIM115
+
+
+def test_timing_keeps_a_narrow_fused_convolution_on_cudnn(cuda):
+    def layer(x, w, bias):
+        return jax.nn.relu(lax.conv_general_dilated(x, w, (1, 1), "SAME", dimension_numbers=NHWC) + bias)
+
+    arguments = operands([(16, 32, 32, 64), (3, 3, 64, 51), (51,)], jnp.bfloat16)
+    executable = cuda.compile(module_of(layer, *arguments), xb.Options(time_convolutions=True))
+    (algorithm,) = executable.code.algorithms.values()
+    assert algorithm.startswith("cudnn:")
+    assert_array_equal(execute(cuda, executable, arguments)[0], layer(*arguments))
 
 
 def test_engines_picked_by_timing(cuda):

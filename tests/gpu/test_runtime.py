@@ -1,7 +1,9 @@
 """The platform as users meet it: through JAX, saved files and the command line."""
 
+import ctypes
 import dataclasses
 import textwrap
+from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import numpy as np
@@ -11,7 +13,7 @@ from numpy.testing import assert_array_equal
 import xla_backend as xb
 from tests.support.library_cases import CONVOLUTIONS, operands
 from tests.support.process import run_python
-from tests.support.programs import text_of
+from tests.support.programs import module_of, text_of
 from transfer import Literal
 
 PRELUDE = "import jax, jax.numpy as jnp, numpy as np, pytest\n"
@@ -34,6 +36,50 @@ def test_transfers_of_every_size(cuda, size):
     array = cuda.put(Literal.of(given))
     given[:] = 0
     assert np.array_equal(cuda.read(cuda.copy(array)).value, data)
+
+
+@pytest.mark.parametrize("size", [64, 65536, 1 << 20])
+def test_pinned_memory_may_change_once_its_upload_is_enqueued(cuda, size):
+    from stream_executor.cuda.driver import check, cu
+
+    def busy(x):
+        return jax.lax.fori_loop(0, 2000, lambda _, x: x[::-1] + 1, x)
+
+    x = np.zeros(1 << 20, np.int32)
+    executable, argument = cuda.compile(module_of(busy, x), xb.Options()), cuda.put(Literal.of(x))
+    with cuda.executor.context:
+        address = int(check(cu.cuMemHostAlloc(size, 0)))
+    pinned = np.frombuffer((ctypes.c_uint8 * size).from_address(address), np.uint8)
+    pinned[:] = 1
+    cuda.run(executable, [argument])
+    array = cuda.put(Literal.of(pinned))
+    pinned[:] = 2
+    actual = cuda.read(array).value
+    with cuda.executor.context:
+        check(cu.cuMemFreeHost(address))
+    assert (actual == 1).all()
+
+
+def test_a_convolution_outlives_the_thread_that_compiled_it():
+    arguments = operands([(3, 13, 12, 16), *SHAPES[1:]])
+    with ThreadPoolExecutor(1) as pool:
+        compiled = pool.submit(xb.compile, RESIDUAL, *arguments, platform="cuda").result()
+    for executable in (compiled, xb.compile(RESIDUAL, *arguments, platform="cuda")):
+        assert_array_equal(executable(*arguments), RESIDUAL(*arguments))
+
+
+def test_a_gpu_that_is_newer_than_the_assembler():
+    output = run_jax("""
+        import logging, sys
+        from stream_executor.cuda import assembler
+
+        logging.getLogger("xla_backend").addHandler(logging.StreamHandler(sys.stdout))
+        new_job = assembler._new_job
+        assembler._new_job = lambda architecture: new_job(80) if architecture == 80 else None
+        loop = jax.jit(lambda x, n: jax.lax.fori_loop(0, n, lambda _, x: x[::-1] + 1, x))
+        print(loop(jnp.arange(1 << 20), 3)[-1])
+    """)
+    assert output == "3\n"
 
 
 def test_memory_runs_out_and_the_next_call_works():
@@ -157,9 +203,9 @@ def test_a_program_that_cannot_be_recorded_still_runs(monkeypatch, caplog):
     monkeypatch.setattr("stream_executor.cuda.graphs._Instance", refuse)
     arguments = np.arange(1 << 20, dtype=np.int32), np.int32(3)
     compiled = xb.compile(program, *arguments, platform="cuda")
-    for _ in range(2):
+    for _ in range(5):
         assert_array_equal(compiled(*arguments), arguments[0][::-1] + 3)
-    assert caplog.text.count("runs without a CUDA graph: refused") == 1
+    assert caplog.text.count("runs without a CUDA graph: refused") == 3
 
 
 def test_the_profile_lists_kernels_and_library_calls():

@@ -36,9 +36,7 @@ def library_calls(module):
     return [x.attributes["library_call"] for x in module.entry.walk() if "library_call" in x.attributes]
 
 
-def optimized(function, *arguments):
+def optimized(function, *arguments, lower=module_of):
     shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), arguments)
     device = absent_gpu()
-    return device.compiler.run_hlo_passes(
-        module_of(function, *shapes), device.executor, xb.Options(verify=True)
-    )
+    return device.compiler.run_hlo_passes(lower(function, *shapes), device.executor, xb.Options(verify=True))

@@ -43,6 +43,20 @@ PRODUCTS = {
 }
 """Each is one call of cuBLASLt."""
 
+INTEGER_PRODUCTS = {
+    "plain": ("ik,kj->ij", [(132, 100), (100, 124)]),
+    "transposed": ("ki,jk->ji", [(96, 136), (120, 96)]),
+    "interleaved batch": ("qhd,khd->hqk", [(64, 6, 52), (76, 6, 52)]),
+    "four rows": ("ik,kj->ij", [(4, 100), (100, 6004)]),
+}
+
+
+def integer_product(name):
+    formula, shapes = INTEGER_PRODUCTS[name]
+    arguments = [np.random.default_rng(0).integers(-128, 128, shape, np.int8) for shape in shapes]
+    return lambda x, y: jnp.einsum(formula, x, y, preferred_element_type=np.int32), arguments
+
+
 CONVOLUTIONS = {
     "strided with uneven padding": (_with_gradients(strides=(2, 2)), [(4, 16, 14, 16), (3, 3, 16, 24)], 3),
     "three channels": (_with_gradients(strides=(2, 1)), [(4, 20, 20, 3), (5, 5, 3, 16)], 3),
@@ -53,6 +67,7 @@ CONVOLUTIONS = {
         3,
     ),
     "depthwise": (_with_gradients(feature_group_count=32), [(4, 16, 16, 32), (3, 3, 1, 32)], 1),
+    "one channel": (_with_gradients(), [(4, 40, 40, 1), (3, 3, 1, 16)], 0),
     "one dimension": (_with_gradients(strides=(1,), layout=None), [(4, 16, 99), (16, 16, 5)], 3),
     "three dimensions": (
         _with_gradients(strides=(1, 1, 2), layout=None),
@@ -64,6 +79,11 @@ CONVOLUTIONS = {
         lambda x, w: lax.conv_transpose(x, w, (2, 2), "SAME"),
         [(2, 9, 9, 16), (3, 3, 16, 16)],
         1,
+    ),
+    "transposed with gradients": (
+        _with_gradients(padding=((0, 0), (3, 3)), lhs_dilation=(2, 2)),
+        [(3, 12, 18, 64), (5, 5, 64, 32)],
+        3,
     ),
     "relu alone": (lambda x, w: jax.nn.relu(_convolve(x, w)), [(2, 12, 12, 16), (3, 3, 16, 16)], 1),
     "residual": (

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import enum
 import threading
+import weakref
 from collections.abc import Sequence
 from ctypes import byref, c_int, c_int64, c_void_p
 from typing import Any, NamedTuple
@@ -104,9 +105,10 @@ def check_version(version: tuple[int, int, int]) -> None:
 
 
 class Cudnn(Library):
-    """The library on one GPU. Use it inside the context."""
+    """The library on one GPU. Use it inside the context, and with the `lock`."""
 
-    name, status_text, out_of_memory = "cudnn", "cudnnGetErrorString", (4003, 4004)
+    name, status_text = "cudnn", "cudnnGetErrorString"
+    out_of_memory, badly_installed = (4003, 4004), (1002, 1008)
     signatures = {  # noqa: RUF012
         "cudnnBackendCreateDescriptor": "ip",
         "cudnnBackendDestroyDescriptor": "p",
@@ -127,22 +129,30 @@ class Cudnn(Library):
             self.cudnnGetProperty(number, byref(part))
         self.version = major.value, minor.value, patch.value
         check_version(self.version)
+        self.lock = threading.Lock()
+        """Threads share graphs and plans, which are not thread-safe and refer to their maker's handle."""
         self._threads = threading.local()
+        self._idle_handles: list[int] = []
 
     @property
     def handle(self) -> int:
-        """This thread's."""
-        if not hasattr(self._threads, "owner"):
-            self._threads.owner = _Handle(self)
-        return self._threads.owner.address
+        """This thread's. Plans outlive their thread, so a handle passes to another and is never destroyed."""
+        if not hasattr(self._threads, "lease"):
+            idle = self._idle_handles
+            self._threads.lease = _Lease(idle.pop() if idle else self._new_handle(), idle)
+        return self._threads.lease.handle
 
-
-class _Handle:
-    def __init__(self, cudnn: Cudnn) -> None:
+    def _new_handle(self) -> int:
         handle = c_void_p()
-        cudnn.cudnnCreate(byref(handle))
-        self.address = handle.value
-        cudnn.context.release_with(self, cudnn.raw.cudnnDestroy, handle)
+        self.cudnnCreate(byref(handle))
+        assert handle.value
+        return handle.value
+
+
+class _Lease:
+    def __init__(self, handle: int, idle: list[int]) -> None:
+        self.handle = handle
+        weakref.finalize(self, idle.append, handle)
 
 
 class Descriptor:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import re
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -17,13 +18,12 @@ from stream_executor.dnn import AlgorithmResult, Operation
 _NAME = re.compile(r"cudnn:(\d{1,9}):((?:\d{1,4}=-?\d{1,9},?)*)")
 _MODE_A, _FALLBACK_LIST = 3, 2
 _MOST_NOTES, _MOST_KNOBS = 32, 64
-_NOTES = {0: "tensor_core", 2: "reduced_precision_reduction", 3: "fft"} | dict.fromkeys(
-    range(5, 9), "winograd"
-)
-_NARROWS_INPUTS, _NOT_DETERMINISTIC = 1, 4
+_NARROWS_INPUTS, _NOT_DETERMINISTIC, _WINOGRAD = 1, 4, 5
+_NOTES = {0: "tensor_core", 2: "reduced_precision_reduction", 3: "fft"}
+_NOTES |= dict.fromkeys(range(_WINOGRAD, 9), "winograd")
 _COMPILES_AT_RUN_TIME = 0
 _UNMARKED_WINOGRAD = "backward_filter", 17
-_WINOGRAD = 5
+"""An engine that lacks the note."""
 
 
 class EngineRunner(Runner):
@@ -43,15 +43,16 @@ class EngineRunner(Runner):
 
     def launch(self, stream: Any, addresses: Mapping[str, int], workspace: int) -> None:
         cudnn = self._cudnn
-        arguments = Descriptor(
-            cudnn,
-            Kind.ARGUMENTS,
-            (Attribute.ARGUMENTS_NUMBERS, [TENSOR_NUMBERS[name] for name in self._names]),
-            (Attribute.ARGUMENTS_ADDRESSES, [addresses[name] for name in self._names]),
-            (Attribute.ARGUMENTS_WORKSPACE, workspace),
-        )
-        cudnn.cudnnSetStream(cudnn.handle, int(stream))
-        cudnn.cudnnBackendExecute(cudnn.handle, self._plan.handle, arguments.handle)
+        with cudnn.lock:
+            arguments = Descriptor(
+                cudnn,
+                Kind.ARGUMENTS,
+                (Attribute.ARGUMENTS_NUMBERS, [TENSOR_NUMBERS[name] for name in self._names]),
+                (Attribute.ARGUMENTS_ADDRESSES, [addresses[name] for name in self._names]),
+                (Attribute.ARGUMENTS_WORKSPACE, workspace),
+            )
+            cudnn.cudnnSetStream(cudnn.handle, int(stream))
+            cudnn.cudnnBackendExecute(cudnn.handle, self._plan.handle, arguments.handle)
 
 
 def _name(configuration: Descriptor) -> str:
@@ -68,25 +69,26 @@ class Engines:
         self._cudnn, self._operation = cudnn, operation
         self._graph: Descriptor | None = None
         if is_expressible(operation):
-            _ = cudnn.handle  # A library that cannot start is an error, unlike one that refuses this graph.
-            try:
-                self._graph = operation_graph(cudnn, operation, alpha, beta)
-            except LibraryError:
-                self._graph = None
+            with cudnn.lock:
+                # A library that cannot start is an error, unlike one that refuses this graph.
+                handle = cudnn.handle
+                with contextlib.suppress(LibraryError):
+                    self._graph = operation_graph(cudnn, handle, operation, alpha, beta)
 
     def _suggestions(self, mode: int) -> list[Descriptor]:
-        try:
-            settings = (Attribute.HEURISTIC_GRAPH, self._graph), (Attribute.HEURISTIC_MODE, mode)
+        settings = (Attribute.HEURISTIC_GRAPH, self._graph), (Attribute.HEURISTIC_MODE, mode)
+        with self._cudnn.lock, contextlib.suppress(LibraryError):
             heuristic = Descriptor(self._cudnn, Kind.HEURISTIC, *settings)
             return heuristic.descriptors(Attribute.HEURISTIC_RESULTS, Kind.ENGINE_CONFIGURATION)
-        except LibraryError:
-            return []
+        return []
 
     def ranked_names(self) -> Iterator[str]:
         """The heuristic's choices, and then the fallback list, which also serves GPUs newer than cuDNN."""
         seen = set()
         for mode in (_MODE_A, _FALLBACK_LIST) if self._graph else ():
-            for name in map(_name, self._suggestions(mode)):
+            for configuration in self._suggestions(mode):
+                with self._cudnn.lock:
+                    name = _name(configuration)
                 if name not in seen:
                     seen.add(name)
                     yield name
@@ -95,12 +97,13 @@ class Engines:
         match = _NAME.fullmatch(name)
         if match is None or self._graph is None:
             return None
-        try:
-            return self._plan(name, int(match[1]), re.findall(r"(\d+)=(-?\d+)", match[2]))
-        except LibraryError:
-            return None
+        with self._cudnn.lock:
+            handle = self._cudnn.handle
+            with contextlib.suppress(LibraryError):
+                return self._plan(handle, name, int(match[1]), re.findall(r"(\d+)=(-?\d+)", match[2]))
+        return None
 
-    def _plan(self, name: str, number: int, knobs: list[tuple[str, str]]) -> EngineRunner | None:
+    def _plan(self, handle: int, name: str, number: int, knobs: list[tuple[str, str]]) -> EngineRunner | None:
         cudnn = self._cudnn
         engine = Descriptor(
             cudnn, Kind.ENGINE, (Attribute.ENGINE_GRAPH, self._graph), (Attribute.ENGINE_NUMBER, number)
@@ -125,7 +128,7 @@ class Engines:
         plan = Descriptor(
             cudnn,
             Kind.PLAN,
-            (Attribute.PLAN_HANDLE, cudnn.handle),
+            (Attribute.PLAN_HANDLE, handle),
             (Attribute.PLAN_CONFIGURATION, configuration),
         )
         runner = EngineRunner(cudnn, self._operation, name, plan, notes)

@@ -159,8 +159,8 @@ class _GraphBuilder:
         ]
 
 
-def operation_graph(cudnn: Cudnn, operation: Operation, alpha: float, beta: float) -> Descriptor:
+def operation_graph(cudnn: Cudnn, handle: int, operation: Operation, alpha: float, beta: float) -> Descriptor:
     operations = _GraphBuilder(cudnn, operation).operations(alpha, beta)
     return Descriptor(
-        cudnn, Kind.GRAPH, (Attribute.GRAPH_HANDLE, cudnn.handle), (Attribute.GRAPH_OPERATIONS, operations)
+        cudnn, Kind.GRAPH, (Attribute.GRAPH_HANDLE, handle), (Attribute.GRAPH_OPERATIONS, operations)
     )

@@ -5,19 +5,25 @@ from __future__ import annotations
 import dataclasses
 import functools
 import itertools
+import logging
 from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING
 
 from stream_executor.cuda.dnn.cudnn import Cudnn
 from stream_executor.cuda.dnn.engines import Engines
 from stream_executor.cuda.dnn.own_kernels import FALLBACK, FINISHED, FinishingRunner, OwnRunner
 from stream_executor.cuda.dnn.runner import Runner
-from stream_executor.cuda.driver import Context
+from stream_executor.cuda.dnn.trial import Trial
 from stream_executor.cuda.stream import CudaStream
 from stream_executor.dnn import AlgorithmResult, DnnSupport, Operation
 from stream_executor.dnn.errors import require
 from stream_executor.memory import DeviceMemory
 from stream_executor.stream import Stream
 
+if TYPE_CHECKING:
+    from stream_executor.cuda.executor import CudaExecutor
+
+_logger = logging.getLogger("xla_backend")
 _CACHED = 256
 _MOST_LISTED_ENGINES = 12
 _ALIGNMENT = 64
@@ -43,8 +49,12 @@ def _is_for_tensor_cores(operation: Operation) -> bool:
 
 
 class CudaDnnSupport(DnnSupport):
-    def __init__(self, context: Context) -> None:
-        self._context, self._cudnn = context, Cudnn(context)
+    """No engine is listed, chosen or run for an operation before it has passed a trial on it."""
+
+    def __init__(self, executor: CudaExecutor) -> None:
+        self._context, self._cudnn = executor.context, Cudnn(executor.context)
+        self._trial = functools.lru_cache(1)(functools.partial(Trial, executor))
+        self._is_sound = functools.lru_cache(_CACHED * _MOST_LISTED_ENGINES)(self._try)
         self._engines = functools.lru_cache(_CACHED)(functools.partial(Engines, self._cudnn))
         self._runner = functools.lru_cache(_CACHED)(self._make_runner)
         self._ranked = functools.lru_cache(_CACHED)(self._rank)
@@ -65,6 +75,28 @@ class CudaDnnSupport(DnnSupport):
             return plain and FinishingRunner(self._context, operation, alpha, beta, plain)
         return self._engines(operation, alpha, beta).runner(algorithm)
 
+    def _try(self, operation: Operation, algorithm: str) -> bool:
+        if algorithm == FALLBACK:
+            return True
+        if algorithm.endswith(FINISHED):
+            return self._is_sound(_unfused(operation), algorithm.removesuffix(FINISHED))
+        runner = self._runner(operation, algorithm, 1, 0)
+        if runner and not self._trial(operation).passes(runner):
+            _logger.info("the engine %s gives wrong values, and is left out, for %s", algorithm, operation)
+            return False
+        return runner is not None
+
+    def _sound_runner(self, operation: Operation, algorithm: str, alpha: float, beta: float) -> Runner | None:
+        with self._context:
+            runner = self._runner(operation, algorithm, alpha, beta)
+            return runner if runner and self._is_sound(operation, algorithm) else None
+
+    def _is_listed(self, operation: Operation, runner: Runner) -> bool:
+        try:
+            return self._is_sound(operation, runner.entry.algorithm)
+        except MemoryError:
+            return False
+
     def _candidates(self, operation: Operation, alpha: float, beta: float) -> Iterator[Runner]:
         """Likely fastest first, without the fallback."""
         names = self._engines(operation, alpha, beta).ranked_names()
@@ -79,31 +111,32 @@ class CudaDnnSupport(DnnSupport):
     def _rank(self, operation: Operation) -> Sequence[AlgorithmResult]:
         with self._context:
             engines = itertools.islice(self._candidates(operation, 1, 0), _MOST_LISTED_ENGINES)
-            return tuple(x.entry for x in (*engines, OwnRunner(self._context, operation, 1, 0)))
+            listed = [runner for runner in engines if self._is_listed(operation, runner)]
+            return tuple(x.entry for x in (*listed, OwnRunner(self._context, operation, 1, 0)))
 
     def algorithms(self, operation: Operation) -> Sequence[AlgorithmResult]:
         return self._ranked(operation)
 
     def describe(self, operation: Operation, algorithm: str) -> AlgorithmResult | None:
-        with self._context:
-            runner = self._runner(operation, algorithm, 1, 0)
+        runner = self._sound_runner(operation, algorithm, 1, 0)
         return runner.entry if runner else None
 
-    def choose(self, operation: Operation, alpha: float, beta: float, stored: str | None = None) -> Runner:
-        """For a compiled convolution: the stored algorithm if it still fits, or else the first that does."""
+    def choose(self, operation: Operation, alpha: float, beta: float, preferred: Sequence[str]) -> Runner:
+        """For a compiled convolution: the first preferred algorithm that fits, or else the heuristic's."""
+        named = (self._runner(operation, algorithm, alpha, beta) for algorithm in preferred)
         with self._context:
-            remembered = self._runner(operation, stored, alpha, beta) if stored else None
-            if remembered and _suits_programs(operation, remembered):
-                return remembered
-            candidates = (
-                x for x in self._candidates(operation, alpha, beta) if _suits_programs(operation, x)
-            )
-            first = next(candidates, None) or OwnRunner(self._context, operation, alpha, beta)
-            if not _is_for_tensor_cores(operation):
-                return first
-            # The heuristic sometimes puts an engine without them first, which is then several times slower.
-            leading = itertools.chain([first], itertools.islice(candidates, _MOST_LISTED_ENGINES))
-            return next((runner for runner in leading if "tensor_core" in runner.entry.notes), first)
+            for runner in itertools.chain(filter(None, named), self._best_first(operation, alpha, beta)):
+                if _suits_programs(operation, runner) and self._is_sound(operation, runner.entry.algorithm):
+                    return runner
+            return OwnRunner(self._context, operation, alpha, beta)
+
+    def _best_first(self, operation: Operation, alpha: float, beta: float) -> Iterator[Runner]:
+        """The heuristic sometimes starts with an engine without tensor cores, which is far slower."""
+        if _is_for_tensor_cores(operation):
+            suitable = (x for x in self._candidates(operation, alpha, beta) if _suits_programs(operation, x))
+            leading = itertools.islice(suitable, _MOST_LISTED_ENGINES + 1)
+            yield from (runner for runner in leading if "tensor_core" in runner.entry.notes)
+        yield from self._candidates(operation, alpha, beta)
 
     def run(
         self,
@@ -122,8 +155,7 @@ class CudaDnnSupport(DnnSupport):
         for name, memory in {**memories, "workspace": workspace}.items():
             is_usable = isinstance(memory.handle, int) and memory.handle % _ALIGNMENT == 0
             require(is_usable or not memory.size, name, f"it is not GPU memory aligned to {_ALIGNMENT}")
-        with self._context:
-            runner = self._runner(operation, algorithm, alpha, beta)
+        runner = self._sound_runner(operation, algorithm, alpha, beta)
         chosen = runner or OwnRunner(self._context, operation, alpha, beta)
         addresses = {name: memory.handle for name, memory in memories.items()}
 

@@ -11,7 +11,7 @@ from codegen.llvm.grid_target import LlvmTarget
 from codegen.llvm.ptx import ptx_spelling, ptx_target
 from codegen.target import Target
 from stream_executor import Stream, StreamExecutor
-from stream_executor.cuda.assembler import assemble
+from stream_executor.cuda.assembler import assemble, nearest_architecture
 from stream_executor.cuda.driver import CudaError
 from stream_executor.cuda.executor import CudaExecutor
 from stream_executor.cuda.limits import GRID, MOST_KERNEL_ARGUMENTS, OLDEST_ARCHITECTURE
@@ -19,7 +19,7 @@ from stream_executor.cuda.stream import CudaStream
 from transfer import Literal, ShapedBuffer, TransferManager
 from xla_backend.backends.cuda.code import CudaCode, from_plain_data
 from xla_backend.backends.cuda.executable import CudaExecutable, UnloadedExecutable
-from xla_backend.backends.cuda.pipeline import library_passes
+from xla_backend.backends.cuda.pipeline import early_passes, library_passes
 from xla_backend.errors import InvalidArgumentError, UnsupportedError
 from xla_backend.executable import Executable
 from xla_backend.hlo.ir import Module
@@ -28,7 +28,6 @@ from xla_backend.kernels.llvm_compiler import LlvmCompiler
 from xla_backend.kernels.program import KernelProgram
 from xla_backend.options import Options
 from xla_backend.passes.base import HloPass
-from xla_backend.passes.convolutions import pooling_passes
 from xla_backend.profiling.stages import stage
 from xla_backend.registry import Backend
 from xla_backend.tolerances import Tolerances
@@ -88,7 +87,7 @@ class CudaCompiler(LlvmCompiler):
         return ptx_target(executor.architecture, index_bits)
 
     def passes(self, executor: StreamExecutor) -> Sequence[HloPass]:
-        return pooling_passes()
+        return early_passes()
 
     def library_passes(self, executor: StreamExecutor) -> Sequence[HloPass]:
         return library_passes()
@@ -103,10 +102,10 @@ class CudaCompiler(LlvmCompiler):
 
     def build(self, program: KernelProgram, executor: Any) -> UnloadedExecutable:
         with _reporting():
-            binaries = assemble(program.source, executor.architecture)
-        return UnloadedExecutable(
-            CudaCode(program=program, architecture=executor.architecture, binaries=binaries)
-        )
+            is_absent = isinstance(executor, AbsentGpu)
+            architecture = executor.architecture if is_absent else nearest_architecture(executor.architecture)
+            binaries = assemble(program.source, architecture)
+        return UnloadedExecutable(CudaCode(program=program, architecture=architecture, binaries=binaries))
 
     # Saved executables
 

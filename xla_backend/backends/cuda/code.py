@@ -11,7 +11,9 @@ import numpy as np
 
 from stream_executor import dnn
 from stream_executor.cuda.assembler import Binary
+from stream_executor.cuda.fft import Transform
 from stream_executor.cuda.gemm import Gemm, Matrix
+from stream_executor.cuda.solver import Routine
 from transfer.element_type import ElementType
 from xla_backend.backends.cuda.library_calls import DnnCall, library_call_of, native_form
 from xla_backend.hlo.ir import Module
@@ -20,7 +22,7 @@ from xla_backend.kernels.program import Branch, Call, DeviceStep, Kernel, Kernel
 _RECORDS = {
     record.__name__: record
     for record in (
-        *(Branch, Kernel, Launch, Loop, Swap, DnnCall, Gemm, Matrix),
+        *(Branch, Kernel, Launch, Loop, Swap, DnnCall, Gemm, Matrix, Routine, Transform),
         *(dnn.ActivationDescriptor, dnn.ConvolutionDescriptor, dnn.Operation, dnn.TensorDescriptor),
     )
 }
@@ -52,7 +54,7 @@ def _plain(value: Any) -> Any:
         if value.target is not None:
             return {"class": "host call", "numbers": numbers, "op": op}
         form = op.attributes["call_target_name"], library_call_of(op), [x.shape for x in op.operands]
-        return {"class": "library call", "numbers": numbers, "op": _plain([*form, *op.shape.tuple_shapes])}
+        return {"class": "library call", "numbers": numbers, "op": _plain([*form, op.shape.tuple_shapes])}
     if type(value) in _RECORDS.values():
         return {"class": type(value).__name__} | {name: _plain(x) for name, x in vars(value).items()}
     if isinstance(value, list | tuple):

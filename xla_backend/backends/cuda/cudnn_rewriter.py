@@ -42,9 +42,8 @@ class _Layouts:
         self.config, self.type = calls.config_of(call), call.operands[0].element_type
         self.sizes = {role: list(size) for role, size in calls.sizes(call).items()}
         run = _CHANNEL_BYTES // self.type.byte_size
-        self.added = dict.fromkeys("xw", -self.sizes["x"][1] % run if self.config.groups == 1 else 0) | {
-            "y": 0
-        }
+        missing = -self.sizes["x"][1] % run if self.config.groups == 1 else 0
+        self.added = {"x": missing, "w": missing, "y": 0}
         for role, size in self.sizes.items():
             size[1] += self.added[role]
 
@@ -101,5 +100,5 @@ class CudnnRewriter(RewritePass):
             alpha=config.result_scale,
             beta=config.side_input_scale or 0.0,
         )
-        result = call_library(target, call, operands, layouts.shape(destination), flops_of(instruction))
+        (result,) = call_library(target, call, operands, [layouts.shape(destination)], flops_of(instruction))
         return ops.make_tuple([layouts.taken(destination, result)])

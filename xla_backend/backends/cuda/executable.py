@@ -13,10 +13,12 @@ from stream_executor.cuda.driver import THREAD_STREAM
 from stream_executor.cuda.executor import CudaExecutor
 from stream_executor.cuda.graphs import RecordingError
 from stream_executor.cuda.kernels import load_kernels
+from stream_executor.cuda.limits import needs_ptx
+from stream_executor.cuda.solver import Routine
 from stream_executor.cuda.stream import CudaStream
 from transfer import ShapedBuffer
 from xla_backend.backends.cuda.code import CudaCode, as_plain_data, nested_steps
-from xla_backend.backends.cuda.library_calls import DnnCall, library_call_of
+from xla_backend.backends.cuda.library_calls import DnnCall, LibraryCall, library_call_of
 from xla_backend.backends.cuda.plans import FORWARD_COMPATIBILITY_IS_OFF, ConvolutionPlan, make_plans
 from xla_backend.backends.cuda.replay import Replay
 from xla_backend.errors import UnsupportedError
@@ -27,6 +29,8 @@ from xla_backend.kernels.program import Branch, Call, DeviceStep, Kernel, Kernel
 from xla_backend.options import Options
 
 _logger = logging.getLogger("xla_backend")
+_RECORDING_ATTEMPTS = 3
+"""A failure may pass: another thread that waits for the whole GPU spoils any recording."""
 
 
 class UnloadedExecutable(Executable):
@@ -53,22 +57,22 @@ class UnloadedExecutable(Executable):
 
 
 class CudaExecutable(UnloadedExecutable, KernelExecutable):
-    """The host steps only through those parts of a program that call the host, unless it is profiled."""
+    """The host steps only through those parts of a program that need it, unless it is profiled."""
 
     executor: CudaExecutor
 
     def __init__(self, code: CudaCode, executor: CudaExecutor, options: Options) -> None:
         """For a GPU newer than the code, the driver compiles the PTX."""
         program = code.program
-        needs_ptx = code.architecture // 10 != executor.architecture // 10
-        if needs_ptx and options.forward_compat_disable:
+        from_ptx = needs_ptx(code.architecture, executor.architecture)
+        if from_ptx and options.forward_compat_disable:
             raise UnsupportedError(
                 f"{program.module.name} has machine code for sm_{code.architecture}, the GPU is "
                 f"sm_{executor.architecture}, and {FORWARD_COMPATIBILITY_IS_OFF}: compile it for this GPU"
             )
         KernelExecutable.__init__(self, program, executor)
         group_sizes = {kernel.name: kernel.group_size for kernel in program.kernels}
-        self._functions = load_kernels(code.binaries, group_sizes, executor.context, from_ptx=needs_ptx)
+        self._functions = load_kernels(code.binaries, group_sizes, executor.context, from_ptx)
         self._plans = make_plans(code, executor, options)
         algorithms = {
             call: plan.algorithm
@@ -78,11 +82,11 @@ class CudaExecutable(UnloadedExecutable, KernelExecutable):
         UnloadedExecutable.__init__(self, dataclasses.replace(code, algorithms=algorithms))
         self._threads = threading.local()
         self._entry_count = 1 + max([_given_count(program), *program.constants, *program.temporaries])
-        self._uses_graphs = program.sites is None
+        self._attempts_left = _RECORDING_ATTEMPTS if program.sites is None else 0
         self._whole: Replay | None = None
         self._parts: dict[int, Replay | None] = {}
         """By the id of a loop or branch."""
-        if self._uses_graphs and not _calls_host(program.steps):
+        if self._uses_graphs and not _needs_host(program.steps):
             constants = {number: memory.handle or 0 for number, memory in self._constants.items()}
             self._whole = self._replay(program.steps, constants, program.temporaries)
             self.workspace_bytes = self._whole.workspace_bytes
@@ -100,9 +104,13 @@ class CudaExecutable(UnloadedExecutable, KernelExecutable):
             self.executor.context,
         )
 
-    def _give_up_graphs(self, error: RecordingError) -> None:
+    @property
+    def _uses_graphs(self) -> bool:
+        return self._attempts_left > 0
+
+    def _note_failure(self, error: RecordingError) -> None:
         _logger.warning("%s runs without a CUDA graph: %s", self.module.name, error)
-        self._uses_graphs = False
+        self._attempts_left -= 1
 
     def execute(
         self, stream: Stream, arguments: Sequence[ShapedBuffer], results: Sequence[ShapedBuffer]
@@ -118,7 +126,7 @@ class CudaExecutable(UnloadedExecutable, KernelExecutable):
             try:
                 whole.launch(stream.handle, [memory.handle or 0 for memory in memories], workspace)
             except RecordingError as error:
-                self._give_up_graphs(error)
+                self._note_failure(error)
                 stream.synchronize()
                 self._run(memories)
 
@@ -148,7 +156,7 @@ class CudaExecutable(UnloadedExecutable, KernelExecutable):
 
     def run_whole(self, step: Loop | Branch, table: Mapping[int, DeviceMemory]) -> bool:
         if self._uses_graphs and id(step) not in self._parts:
-            self._parts[id(step)] = None if _calls_host([step]) else self._replay([step], {}, {})
+            self._parts[id(step)] = None if _needs_host([step]) else self._replay([step], {}, {})
         part = self._parts[id(step)] if self._uses_graphs else None
         if part is None:
             return False
@@ -157,7 +165,7 @@ class CudaExecutable(UnloadedExecutable, KernelExecutable):
             with self.executor.context:
                 part.launch(THREAD_STREAM, addresses, self._workspace(part.workspace_bytes))
         except RecordingError as error:
-            self._give_up_graphs(error)
+            self._note_failure(error)
             return False
         return True
 
@@ -170,5 +178,9 @@ def _given_count(program: KernelProgram) -> int:
     return len(program.module.entry.parameters) + len(program.module.entry.results)
 
 
-def _calls_host(steps: Sequence[DeviceStep]) -> bool:
-    return any(isinstance(step, Call) and step.target is not None for step in nested_steps(steps))
+def _needs_host(steps: Sequence[DeviceStep]) -> bool:
+    def waits(call: LibraryCall) -> bool:
+        return isinstance(call, Routine) and call.waits
+
+    calls = (step for step in nested_steps(steps) if isinstance(step, Call))
+    return any(call.target is not None or waits(library_call_of(call.instruction)) for call in calls)

@@ -1,7 +1,8 @@
-"""Hands large float products to cuBLASLt, with the transposes around them, a bias and an activation."""
+"""Hands large products to cuBLASLt, with the transposes around them, a bias and an activation."""
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,20 +11,24 @@ from typing import Any, NamedTuple
 from codegen.tensor.index import row_major_strides
 from stream_executor.cuda.gemm import Gemm, Matrix
 from transfer import Shape
-from transfer.element_type import BF16, F16, F32, F64
+from transfer.element_type import BF16, F16, F32, F64, S8, S32
 from xla_backend.backends.cuda.library_calls import MATMUL, call_library
 from xla_backend.cost_analysis import flops_of
 from xla_backend.hlo import opcodes, ops
 from xla_backend.hlo.ir import Computation, Instruction
+from xla_backend.hlo.rewrite import rewrite
 from xla_backend.passes.base import ComputationPass
 from xla_backend.passes.convolutions.fused_rewriter import EpilogueMatcher
 
-_TYPES = {(BF16, BF16), (BF16, F32), (F16, F16), (F16, F32), (F32, F32), (F64, F64)}
+_TYPES = {(BF16, BF16), (BF16, F32), (F16, F16), (F16, F32), (F32, F32), (F64, F64), (S8, S32)}
 """Of both operands, and of the result."""
 _FEWEST_TERMS = 1 << 20
 _SMALLEST_MATRICES = 1 << 12
 _SHALLOWEST = 8
 """Smaller, shallower and matrix-vector products gain more from fusing with their neighbours."""
+_LARGEST_EXTENT = 2**31 - 1
+_DEEPEST_INTEGER_SUM = 2**17 - 1
+"""Such a sum cannot overflow, which the library would saturate."""
 
 
 def _gelu(x: Instruction, _: float) -> Instruction:
@@ -67,49 +72,81 @@ def _is_large(dot: Instruction) -> bool:
     if dot.opcode != "dot_general":
         return False
     lhs, rhs = _sides(dot)
-    rows, columns, depth = lhs.extent(lhs.free), rhs.extent(rhs.free), lhs.extent(lhs.contracted)
+    batch, rows, depth = map(lhs.extent, (lhs.batch, lhs.free, lhs.contracted))
+    columns = rhs.extent(rhs.free)
+    if dot.element_type is S32 and (depth > _DEEPEST_INTEGER_SUM or rows % 4 or columns % 4 or depth % 4):
+        return False
     types = {(operand.element_type, dot.element_type) for operand in dot.operands}
     return (
         len(types) == 1
         and types <= _TYPES
         and min(rows, columns) > 1
         and depth >= _SHALLOWEST
-        and rows * columns * depth >= max(_SMALLEST_MATRICES, _FEWEST_TERMS / max(lhs.extent(lhs.batch), 1))
-        and 0 < lhs.extent(lhs.batch) <= max(rows, columns, depth, lhs.extent(lhs.batch)) < 2**31
+        and rows * columns * depth >= _SMALLEST_MATRICES
+        and batch * rows * columns * depth >= _FEWEST_TERMS
+        and max(batch, rows, columns, depth) <= _LARGEST_EXTENT
     )
+
+
+def _in_library_types(dot: Instruction) -> Instruction | None:
+    """A large product of other types, as one of operands that are widened exactly."""
+    if dot.opcode != "dot_general" or _is_large(dot):
+        return None
+    given = [operand.element_type for operand in dot.operands]
+    types = {BF16 if type.is_float and type.bits < 16 else type for type in given}
+    if all(type.is_float for type in (*types, dot.element_type)):
+        sum_type = F64 if F64 in (*types, dot.element_type) else F32
+        operand_type = types.pop() if len(types) == 1 and sum_type is F32 else sum_type
+    elif types == {S8} and dot.element_type.is_integer:
+        operand_type, sum_type = S8, S32
+    else:
+        return None
+    result_type = dot.element_type if (operand_type, dot.element_type) in _TYPES else sum_type
+    operands = [ops.convert(operand, operand_type) for operand in dot.operands]
+    widened = Instruction(dot.opcode, Shape(result_type, dot.dimensions), operands, dot.attributes)
+    return ops.convert(widened, dot.element_type) if _is_large(widened) else None
 
 
 def _joint_stride(axes: Sequence[int], dimensions: Sequence[int], strides: Sequence[int]) -> int | None:
     """That of the axes as one, if they can be walked so."""
     long = [axis for axis in axes if dimensions[axis] > 1]
-    for outer, inner in zip(long, long[1:], strict=False):  # noqa: RUF007
+    for outer, inner in itertools.pairwise(long):
         if strides[outer] != strides[inner] * dimensions[inner]:
             return None
     return strides[long[-1]] if long else 0
 
 
-def _as_matrix(value: Instruction, groups: Sequence[Sequence[int]]) -> tuple[Instruction, Matrix]:
-    """An array in which the library can read the value. The groups are its batch, row and column axes."""
+def _as_matrix(
+    value: Instruction, groups: Sequence[Sequence[int]], is_transposed: bool | None
+) -> tuple[Instruction, Matrix]:
+    """An array in which the library can read the value. The groups are its batch, row and column axes.
+
+    With None for `is_transposed`, either orientation will do.
+    """
     source, strides = value, list(row_major_strides(value.dimensions))
     if value.opcode == "transpose":
         source = value.operands[0]
         strides = [row_major_strides(source.dimensions)[axis] for axis in value.attributes["permutation"]]
     batch, row, column = (_joint_stride(axes, value.dimensions, strides) for axes in groups)
-    if batch is not None and row is not None and column is not None and 1 in (row, column):
+    fits = 1 in {None: (row, column), True: (row,), False: (column,)}[is_transposed]
+    if batch is not None and row is not None and column is not None and fits:
         return source, Matrix(is_transposed=column != 1, pitch=max(row, column), batch_stride=batch)
-    # The copy keeps the contiguous axis last if it can.
-    is_transposed = any(strides[axis] == 1 < value.dimensions[axis] for axis in groups[1])
+    if is_transposed is None:
+        # The copy keeps the contiguous axis last if it can.
+        is_transposed = any(strides[axis] == 1 < value.dimensions[axis] for axis in groups[1])
     outer, inner = groups[:0:-1] if is_transposed else groups[1:]
     height, pitch = (math.prod(value.dimensions[axis] for axis in axes) for axes in (outer, inner))
     copy = ops.transpose(value, [*groups[0], *outer, *inner])
     return copy, Matrix(is_transposed=is_transposed, pitch=pitch, batch_stride=height * pitch)
 
 
-def _call(dot: Instruction, is_swapped: bool, bias: Sequence[Instruction], **fields: Any) -> Instruction:
+def _call(dot: Instruction, is_swapped: bool, bias: Sequence[Instruction], activation: str) -> Instruction:
     """With `is_swapped` the library makes the transposed product."""
     left, right = _sides(dot)[:: -1 if is_swapped else 1]
-    lhs, lhs_matrix = _as_matrix(left.value, [left.batch, left.free, left.contracted])
-    rhs, rhs_matrix = _as_matrix(right.value, [right.batch, right.contracted, right.free])
+    # Integers must be contiguous along the sum.
+    orientations = (False, True) if dot.element_type is S32 else (None, None)
+    lhs, lhs_matrix = _as_matrix(left.value, [left.batch, left.free, left.contracted], orientations[0])
+    rhs, rhs_matrix = _as_matrix(right.value, [right.batch, right.contracted, right.free], orientations[1])
     gemm = Gemm(
         batch=left.extent(left.batch),
         rows=left.extent(left.free),
@@ -121,11 +158,11 @@ def _call(dot: Instruction, is_swapped: bool, bias: Sequence[Instruction], **fie
         result_type=dot.element_type.dtype.name,
         may_use_tf32=dot.attributes["precision"] != "HIGHEST",
         has_bias=bool(bias),
-        activation=fields.get("activation", "identity"),
+        activation=activation,
     )
     order = [*range(len(left.batch)), *left.places, *right.places]
     shape = Shape(dot.element_type, tuple(dot.dimensions[axis] for axis in order))
-    result = call_library(MATMUL, gemm, [lhs, rhs, *bias], shape, flops_of(dot))
+    (result,) = call_library(MATMUL, gemm, [lhs, rhs, *bias], [shape], flops_of(dot))
     result.operands[0].location = dot.location
     return ops.transpose(result, map(order.index, range(dot.rank)))
 
@@ -138,10 +175,10 @@ def _is_wanted_transposed(dot: Instruction, users: Sequence[Instruction]) -> boo
 
 
 def _takes_epilogue(dot: Instruction) -> bool:
-    """The library's GELU is less exact than ours."""
+    """One matrix whose columns are the last dimension. The library's GELU is less exact than ours."""
     left, right = _sides(dot)
     is_plain = left.extent(left.batch) == 1 and right.extent(right.free) == dot.dimensions[-1]
-    return is_plain and dot.element_type is not F64 and dot.attributes["precision"] != "HIGHEST"
+    return is_plain and dot.element_type not in (F64, S32) and dot.attributes["precision"] != "HIGHEST"
 
 
 @dataclass(frozen=True)
@@ -152,20 +189,22 @@ class GemmRewriter(ComputationPass):
         return instruction.opcode in opcodes.CONTROL_FLOW
 
     def run_on(self, computation: Computation) -> Computation:
+        if any(instruction.opcode == "dot_general" for instruction in computation.instructions):
+            computation = rewrite(computation, _in_library_types)
         dots = list(filter(_is_large, computation.instructions))
         if not dots:
             return computation
         matcher, matches = EpilogueMatcher(computation, _ACTIVATIONS), {}
         for dot in dots:
             last, bias, fields = matcher.match_product(dot) if _takes_epilogue(dot) else (dot, [], {})
-            matches[last] = dot, bias, fields
+            matches[last] = dot, bias, fields.get("activation", "identity")
         forms = {parameter: parameter for parameter in computation.parameters}
         for instruction in computation.instructions[len(forms) :]:
             if instruction in matches:
-                dot, bias, fields = matches[instruction]
+                dot, bias, activation = matches[instruction]
                 is_swapped = _is_wanted_transposed(dot, matcher.users[dot])
                 product = dot.with_operands([forms[x] for x in dot.operands])
-                forms[instruction] = _call(product, is_swapped, [forms[x] for x in bias], **fields)
+                forms[instruction] = _call(product, is_swapped, [forms[x] for x in bias], activation)
             else:
                 forms[instruction] = instruction.with_operands([forms[x] for x in instruction.operands])
         return Computation(computation.parameters, [forms[x] for x in computation.results], forms.values())

@@ -6,7 +6,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from stream_executor import dnn
+from stream_executor.cuda.fft import Transform
 from stream_executor.cuda.gemm import Gemm
+from stream_executor.cuda.solver import Routine
 from transfer import Shape
 from xla_backend.hlo import ops
 from xla_backend.hlo.ir import Instruction
@@ -23,23 +25,30 @@ class DnnCall:
     beta: float = 0.0
 
 
-LibraryCall = Gemm | DnnCall
+LibraryCall = Gemm | DnnCall | Transform | Routine
 
 
-def native_form(target: str, call: LibraryCall, operands: Sequence[Shape], result: Shape) -> Instruction:
+def native_form(
+    target: str, call: LibraryCall, operands: Sequence[Shape], results: Sequence[Shape]
+) -> Instruction:
     """What a step holds. Its operands only give their shapes."""
     attributes = {"call_target_name": target, "library_call": call}
-    return Instruction("custom_call", Shape.tuple_of([result]), map(ops.parameter, operands), attributes)
+    return Instruction("custom_call", Shape.tuple_of(results), map(ops.parameter, operands), attributes)
 
 
 def call_library(
-    target: str, call: LibraryCall, operands: Sequence[Instruction], result: Shape, flops: int
-) -> Instruction:
-    """The call's result."""
-    custom = ops.custom_call(target, operands, [result])
-    native = native_form(target, call, [operand.shape for operand in operands], result)
+    target: str,
+    call: LibraryCall,
+    operands: Sequence[Instruction],
+    shapes: Sequence[Shape],
+    flops: int,
+    aliases: Sequence[tuple[int, int]] = (),
+) -> list[Instruction]:
+    """The call's results. `aliases` pairs those that overwrite an operand with it."""
+    custom = ops.custom_call(target, operands, shapes, aliases=aliases)
+    native = native_form(target, call, [operand.shape for operand in operands], shapes)
     custom.attributes = {**custom.attributes, "library_call": call, "flops": flops, "native_op": native}
-    return ops.get_tuple_element(custom, 0)
+    return ops.unpack(custom)
 
 
 def library_call_of(instruction: Instruction) -> LibraryCall:

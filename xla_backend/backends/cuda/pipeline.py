@@ -1,15 +1,18 @@
-"""The passes that hand products and convolutions to NVIDIA's libraries."""
+"""The passes that hand work to NVIDIA's libraries."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 
 from transfer.element_type import BF16, F16, F32, F64
+from xla_backend.backends.cuda.convolution_swapper import ConvolutionSwapper
 from xla_backend.backends.cuda.cudnn_rewriter import CudnnRewriter
+from xla_backend.backends.cuda.fft_rewriter import FftRewriter
 from xla_backend.backends.cuda.gemm_rewriter import GemmRewriter
+from xla_backend.backends.cuda.solver_rewriter import SolverRewriter
 from xla_backend.hlo.ir import Module
 from xla_backend.passes.base import HloPass
-from xla_backend.passes.convolutions import IfConvolutions
+from xla_backend.passes.convolutions import IfConvolutions, pooling_passes
 from xla_backend.passes.convolutions.fused_rewriter import FusedConvolutionRewriter
 from xla_backend.passes.convolutions.layout_assignment import ConvolutionLayoutAssignment
 from xla_backend.passes.convolutions.padding_legalization import ConvolutionPaddingLegalization
@@ -17,7 +20,7 @@ from xla_backend.passes.convolutions.rewriter import ConvolutionRewriter
 from xla_backend.passes.standard import cleanup_passes
 
 _FEWEST_CONVOLUTION_TERMS = 1 << 18
-"""Smaller convolutions, and depthwise ones, gain more from fusing with their neighbours."""
+"""Smaller convolutions, and thin ones, gain more from fusing with their neighbours."""
 
 
 @dataclass(frozen=True)
@@ -35,11 +38,17 @@ class IfProducts(HloPass):
         return self.inner.run(module) if has_product else module
 
 
+def early_passes() -> list[HloPass]:
+    """They take ops that would otherwise be expanded."""
+    return [*pooling_passes(), FftRewriter(), SolverRewriter()]
+
+
 def library_passes() -> list[HloPass]:
     """They come before simplification widens the operands of products."""
     convolutions = [
+        ConvolutionSwapper(),
         ConvolutionRewriter(
-            types=(BF16, F16, F32, F64), fewest_terms=_FEWEST_CONVOLUTION_TERMS, takes_depthwise=False
+            types=(BF16, F16, F32, F64), fewest_terms=_FEWEST_CONVOLUTION_TERMS, takes_thin=False
         ),
         ConvolutionPaddingLegalization(even_for_gradients=True),
         ConvolutionLayoutAssignment(),

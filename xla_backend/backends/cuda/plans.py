@@ -9,7 +9,9 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 from stream_executor import dnn
 from stream_executor.cuda.executor import CudaExecutor
+from stream_executor.cuda.fft import Transform
 from stream_executor.cuda.gemm import Gemm
+from stream_executor.cuda.solver import Routine
 from xla_backend.backends.cuda.code import CudaCode, nested_steps
 from xla_backend.backends.cuda.library_calls import DnnCall, LibraryCall, library_call_of
 from xla_backend.errors import UnsupportedError
@@ -28,7 +30,7 @@ class Plan(Protocol):
     workspace_bytes: int
 
     def launch(self, stream: Any, addresses: Sequence[int], workspace: int) -> None:
-        """The addresses are those of the call's operands and then its result."""
+        """The addresses are those of the call's operands and then its results."""
 
 
 class ConvolutionPlan:
@@ -43,18 +45,26 @@ class ConvolutionPlan:
 
 
 @functools.cache
-def _fastest(executor: CudaExecutor, operation: dnn.Operation) -> str:
-    inexact = ["fft", "reduced_precision_reduction", "winograd"]
+def _fastest_first(executor: CudaExecutor, operation: dnn.Operation) -> Sequence[str]:
+    """Only cuDNN's engines. Our own kernel would win by its cheaper launch, which a graph does not pay."""
     with nested_work(executor) as stream, dnn.Handle(stream) as handle:
-        return handle.find_algorithms(operation, deterministic=True, excluded_notes=inexact)[0].algorithm
+        timed = handle.find_algorithms(operation, deterministic=True, excluded_notes=["fft", "winograd"])
+    return [entry.algorithm for entry in timed if entry.time and entry.algorithm.startswith("cudnn:")]
 
 
 def _plan(call: LibraryCall, code: CudaCode, executor: CudaExecutor, options: Options) -> Plan:
     if isinstance(call, Gemm):
         return executor.blas.plan(call)
+    if isinstance(call, Transform):
+        return executor.fft.plan(call)
+    if isinstance(call, Routine):
+        return executor.solver.plan(call)
     stored = code.algorithms.get(call)
-    wanted = stored or (_fastest(executor, call.operation) if options.time_convolutions else None)
-    plan = ConvolutionPlan(call, executor.dnn_support().choose(call.operation, call.alpha, call.beta, wanted))
+    preferred: Sequence[str] = [stored] if stored else []
+    if options.time_convolutions and not stored:
+        preferred = _fastest_first(executor, call.operation)
+    runner = executor.dnn_support().choose(call.operation, call.alpha, call.beta, preferred)
+    plan = ConvolutionPlan(call, runner)
     if stored not in (None, plan.algorithm):
         problem = f"the convolution engine {stored} does not fit {executor.device_kind} and its cuDNN"
         if options.forward_compat_disable:

@@ -14,10 +14,8 @@ from xla_backend.passes.base import RewritePass
 class ConvolutionPaddingLegalization(RewritePass):
     """Afterwards no padding is negative, and it is even wherever that costs nothing."""
 
-    always_even: bool = False
-    """For a library that takes one number for both ends of a dimension."""
     even_for_gradients: bool = False
-    """The same, for the backward calls alone."""
+    """For a library whose backward calls take one number for both ends of a dimension."""
 
     def rewrite(self, instruction: Instruction) -> Instruction | None:
         if not calls.is_call(instruction):
@@ -25,7 +23,7 @@ class ConvolutionPaddingLegalization(RewritePass):
         config, places = calls.config_of(instruction), calls.sizes(instruction)["y"][2:]
         rank = len(config.x_order)
         is_gradient = calls.roles(instruction)[2] != "y"
-        is_even = self.always_even or (self.even_for_gradients and is_gradient)
+        is_even = self.even_for_gradients and is_gradient
         padding, before, after = list(config.padding), [0] * rank, [0] * rank
         for number, ((low, high), axis) in enumerate(zip(config.padding, config.x_order[2:], strict=True)):
             # The high end can change freely for as long as the number of windows stays.

@@ -15,6 +15,7 @@ from xla_backend.passes.base import RewritePass
 
 _MOST_TAPS_PER_PLACE = 16
 """Where a filter gradient would have more taps than this for each place of y, it is a forward convolution."""
+_FEW_CHANNELS = 32
 
 
 def _unreversed(kernel: Instruction, spatial: tuple[int, ...]) -> Instruction | None:
@@ -109,6 +110,12 @@ def _is_depthwise(convolution: Instruction) -> bool:
     return 1 < groups == x.dimensions[x_order[1]] == convolution.dimensions[y_order[1]]
 
 
+def _has_few_channels(convolution: Instruction, call: Instruction) -> bool:
+    """A dilated input does not count, because only a call skips its zeros."""
+    fewer, more = sorted(calls.sizes(call)[role][1] for role in "xy")
+    return fewer == 1 and more <= _FEW_CHANNELS and max(convolution.attributes["lhs_dilation"]) == 1
+
+
 @dataclass(frozen=True)
 class ConvolutionRewriter(RewritePass):
     """It follows accumulation widening. A convolution that no call can express stays as it is."""
@@ -116,8 +123,8 @@ class ConvolutionRewriter(RewritePass):
     types: tuple[ElementType, ...] = (F32, F64, S32)
     fewest_terms: int = 0
     """Those with fewer multiplications stay too."""
-    takes_depthwise: bool = True
-    """Whether to rewrite those in which each channel comes from one channel, and goes to no other."""
+    takes_thin: bool = True
+    """Whether to rewrite depthwise ones, and those between one channel and a few."""
 
     def rewrite(self, instruction: Instruction) -> Instruction | None:
         if instruction.opcode != "convolution" or not 3 <= instruction.rank <= 5:
@@ -127,12 +134,12 @@ class ConvolutionRewriter(RewritePass):
             return None
         if flops_of(instruction) < 2 * self.fewest_terms:
             return None
-        if not self.takes_depthwise and _is_depthwise(instruction):
+        if not self.takes_thin and _is_depthwise(instruction):
             return None
         if not all(x.shape.element_count for x in arrays):
             return None
         call = _backward_input(instruction) or _backward_filter(instruction) or _forward(instruction)
-        if call is None:
+        if call is None or (not self.takes_thin and _has_few_channels(instruction, call)):
             return None
         for size, (low, high) in zip(calls.sizes(call)["x"][2:], calls.config_of(call).padding, strict=True):
             if size + min(low, 0) + min(high, 0) <= 0:

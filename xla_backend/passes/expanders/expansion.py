@@ -12,19 +12,20 @@ from xla_backend.passes.base import HloPass, RewritePass
 
 Keep = Callable[[Instruction], bool]
 
+_LINEAR_ALGEBRA = "linear_algebra_calls.expand"
 _OPCODE_RULES = {
-    "cholesky": "linear_algebra_calls.expand_cholesky",
+    "cholesky": _LINEAR_ALGEBRA,
     "fft": "fft.expand",
     "reduce_window": "prefix_scan.expand",
     "rng_bit_generator": "random_bits.expand",
     "select_and_scatter": "select_and_scatter.expand",
-    "triangular_solve": "linear_algebra_calls.expand_triangular_solve",
+    "triangular_solve": _LINEAR_ALGEBRA,
 }
 _TARGET_RULES = {
     "ApproxTopK": "approximate_top_k.expand",
-    "Eigh": "linear_algebra_calls.expand_eigh",
-    "ProductOfElementaryHouseholderReflectors": "linear_algebra_calls.expand_householder_product",
-    "Qr": "linear_algebra_calls.expand_qr",
+    "Eigh": _LINEAR_ALGEBRA,
+    "ProductOfElementaryHouseholderReflectors": _LINEAR_ALGEBRA,
+    "Qr": _LINEAR_ALGEBRA,
 }
 _LAPACK_TARGET = re.compile(r"lapack_[sdcz](potrf|trsm|getrf|geqrf|orgqr|ungqr|syevd|heevd|gesdd|gesvd)_ffi")
 
@@ -61,8 +62,13 @@ def _rule_name(instruction: Instruction) -> str | None:
     if instruction.opcode != "custom_call":
         return _OPCODE_RULES.get(instruction.opcode)
     if lapack_routine(instruction):
-        return "linear_algebra_calls.expand_lapack"
+        return _LINEAR_ALGEBRA
     return _TARGET_RULES.get(instruction.attributes["call_target_name"])
+
+
+def is_linear_algebra(instruction: Instruction) -> bool:
+    """Whether `linear_algebra_calls.expand` takes it."""
+    return _rule_name(instruction) == _LINEAR_ALGEBRA
 
 
 @dataclass(frozen=True)

@@ -1,9 +1,11 @@
-"""Adapts linear algebra ops, XLA's custom calls and jaxlib's LAPACK calls to the portable algorithms."""
+"""Adapts linear algebra ops, XLA's custom calls and jaxlib's LAPACK calls to a few algorithms."""
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -23,6 +25,20 @@ from xla_backend.passes.expanders.triangular_solve import triangular_solve
 
 Algorithm = Callable[..., Sequence[Array | None]]
 """From stacks of matrices or vectors to the same. None stands for a result that holds nothing."""
+
+
+class Algorithms(NamedTuple):
+    """A backend with a library may put its own in the place of the portable ones."""
+
+    cholesky: Callable[[Array], tuple[Array, Array]]
+    eigh: Callable[[Array], tuple[Array, Array, Array]]
+    householder_product: Callable[[Array, Array], Array]
+    lu: Callable[[Array], tuple[Array, Array, Array]]
+    qr: Callable[[Array], tuple[Array, Array]]
+    triangular_solve: Callable[..., Array]
+
+
+PORTABLE = Algorithms(cholesky, jacobi.eigh, householder_product, lu, qr, triangular_solve)
 
 
 def _check_operands(instruction: Instruction, signature: str) -> None:
@@ -62,11 +78,11 @@ def _on_stacks(instruction: Instruction, signature: str, algorithm: Algorithm) -
     return ops.make_tuple(finished) if instruction.shape.is_tuple else finished[0]
 
 
-def expand_cholesky(instruction: Instruction) -> Instruction:
+def _expand_cholesky(instruction: Instruction, algorithms: Algorithms) -> Instruction:
     lower = instruction.attributes["lower"]
 
     def algorithm(a: Array) -> list[Array]:
-        factor, info = cholesky(a if lower else a.transposed)
+        factor, info = algorithms.cholesky(a if lower else a.transposed)
         invalid = complex(np.nan, np.nan) if a.type.is_complex else np.nan
         factor = where(info[:, None, None] == 0, factor, invalid)
         return [factor if lower else factor.transposed]
@@ -74,45 +90,46 @@ def expand_cholesky(instruction: Instruction) -> Instruction:
     return _on_stacks(instruction, "nn", algorithm)
 
 
-def expand_triangular_solve(instruction: Instruction) -> Instruction:
+def _expand_triangular_solve(instruction: Instruction, algorithms: Algorithms) -> Instruction:
     signature = "mm mn" if instruction.attributes["left_side"] else "nn mn"
-    return _on_stacks(instruction, signature, lambda a, b: [triangular_solve(a, b, **instruction.attributes)])
+    solve = functools.partial(algorithms.triangular_solve, **instruction.attributes)
+    return _on_stacks(instruction, signature, lambda a, b: [solve(a, b)])
 
 
-def expand_qr(instruction: Instruction) -> Instruction:
-    return _on_stacks(instruction, "mn", qr)
+def _expand_qr(instruction: Instruction, algorithms: Algorithms) -> Instruction:
+    return _on_stacks(instruction, "mn", algorithms.qr)
 
 
-def expand_householder_product(instruction: Instruction) -> Instruction:
-    return _on_stacks(instruction, "mn k", lambda a, taus: [householder_product(a, taus)])
+def _expand_householder_product(instruction: Instruction, algorithms: Algorithms) -> Instruction:
+    return _on_stacks(instruction, "mn k", lambda a, taus: [algorithms.householder_product(a, taus)])
 
 
-def expand_eigh(instruction: Instruction) -> Instruction:
+def _expand_eigh(instruction: Instruction, algorithms: Algorithms) -> Instruction:
     """The configuration is "lower,sort,sweeps,tolerance". Sorting and full convergence suit any of them."""
     lower = not instruction.attributes["backend_config"].startswith(b"0")
 
     def algorithm(a: Array) -> list[Array]:
-        vectors, values, info = jacobi.eigh(a if lower else a.adjoint)
+        vectors, values, info = algorithms.eigh(a if lower else a.adjoint)
         return [where(info[:, None, None] == 0, vectors, np.nan), where(info[:, None] == 0, values, np.nan)]
 
     return _on_stacks(instruction, "nn", algorithm)
 
 
-# LAPACK's routines. Each takes its options, which are letters, and then its arrays.
+# LAPACK's routines. Each takes the algorithms, its options, which are letters, and then its arrays.
 
 Options = Mapping[str, str]
 
 
-def _potrf(options: Options, a: Array) -> list[Array]:
+def _potrf(algorithms: Algorithms, options: Options, a: Array) -> list[Array]:
     lower = options["uplo"] == "L"
     a = a if lower else a.transposed
-    factor, info = cholesky(a)
+    factor, info = algorithms.cholesky(a)
     factor = where(row_numbers(a) >= column_numbers(a), factor, a)
     return [factor if lower else factor.transposed, info]
 
 
-def _trsm(options: Options, a: Array, b: Array) -> list[Array]:
-    solution = triangular_solve(
+def _trsm(algorithms: Algorithms, options: Options, a: Array, b: Array) -> list[Array]:
+    solution = algorithms.triangular_solve(
         a,
         b,
         left_side=options["side"] == "L",
@@ -123,25 +140,25 @@ def _trsm(options: Options, a: Array, b: Array) -> list[Array]:
     return [solution]
 
 
-def _syevd(options: Options, a: Array) -> Sequence[Array]:
-    return jacobi.eigh(a if options["uplo"] == "L" else a.adjoint)
+def _syevd(algorithms: Algorithms, options: Options, a: Array) -> Sequence[Array]:
+    return algorithms.eigh(a if options["uplo"] == "L" else a.adjoint)
 
 
-def _gesdd(options: Options, a: Array) -> list[Array | None]:
+def _gesdd(_: Algorithms, options: Options, a: Array) -> list[Array | None]:
     """The first result is the operand's memory, which LAPACK destroys."""
     u, values, v_adjoint, info = jacobi.svd(a, full_matrices=options["mode"] == "A")
     return [a, values, None, None, info] if options["mode"] == "N" else [a, values, u, v_adjoint, info]
 
 
-def _orgqr(_: Options, a: Array, taus: Array) -> list[Array]:
-    return [householder_product(a, taus)]
+def _orgqr(algorithms: Algorithms, _: Options, a: Array, taus: Array) -> list[Array]:
+    return [algorithms.householder_product(a, taus)]
 
 
 _ROUTINES: dict[str | None, tuple[Algorithm, str]] = {
-    "geqrf": (lambda _, a: qr(a), "nm"),
+    "geqrf": (lambda algorithms, _, a: algorithms.qr(a), "nm"),
     "gesdd": (_gesdd, "nm"),
     "gesvd": (_gesdd, "nm"),
-    "getrf": (lambda _, a: lu(a), "nm"),
+    "getrf": (lambda algorithms, _, a: algorithms.lu(a), "nm"),
     "heevd": (_syevd, "nn"),
     "orgqr": (_orgqr, "nm k"),
     "potrf": (_potrf, "nn"),
@@ -152,7 +169,7 @@ _ROUTINES: dict[str | None, tuple[Algorithm, str]] = {
 """Each with the signature of its operands as they are stored."""
 
 
-def expand_lapack(instruction: Instruction) -> Instruction:
+def _expand_lapack(instruction: Instruction, algorithms: Algorithms) -> Instruction:
     """The call's matrices are column-major, so each array holds a matrix's transpose."""
     options = {
         name: chr(value) for name, value in instruction.attributes["config"] if isinstance(value, np.uint8)
@@ -166,9 +183,23 @@ def expand_lapack(instruction: Instruction) -> Instruction:
 
     def algorithm(*stacks: Array) -> list[Array | None]:
         try:
-            results = routine(options, *map(flipped, stacks))
+            results = routine(algorithms, options, *map(flipped, stacks))
         except KeyError as error:
             raise InvalidArgumentError(f"{instruction!r}: missing or unknown option {error}") from error
         return [None if result is None else flipped(result) for result in results]
 
     return _on_stacks(instruction, signature, algorithm)
+
+
+_RULES = {
+    "cholesky": _expand_cholesky,
+    "triangular_solve": _expand_triangular_solve,
+    "Eigh": _expand_eigh,
+    "ProductOfElementaryHouseholderReflectors": _expand_householder_product,
+    "Qr": _expand_qr,
+}
+
+
+def expand(instruction: Instruction, algorithms: Algorithms = PORTABLE) -> Instruction:
+    name = instruction.attributes.get("call_target_name", instruction.opcode)
+    return _RULES.get(name, _expand_lapack)(instruction, algorithms)

@@ -9,7 +9,14 @@ from numpy.testing import assert_allclose, assert_array_equal
 from stream_executor import dnn
 from tests.support.cuda import absent_gpu, library_calls, optimized
 from tests.support.dnn import download, upload
-from tests.support.library_cases import CONVOLUTIONS, PRODUCTS, operands, random_product
+from tests.support.library_cases import (
+    CONVOLUTIONS,
+    INTEGER_PRODUCTS,
+    PRODUCTS,
+    integer_product,
+    operands,
+    random_product,
+)
 from tests.support.programs import module_of, run
 from xla_backend.hlo.evaluator import evaluate
 
@@ -59,6 +66,31 @@ def test_products(name):
     function, shapes = PRODUCTS[name]
     (gemm,) = check(function, operands(shapes))
     assert gemm.has_bias == (name == "bias")
+
+
+@pytest.mark.parametrize("name", INTEGER_PRODUCTS)
+def test_integer_products_are_contiguous_along_the_sum(name):
+    (gemm,) = check(*integer_product(name))
+    assert (gemm.lhs.is_transposed, gemm.rhs.is_transposed) == (False, True)
+    assert gemm.lhs.pitch % 4 == gemm.rhs.pitch % 4 == 0
+
+
+@pytest.mark.parametrize(
+    ("types", "library_types"),
+    [
+        ("float8_e4m3fn float8_e5m2 bfloat16", "bfloat16 bfloat16"),
+        ("float8_e4m3fn float8_e4m3fn float16", "bfloat16 float32"),
+        ("float32 float32 bfloat16", "float32 float32"),
+        ("int8 int8 int8", "int8 int32"),
+    ],
+)
+def test_other_types_are_widened_for_the_library(types, library_types):
+    *operand_types, result_type = types.split()
+    arguments = [
+        x.astype(type) for x, type in zip(operands([(132, 96), (96, 120)]), operand_types, strict=True)
+    ]
+    (gemm,) = check(lambda x, y: jax.lax.dot(x, y, preferred_element_type=result_type), arguments)
+    assert [gemm.operand_type, gemm.result_type] == library_types.split()
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -112,6 +144,26 @@ def test_a_nan_survives_a_scale_of_zero():
     check(lambda x, w, side: jax.lax.conv(x, w, (1, 1), "SAME") + 0 * side, [x, w, side])
 
 
+@pytest.mark.parametrize(
+    ("layout", "x", "w", "padding", "spread", "dilation"),
+    [
+        (("NHWC", "HWIO", "NHWC"), (3, 9, 12, 16), (3, 4, 16, 24), ((2, 1), (2, 2)), (2, 2), (1, 1)),
+        (None, (2, 16, 9, 12), (24, 16, 2, 3), ((-1, 5), (0, -2)), (3, 1), (2, 3)),
+        (None, (4, 16, 70), (16, 16, 5), ((7, 0),), (4,), (2,)),
+    ],
+)
+def test_the_filter_gradient_of_a_transposed_convolution(layout, x, w, padding, spread, dilation):
+    def gradient(x, w):
+        def convolve(w):
+            return jax.lax.conv_general_dilated(x, w, [1] * len(spread), padding, spread, dilation, layout)
+
+        y, pull_back = jax.vjp(convolve, w)
+        return pull_back(jnp.arange(y.size, dtype=y.dtype).reshape(y.shape) % 5)
+
+    (call,) = check(gradient, operands([x, w]))
+    assert (call.operation.kind, call.operation.convolution.strides) == ("backward_filter", spread)
+
+
 @pytest.mark.parametrize("name", CONVOLUTIONS)
 def test_convolutions(name):
     function, shapes, count = CONVOLUTIONS[name]
@@ -120,4 +172,5 @@ def test_convolutions(name):
     for operation in (call.operation for call in calls):
         assert all(operation.tensors[role].strides[1] == 1 for role in "xwy")
         assert operation.destination == "y" or all(x == y for x, y in operation.convolution.padding)
-    assert (calls[0].operation.kind == "fused_forward") == name.startswith(("relu", "residual"))
+    is_fused = any(call.operation.kind == "fused_forward" for call in calls[:1])
+    assert is_fused == name.startswith(("relu", "residual"))

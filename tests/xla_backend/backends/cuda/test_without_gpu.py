@@ -2,6 +2,7 @@
 
 import ctypes.util
 import re
+from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
@@ -85,20 +86,18 @@ def test_naming_the_platform_without_a_gpu_says_what_to_do():
     assert ("no NVIDIA GPU is visible" if has_driver else "install version 580 or later") in finished.stderr
 
 
-def test_missing_and_old_libraries():
-    absent_gpu()
-    from stream_executor.cuda.dnn.cudnn import check_version
-    from stream_executor.cuda.driver import CudaError
-    from stream_executor.cuda.library import Library
+def test_a_gpu_newer_than_the_assembler_gets_code_for_an_earlier_one():
+    compiler, module = absent_gpu().compiler, module_of(jnp.negative, np.ones(3, np.float32))
+    program = absent_gpu().compile(module, xb.Options()).code.program
+    known, future = (compiler.build(program, SimpleNamespace(architecture=x)).code for x in (90, 990))
+    assert known.architecture == 90 < future.architecture < 990
+    assert future.binaries[0].ptx == known.binaries[0].ptx
 
-    check_version((9, 19, 0))
-    check_version((9, 30, 1))
-    for version in ((9, 18, 9), (8, 20, 0), (10, 19, 0)):
-        with pytest.raises(CudaError, match=r"9\.19 or a later 9\.x is needed: install xla-backend\[cuda\]"):
-            check_version(version)
 
-    class Absent(Library):
-        name = "cutensorMg"
+def test_the_switch_refuses_code_that_the_driver_would_compile(monkeypatch):
+    code = absent_gpu("sm_80").compile(module_of(jnp.negative, np.ones(3, np.float32)), xb.Options()).code
+    from xla_backend.backends.cuda.executable import CudaExecutable
 
-    with pytest.raises(CudaError, match=r"cutensorMg cannot be loaded: install xla-backend\[cuda\]"):
-        Absent()
+    monkeypatch.setenv("XLA_BACKEND_FORWARD_COMPAT_DISABLE", "1")
+    with pytest.raises(xb.UnsupportedError, match=r"sm_80.*sm_90.*XLA_BACKEND_FORWARD_COMPAT_DISABLE"):
+        CudaExecutable(code, SimpleNamespace(architecture=90), xb.Options.from_environment())

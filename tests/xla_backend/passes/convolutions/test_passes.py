@@ -106,15 +106,16 @@ def test_a_constant_filter_is_read_where_it_is(is_transposed):
 
 
 @pytest.mark.parametrize("padding", [[(0, 1), (2, 0)], [(-1, 2), (1, -1)], [(3, 4), (0, 0)]])
-def test_padding_can_be_evened_out(padding):
+def test_the_padding_of_gradients_can_be_evened_out(padding):
     def gradients(x, w):
         return jax.grad(lambda x, w: (convolve(x, w, 2, padding) ** 2).sum(), (0, 1))(x, w)
 
     module = module_of(gradients, X, W)
-    passes = [ConvolutionRewriter(), ConvolutionPaddingLegalization(always_even=True)]
+    passes = [ConvolutionRewriter(), ConvolutionPaddingLegalization(even_for_gradients=True)]
     even = Pipeline(passes, verify=True).run(module)
-    assert len(calls_in(even)) == 3
-    assert all(low == high >= 0 for config in configs(even) for low, high in config.padding)
+    backward = [calls.config_of(x) for x in calls_in(even) if calls.roles(x)[2] != "y"]
+    assert len(backward) == 2
+    assert all(low == high >= 0 for config in backward for low, high in config.padding)
     for actual, expected in zip(run(even, X, W), run(module, X, W), strict=True):
         np.testing.assert_array_equal(actual, expected)
 

@@ -1,0 +1,118 @@
+"""Tries an engine before it is trusted. Some of cuDNN's accept an operation, and then give wrong values."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from codegen import ir
+from codegen.ir import F32, I64, U8, U32, Value
+from codegen.ir.grid import GridBuilder
+from codegen.llvm.ptx import ptx_target
+from stream_executor.cuda.dnn.patterns import Vector, draw_pattern
+from stream_executor.cuda.dnn.runner import Runner
+from stream_executor.cuda.driver import THREAD_STREAM, Context, check, cu
+from stream_executor.cuda.kernels import Function, compile_kernels
+from stream_executor.dnn import Operation
+from stream_executor.host.dnn.values import STORAGE_TYPES, narrow, scaling_type, widen
+from stream_executor.memory import DeviceMemory
+
+if TYPE_CHECKING:
+    from stream_executor.cuda.executor import CudaExecutor
+
+_RANK = 5
+_GROUP_SIZE = 256
+_NAN_BYTE = 0xFF
+_EXACT_TOLERANCE, _ROUGH_TOLERANCE = 2.0**-12, 2.0**-6
+"""Relative to an element and to a typical one. The rough one is for 16 bits, TF32 and Winograd."""
+
+
+def _product(builder: GridBuilder, vectors: Value, sizes: Sequence[Value], place: Value) -> Value:
+    """The element at a place in memory. The vectors and their sizes start with the innermost dimension."""
+    product = builder.constant(1, F32)
+    for size in sizes:
+        product *= builder.load(F32, vectors, (place % size).convert(I64))
+        vectors, place = builder.offset(vectors, size.convert(I64), F32), place / size
+    return product
+
+
+@functools.cache
+def _kernels(context: Context, dtype: np.dtype[Any]) -> dict[str, Function]:
+    """`fill` writes an outer product, and `compare` sets a flag where a tensor is not close to one."""
+    code, storage = ir.Module(ptx_target(context.architecture, 64)), STORAGE_TYPES[dtype.name]
+    for name in ("fill", "compare"):
+        builder = GridBuilder(code, name, 4 + _RANK, _GROUP_SIZE)
+        tensor, vectors, limits, flag, *numbers = builder.parameters
+        sizes = [number.convert(I64).convert(U32) for number in numbers]
+        place = builder.group.convert(I64) * _GROUP_SIZE + builder.item.convert(I64)
+        with builder.if_(place < functools.reduce(Value.__mul__, sizes).convert(I64)):
+            product = _product(builder, vectors, sizes, place.convert(U32))
+            if name == "fill":
+                builder.store(narrow(product.convert(scaling_type(dtype)), dtype), tensor, place)
+                continue
+            floor, typical, tolerance = (builder.load(F32, limits, x) for x in range(3))
+            error = widen(builder.load(storage, tensor, place), dtype, F32) - builder.maximum(product, floor)
+            with builder.if_(~(abs(error) <= (abs(product) + typical) * tolerance)):
+                builder.store(builder.constant(1, U8), flag)
+    return compile_kernels(code, context)
+
+
+class Trial:
+    """One run of an operation at its full size, of which every element is checked."""
+
+    def __init__(self, executor: CudaExecutor, operation: Operation) -> None:
+        self._executor, self._operation = executor, operation
+        self._pattern = draw_pattern(operation)
+
+    def _upload(self, array: np.ndarray[Any, Any]) -> DeviceMemory:
+        memory = self._executor.allocate(array.nbytes)
+        self._executor.copy_to_device(memory, array.view(np.uint8))
+        return memory
+
+    def _filled(self, size: int, byte: int) -> DeviceMemory:
+        memory = self._executor.allocate(max(size, 1))
+        check(cu.cuMemsetD8Async(memory.handle, byte, memory.size, THREAD_STREAM))
+        return memory
+
+    def _apply(self, kernel: str, name: str, memory: DeviceMemory, limits: int = 0, flag: int = 0) -> None:
+        tensor = self._operation.tensors[name]
+        vectors: list[Vector] = [self._pattern[name][axis] for axis in np.argsort(tensor.strides)]
+        vectors += [np.ones(1)] * (_RANK - len(vectors))
+        table = self._upload(np.concatenate(vectors, dtype=np.float32))
+        group_count = -(-math.prod(tensor.dimensions) // _GROUP_SIZE)
+        arguments = [memory.handle, table.handle, limits, flag, *map(len, vectors)]
+        _kernels(self._executor.context, tensor.dtype)[kernel].launch(THREAD_STREAM, group_count, arguments)
+        self._executor.synchronize()
+
+    def _limits(self, runner: Runner) -> list[float]:
+        operation, activation = self._operation, self._operation.activation
+        floor = 0 if activation and activation.mode == "relu" else -math.inf
+        typical = math.prod(np.abs(vector).mean() for vector in self._pattern[operation.destination])
+        is_exact = not runner.entry.notes and operation.tensors["y"].dtype.itemsize > 2
+        return [floor, typical, _EXACT_TOLERANCE if is_exact else _ROUGH_TOLERANCE]
+
+    def passes(self, runner: Runner) -> bool:
+        """Inside the context, with an alpha of 1 and a beta of 0. The bias is zero.
+
+        The destination and the workspace start as NaNs, so that what an engine fails to write shows.
+        """
+        destination, tensors = self._operation.destination, self._operation.tensors
+        flag, limits = self._filled(1, 0), self._upload(np.array(self._limits(runner), np.float32))
+        memories = {"workspace": self._filled(runner.entry.workspace_bytes, _NAN_BYTE)}
+        try:
+            for name, tensor in tensors.items():
+                memories[name] = self._filled(tensor.byte_size, _NAN_BYTE if name == destination else 0)
+                if name not in ("bias", destination):
+                    self._apply("fill", name, memories[name])
+            addresses = {name: memory.handle for name, memory in memories.items()}
+            runner.launch(THREAD_STREAM, {**addresses, "side_input": addresses["y"]}, addresses["workspace"])
+            self._apply("compare", destination, memories[destination], limits.handle, flag.handle)
+        finally:
+            self._executor.synchronize()
+        is_wrong = np.empty(1, np.uint8)
+        self._executor.copy_to_host(is_wrong, flag)
+        return not is_wrong[0]

@@ -1,0 +1,297 @@
+"""Factorisations and triangular systems through cuSOLVER and cuBLAS."""
+
+from __future__ import annotations
+
+import functools
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from ctypes import byref, c_int, c_void_p
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from codegen import ir
+from codegen.ir import I64
+from codegen.ir.grid import GridBuilder
+from codegen.llvm.ptx import ptx_target
+from stream_executor.cuda.driver import Context
+from stream_executor.cuda.kernels import Function, compile_kernels
+from stream_executor.cuda.library import Library
+
+_LETTERS = {"float32": "S", "float64": "D", "complex64": "C", "complex128": "Z"}
+_COMPLEX_NAMES = {"orgqr": "ungqr", "syevd": "heevd", "syevj": "heevj"}
+_BLAS_WORKSPACE_BYTES = 4 << 20
+"""Without one, cuBLAS allocates memory of its own, which a graph's loops cannot hold."""
+_LARGEST_RECORDED_LU = 512
+_GROUP_SIZE = 256
+
+# The numbers of cublas_api.h and cusolver_common.h.
+_LOWER, _WITH_VECTORS = 0, 1
+_OPERATIONS = {"NO_TRANSPOSE": 0, "TRANSPOSE": 1, "ADJOINT": 2}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Routine:
+    """One of LAPACK's, on a stack of dense, column-major matrices, which it overwrites.
+
+    | name  | Further operands | Further results       |
+    | potrf |                  | info                  |
+    | getrf |                  | pivots, info          |
+    | geqrf |                  | taus, info            |
+    | orgqr | taus             | info                  |
+    | syevd |                  | eigenvalues, info     |
+    | syevj |                  | eigenvalues, info     |
+    | trsm  | the triangles    |                       |
+    """
+
+    name: str
+    type: str
+    """NumPy's name."""
+    batch: int
+    rows: int
+    columns: int
+    is_batched: bool = False
+    """Whether one call takes the whole stack: syevj must, and potrf, trsm and a square getrf can."""
+    reflectors: int = 0
+    left_side: bool = True
+    lower: bool = True
+    unit_diagonal: bool = False
+    transpose_a: str = "NO_TRANSPOSE"
+
+    @property
+    def waits(self) -> bool:
+        """Whether no graph can hold it: the library may wait, compute on the host or allocate memory."""
+        if self.name == "getrf" and not self.is_batched:
+            return max(self.rows, self.columns) > _LARGEST_RECORDED_LU
+        return self.name in ("geqrf", "orgqr", "syevd")
+
+
+def _name(pattern: str, routine: str, type: str) -> str:
+    is_complex = type.startswith("complex")
+    return pattern.format(_LETTERS[type] + (_COMPLEX_NAMES.get(routine, routine) if is_complex else routine))
+
+
+def _for_all_types(signatures: Mapping[tuple[str, str], str]) -> dict[str, str]:
+    return {_name(*key, type): letters for key, letters in signatures.items() for type in _LETTERS}
+
+
+_SOLVE, _SIZE, _SOLVE_ALL = "cusolverDn{}", "cusolverDn{}_bufferSize", "cusolverDn{}Batched"
+_SIZE_ALL = "cusolverDn{}Batched_bufferSize"
+_BLAS, _BLAS_ALL = "cublas{}_v2", "cublas{}Batched"
+
+
+class _Cusolver(Library):
+    name, out_of_memory = "cusolver", (2,)
+    signatures = {
+        "cusolverDnCreate": "p",
+        "cusolverDnCreateSyevjInfo": "p",
+        "cusolverDnSetStream": "pp",
+    } | _for_all_types(
+        {
+            (_SIZE, "geqrf"): "piipip",
+            (_SIZE, "getrf"): "piipip",
+            (_SIZE, "orgqr"): "piiipipp",
+            (_SIZE, "potrf"): "piipip",
+            (_SIZE, "syevd"): "piiipipp",
+            (_SIZE_ALL, "syevj"): "piiipipppi",
+            (_SOLVE, "geqrf"): "piipippip",
+            (_SOLVE, "getrf"): "piipippp",
+            (_SOLVE, "orgqr"): "piiipippip",
+            (_SOLVE, "potrf"): "piipipip",
+            (_SOLVE, "syevd"): "piiipippip",
+            (_SOLVE_ALL, "potrf"): "piipipi",
+            (_SOLVE_ALL, "syevj"): "piiipippippi",
+        }
+    )
+
+
+class _Cublas(Library):
+    name, status_text, out_of_memory = "cublas", "cublasGetStatusName", (3,)
+    signatures = {
+        "cublasCreate_v2": "p",
+        "cublasSetStream_v2": "pp",
+        "cublasSetWorkspace_v2": "ppl",
+    } | _for_all_types(
+        {
+            (_BLAS, "trsm"): "piiiiiippipi",
+            (_BLAS_ALL, "getrf"): "pipippi",
+            (_BLAS_ALL, "trsm"): "piiiiiippipii",
+        }
+    )
+
+
+class _Plan(ABC):
+    workspace_bytes: int
+
+    def __init__(self, solver: Solver, routine: Routine) -> None:
+        self._solver, self._routine, self._dtype = solver, routine, np.dtype(routine.type)
+        self._matrix_bytes = routine.rows * routine.columns * self._dtype.itemsize
+
+    @abstractmethod
+    def launch(self, stream: Any, addresses: Sequence[int], workspace: int) -> None:
+        """Inside the context. The addresses are of the matrices, any further operand, and all results."""
+
+    def _function(self, library: Library, pattern: str) -> Any:
+        return getattr(library, _name(pattern, self._routine.name, self._routine.type))
+
+    def _each(self, *stacks: tuple[int, int]) -> Iterator[list[int]]:
+        """For each matrix, its part of some arrays, which are given by their addresses and strides."""
+        for number in range(self._routine.batch):
+            yield [address + number * stride for address, stride in stacks]
+
+    def _list_matrices(self, stream: Any, places: int, first: int, stride: int) -> int:
+        """Fill `places` with an address for each matrix, and return it."""
+        count = self._routine.batch
+        self._solver.lister.launch(stream, -(-count // _GROUP_SIZE), [places, first, stride, count])
+        return places
+
+
+class _Factorisation(_Plan):
+    """A call of cuSOLVER for each matrix."""
+
+    def __init__(self, solver: Solver, routine: Routine) -> None:
+        super().__init__(solver, routine)
+        rows, columns, itemsize = routine.rows, routine.columns, self._dtype.itemsize
+        self._sizes, self._vector_bytes = {
+            "geqrf": ((rows, columns), min(rows, columns) * itemsize),
+            "getrf": ((rows, columns), min(rows, columns) * 4),
+            "orgqr": ((rows, columns, routine.reflectors), routine.reflectors * itemsize),
+            "potrf": ((_LOWER, rows), 0),
+            "syevd": ((_WITH_VECTORS, _LOWER, rows), rows * np.finfo(self._dtype).dtype.itemsize),
+        }[routine.name]
+        library, handle = solver.cusolver
+        vector, count = [None] if routine.name in ("orgqr", "syevd") else [], c_int()
+        with solver.lock:
+            self._function(library, _SIZE)(handle, *self._sizes, None, rows, *vector, byref(count))
+        self._workspace_elements, self.workspace_bytes = count.value, count.value * itemsize
+
+    def launch(self, stream: Any, addresses: Sequence[int], workspace: int) -> None:
+        name, (library, handle) = self._routine.name, self._solver.cusolver
+        vectors = addresses[1 if name == "orgqr" else -2]
+        stacks = (addresses[0], self._matrix_bytes), (vectors, self._vector_bytes), (addresses[-1], 4)
+        scratch = workspace, self._workspace_elements
+        with self._solver.lock:
+            library.cusolverDnSetStream(handle, int(stream))
+            for matrix, vector, info in self._each(*stacks):
+                rest = {"getrf": (workspace, vector), "potrf": scratch}.get(name, (vector, *scratch))
+                self._function(library, _SOLVE)(handle, *self._sizes, matrix, self._routine.rows, *rest, info)
+
+
+class _BatchedCholesky(_Plan):
+    def __init__(self, solver: Solver, routine: Routine) -> None:
+        super().__init__(solver, routine)
+        self._library, self._handle = solver.cusolver
+        self.workspace_bytes = 8 * routine.batch
+
+    def launch(self, stream: Any, addresses: Sequence[int], workspace: int) -> None:
+        size, factor = self._routine.rows, self._function(self._library, _SOLVE_ALL)
+        matrices = self._list_matrices(stream, workspace, addresses[0], self._matrix_bytes)
+        with self._solver.lock:
+            self._library.cusolverDnSetStream(self._handle, int(stream))
+            factor(self._handle, _LOWER, size, matrices, size, addresses[-1], self._routine.batch)
+
+
+class _BatchedJacobi(_Plan):
+    """The default settings sort the eigenvalues, and iterate to the type's precision."""
+
+    def __init__(self, solver: Solver, routine: Routine) -> None:
+        super().__init__(solver, routine)
+        (library, handle), settings, count = solver.cusolver, c_void_p(), c_int()
+        library.cusolverDnCreateSyevjInfo(byref(settings))
+        solver.context.release_with(self, library.raw.cusolverDnDestroySyevjInfo, settings)
+        self._first, self._last = (handle, _WITH_VECTORS, _LOWER, routine.rows), (settings, routine.batch)
+        with solver.lock:
+            measure = self._function(library, _SIZE_ALL)
+            measure(*self._first, None, routine.rows, None, byref(count), *self._last)
+        self._workspace_elements, self.workspace_bytes = count.value, count.value * self._dtype.itemsize
+
+    def launch(self, stream: Any, addresses: Sequence[int], workspace: int) -> None:
+        (library, handle), (_, matrices, values, info) = self._solver.cusolver, addresses
+        arrays = matrices, self._routine.rows, values, workspace, self._workspace_elements, info
+        with self._solver.lock:
+            library.cusolverDnSetStream(handle, int(stream))
+            self._function(library, _SOLVE_ALL)(*self._first, *arrays, *self._last)
+
+
+class _BlasPlan(_Plan):
+    """The workspace holds the library's own, and then two lists of matrices."""
+
+    def __init__(self, solver: Solver, routine: Routine) -> None:
+        super().__init__(solver, routine)
+        self._library, self._handle = solver.cublas
+        self.workspace_bytes = _BLAS_WORKSPACE_BYTES + 16 * routine.batch
+
+    def launch(self, stream: Any, addresses: Sequence[int], workspace: int) -> None:
+        with self._solver.lock:
+            self._library.cublasSetStream_v2(self._handle, int(stream))
+            self._library.cublasSetWorkspace_v2(self._handle, workspace, _BLAS_WORKSPACE_BYTES)
+            call = self._solve if self._routine.name == "trsm" else self._factor
+            call(stream, addresses, workspace + _BLAS_WORKSPACE_BYTES)
+
+    def _factor(self, stream: Any, addresses: Sequence[int], places: int) -> None:
+        size, factor = self._routine.rows, self._function(self._library, _BLAS_ALL)
+        matrices = self._list_matrices(stream, places, addresses[0], self._matrix_bytes)
+        factor(self._handle, size, matrices, size, *addresses[-2:], self._routine.batch)
+
+    def _solve(self, stream: Any, addresses: Sequence[int], places: int) -> None:
+        routine, one = self._routine, np.ones(1, self._dtype)
+        size = routine.rows if routine.left_side else routine.columns
+        stacks = (addresses[1], size * size * self._dtype.itemsize), (addresses[0], self._matrix_bytes)
+        solve = functools.partial(
+            self._function(self._library, _BLAS_ALL if routine.is_batched else _BLAS),
+            *(self._handle, not routine.left_side, not routine.lower, _OPERATIONS[routine.transpose_a]),
+            *(routine.unit_diagonal, routine.rows, routine.columns, one.ctypes.data),
+        )
+        if routine.is_batched:
+            triangles = self._list_matrices(stream, places, *stacks[0])
+            matrices = self._list_matrices(stream, places + 8 * routine.batch, *stacks[1])
+            solve(triangles, size, matrices, routine.rows, routine.batch)
+            return
+        for triangle, matrix in self._each(*stacks):
+            solve(triangle, size, matrix, routine.rows)
+
+
+_BATCHED_PLANS: dict[str, Callable[[Solver, Routine], _Plan]] = {
+    "getrf": _BlasPlan,
+    "potrf": _BatchedCholesky,
+    "syevj": _BatchedJacobi,
+    "trsm": _BlasPlan,
+}
+
+
+class Solver:
+    """The libraries on one GPU, each loaded by the first plan that needs it. Any thread may use it."""
+
+    def __init__(self, context: Context) -> None:
+        self.context, self.lock = context, threading.Lock()
+
+    @functools.cached_property
+    def cusolver(self) -> tuple[Library, c_void_p]:
+        library, handle = _Cusolver(), c_void_p()
+        library.cusolverDnCreate(byref(handle))
+        return library, handle
+
+    @functools.cached_property
+    def cublas(self) -> tuple[Library, c_void_p]:
+        library, handle = _Cublas(), c_void_p()
+        library.cublasCreate_v2(byref(handle))
+        return library, handle
+
+    @functools.cached_property
+    def lister(self) -> Function:
+        """Writes evenly spaced addresses, which is how the batched routines take a stack."""
+        code = ir.Module(ptx_target(self.context.architecture, 64))
+        builder = GridBuilder(code, "list_matrices", 4, _GROUP_SIZE)
+        places, *numbers = builder.parameters
+        first, stride, count = (number.convert(I64) for number in numbers)
+        place = builder.group.convert(I64) * _GROUP_SIZE + builder.item.convert(I64)
+        with builder.if_(place < count):
+            builder.store(first + place * stride, places, place)
+        return compile_kernels(code, self.context)["list_matrices"]
+
+    def plan(self, routine: Routine) -> _Plan:
+        single = _BlasPlan if routine.name == "trsm" else _Factorisation
+        with self.context:
+            return (_BATCHED_PLANS[routine.name] if routine.is_batched else single)(self, routine)

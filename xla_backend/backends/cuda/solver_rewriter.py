@@ -1,0 +1,24 @@
+"""Expands linear algebra, with cuSOLVER and cuBLAS for large matrices."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from xla_backend.hlo.ir import Instruction
+from xla_backend.passes.base import RewritePass
+from xla_backend.passes.expanders.expansion import is_linear_algebra
+
+
+@dataclass(frozen=True)
+class SolverRewriter(RewritePass):
+    """The algorithms are imported only when one is needed."""
+
+    opcodes = ("cholesky", "custom_call", "triangular_solve")
+
+    def rewrite(self, instruction: Instruction) -> Instruction | None:
+        if not is_linear_algebra(instruction):
+            return None
+        from xla_backend.backends.cuda.factorisations import LIBRARIES
+        from xla_backend.passes.expanders.linear_algebra_calls import expand
+
+        return expand(instruction, LIBRARIES)
