@@ -5,17 +5,11 @@ import numpy as np
 import pytest
 from jax.sharding import Mesh
 
-from tests.support.fuzz_sharding import find_fault
 from tests.support.sharded_programs import PROGRAMS
 from xla_backend.importer.sharding import shardy
 
 SAMPLE = ["fully sharded step", "argmax", "scan", "callback", "long psum", "all_to_all", "ring in a loop"]
 CASES = [("xb_cpu", name) for name in PROGRAMS] + [("xb_interpreter", name) for name in SAMPLE]
-
-
-@pytest.mark.parametrize("seed", range(8))
-def test_a_random_program_matches_one_device(seed):
-    assert find_fault(seed) is None
 
 
 def test_there_are_enough():

@@ -4,6 +4,7 @@ import os
 import re
 import signal
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -20,7 +21,9 @@ from jaxlib import xla_client
 from jaxlib.mlir import ir
 from numpy.testing import assert_array_equal
 
+import xla_backend as xb
 from xla_backend.importer.sharding import program, shardy
+from xla_backend.pjrt import ensemble
 
 FAILURES = (jax.errors.JaxRuntimeError, ValueError)
 NUMBERS = np.arange(4, dtype=np.int32)
@@ -92,10 +95,20 @@ def test_jit_is_partitioned_or_warns_once(caplog):
         programs = [jax.jit(function).lower(array).compile() for function in (jnp.tanh, jnp.sin)]
     assert all(compiled(array).sharding.is_equivalent_to(array.sharding, 2) for compiled in programs)
     if shardy.IS_USABLE:
-        assert not caplog.messages and "all_gather" not in programs[0].as_text()
+        assert not caplog.messages and "all-gather" not in programs[0].as_text()
     else:
         (message,) = caplog.messages
         assert "Upgrade jax and jaxlib to 0.12.1" in message
+
+
+def test_ops_that_move_nothing_between_devices_are_not_gathered():
+    def function(a):
+        rows = [jnp.exp2(a), jnp.log2(a), jnp.square(a), jnp.sort(a), jnp.pad(a, ((0, 0), (1, 2))), a[:, ::2]]
+        return [*rows, a.at[NUMBERS].add(1), a[:, NUMBERS], jnp.cumsum(a, 1), jnp.fft.fft(a), lax.top_k(a, 2)]
+
+    with jax.set_mesh(Mesh(jax.devices("xb_interpreter"), "d")):
+        compiled = jax.jit(function).lower(jax.device_put(np.ones((8, 8), np.float32), P("d"))).compile()
+    assert ("all-gather" in compiled.as_text()) != shardy.IS_USABLE
 
 
 def test_what_shardy_cannot_partition_is_gathered(monkeypatch, caplog):
@@ -196,6 +209,45 @@ def test_a_failure_and_ctrl_c_end_the_loops_of_all_devices():
         assert run(mapped(total)).tolist() == [6] * 4
 
 
+@pytest.fixture
+def without_team(monkeypatch):
+    """Host devices run as they do when another thread has their team."""
+    monkeypatch.setattr(ensemble, "shared_team", lambda _: None)
+    with jax.set_mesh(Mesh(jax.devices("xb_cpu"), "d")):
+        yield
+
+
+def test_a_call_outlasts_its_devices_however_often_it_is_interrupted(without_team):
+    ended = []
+
+    def interrupt(a):
+        if a == 3:
+            for _ in range(3):
+                signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+                time.sleep(0.1)
+            ended.append(True)
+        return a
+
+    with pytest.raises(KeyboardInterrupt):
+        run(mapped(lambda a: _spin(jax.pure_callback(interrupt, a, a))))
+    assert ended
+
+
+def test_a_device_that_gets_no_thread_is_an_error_that_says_so(without_team, monkeypatch):
+    compiled, start = mapped(lambda a: total(a) + 1), threading.Thread.start
+    assert run(compiled).tolist() == [7] * 4
+    allowed = iter([True, True])
+
+    def start_some(thread):
+        if not next(allowed, False):
+            raise RuntimeError("can't start new thread")
+        start(thread)
+
+    monkeypatch.setattr(threading.Thread, "start", start_some)
+    with pytest.raises(FAILURES, match="can't start new thread"):
+        run(compiled)
+
+
 def test_a_deleted_shard_is_an_error_and_nothing_is_donated(mesh):
     kept, broken = (jax.device_put(NUMBERS, P("d")) for _ in range(2))
     compiled = mapped(lambda a, b: a + total(b), donate_argnums=0).lower(kept, broken).compile()
@@ -219,8 +271,8 @@ func.func @main(%x: tensor<2xi32>) -> (tensor<2xi32>, tensor<2xi32>, tensor<ui32
 }"""
 
 
-def compile_replicas(text, devices, count):
-    options = compiler.get_compile_options(num_replicas=count, num_partitions=1)
+def compile_text(text, devices, replicas=1, partitions=1):
+    options = compiler.get_compile_options(num_replicas=replicas, num_partitions=partitions)
     with mlir.make_ir_context():
         module, places = (
             ir.Module.parse(f"module @replicas {{{text}}}"),
@@ -230,7 +282,7 @@ def compile_replicas(text, devices, count):
 
 
 def test_replicas_reduce_broadcast_and_know_their_ids(mesh):
-    executable = compile_replicas(REPLICATED, list(mesh.devices), 4)
+    executable = compile_text(REPLICATED, list(mesh.devices), 4)
     results = executable.execute_sharded([jax.device_put(np.arange(1, 9, dtype=np.int32), P("d"))])
     assert [[x.tolist() for x in shards] for shards in results.disassemble_into_single_device_arrays()] == [
         [[5, 12], [21, 32], [5, 12], [21, 32]],
@@ -244,13 +296,28 @@ def test_a_program_for_other_devices_than_there_are_is_an_error():
     with pytest.raises(ValueError, match="Number of devices 4 must be >="):
         jax.make_mesh((8,), ("d",), devices=devices)
     with pytest.raises(FAILURES, match="for 8 devices, and xb_cpu has 4"):
-        compile_replicas(REPLICATED, devices, 8)
+        compile_text(REPLICATED, devices, 8)
     with pytest.raises(FAILURES, match=r"all_reduce.* there are only 2"):
-        compile_replicas(REPLICATED, devices[:2], 2)
+        compile_text(REPLICATED, devices[:2], 2)
     with pytest.raises(FAILURES, match="do not hold each of 4 devices once"):
-        compile_replicas(
-            REPLICATED.replace("[[0, 2], [1, 3]]> : tensor<2", "[[0, 1]]> : tensor<1"), devices, 4
-        )
+        compile_text(REPLICATED.replace("[[0, 2], [1, 3]]> : tensor<2", "[[0, 1]]> : tensor<1"), devices, 4)
+
+
+def test_what_only_xla_or_jax_can_run_is_an_error():
+    with jax.set_mesh(Mesh(jax.devices("xb_cpu"), "d")):
+        with pytest.raises(FAILURES, match="has no target"):
+            run(mapped(lambda a: lax.ragged_all_to_all(a, a, *[jnp.tile(a, 4)] * 4, axis_name="d")))
+        text = mapped(total).lower(jax.device_put(NUMBERS, P("d"))).as_text()
+    with pytest.raises(xb.UnsupportedError, match="runs only through JAX"):
+        xb.compile(text, platform="interpreter")
+
+
+def test_the_shardings_of_gspmd_are_an_error():
+    text = """func.func @main(%x: tensor<4xi32> {mhlo.sharding = "{devices=[4]<=[4]}"}) -> tensor<4xi32> {
+      return %x : tensor<4xi32>
+    }"""
+    with pytest.raises(FAILURES, match="GSPMD's shardings"):
+        compile_text(text, jax.devices("xb_cpu"), partitions=4)
 
 
 def test_the_examples_of_the_manual():

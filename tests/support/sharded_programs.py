@@ -139,9 +139,21 @@ automatic(
     ],
     (np.zeros(4 * 1027, np.float32), P(BOTH)),
 )
+automatic(
+    "ops on constants",
+    lambda a: (a + 1 / lax.sign(np.float32(-0.0)), a + lax.clamp(False, False, True), a + lax.div(5, 0)),
+    TILES,
+)
 automatic("softmax", lambda a: jax.nn.softmax(a, 0), TILES)
 automatic("gather", lambda a, i: (a[i], a[:, i]), TILES, (integers(8, 6), P("x")))
 automatic("scatter", lambda a, i: (a.at[i].add(1.0), a.at[:, i].max(0.5)), TILES, (integers(8, 6), P("y")))
+automatic(
+    "scatter to the first column",
+    lambda a, i: lax.scatter_add(a, i, a[0, :6], lax.ScatterDimensionNumbers((), (0, 1), (0,))),
+    TILES,
+    (integers(8, 6, 1), P("y")),
+)
+automatic("empty slice", lambda a: constrain(a[:0], "x", "y") + 1, TILES)
 automatic("slices", lambda a: (a[1:7], a[::3, 5:], a[::-1], a[3]), TILES)
 automatic("dynamic slice", lambda a, i: lax.dynamic_slice(a, (i, i), (4, 2)), TILES, (np.int32(3), P()))
 automatic(
@@ -163,6 +175,15 @@ automatic("fft", lambda a: jnp.fft.fft(a).sum(0), TILES)
 automatic("linear algebra", lambda a: jnp.linalg.inv(a + 4 * jnp.eye(3)), (floats(4, 3, 3), P(BOTH)))
 automatic("split matrix", lambda a: jnp.linalg.qr(a, "r") ** 2, (floats(48, 40) / 8, P("x", "y")))
 automatic("narrow types", lambda a: (a.astype(jnp.int8).sum(0, jnp.int8), a.astype(jnp.bfloat16).T), TILES)
+automatic(
+    "narrow sums whose parts overflow",
+    lambda a: (
+        a.T @ abs(a),
+        lax.reduce_sum(a * 200, (0,)),
+        lax.conv(a.T[..., None], abs(a.T[..., None]), [1], "VALID"),
+    ),
+    (np.float16([[200, 200]] * 4 + [[-200, -200]] * 4), P("x")),
+)
 automatic("resharding", lambda a: constrain(constrain(a, "y", "x") + 1, None, BOTH), TILES)
 automatic("callback", lambda a: jax.pure_callback(np.negative, a, a) * 2, TILES)
 
@@ -175,6 +196,7 @@ automatic("custom partitioning", row_sums, TILES)
 automatic("uneven sum", lambda a: constrain(a[:7, :5] + 1, "x", "y").sum(), TILES)
 automatic("uneven maximum", lambda a: constrain(-jnp.abs(a[:5]), BOTH).max(0), COLUMNS)
 automatic("uneven product", lambda a: (b := constrain(jnp.exp(a[:, :9]), None, BOTH)) @ b.T, ROWS)
+automatic("uneven reshape", lambda a: constrain(a.reshape(6, 2, 8), None, "x"), TILES)
 automatic("uneven result", lambda a: constrain(a[:3] * 2, "x"), TILES)
 
 # Control flow

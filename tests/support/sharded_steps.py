@@ -3,7 +3,9 @@
 A step takes an array of small whole numbers in f32 and gives another, so the order of a sum does not matter.
 """
 
+import math
 import random
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import jax
@@ -13,6 +15,7 @@ from jax import lax
 
 STEPS = {}
 _WIDEST_MATRIX = 12
+_ORDERED_TYPES = (np.float32, np.float32, jnp.bfloat16, jnp.float8_e4m3fn, np.int8, np.uint16, jnp.int4, bool)
 
 
 @dataclass(frozen=True)
@@ -23,12 +26,15 @@ class Draw:
     axis: int
     size: int
     rank: int
+    place: Callable
+    """It may give an array another sharding."""
 
     def pick(self, *choices):
         return self.source.choice(choices)
 
     def weights(self, *shape):
-        return np.random.default_rng(self.source.randrange(99)).integers(-2, 3, shape).astype(np.float32)
+        numbers = np.random.default_rng(self.source.randrange(99)).integers(-2, 3, shape)
+        return self.place(numbers.astype(np.float32))
 
     def along(self, value, otherwise):
         """A list with `value` for the axis, and `otherwise` for the others."""
@@ -36,7 +42,11 @@ class Draw:
 
     def indices(self, array, count):
         """Places on the axis that depend on the data."""
-        return (jnp.resize(array, count).astype(int) + jnp.arange(count)) % self.size
+        return self.place((jnp.resize(array, count).astype(int) + jnp.arange(count)) % self.size)
+
+    def wild_indices(self, array, count):
+        """Some are out of bounds."""
+        return (self.indices(array, count) * 2 - 3).astype(self.pick(np.int32, np.int32, np.int8, np.uint32))
 
     def at(self, array, index):
         return array.at[(slice(None),) * self.axis + (index,)]
@@ -48,6 +58,20 @@ class Draw:
 
 def step(function):
     STEPS[function.__name__] = function
+    return function
+
+
+def in_any_type(function, array, draw, is_ordered=False):
+    """For a function that only moves or picks elements."""
+    type = draw.pick(*_ORDERED_TYPES, *() if is_ordered else [np.complex64])
+    return jnp.real(function((array % 8).astype(type))).astype(np.float32)
+
+
+def movement(function):
+    """A step that takes an array of any type."""
+    STEPS[function.__name__] = lambda array, draw: in_any_type(
+        lambda typed: draw.place(function(draw.place(typed), draw)), array, draw
+    )
     return function
 
 
@@ -68,7 +92,12 @@ def _stack(array):
 # Movement
 
 
-@step
+@movement
+def reshard(array, draw):
+    return draw.place(draw.place(array))
+
+
+@movement
 def reshape(array, draw):
     rest, sizes = array.size, []
     for _ in range(draw.pick(1, 2)):
@@ -77,7 +106,7 @@ def reshape(array, draw):
     return array.reshape(*sizes, rest)
 
 
-@step
+@movement
 def transpose(array, draw):
     return array.transpose(draw.source.sample(range(array.ndim), array.ndim))
 
@@ -87,40 +116,48 @@ def broadcast(array, draw):
     return jnp.broadcast_to(array, (2, *array.shape)) if array.ndim < 3 else array.sum(0)
 
 
-@step
+@movement
 def cut(array, draw):
-    return lax.slice_in_dim(array, draw.pick(0, draw.size // 2), draw.size, draw.pick(1, 2), draw.axis)
+    start = draw.pick(0, 0, draw.size // 2)
+    stop = draw.pick(draw.size, start + (draw.size + 1) // 2)
+    return lax.slice_in_dim(array, start, stop, draw.pick(1, 2, 3), draw.axis)
 
 
-@step
+@movement
 def pad(array, draw):
-    return lax.pad(array, np.float32(3), draw.along((*draw.padding(), draw.pick(0, 0, 1)), (0, 0, 0)))
+    """An interior padding that is cut off again keeps the size."""
+    widths = draw.pick((*draw.padding(), draw.pick(0, 0, 1)), (1 - draw.size, 0, 1))
+    return lax.pad(array, np.array(3).astype(array.dtype), draw.along(widths, (0, 0, 0)))
 
 
-@step
+@movement
 def concatenate(array, draw):
-    return jnp.concatenate([array, array * 2], draw.axis)
+    parts = [array, jnp.flip(array), cut(array, draw), lax.slice_in_dim(array, 0, 0, axis=draw.axis)]
+    return lax.concatenate([draw.place(x) for x in draw.source.sample(parts, draw.pick(2, 3))], draw.axis)
 
 
-@step
+@movement
 def flip_or_roll(array, draw):
     return jnp.flip(array, draw.axis) if draw.pick(True, False) else jnp.roll(array, 1, draw.axis)
 
 
 @step
 def dynamic_slice(array, draw):
-    size = draw.pick(draw.size, max(draw.size // 2, 1))
-    return lax.dynamic_slice_in_dim(array, draw.indices(array, 1)[0], size, draw.axis)
+    size = draw.pick(draw.size, max(draw.size // 2, 1), 1)
+    start = draw.pick(draw.wild_indices(array, 1)[0], 1)
+    return lax.dynamic_slice_in_dim(array, start, size, draw.axis)
 
 
 @step
 def dynamic_update(array, draw):
-    return lax.dynamic_update_slice_in_dim(array, cut(array, draw) + 1, draw.indices(array, 1)[0], draw.axis)
+    start = draw.pick(draw.wild_indices(array, 1)[0], 1)
+    return lax.dynamic_update_slice_in_dim(array, draw.place(cut(array, draw) + 1), start, draw.axis)
 
 
 @step
 def take(array, draw):
-    return jnp.take(array, draw.indices(array, draw.pick(4, 5, 6, draw.size)), draw.axis)
+    indices = draw.wild_indices(array, draw.pick(4, 5, 6, draw.size))
+    return draw.at(array, indices).get(**draw.pick({"mode": "clip"}, {"mode": "fill", "fill_value": 7}))
 
 
 @step
@@ -142,8 +179,31 @@ def take_windows(array, draw):
 
 @step
 def scatter(array, draw):
-    places = draw.at(array, draw.indices(array, draw.size))
-    return draw.pick(places.add, places.max, places.min)(array + 1) % 16
+    places, mode = draw.at(array, draw.wild_indices(array, draw.size)), draw.pick("clip", "drop")
+    if draw.pick(True, False, False):
+        return places.multiply(draw.place(jnp.sign(array + 1)), mode=mode)
+    combine = draw.pick(places.add, places.subtract, places.max, places.min)
+    return combine(draw.place(array + 1), mode=mode) % 16
+
+
+def _index_plan(array, draw):
+    """Any dimensions are indexed, and each has a window of any size, which may vanish if that is 1."""
+    axes = range(array.ndim)
+    indexed = tuple(draw.source.sample(axes, draw.source.randint(1, array.ndim)))
+    sizes = [draw.pick(1, size, (size + 1) // 2) for size in array.shape]
+    dropped = tuple(axis for axis in axes if sizes[axis] == 1 and draw.pick(True, True, False))
+    indices = draw.wild_indices(array, 4 * len(indexed)).reshape(4, -1) // draw.pick(1, 4)
+    windows = tuple(range(1, 1 + array.ndim - len(dropped)))
+    return draw.place(indices), (windows, dropped, indexed), sizes
+
+
+@step
+def general_gather_and_scatter(array, draw):
+    indices, numbers, sizes = _index_plan(array, draw)
+    pieces = lax.gather(array, indices, lax.GatherDimensionNumbers(*numbers), sizes, mode="clip")
+    scatter = draw.pick(lax.scatter_add, lax.scatter_max)
+    numbers, mode = lax.ScatterDimensionNumbers(*numbers), draw.pick("clip", "drop")
+    return scatter(draw.place(array), indices, draw.place(pieces + 1), numbers, mode=mode) % 16
 
 
 @step
@@ -202,6 +262,27 @@ def reduce(array, draw):
 
 
 @step
+def reduce_from_a_start(array, draw):
+    """A maximum of any type, which starts from any value, or a reduction that Shardy does not know."""
+    axes = tuple(draw.source.sample(range(array.ndim), draw.source.randint(1, array.ndim)))
+    combine = draw.pick(lax.max, lax.min, lambda x, y: lax.min(y, x))
+
+    def extreme(terms):
+        return lax.reduce(draw.place(terms), np.array(4).astype(terms.dtype), combine, axes)
+
+    def whole_numbers(start, combine):
+        return lax.reduce(draw.place(array.astype(int)), start, combine, axes)
+
+    reduced = draw.pick(
+        lambda: in_any_type(extreme, array, draw, is_ordered=True),
+        lambda: whole_numbers(5, lax.add),
+        lambda: whole_numbers(draw.pick(0, 3), draw.pick(lax.bitwise_xor, lax.bitwise_or)),
+        lambda: lax.reduce_sum((array % 8).astype(draw.pick(jnp.bfloat16, np.float16, np.complex64)), axes),
+    )()
+    return (array + jnp.expand_dims(jnp.real(draw.place(reduced)).astype(np.float32), axes)) % 16
+
+
+@step
 def cumulative(array, draw):
     return draw.pick(lax.cumsum, lax.cummax)(array, draw.axis, reverse=draw.pick(True, False)) % 9
 
@@ -209,6 +290,11 @@ def cumulative(array, draw):
 @step
 def sort(array, draw):
     return draw.pick(jnp.sort, jnp.argsort)(array, axis=draw.axis).astype(array.dtype)
+
+
+@step
+def sort_by_keys(array, draw):
+    return lax.sort((draw.place(array % 3), draw.place(array)), draw.axis, num_keys=1)[1]
 
 
 @step
@@ -242,23 +328,27 @@ def pool_gradient(array, draw):
 
 @step
 def dot(array, draw):
-    return jnp.tensordot(array + 1, draw.weights(draw.size, draw.pick(3, 4, 6, 8)), ([draw.axis], [0])) % 11
+    type = draw.pick(np.float32, np.int32, jnp.bfloat16, np.complex64)
+    left, right = (array % 16).astype(type), draw.weights(draw.size, draw.pick(3, 4, 6, 8)).astype(type)
+    return jnp.real(draw.place(jnp.tensordot(left, right, ([draw.axis], [0])))).astype(np.float32) % 11
 
 
 @step
 def batched_dot(array, draw):
     stack = _stack(array).astype(draw.pick(np.float32, np.int8, bool))
-    return jnp.einsum(draw.pick("abc,abd->acd", "abc,dbc->ad"), stack, stack).astype(array.dtype) % 7
+    formula = draw.pick("abc,abd->acd", "abc,dbc->ad", "abc,abc->b")
+    return jnp.atleast_2d(jnp.einsum(formula, draw.place(stack), draw.place(stack))).astype(array.dtype) % 7
 
 
 @step
 def convolution(array, draw):
     image = _stack(array)
-    groups, stride, padding = draw.pick(1, image.shape[1]), draw.pick(1, 2), draw.padding()
-    kernel = draw.weights(groups * 2, image.shape[1] // groups, draw.pick(1, 2))
+    groups = draw.pick(1, image.shape[1], math.gcd(2, image.shape[1]))
+    kernel = draw.weights(groups * 2, image.shape[1] // groups, draw.pick(1, 2, min(image.shape[2], 8)))
+    window = [draw.pick(1, 2)], [draw.padding()], [draw.pick(1, 1, 2)]
 
     def convolve(weights):
-        return lax.conv_general_dilated(image, weights, [stride], [padding], feature_group_count=groups)
+        return draw.place(lax.conv_general_dilated(image, weights, *window, feature_group_count=groups))
 
     return draw.pick(convolve, jax.grad(lambda weights: (convolve(weights) ** 2).sum()))(kernel) % 7
 
@@ -295,14 +385,17 @@ def fft(array, draw):
 
 @step
 def loop(array, draw):
-    return lax.fori_loop(
-        0, 2, lambda trip, carry: (carry + carry.sum(draw.axis, keepdims=True) + trip) % 5, array
-    )
+    def trip(number, pair):
+        total = draw.place(pair[0] + pair[1].sum(draw.axis, keepdims=True) + number)
+        return draw.place(pair[1]), total % 5
+
+    return sum(lax.fori_loop(0, 2, trip, (array, draw.place(array + 1))))
 
 
 @step
 def branch(array, draw):
-    return lax.cond(array.sum() % 2 > 0, lambda: jnp.flip(array, draw.axis), lambda: array + array.max())
+    branches = [lambda: draw.place(jnp.flip(array, draw.axis)), lambda: draw.place(array + array.max())]
+    return lax.switch(array.sum().astype(int) % 3, [*branches, lambda: array])
 
 
 @step

@@ -1,4 +1,4 @@
-"""Gives the symbolic dimensions of a module their sizes."""
+"""Fits the entry function to its caller: sizes for symbolic dimensions, a platform, unused arguments."""
 
 from __future__ import annotations
 
@@ -9,10 +9,11 @@ from jaxlib.mlir import ir
 
 from transfer.shape import Shape
 from xla_backend.errors import InvalidArgumentError, UnsupportedError
-from xla_backend.importer.parsing import bytecode_of, reporting
+from xla_backend.importer.parsing import reporting
+from xla_backend.importer.refinement import refine
 from xla_backend.importer.rules import RULES
 from xla_backend.importer.scope import Importer, NeedsChloExpansion, items, only_block
-from xla_backend.importer.types import read_element_type
+from xla_backend.importer.types import SPELLINGS, read_element_type
 
 
 def _is_dynamic(mlir_type: ir.Type) -> bool:
@@ -56,6 +57,32 @@ def bind_platform_index(function: ir.OpView, platform_index: int) -> None:
     _update_signature(function)
 
 
+def add_unused_arguments(function: ir.OpView, shapes: Sequence[Shape | None]) -> None:
+    """Its last arguments become one for each of `shapes`, where None stands for the next that it has."""
+    block = only_block(function.regions[0])
+    count = len(block.arguments)
+    if shapes.count(None) > count:
+        raise InvalidArgumentError(f"the module takes {count} arguments, not {shapes.count(None)}")
+    nothing = ir.DictAttr.get({})
+    has_attributes = "arg_attrs" in function.attributes
+    given = items(function.attributes["arg_attrs"]) if has_attributes else [nothing] * count
+    existing, attributes = zip(items(block.arguments), given, strict=True), []
+    # Arguments can only be appended, so all are made anew.
+    for shape in [*[None] * (count - shapes.count(None)), *shapes]:
+        if shape is None:
+            argument, kept = next(existing)
+            argument.replace_all_uses_with(block.add_argument(argument.type, ir.Location.unknown()))
+            attributes.append(kept)
+        else:
+            tensor = ir.RankedTensorType.get(shape.dimensions, ir.Type.parse(SPELLINGS[shape.element_type]))
+            block.add_argument(tensor, ir.Location.unknown())
+            attributes.append(nothing)
+    for _ in range(count):
+        block.erase_argument(0)
+    function.attributes["arg_attrs"] = ir.ArrayAttr.get(attributes)
+    _update_signature(function)
+
+
 def _check_assertions(module: ir.Module, function: ir.OpView) -> None:
     """Import the entry as far as its sizes are known, which is past the shape assertions that lead it.
 
@@ -67,8 +94,6 @@ def _check_assertions(module: ir.Module, function: ir.OpView) -> None:
 
 def specialize(module: ir.Module, function: ir.OpView, shapes: Sequence[Shape] | None) -> ir.Module:
     """A module of static shapes whose entry `function` takes `shapes`. It checks shape assertions."""
-    from jaxlib import _jax
-
     block = only_block(function.regions[0])
     arguments = items(block.arguments)
     if shapes is not None and len(shapes) != len(arguments):
@@ -88,7 +113,4 @@ def specialize(module: ir.Module, function: ir.OpView, shapes: Sequence[Shape] |
         cast = ir.Operation.create("stablehlo.convert", [declared], [arguments[number]], ip=start)
         arguments[number].replace_all_uses_except(cast.result, cast.operation)
     with reporting(f"the module cannot be specialised to the argument shapes {list(shapes or ())}"):
-        refined = _jax.mlir.refine_polymorphic_shapes(
-            bytecode_of(module), enable_shape_assertions=True, validate_static_shapes=True, enable_shardy=True
-        )
-        return ir.Module.parse(refined)
+        return refine(module, settles_sizes=True)

@@ -143,6 +143,7 @@ SYMBOLIC = {
     "iota": lambda x: jnp.concatenate([x, x]) + jnp.arange(2 * x.shape[0])[:, None],
     "loop": lambda x: jax.lax.scan(lambda total, row: (total + row, total * x.shape[0]), x[0], x)[1],
     "window": lambda x: jnp.cumsum(jnp.pad(x, 1), 0),
+    "complex constant": lambda x: (x * 2j).imag,
     "top k": lambda x: jax.lax.top_k(x.T, x.shape[0])[0],
     "gather": lambda x: x[::-1][jnp.array([1, 0])] + jnp.sinh(x).sum(),
 }
@@ -154,6 +155,11 @@ def test_symbolic_shapes_are_specialised(name):
     for x in (X, np.concatenate([X, X, X[:1]])):
         (result,) = run(import_module(source, [Shape.of(x)]), x)
         np.testing.assert_allclose(result, jax.jit(SYMBOLIC[name])(x), rtol=1e-6)
+
+
+def test_specialising_keeps_the_sign_of_a_constant_zero():
+    source = _symbolic(lambda x: x + 1 / jax.lax.sign(np.float32(-0.0)), "b, 3")
+    np.testing.assert_array_equal(run(import_module(source, [Shape.of(X)]), X), [X - np.inf])
 
 
 @pytest.mark.parametrize("shape", ["b, 3", "2, 3"])

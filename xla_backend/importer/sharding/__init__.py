@@ -3,6 +3,6 @@
 program    chooses between the last two of these
 mesh       how an array is spread over the devices
 exchanges  StableHLO's collectives, and the ways between a whole array and a shard, as our instructions
-shardy     partitions a module with Shardy's passes, after `guards` has taken from them what they get wrong
+shardy     partitions a module with Shardy's passes; `shardy_passes` lists them, and what we do between them
 gathering  the fallback: every device computes on whole arrays, except inside a `shard_map`
 """

@@ -1,8 +1,7 @@
 """Keeps from Shardy's later passes the cases that they partition wrongly.
 
-Each op has a rule that names the *factors* of its dimensions. Shardy gathers the factors that need
-replication before the op, and slices them after it, so a guard only has to list more of them.
-Shardy would run an op without a rule on whatever shards it has.
+Shardy gathers the factors that need replication before an op, and slices them after it, so a guard only
+has to list more of them in the op's rule. Shardy would run an op without a rule on whatever shards it has.
 """
 
 from __future__ import annotations
@@ -17,39 +16,25 @@ from jaxlib.mlir._mlir_libs import _sdy, _stablehlo
 from xla_backend.hlo import opcodes
 from xla_backend.importer.constants import read_constant
 from xla_backend.importer.parsing import operations_of
-from xla_backend.importer.rules.custom_calls import MARKERS
-from xla_backend.importer.scope import items
-from xla_backend.importer.sharding.values import rank_of, run_on_whole_arrays, sharding_of
+from xla_backend.importer.sharding import dimensions
+from xla_backend.importer.sharding.factors import RULE, Factors, factors_of, rule_of
+from xla_backend.importer.sharding.values import run_on_whole_arrays
 from xla_backend.importer.types import read_shape
 
-_RULE = "sdy.sharding_rule"
-_NEED_NO_RULE = frozenset({"case", "constant", "if", "iota", "optimization_barrier", "return", "while"})
-_HAVE_SOUND_RULES = opcodes.ELEMENTWISE | {
+Guard = Callable[[ir.Operation, Any], Iterable[int]]
+"""From an op and its rule, the factors that it must not split."""
+
+_NEED_NO_RULE = frozenset({"case", "constant", "iota", "optimization_barrier", "return", "while"})
+_SPLIT_FREELY = opcodes.ELEMENTWISE | {
     "all_reduce",
     "broadcast_in_dim",
-    "cholesky",
     "collective_permute",
-    "concatenate",
-    "convolution",
-    "custom_call",
     "dot_general",
-    "dynamic_slice",
-    "dynamic_update_slice",
-    "fft",
-    "gather",
-    "pad",
-    "reduce",
-    "reduce_window",
+    "exp2",
+    "log2",
     "reshape",
-    "reverse",
-    "scatter",
-    "select_and_scatter",
-    "slice",
-    "sort",
     "transpose",
-    "triangular_solve",
 }
-"""Any other op runs on whole arrays. By its rule, `rng_bit_generator` gives every shard the same bits."""
 
 
 def _constant_value(value: ir.Value) -> np.ndarray | None:
@@ -73,8 +58,16 @@ def _is_plain_reduction(operation: ir.Operation) -> bool:
     return combiner.operation.name in ("stablehlo.maximum", "stablehlo.minimum")
 
 
-def _factors(mapping: ir.Attribute, dimension: int) -> list[int]:
-    return _sdy.DimMappingAttr(_sdy.TensorMappingAttr(mapping).dim_mappings[dimension]).factor_indices
+def _along(axes: Iterable[int], arrays: Iterable[Factors]) -> set[int]:
+    return {factor for array in arrays if array for axis in axes for factor in array[axis]}
+
+
+def _whole_along(find: dimensions.Finder, array_count: int | None = None) -> Guard:
+    """Such an op sums over no factor across devices either."""
+    return lambda operation, rule: {
+        *_along(list(find(operation)), factors_of(rule)[:array_count]),
+        *rule.reduction_factors,
+    }
 
 
 def _whole_in_convolution(operation: ir.Operation, rule: Any) -> Iterable[int]:
@@ -83,71 +76,43 @@ def _whole_in_convolution(operation: ir.Operation, rule: Any) -> Iterable[int]:
     feature_groups, batch_groups = (
         operation.attributes[f"{x}_group_count"].value for x in ("feature", "batch")
     )
-    image, kernel = rule.operand_mappings
+    image, kernel, _ = factors_of(rule)
     split = [
-        *(_factors(image, numbers.input_batch_dimension) if batch_groups == 1 else ()),
-        *(_factors(image, numbers.input_feature_dimension) if feature_groups == 1 else ()),
-        *(
-            _factors(kernel, numbers.kernel_output_feature_dimension)
-            if feature_groups == batch_groups
-            else ()
-        ),
+        *(image[numbers.input_batch_dimension] if batch_groups == 1 else ()),
+        *(image[numbers.input_feature_dimension] if feature_groups == 1 else ()),
+        *(kernel[numbers.kernel_output_feature_dimension] if feature_groups == batch_groups == 1 else ()),
     ]
     return set(range(len(rule.factor_sizes))) - set(split)
 
 
-_WORKING_DIMENSIONS: dict[str, Callable[[ir.Operation], list[int]]] = {
-    **dict.fromkeys((*MARKERS, "mhlo.erf", "mhlo.tan"), lambda call: []),
-    **dict.fromkeys(("TopK", "mhlo.topk"), lambda call: [rank_of(call.operands[0]) - 1]),
-    "ApproxTopK": lambda call: [call.attributes["mhlo.backend_config"]["reduction_dim"].value],
-}
-"""The dimensions of its first operand along which a target combines or moves elements. Shardy's own rules
-take one for a batch whenever its size stays the same, as in a top-k of all elements."""
-
-
 def _whole_in_custom_call(operation: ir.Operation, rule: Any) -> Iterable[int]:
-    """Only a batch is split, which is a factor of every array. JAX's rules do not mark the others."""
-    factors = range(len(rule.factor_sizes))
-    working: list[int] = []
+    """Only a batch is split, which is a dimension of every array. JAX's rules do not mark the others."""
+    factors, arrays = range(len(rule.factor_sizes)), factors_of(rule)
+    working = set(rule.reduction_factors)
     if not rule.is_custom:
-        dimensions = _WORKING_DIMENSIONS.get(operation.attributes["call_target_name"].value)
-        if dimensions is None:
+        find = dimensions.BY_TARGET.get(operation.attributes["call_target_name"].value)
+        if find is None:
             return factors
-        working = [x for axis in dimensions(operation) for x in _factors(rule.operand_mappings[0], axis)]
-    mappings = map(_sdy.TensorMappingAttr, (*rule.operand_mappings, *rule.result_mappings))
-    arrays = [{x for axis in range(y.rank) for x in _factors(y, axis)} for y in mappings if y.rank]
-    return [x for x in factors if x in working or not all(x in array for array in arrays)]
+        working |= _along(find(operation), arrays[:1])
+    return [x for x in factors if x in working or not all([x] in array for array in arrays if array)]
 
 
-_KEPT_WHOLE: dict[str, Callable[[ir.Operation, Any], Iterable[int]]] = {
-    "stablehlo.convolution": _whole_in_convolution,
-    "stablehlo.custom_call": _whole_in_custom_call,
-    "stablehlo.dot_general": lambda operation, rule: (),
-    "stablehlo.reduce": lambda operation, rule: (
-        () if _is_plain_reduction(operation) else rule.reduction_factors
-    ),
+_GUARDS: dict[str, Guard] = {
+    **dict.fromkeys(_SPLIT_FREELY, lambda operation, rule: ()),
+    **{name: _whole_along(find) for name, find in dimensions.ALONG_ALL_ARRAYS.items()},
+    **{name: _whole_along(find, 1) for name, find in dimensions.ALONG_FIRST_OPERAND.items()},
+    "convolution": _whole_in_convolution,
+    "custom_call": _whole_in_custom_call,
+    "reduce": lambda operation, rule: () if _is_plain_reduction(operation) else rule.reduction_factors,
 }
-"""The factors that an op must not split, beside those that move elements. By default, all that it reduces."""
+"""Any other op runs on whole arrays. By its rule, `rng_bit_generator` gives every shard the same bits."""
 
 
-def _is_unreduced(result: ir.Value) -> bool:
-    attribute = sharding_of(result)[0]
-    return attribute is not None and bool(_sdy.TensorShardingAttr(attribute).unreduced_axes)
-
-
-def _restrict_rule(operation: ir.Operation) -> None:
+def _restrict_rule(operation: ir.Operation, guard: Guard) -> None:
     """The new rule is not marked as a custom rule, which Shardy would not enforce."""
-    rule = _sdy.OpShardingRuleAttr(operation.attributes[_RULE])
-    kept = (
-        _KEPT_WHOLE[operation.name](operation, rule)
-        if operation.name in _KEPT_WHOLE
-        else rule.reduction_factors
-    )
-    whole = {*kept, *rule.need_replication_factors, *rule.permutation_factors}
-    if whole.intersection(rule.reduction_factors) and any(map(_is_unreduced, items(operation.results))):
-        # Each device would hold the whole sum as its term.
-        run_on_whole_arrays(operation)
-    operation.attributes[_RULE] = _sdy.OpShardingRuleAttr.get(
+    rule = rule_of(operation)
+    whole = {*guard(operation, rule), *rule.need_replication_factors, *rule.permutation_factors}
+    operation.attributes[RULE] = _sdy.OpShardingRuleAttr.get(
         rule.factor_sizes,
         rule.operand_mappings,
         rule.result_mappings,
@@ -163,7 +128,7 @@ def restrict_rules(module: ir.Module) -> None:
         dialect, _, name = operation.name.partition(".")
         if dialect in ("builtin", "func", "sdy") or name in _NEED_NO_RULE:
             continue
-        if _RULE in operation.attributes and name in _HAVE_SOUND_RULES:
-            _restrict_rule(operation)
+        if RULE in operation.attributes and name in _GUARDS:
+            _restrict_rule(operation, _GUARDS[name])
         else:
             run_on_whole_arrays(operation)

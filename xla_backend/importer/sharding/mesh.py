@@ -136,6 +136,7 @@ class Meshes:
         self.device_count = device_count
         meshes = (x for x in module.body.operations if x.operation.name == "sdy.mesh")
         self._named = {x.attributes["sym_name"].value: x.attributes["mesh"] for x in meshes}
+        self._known: dict[tuple[ir.Attribute | None, int], Sharding] = {}
 
     def mesh(self, mesh_or_name: ir.Attribute) -> Any:
         is_name = isinstance(mesh_or_name, ir.SymbolRefAttr | ir.FlatSymbolRefAttr)
@@ -143,9 +144,9 @@ class Meshes:
             self._named[ir.FlatSymbolRefAttr(mesh_or_name).value] if is_name else mesh_or_name
         )
 
-    def count_shapes(self) -> int:
-        """How many of the module's meshes differ in their axes."""
-        return len({tuple(map(str, _sdy.MeshAttr(mesh).axes)) for mesh in self._named.values()} - {()})
+    def count_distinct(self) -> int:
+        """How many of the module's meshes have axes, and differ in those or in the order of their devices."""
+        return len({mesh for mesh in self._named.values() if _sdy.MeshAttr(mesh).axes})
 
     def only_device(self, attribute: ir.Attribute) -> int | None:
         """The device of a sharding that puts a value on just one."""
@@ -154,6 +155,11 @@ class Meshes:
 
     def read(self, attribute: ir.Attribute | None, rank: int) -> Sharding:
         """An absent sharding, and one on a mesh without axes, leave the array whole on every device."""
+        if (attribute, rank) not in self._known:
+            self._known[attribute, rank] = self._read(attribute, rank)
+        return self._known[attribute, rank]
+
+    def _read(self, attribute: ir.Attribute | None, rank: int) -> Sharding:
         whole = Sharding.replicated(self.device_count, rank)
         if attribute is None:
             return whole

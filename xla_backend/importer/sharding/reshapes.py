@@ -6,16 +6,9 @@ import math
 
 from jaxlib.mlir import ir
 
-from xla_backend.errors import UnsupportedError
 from xla_backend.importer.parsing import operations_of
 from xla_backend.importer.sharding.mesh import Meshes, Sharding
-from xla_backend.importer.sharding.values import run_on_whole_arrays, sharding_of
-
-
-def _read(value: ir.Value, meshes: Meshes) -> Sharding:
-    attribute, manual = sharding_of(value)
-    sharding = meshes.read(attribute, value.type.rank)
-    return sharding.along({axis.name for axis in (*sharding.axes, *sharding.unreduced)} - {*manual})
+from xla_backend.importer.sharding.values import read_sharding, run_on_whole_arrays
 
 
 def _holdings(sharding: Sharding, sizes: list[int]) -> tuple[list[int], list[tuple[int, int]]]:
@@ -40,10 +33,9 @@ def repair_reshapes(module: ir.Module, meshes: Meshes) -> None:
     for operation in operations_of(module):
         if operation.name != "stablehlo.reshape" or 0 in operation.result.type.shape:
             continue
-        sides = [
-            (_read(value, meshes), value.type.shape) for value in (operation.operands[0], operation.result)
-        ]
-        if _holdings(*sides[0]) != _holdings(*sides[1]):
-            if any(sharding.unreduced for sharding, _ in sides):
-                raise UnsupportedError("a reshape of an unreduced array moves elements between devices")
+        before, after = (
+            _holdings(read_sharding(value, meshes), value.type.shape)
+            for value in (operation.operands[0], operation.result)
+        )
+        if before != after:
             run_on_whole_arrays(operation)

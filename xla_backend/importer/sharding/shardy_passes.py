@@ -2,68 +2,71 @@
 
 from __future__ import annotations
 
-from jaxlib import _jax
 from jaxlib.mlir import ir
 
 from xla_backend.errors import UnsupportedError
 from xla_backend.importer import parsing
-from xla_backend.importer.scope import functions_of
+from xla_backend.importer.refinement import refine
+from xla_backend.importer.sharding.checks import check_splits
 from xla_backend.importer.sharding.guards import restrict_rules
 from xla_backend.importer.sharding.iotas import count_in_integers
-from xla_backend.importer.sharding.mesh import Meshes, declared_shardings
+from xla_backend.importer.sharding.mesh import Meshes
+from xla_backend.importer.sharding.narrow_sums import widen_split_sums
+from xla_backend.importer.sharding.permutes import gather_for_permutes
 from xla_backend.importer.sharding.reshapes import repair_reshapes
+from xla_backend.importer.sharding.signature import settle_signature
 from xla_backend.importer.sharding.uneven import drop_uneven_axes
-from xla_backend.importer.types import read_shape
 
 _FAILURE = "a pass failed"
+_ADD_RULES = "func.func(sdy-populate-op-sharding-rules)"
+_ADD_COLLECTIVES = "func.func(sdy-reshard-to-collectives)"
+
+
+def _run(module: ir.Module, *passes: str) -> None:
+    parsing.run_passes(module, ", ".join(passes), _FAILURE)
 
 
 def _inline_calls(module: ir.Module) -> ir.Module:
     """MLIR's own inliner, as jaxlib builds it, inlines nothing. The refinement of shapes does."""
     parsing.hide_kept_ops(module)
-    parsing.run_passes(module, "func.func(stablehlo-legalize-composite-to-call)", _FAILURE)
+    _run(module, "func.func(stablehlo-legalize-composite-to-call)")
     with parsing.reporting(_FAILURE):
-        bytecode = _jax.mlir.refine_polymorphic_shapes(
-            parsing.bytecode_of(module),
-            enable_shape_assertions=False,
-            validate_static_shapes=False,
-            enable_shardy=True,
-        )
-    return parsing.parse_here(bytecode)
+        return refine(module, settles_sizes=False)
 
 
-def _signature(module: ir.Module, meshes: Meshes) -> list[list[bytes]]:
-    function = functions_of(module)["main"]
-    return [
-        [
-            meshes.read(known, read_shape(type).rank).serialize()
-            for known, type in zip(declared_shardings(function, kind), types, strict=True)
-        ]
-        for kind, types in (("arg_attrs", function.type.inputs), ("res_attrs", function.type.results))
-    ]
+def _place_reshards(module: ir.Module, meshes: Meshes) -> None:
+    """Afterwards each op can run on the shards that it has."""
+    drop_uneven_axes(module, meshes)
+    widen_split_sums(module, meshes)
+    _run(module, _ADD_RULES)
+    restrict_rules(module)
+    _run(module, "func.func(sdy-insert-explicit-reshards{enable-full-version=true})")
+    drop_uneven_axes(module, meshes)  # It gives some reshapes new ones.
+    check_splits(module, meshes)
+    repair_reshapes(module, meshes)
+
+
+def _localize(module: ir.Module, device_count: int) -> None:
+    _run(module, "func.func(sdy-drop-sharding-rules)", _ADD_COLLECTIVES)
+    gather_for_permutes(module)
+    _run(
+        module,
+        _ADD_COLLECTIVES,
+        "canonicalize",
+        f"sdy-convert-global-to-local{{partition-count={device_count}}}",
+    )
 
 
 def run_passes(module: ir.Module, device_count: int) -> tuple[ir.Module, list[bytes], list[bytes]]:
     """The module of each device, and the shardings of its parameters and results."""
     module = _inline_calls(module)
     count_in_integers(module)
-    parsing.run_passes(
-        module, "sdy-propagation-pipeline, func.func(sdy-populate-op-sharding-rules)", _FAILURE
-    )
+    _run(module, "sdy-propagation-pipeline", _ADD_RULES)
     meshes = Meshes(module, device_count)
-    if meshes.count_shapes() > 1:
+    if meshes.count_distinct() > 1:
         # It would leave the operands of an op that meets two of them where they are.
-        raise UnsupportedError("the program has meshes with different axes")
-    parameters, results = _signature(module, meshes)
-    drop_uneven_axes(module, meshes)
-    restrict_rules(module)
-    parsing.run_passes(module, "func.func(sdy-insert-explicit-reshards{enable-full-version=true})", _FAILURE)
-    repair_reshapes(module, meshes)
-    passes = [
-        "func.func(sdy-drop-sharding-rules)",
-        "func.func(sdy-reshard-to-collectives)",
-        "canonicalize",
-        f"sdy-convert-global-to-local{{partition-count={device_count}}}",
-    ]
-    parsing.run_passes(module, ", ".join(passes), _FAILURE)
+        raise UnsupportedError("the program has several different meshes")
+    parameters, results = settle_signature(module, meshes)
+    _place_reshards(module, meshes)
+    _localize(module, device_count)
     return module, parameters, results

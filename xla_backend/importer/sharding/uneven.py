@@ -8,11 +8,11 @@ from jaxlib.mlir._mlir_libs import _sdy
 from xla_backend.importer.parsing import operations_of
 from xla_backend.importer.scope import items
 from xla_backend.importer.sharding.mesh import Meshes, per_value
-from xla_backend.importer.sharding.values import rank_of
+from xla_backend.importer.sharding.values import rank_of, with_axes
 
 
 def _even(attribute: ir.Attribute, value: ir.Value, meshes: Meshes) -> ir.Attribute:
-    """The sharding with only as many axes of each dimension as divide it."""
+    """The sharding with only as many axes of each dimension as divide it. An empty one has none."""
     if not rank_of(value):
         return attribute
     given = _sdy.TensorShardingAttr(attribute)
@@ -26,13 +26,12 @@ def _even(attribute: ir.Attribute, value: ir.Value, meshes: Meshes) -> ir.Attrib
                 if axis.sub_axis_info is None
                 else _sdy.SubAxisInfoAttr(axis.sub_axis_info).size
             )
-            if rest % size:
+            if rest % size or not rest:
                 break
             kept.append(axis)
             rest //= size
-        dimensions.append(_sdy.DimensionShardingAttr.get(kept, is_closed=True))
-    parts = given.replicated_axes, given.unreduced_axes, given.reduction_op
-    return _sdy.TensorShardingAttr.get(given.mesh_or_ref, dimensions, *parts)
+        dimensions.append(kept)
+    return with_axes(given, dimensions)
 
 
 def drop_uneven_axes(module: ir.Module, meshes: Meshes) -> None:

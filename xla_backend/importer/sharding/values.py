@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from jaxlib.mlir import ir
 from jaxlib.mlir._mlir_libs import _sdy
 
 from xla_backend.importer.scope import items
-from xla_backend.importer.sharding.mesh import declared_shardings, per_value
+from xla_backend.importer.sharding.mesh import Meshes, Sharding, declared_shardings, per_value
 
 
 def rank_of(value: ir.Value) -> int:
     return value.type.rank if isinstance(value.type, ir.RankedTensorType) else 0
 
 
-def sharding_of(value: ir.Value) -> tuple[ir.Attribute | None, list[str]]:
+def _sharding_of(value: ir.Value) -> tuple[ir.Attribute | None, list[str]]:
     """It may name axes that are manual here, which are returned too."""
     is_argument = isinstance(value, ir.BlockArgument)
     operation = (value.owner.owner if is_argument else value.owner).operation
@@ -28,27 +30,46 @@ def sharding_of(value: ir.Value) -> tuple[ir.Attribute | None, list[str]]:
         if name in attributes:
             return attributes[name], []
     lists = [per_value(attributes[name]) for name in ("sdy.sharding", "out_shardings") if name in attributes]
-    return lists[0][number] if lists else None, []
+    return lists[0][number] if lists and number < len(lists[0]) else None, []
 
 
-def _reshard(value: ir.Value, sharding: ir.Attribute, place: ir.InsertionPoint) -> ir.Operation:
-    attributes = {"sharding": sharding}
-    return ir.Operation.create("sdy.reshard", [value.type], [value], attributes, loc=value.location, ip=place)
+def read_sharding(value: ir.Value, meshes: Meshes) -> Sharding:
+    """Without the axes that are manual where the value is."""
+    attribute, manual = _sharding_of(value)
+    sharding = meshes.read(attribute, rank_of(value))
+    return sharding.along({axis.name for axis in sharding.axes} - {*manual}) if manual else sharding
+
+
+def with_axes(sharding: Any, dimensions: list[list[ir.Attribute]]) -> ir.Attribute:
+    """A `TensorShardingAttr` like this one, with those axes for its dimensions."""
+    closed = [_sdy.DimensionShardingAttr.get(axes, is_closed=True) for axes in dimensions]
+    rest = sharding.replicated_axes, sharding.unreduced_axes, sharding.reduction_op
+    return _sdy.TensorShardingAttr.get(sharding.mesh_or_ref, closed, *rest)
+
+
+def resharded(value: ir.Value, sharding: ir.Attribute, place: ir.InsertionPoint) -> ir.Value:
+    with place, value.location:
+        return ir.Operation.create("sdy.reshard", [value.type], [value], {"sharding": sharding}).result
+
+
+def gathered(value: ir.Value, place: ir.InsertionPoint) -> ir.Value:
+    if not rank_of(value) or (given := _sharding_of(value)[0]) is None:
+        return value
+    closed = [_sdy.DimensionShardingAttr.get([], is_closed=True)] * rank_of(value)
+    whole = _sdy.TensorShardingAttr.get(_sdy.TensorShardingAttr(given).mesh_or_ref, closed)
+    return resharded(value, whole, place)
 
 
 def run_on_whole_arrays(operation: ir.Operation) -> None:
     """Gather the op's operands before it, and slice its results after it."""
     for number, operand in enumerate(items(operation.operands)):
-        if rank_of(operand) and (given := sharding_of(operand)[0]) is not None:
-            closed = [_sdy.DimensionShardingAttr.get([], is_closed=True)] * rank_of(operand)
-            whole = _sdy.TensorShardingAttr.get(_sdy.TensorShardingAttr(given).mesh_or_ref, closed)
-            operation.operands[number] = _reshard(operand, whole, ir.InsertionPoint(operation)).result
+        operation.operands[number] = gathered(operand, ir.InsertionPoint(operation))
     if "sdy.sharding" not in operation.attributes:
         return
     for result, wanted in zip(
         items(operation.results), per_value(operation.attributes["sdy.sharding"]), strict=False
     ):
         if rank_of(result):
-            sliced = _reshard(result, wanted, ir.InsertionPoint.after(operation))
-            result.replace_all_uses_except(sliced.result, sliced)
+            sliced = resharded(result, wanted, ir.InsertionPoint.after(operation))
+            result.replace_all_uses_except(sliced, sliced.owner.operation)
     del operation.attributes["sdy.sharding"]
