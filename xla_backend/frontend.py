@@ -63,9 +63,9 @@ def read_program(source: Any, examples: Sequence[Any], platform: str) -> Program
 
             return Program(source=saved.source_in(bytes(source)))
         content = source if isinstance(source, str) else bytes(source)
-        if isinstance(content, bytes) and _EXPORT_FILE.match(content):
-            return _from_export_file(content, examples, platform)
         shapes = [shape_of(number, example) for number, example in enumerate(examples)] or None
+        if isinstance(content, bytes) and _EXPORT_FILE.match(content):
+            return Program(source=_read_export_file(content, shapes, platform))
         return Program(source=Source(content=content, argument_shapes=shapes, is_trusted=False))
 
     if isinstance(source, jax.export.Exported):
@@ -199,12 +199,18 @@ def _from_exported(exported: Any, examples: Sequence[Any], platform: str) -> Pro
     return Program(source=source, convention=convention, leaves=leaves)
 
 
-def _from_export_file(content: bytes, examples: Sequence[Any], platform: str) -> Program:
-    """Like any other file, it takes and returns flat arrays."""
+def _read_export_file(content: bytes, shapes: Sequence[Shape] | None, platform: str) -> Source:
+    """Like any other file it takes flat arrays: one for each leaf, even if the function ignores it."""
     try:
         exported = jax.export.deserialize(bytearray(content))
     except Exception as error:  # JAX's reader checks little, and needs the package flatbuffers.
         raise InvalidArgumentError(f"cannot read the file of jax.export: {error!r}") from None
     source = _from_exported(exported, (), platform).source
-    shapes = [shape_of(number, example) for number, example in enumerate(examples)] or None
-    return Program(source=dataclasses.replace(source, argument_shapes=shapes, is_trusted=False))
+    kept, leaves = exported.module_kept_var_idx, exported.in_avals
+    if len(kept) < len(leaves):
+        from xla_backend.importer.module import with_unused_arguments
+
+        unused = [None if number in kept else shape_of(number, leaf) for number, leaf in enumerate(leaves)]
+        module = with_unused_arguments(bytes(exported.mlir_module_serialized), unused)
+        return dataclasses.replace(source, content=module, argument_shapes=shapes)
+    return dataclasses.replace(source, argument_shapes=shapes, is_trusted=False)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -14,6 +15,8 @@ from xla_backend.errors import InvalidArgumentError, UnsupportedError
 from xla_backend.hlo.collective_calls import description_of
 from xla_backend.hlo.ir import Instruction
 from xla_backend.validation import require
+
+_OF_OTHER_BACKENDS = re.compile(r"(cu|hip)(blas|solver|sparse)?_|tpu_custom_call$|LuDecomposition$")
 
 _targets: dict[tuple[str, str], Target] = {}
 _native_functions: list[Any] = []
@@ -55,10 +58,13 @@ def bind(instruction: Instruction, platform: str) -> BoundCall:
         target = _targets.get((candidate, name)) or find_target(name, candidate)
         if target is not None:
             return target(instruction)
-    raise UnsupportedError(
-        f"{describe(instruction)} has no target on the platform {platform!r}: import the library that "
-        "provides it, or register one with xla_backend.register_custom_call or jax.ffi.register_ffi_target"
+    advice = (
+        "JAX emits it for its own GPU or TPU backend, so lower the function for cpu instead"
+        if _OF_OTHER_BACKENDS.match(name)
+        else "import the library that provides it, or register one with xla_backend.register_custom_call "
+        "or jax.ffi.register_ffi_target"
     )
+    raise UnsupportedError(f"{describe(instruction)} has no target on the platform {platform!r}: {advice}")
 
 
 def call_on_arrays(instruction: Instruction, platform: str, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:

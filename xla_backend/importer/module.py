@@ -55,6 +55,14 @@ def read_module(
     return module
 
 
+def with_unused_arguments(source: bytes, shapes: Sequence[Shape | None]) -> bytes:
+    """A user's module as bytecode, after `specialization.add_unused_arguments`."""
+    with parsing.borrowed_context(len(source)):
+        mlir = parsing.parse(source, is_trusted=False)
+        specialization.add_unused_arguments(entry_function(mlir), shapes)
+        return parsing.bytecode_of(mlir)
+
+
 def convert_fully(
     mlir: ir.Module, convert: Callable[[ir.Module], Module], argument_shapes: Sequence[Shape] | None = None
 ) -> Module:

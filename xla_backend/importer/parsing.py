@@ -15,12 +15,15 @@ from jaxlib.mlir import ir
 from jaxlib.mlir._mlir_libs import _chlo, _jax_mlir_ext, _mlirHlo, _sdy, _stablehlo
 
 from xla_backend import limits
-from xla_backend.errors import InvalidArgumentError, UnsupportedError
-from xla_backend.importer import hlo_source
+from xla_backend.errors import Error, InvalidArgumentError, UnsupportedError
+from xla_backend.importer import hlo_source, old_text
 from xla_backend.importer.types import LocationCache
 
 _BYTECODE_MAGIC = b"ML\xefR"
 _PORTABLE_PRODUCER = b"StableHLO_v"
+_PRODUCER = re.compile(_BYTECODE_MAGIC + rb".(MLIR[\w.]{1,20})\0", re.DOTALL)
+_MHLO_DIALECT = b"mhlo\0"
+_MHLO_OP = re.compile(rb'= (?:mhlo\.|"mhlo\.\w+"\()')
 _ELIDED_CONSTANT = re.compile(rb"constant\(\{\.\.\.\}\)|dense_resource<__elided__>")
 _UNKNOWN_NAME = re.compile(r"custom op '\w+\.[\w.]+' is unknown|unregistered (operation|dialect)")
 _MESSAGE_LIMIT = 2000
@@ -28,6 +31,10 @@ _CONTEXT_LIFETIME_BYTES = 1 << 20
 
 _KEPT_CHLO = {"chlo.erf": "mhlo.erf", "chlo.top_k": "mhlo.topk"}
 """The CHLO ops that we have ourselves, and the custom calls that hide them from MLIR's expansion."""
+CHLO_TARGETS = {
+    f"mhlo.{name}": f"chlo.{name}" for name in ("acos", "acosh", "asin", "asinh", "atanh", "cosh", "sinh")
+}
+"""The custom calls that stand for other CHLO ops in a portable artifact."""
 
 _idle_contexts: list[tuple[ir.Context, int]] = []
 atexit.register(_idle_contexts.clear)
@@ -75,6 +82,8 @@ def reporting(summary: str, error_type: type[Exception] = InvalidArgumentError) 
     handler = ir.Context.current.attach_diagnostic_handler(collect)
     try:
         yield
+    except Error:
+        raise
     except (ir.MLIRError, ValueError, RuntimeError) as error:
         detail = "\n".join([str(error), *messages])[:_MESSAGE_LIMIT]
         if _UNKNOWN_NAME.search(detail):
@@ -116,14 +125,55 @@ def parse(source: str | bytes, is_trusted: bool) -> ir.Module:
 def parse_here(source: bytes) -> ir.Module:
     with reporting("malformed module"):
         if hlo_source.is_hlo(source):
-            return ir.Module.parse(hlo_source.translate(source))
+            source = hlo_source.translate(source)
         if not source.startswith(_BYTECODE_MAGIC):
-            return ir.Module.parse(source.decode())
-        if _PORTABLE_PRODUCER not in source[:32]:
-            return ir.Module.parse(source)
-        module = _stablehlo.deserialize_portable_artifact(ir.Context.current, source)
-        module.operation.verify()
+            module, has_mhlo = _parse_text(source.decode()), bool(_MHLO_OP.search(source))
+        elif _PORTABLE_PRODUCER in source[:32]:
+            return _parse_portable(source)
+        else:
+            module, has_mhlo = _parse_bytecode(source), _MHLO_DIALECT in source
+            # The first portable artifacts named MLIR as their producer.
+            if any(x.operation.name.startswith("vhlo.") for x in module.body.operations):
+                return _parse_portable(source)
+        if has_mhlo:
+            from xla_backend.importer.mhlo import as_stablehlo
+
+            module = as_stablehlo(module)
         return module
+
+
+def _parse_portable(artifact: bytes) -> ir.Module:
+    module = _stablehlo.deserialize_portable_artifact(ir.Context.current, artifact)
+    module.operation.verify()
+    return module
+
+
+def _parse_text(text: str) -> ir.Module:
+    try:
+        return ir.Module.parse(text)
+    except ir.MLIRError as error:
+        if old_text.COMPLAINT not in str(error):
+            raise
+    return ir.Module.parse(old_text.upgraded(text))
+
+
+def _producer(bytecode: bytes) -> str:
+    match = _PRODUCER.match(bytecode)
+    return match[1].decode() if match else ""
+
+
+def _parse_bytecode(bytecode: bytes) -> ir.Module:
+    try:
+        return ir.Module.parse(bytecode)
+    except ir.MLIRError as error:
+        theirs, ours = _producer(bytecode), _producer(bytecode_of(ir.Module.create(ir.Location.unknown())))
+        if theirs in ("", ours):
+            raise
+        raise UnsupportedError(
+            f"the module is plain bytecode of {theirs}, which this jaxlib's {ours} cannot read. Unlike a "
+            "portable artifact, it is not meant to outlast its jaxlib: with that one, print it as text or "
+            f"save it with jax.export. MLIR says: {str(error)[:_MESSAGE_LIMIT]}"
+        ) from None
 
 
 def bytecode_of(module: ir.Module) -> bytes:
@@ -188,5 +238,8 @@ def replace_op(operation: ir.Operation, name: str, attributes: dict[str, ir.Attr
 
 def expand_chlo(module: ir.Module) -> None:
     """Rewrite CHLO ops as StableHLO, in place."""
+    for call in [x for x in operations_of(module) if x.name == "stablehlo.custom_call"]:
+        if (name := CHLO_TARGETS.get(call.attributes["call_target_name"].value)) is not None:
+            replace_op(call, name, {})
     hide_kept_ops(module)
     run_passes(module, "func.func(chlo-legalize-to-stablehlo)", "a CHLO op has no expansion")

@@ -23,7 +23,7 @@ Value: TypeAlias = "Instruction | tuple[Value, ...]"
 Rule = Callable[["Op"], "Instruction | Sequence[Value]"]
 """Returns the op's results, or one instruction, which has a tuple shape if it stands for several."""
 
-_TERMINATORS = frozenset({"func.return", "stablehlo.return", "sdy.return", "mhlo.return"})
+_TERMINATORS = frozenset({"func.return", "stablehlo.return", "sdy.return"})
 
 
 class NeedsChloExpansion(Exception):

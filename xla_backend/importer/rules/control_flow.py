@@ -128,6 +128,5 @@ RULES: dict[str, Rule] = {
     "while": _while,
     "chlo.top_k": top_k,
     "func.call": lambda op: call_function(op, op.value("callee")),
-    "mhlo.fusion": inline_region,
     "sdy.named_computation": inline_region,
 }

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 from jaxlib.mlir import ir
@@ -15,8 +15,13 @@ from transfer.shape import Shape
 from xla_backend.errors import InvalidArgumentError, UnsupportedError
 from xla_backend.hlo import ops
 from xla_backend.hlo.ir import ArrayAttribute, Instruction
+from xla_backend.importer.parsing import CHLO_TARGETS
+from xla_backend.importer.rules import old_fft, old_lapack
 from xla_backend.importer.rules.control_flow import erf, top_k
+from xla_backend.importer.rules.lapack_shapes import check_lapack_shapes
+from xla_backend.importer.rules.layouts import call_on_stored, from_stored, layouts_of
 from xla_backend.importer.scope import (
+    NeedsChloExpansion,
     Op,
     Rule,
     Value,
@@ -24,7 +29,6 @@ from xla_backend.importer.scope import (
     flatten,
     flatten_shapes,
     items,
-    read_integers,
     unflatten,
 )
 from xla_backend.importer.sharding.exchanges import on_one_device
@@ -32,6 +36,9 @@ from xla_backend.importer.sharding.mesh import ONLY_DEVICE
 from xla_backend.importer.types import read_element_type
 
 _TYPED_API_VERSION = 4
+_TRIANGULAR_SOLVE = re.compile(r"lapack_[sdcz]trsm_ffi")
+_XLA_LIBRARIES = ("__cublas$", "__cudnn$conv", "__onednn$", "__triton")
+"""How the targets begin that only XLA's optimiser calls. We use some such names, with other attributes."""
 _DENSE_ARRAY_TYPES = {
     ir.DenseBoolArrayAttr: PRED,
     ir.DenseI8ArrayAttr: S8,
@@ -78,12 +85,6 @@ def _config_value(attribute: ir.Attribute) -> Any:
     return ArrayAttribute(element_type, np.array(items(attribute), element_type.dtype).tobytes())
 
 
-def _layouts(op: Op, name: str, shapes: Sequence[Shape]) -> ops.Layouts:
-    given = op.attribute(name)
-    layouts = [()] * len(shapes) if given is None else [read_integers(layout) for layout in items(given)]
-    return tuple(x or tuple(reversed(range(shape.rank))) for x, shape in zip(layouts, shapes, strict=True))
-
-
 def _leaf_numbers(shapes: Sequence[Shape], path: Sequence[int]) -> range:
     """The places, among the flattened shapes, of the arrays under a path of tuple indices."""
     start = 0
@@ -116,34 +117,35 @@ def _results_of(op: Op, call: Instruction) -> list[Instruction]:
 
 
 def _call_target(op: Op) -> list[Value]:
-    operands, shapes = flatten(op.operands), flatten_shapes(op.shapes)
-    operand_layouts = _layouts(op, "operand_layouts", [operand.shape for operand in operands])
-    result_layouts = _layouts(op, "result_layouts", shapes)
-    is_row_major = all(list(x) == sorted(x, reverse=True) for x in operand_layouts + result_layouts)
+    name, layouts = op.value("call_target_name"), layouts_of(op)
     config = op.decode("backend_config", _config_value, b"")
     typed_config = op.decode("mhlo.backend_config", _config_value, config)
     is_typed = isinstance(typed_config, tuple)
+    if name in old_lapack.NEEDING_OPTIONS and not typed_config:
+        raise InvalidArgumentError(
+            f"the module was printed without the backend_config of {name}, as older versions of JAX print "
+            "HLO: save it as StableHLO or as a proto"
+        )
+    operands = flatten(op.operands)
+    if len(operands) == 3 and _TRIANGULAR_SOLVE.fullmatch(name):
+        old_lapack.require_one(operands.pop())
+        layouts = layouts[0][:2], layouts[1]
+    attributes, shapes = typed_config if is_typed else (), flatten_shapes(op.shapes)
+    check_lapack_shapes(name, dict(attributes), [operand.shape for operand in operands], shapes)
     called = op.attribute("called_computations")
-    call = ops.custom_call(
-        op.value("call_target_name"),
-        [ops.transpose(x, layout[::-1]) for x, layout in zip(operands, operand_layouts, strict=True)],
-        [
-            Shape(shape.element_type, tuple(shape.dimensions[axis] for axis in layout[::-1]))
-            for shape, layout in zip(shapes, result_layouts, strict=True)
-        ],
-        config=typed_config if is_typed else (),
+    call = call_on_stored(
+        name,
+        operands,
+        shapes,
+        layouts,
+        config=attributes,
         backend_config=config if isinstance(config, bytes) else b"",
         api_version=_TYPED_API_VERSION if is_typed else op.value("api_version", 1),
         has_side_effect=op.value("has_side_effect", False),
         aliases=_aliases(op),
         computations=[op.scope.importer.function(symbol.value) for symbol in items(called or ())],
-        layouts=None if is_row_major else (operand_layouts, result_layouts),
     )
-    results = [
-        ops.transpose(result, map(layout[::-1].index, range(result.rank)))
-        for result, layout in zip(_results_of(op, call), result_layouts, strict=True)
-    ]
-    return unflatten(results, op.shapes)
+    return unflatten(from_stored(_results_of(op, call), layouts[1]), op.shapes)
 
 
 def _shape_assertion(op: Op) -> list[Value]:
@@ -157,25 +159,52 @@ def _shape_assertion(op: Op) -> list[Value]:
 
 def _top_k(op: Op) -> Instruction | Sequence[Value]:
     config = dict(op.decode("mhlo.attributes", _config_value, ()))
-    if not config.get("largest", op.value("largest", True)):
+    if not config.get("largest", True):
         raise UnsupportedError("a top-k of the smallest values is not supported")
     return top_k(op)
 
 
+def _enter_or_leave_shards(op: Op) -> Sequence[Value]:
+    """How `shard_map` was lowered before Shardy."""
+    if [operand.shape for operand in op.operands] != op.shapes:
+        raise UnsupportedError("it is for several devices: lower the function again, and run it through JAX")
+    return op.operands
+
+
+def _expand_as_chlo(op: Op) -> NoReturn:
+    raise NeedsChloExpansion(op.value("call_target_name"))
+
+
+def _refuse_old_callback(op: Op) -> NoReturn:
+    raise InvalidArgumentError("it calls a Python function of the process that lowered the module")
+
+
 _SETTLED_TARGETS: dict[str, Rule] = {
+    **old_fft.TARGETS,
+    **old_lapack.TARGETS,
+    **dict.fromkeys(CHLO_TARGETS, _expand_as_chlo),
     **dict.fromkeys(MARKERS, lambda op: op.operands),
     "AllocateBuffer": lambda op: ops.full(op.shape, 0),
+    "SPMDFullToShardShape": _enter_or_leave_shards,
+    "SPMDShardToFullShape": _enter_or_leave_shards,
     "TopK": _top_k,
     "mhlo.erf": erf,
     "mhlo.tan": checked(lambda op: ops.elementwise("tan", *op.operands)),
     "mhlo.topk": _top_k,
     "shape_assertion": _shape_assertion,
     "xla.sdy.ShardingGroup": lambda op: [],
+    "xla_python_cpu_callback": _refuse_old_callback,
+    "xla_python_gpu_callback": _refuse_old_callback,
 }
 
 
 def _custom_call(op: Op) -> Instruction | Sequence[Value]:
-    return _SETTLED_TARGETS.get(op.value("call_target_name"), _call_target)(op)
+    name = op.value("call_target_name")
+    if name.startswith(_XLA_LIBRARIES):
+        raise UnsupportedError(
+            f"{name} is part of XLA's runtime: use the module from before its optimisations"
+        )
+    return _SETTLED_TARGETS.get(name, _call_target)(op)
 
 
-RULES: dict[str, Rule] = {"custom_call": _custom_call, "mhlo.topk": _top_k}
+RULES: dict[str, Rule] = {"custom_call": _custom_call}

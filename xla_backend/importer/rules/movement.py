@@ -103,5 +103,4 @@ RULES: dict[str, Rule] = {
     "reverse": lambda op: ops.reverse(op.operands[0], op.integers("dimensions")),
     "slice": _slice,
     "transpose": lambda op: ops.transpose(op.operands[0], op.integers("permutation")),
-    "mhlo.copy": lambda op: op.operands,
 }

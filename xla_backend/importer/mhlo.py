@@ -1,0 +1,85 @@
+"""Rewrites MHLO as StableHLO. JAX once printed it, and jaxlib gives it for the ops of an optimised dump."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+
+from jaxlib.mlir import ir
+
+from xla_backend.errors import UnsupportedError
+from xla_backend.importer import parsing
+
+
+def _replace(operation: ir.Operation, values: Sequence[ir.Value]) -> None:
+    for result, value in zip(operation.results, values, strict=True):
+        result.replace_all_uses_with(value)
+    operation.erase()
+
+
+def _inline_fusion(fusion: ir.Operation) -> None:
+    block = fusion.regions[0].blocks[0]
+    for argument, operand in zip(block.arguments, fusion.operands, strict=True):
+        argument.replace_all_uses_with(operand)
+    *body, terminator = block.operations
+    for operation in body:
+        operation.move_before(fusion)
+    _replace(fusion, list(terminator.operands))
+
+
+def _major_to_minor(bitcast: ir.Operation, name: str, rank: int) -> list[int]:
+    given = [int(axis) for axis in bitcast.attributes[name]] if name in bitcast.attributes else []
+    order = given[::-1] or list(range(rank))
+    if sorted(order) != list(range(rank)):
+        raise ValueError(f"the {name} of a bitcast is no permutation of its dimensions")
+    return order
+
+
+def _spell_out_bitcast(bitcast: ir.Operation) -> None:
+    """It keeps the bytes, so it is a reshape between the orders in which the two arrays are stored."""
+    value, result = bitcast.operands[0], bitcast.result.type
+    source = value.type
+    is_tiled = "xla_shape" in bitcast.attributes and "T(" in bitcast.attributes["xla_shape"].value
+    if is_tiled or math.prod(source.shape) != math.prod(result.shape):
+        raise UnsupportedError(
+            f"the bitcast from {source} to {result} depends on how XLA's device stores them: "
+            "use the module from before XLA's optimisations"
+        )
+
+    def apply(name: str, operand: ir.Value, result_type: ir.Type, **attributes: ir.Attribute) -> ir.Value:
+        place = {"loc": bitcast.location, "ip": ir.InsertionPoint(bitcast)}
+        return ir.Operation.create(f"stablehlo.{name}", [result_type], [operand], attributes, **place).result
+
+    def with_sizes(sizes: Sequence[int]) -> ir.Type:
+        return ir.RankedTensorType.get(sizes, source.element_type, loc=bitcast.location)
+
+    def transpose(operand: ir.Value, axes: list[int]) -> ir.Value:
+        sizes = [operand.type.shape[axis] for axis in axes]
+        return apply("transpose", operand, with_sizes(sizes), permutation=ir.DenseI64ArrayAttr.get(axes))
+
+    order = _major_to_minor(bitcast, "result_layout", result.rank)
+    value = transpose(value, _major_to_minor(bitcast, "source_layout", source.rank))
+    value = apply("reshape", value, with_sizes([result.shape[axis] for axis in order]))
+    value = transpose(value, [order.index(axis) for axis in range(result.rank)])
+    _replace(bitcast, [value if value.type == result else apply("bitcast_convert", value, result)])
+
+
+_REWRITES: dict[str, Callable[[ir.Operation], None]] = {
+    "mhlo.bitcast": _spell_out_bitcast,
+    "mhlo.copy": lambda copy: _replace(copy, list(copy.operands)),
+    "mhlo.fusion": _inline_fusion,
+}
+"""For the ops that StableHLO lacks, and that jaxlib therefore refuses."""
+
+
+def as_stablehlo(module: ir.Module) -> ir.Module:
+    """The given module is used up."""
+    from jaxlib import _jax
+
+    for operation in [x for x in parsing.operations_of(module) if x.name in _REWRITES]:
+        _REWRITES[operation.name](operation)
+    module.operation.verify()
+    if not any(operation.name.startswith("mhlo.") for operation in parsing.operations_of(module)):
+        return module
+    with parsing.reporting("the module has an op of XLA's that StableHLO lacks", UnsupportedError):
+        return ir.Module.parse(_jax.mlir.mhlo_to_stablehlo(parsing.bytecode_of(module)))
