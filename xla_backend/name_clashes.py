@@ -6,12 +6,12 @@ import functools
 import importlib.util
 from pathlib import Path
 
-_PACKAGES = ("codegen", "stream_executor", "transfer")
+PACKAGES = ("codegen", "stream_executor", "transfer", "xla_backend")
 
 
 @functools.cache
 def check_package_names() -> None:
-    for name in _PACKAGES:
+    for name in PACKAGES:
         spec = importlib.util.find_spec(name)
         ours = Path(__file__).resolve().parents[1] / name / "__init__.py"
         if spec is not None and spec.origin is not None and Path(spec.origin).resolve() != ours:

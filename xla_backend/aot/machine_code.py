@@ -20,17 +20,16 @@ from xla_backend.device import Device
 from xla_backend.executable import Executable
 from xla_backend.hlo import ops
 from xla_backend.hlo.ir import Computation, Instruction, Module
+from xla_backend.name_clashes import PACKAGES
 from xla_backend.options import Options
 from xla_backend.source import Source
-
-_PACKAGES = ("codegen", "stream_executor", "transfer", "xla_backend")
 
 
 @functools.cache
 def _source_digest() -> str:
     """Checkouts between two releases share a version number, but perhaps not a calling convention."""
     digest = hashlib.sha256()
-    for package in _PACKAGES:
+    for package in PACKAGES:
         for folder, subfolders, names in os.walk(Path(__file__).parents[2] / package):
             subfolders[:] = sorted(set(subfolders) - {"__pycache__"})
             for name in sorted(name for name in names if name.endswith(".py")):

@@ -11,7 +11,7 @@ import copy
 import dataclasses
 import functools
 import traceback
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -67,10 +67,7 @@ class Checker:
             return Failure(f"{type(error).__name__} in {frame.name}", traceback.format_exc(-4))
         if detail := _first_mismatch(results, expected):
             return Failure("wrong result", detail)
-        for number, array in kept.items():
-            if detail := mismatch(array, arguments[number]):
-                return Failure("changed argument", f"argument {number}: {detail}")
-        return None
+        return changed_argument(kept, arguments)
 
     def reference(
         self, computation: Computation, arguments: Sequence[np.ndarray], op_by_op: bool = False
@@ -78,10 +75,8 @@ class Checker:
         """The results that the platform has to give, to the bit."""
 
         def apply(instruction: Instruction, *operands: np.ndarray) -> np.ndarray:
-            expected, has_bound = (
-                np.asarray(RULES[instruction.opcode](instruction, *operands)),
-                is_approximate(instruction),
-            )
+            expected = np.asarray(RULES[instruction.opcode](instruction, *operands))
+            has_bound = is_approximate(instruction)
             if not has_bound and not op_by_op:
                 return expected
             shapes, attributes = tuple(map(Shape.of, operands)), tuple(instruction.attributes.items())
@@ -108,13 +103,14 @@ class Checker:
         compiler.run_hlo_passes(program.module, self._device.executor, self._options)
         expected, previous = self.reference(program.module.entry, program.arguments), program.module
         for name, module in stages:
+            if module is previous:
+                continue
             try:
-                if module is not previous and _first_mismatch(
-                    self.reference(module.entry, program.arguments), expected
-                ):
-                    return name
+                results = self.reference(module.entry, program.arguments)
             except (NotImplementedError, _WrongAlone):
                 return f"unknown: the output of {name} cannot be evaluated"
+            if _first_mismatch(results, expected):
+                return name
             previous = module
         return "run_backend"
 
@@ -140,6 +136,14 @@ def run_on(
         return np.array(device.read(array).value)
 
     return list(map(read, outputs)), {i: read(x) for i, x in enumerate(inputs) if i not in donated}
+
+
+def changed_argument(kept: Mapping[int, np.ndarray], arguments: Sequence[np.ndarray]) -> Failure | None:
+    """`kept` is from `run_on`."""
+    for number, array in kept.items():
+        if detail := mismatch(array, arguments[number]):
+            return Failure("changed argument", f"argument {number}: {detail}")
+    return None
 
 
 def _first_mismatch(results: Sequence[np.ndarray], expected: Sequence[np.ndarray]) -> str:

@@ -13,7 +13,7 @@ from xla_backend.hlo.ir import Computation, Module
 from xla_backend.kernels.compiler import KernelCompiler
 from xla_backend.options import Options
 from xla_backend.testing.comparison import mismatch
-from xla_backend.testing.differential import Failure, run_on
+from xla_backend.testing.differential import Failure, changed_argument, run_on
 from xla_backend.testing.kit.catalog.control_flow import CUSTOM_CALL_TARGET, custom_call_target
 from xla_backend.testing.kit.verdicts import Trial, judge
 from xla_backend.tolerances import Tolerances
@@ -69,9 +69,8 @@ def run_trials(
         again, _ = run_on(device, executable, arguments)
     except Exception as error:
         return failure_of(RUN_ERROR, error)
-    for number, array in kept.items():
-        if detail := mismatch(array, arguments[number]):
-            return Failure("changed argument", f"argument {number}: {detail}")
+    if failure := changed_argument(kept, arguments):
+        return failure
 
     verdicts, start, tolerances = [], 0, tolerances_of(device)
     for trial in trials:
