@@ -53,7 +53,7 @@ def train_step(weights, x, y):
     return jax.tree.map(lambda weight, gradient: weight - LEARNING_RATE * gradient, weights, gradients), loss
 
 
-def main(steps):
+def train(steps):
     mesh = jax.make_mesh((jax.device_count(),), ("data",))
     whole, split = (jax.NamedSharding(mesh, spec) for spec in (P(), P("data")))
     sharded_step = jax.shard_map(train_step, mesh=mesh, in_specs=(P(), P("data"), P("data")), out_specs=P())
@@ -68,11 +68,15 @@ def main(steps):
             print(f"step {step}: loss {loss:.6f}", flush=True)
 
 
-if __name__ == "__main__":
+def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--coordinator", help="HOST:PORT on the machine of MPI's first rank")
     parser.add_argument("--steps", type=int, default=101)
     arguments = parser.parse_args()
     if arguments.coordinator:
         join_processes(arguments.coordinator)
-    main(arguments.steps)
+    train(arguments.steps)
+
+
+if __name__ == "__main__":
+    main()

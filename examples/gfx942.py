@@ -16,6 +16,7 @@ from pathlib import Path
 import xla_backend as xb
 from stream_executor import StreamExecutor
 
+NO_DRIVER = "gfx942 has no driver here, so it only compiles"
 TARGET = xb.LlvmTarget(
     triple="amdgcn-amd-amdhsa",
     cpu="gfx942",
@@ -61,12 +62,14 @@ class Listing(xb.Executable):
         return self.source if stage == "kernel" else super().text(stage)
 
     def execute(self, stream, arguments, results):
-        raise xb.UnsupportedError("gfx942 has no driver here, so it only compiles")
+        raise xb.UnsupportedError(NO_DRIVER)
 
 
 class AbsentDevice(StreamExecutor):
+    """Compiling needs an executor, but never touches its memory."""
+
     def allocate_raw(self, *_):
-        raise xb.UnsupportedError("gfx942 has no driver here, so it only compiles")
+        raise xb.UnsupportedError(NO_DRIVER)
 
     free_raw = copy_to_device = copy_to_host = allocate_raw
 

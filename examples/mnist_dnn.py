@@ -62,15 +62,16 @@ def download(stream, memory):
 
 def print_algorithms(title, entries):
     width = 2 + max(len(entry.algorithm) for entry in entries)
-    print(
-        f"{title}\n  {'algorithm':{width}}{'status':9}{'time':>10}{'workspace':>12}  math     deterministic"
-    )
+
+    def print_row(algorithm, status, time, workspace, math, is_deterministic):
+        print(f"  {algorithm:{width}}{status:9}{time:>10}{workspace:>12}  {math:9}{is_deterministic}")
+
+    print(title)
+    print_row("algorithm", "status", "time", "workspace", "math", "deterministic")
     for entry in entries:
         time = "-" if entry.time is None else f"{entry.time * 1e6:.0f} us"
-        sizes = f"{time:>10}{entry.workspace_bytes:>10} B"
-        print(
-            f"  {entry.algorithm:{width}}{entry.status:9}{sizes}  {entry.math_type:9}{entry.is_deterministic}"
-        )
+        workspace = f"{entry.workspace_bytes} B"
+        print_row(entry.algorithm, entry.status, time, workspace, entry.math_type, entry.is_deterministic)
 
 
 def classify(handle, images, weights, bias):
@@ -78,7 +79,8 @@ def classify(handle, images, weights, bias):
     x = dnn.TensorDescriptor(dtype=np.float32, dimensions=(len(images), PIXELS, 1, 1))
     w = dnn.FilterDescriptor(dtype=np.float32, dimensions=(1, PIXELS, 1, 1))
     b = dnn.TensorDescriptor(dtype=np.float32, dimensions=(1, 1, 1, 1))
-    convolution, sigmoid = dnn.ConvolutionDescriptor(padding=(0, 0)), dnn.ActivationDescriptor(mode="sigmoid")
+    convolution = dnn.ConvolutionDescriptor(padding=(0, 0))
+    sigmoid = dnn.ActivationDescriptor(mode="sigmoid")
     y = dnn.TensorDescriptor(dtype=np.float32, dimensions=convolution.output_dimensions(x, w))
     stream = handle.stream
     inputs = {"x": upload(stream, images), "w": upload(stream, weights)}

@@ -3,7 +3,7 @@
 from stream_executor.collectives import Collective, Collectives, Group
 from stream_executor.event import Event
 from stream_executor.executor import Platform, StreamExecutor
-from stream_executor.memory import DeviceMemory, MemoryStats
+from stream_executor.memory import DeviceMemory
 from stream_executor.stream import Stream
 
 __all__ = [
@@ -12,7 +12,6 @@ __all__ = [
     "DeviceMemory",
     "Event",
     "Group",
-    "MemoryStats",
     "Platform",
     "Stream",
     "StreamExecutor",

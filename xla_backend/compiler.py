@@ -82,7 +82,7 @@ class Compiler(ABC):
 
     @staticmethod
     def run_pipeline(passes: Sequence[HloPass], module: Module, options: Options) -> Module:
-        """Run passes in order, verifying and dumping between them as the options say."""
+        """Internal. Run passes in order, verifying and dumping between them as the options say."""
         from xla_backend.passes.pipeline import Pipeline
 
         dump = None if options.dump_dir is None else _Dumper(Path(options.dump_dir), module)

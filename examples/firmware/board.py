@@ -1,5 +1,6 @@
 """Links a built model with a `main`, and runs it on this machine or on an emulated Cortex-M4."""
 
+import argparse
 import shutil
 import subprocess
 import sys
@@ -10,6 +11,13 @@ CORTEX_M4 = "thumbv7em-none-eabihf"
 RAM_BYTES = 32 << 10
 MAIN_STACK_BYTES = 256
 """What `main` and its input and output need beside the model's own stack."""
+
+
+def output_folder(description, default):
+    """From the command line."""
+    parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("folder", type=Path, nargs="?", default=default, help=f"by default {default}")
+    return parser.parse_args().folder.absolute()
 
 
 def tool(name):
@@ -31,28 +39,16 @@ def run_on_host(folder, name, data):
 
 def run_on_cortex_m4(folder, name, data, stack_bytes):
     """The program's output, and the bytes of stack that it touched."""
-    sizes = {"ram_bytes": RAM_BYTES, "stack_bytes": stack_bytes + MAIN_STACK_BYTES}
-    compile_ = [
-        tool("clang"),
-        f"--target={CORTEX_M4}",
-        "-mcpu=cortex-m4",
-        "-Os",
-        "-ffreestanding",
-        "-I.",
-        "-c",
-    ]
-    link = [
-        tool("ld.lld"),
-        *(f"--defsym={key}={size}" for key, size in sizes.items()),
-        "-T",
-        HERE / "cortex_m.ld",
-    ]
-    emulate = [tool("qemu-system-arm"), "-M", "mps2-an386", "-nographic", "-semihosting", "-kernel"]
+    stack_bytes += MAIN_STACK_BYTES
+    compiler = [tool("clang"), f"--target={CORTEX_M4}", "-mcpu=cortex-m4", "-Os", "-ffreestanding", "-I."]
+    linker = [tool("ld.lld"), f"--defsym=ram_bytes={RAM_BYTES}", f"--defsym=stack_bytes={stack_bytes}"]
+    emulator = [tool("qemu-system-arm"), "-M", "mps2-an386", "-nographic", "-semihosting"]
+    objects = ["cortex_m.o", f"{name}_main.o", f"{name}.o"]
     output = _run(
         folder,
         data,
-        [*compile_, HERE / "cortex_m.c", HERE / f"{name}_main.c"],
-        [*link, "cortex_m.o", f"{name}_main.o", f"{name}.o", "-o", f"{name}.elf"],
-        [*emulate, f"{name}.elf"],
+        [*compiler, "-c", HERE / "cortex_m.c", HERE / f"{name}_main.c"],
+        [*linker, "-T", HERE / "cortex_m.ld", *objects, "-o", f"{name}.elf"],
+        [*emulator, "-kernel", f"{name}.elf"],
     )
     return output, int.from_bytes((folder / "stack.bin").read_bytes(), "little")

@@ -1,13 +1,10 @@
 """A controller with state, as firmware for a Cortex-M4: an observer, an integrator and a soft limit.
 
-    JAX_PLATFORMS=xb_cpu python examples/firmware/controller.py OUTPUT_FOLDER
+    JAX_PLATFORMS=xb_cpu python examples/firmware/controller.py [OUTPUT_FOLDER]
 
 JAX simulates it steering a mass on a spring. The firmware gets the same readings, and must give the same
 commands.
 """
-
-import sys
-from pathlib import Path
 
 import board
 import jax
@@ -68,4 +65,4 @@ def main(folder):
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1] if len(sys.argv) > 1 else "build/controller").absolute())
+    main(board.output_folder(__doc__, "build/controller"))

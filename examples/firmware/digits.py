@@ -1,12 +1,9 @@
 """Trains a digit classifier in JAX, and runs it in a C program and in firmware for a Cortex-M4.
 
-    JAX_PLATFORMS=xb_cpu python examples/firmware/digits.py OUTPUT_FOLDER
+    JAX_PLATFORMS=xb_cpu python examples/firmware/digits.py [OUTPUT_FOLDER]
 
 The digits are drawn here, as seven-segment strokes that are bent, moved and blurred at random.
 """
-
-import sys
-from pathlib import Path
 
 import board
 import jax
@@ -104,4 +101,4 @@ def main(folder):
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1] if len(sys.argv) > 1 else "build/digits").absolute())
+    main(board.output_folder(__doc__, "build/digits"))

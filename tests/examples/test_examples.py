@@ -8,6 +8,7 @@ import numpy as np
 from safetensors.numpy import save_file
 from tokenizers import Tokenizer, models, pre_tokenizers
 
+from tests.support.public_interface import internal_uses
 from tests.support.xb_cpu_process import run_on_xb_cpu
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -19,6 +20,13 @@ def run(name, *arguments):
 
 def numbers_after(label, output):
     return [float(number) for number in re.findall(rf"{label} ([\d.e+-]+)", output)]
+
+
+def test_the_examples_use_only_public_names():
+    sources = [path.read_text() for path in EXAMPLES.rglob("*.py")]
+    ours = [source for source in sources if re.search("import.* xla_backend|from stream_executor", source)]
+    assert len(ours) > 4
+    assert [name for source in ours for name in internal_uses(source)] == []
 
 
 def test_train():

@@ -21,7 +21,7 @@ class TiledExecutor(StreamExecutor):
 
     def allocate_raw(self, size):
         handle = ctypes.c_int32()
-        driver.allocate(self.ordinal, min(size, 2**64 - 1), handle)
+        driver.allocate(self.ordinal, min(size, 2**64 - 1), handle)  # ctypes would wrap a larger size.
         return handle.value
 
     def free_raw(self, handle):

@@ -23,7 +23,12 @@ def _product(op: xb.Instruction) -> Command | None:
     if len(left) != 1 or op.attributes["lhs_batching_dimensions"]:
         return None
     has_rows, has_columns = (operand.shape.rank == 2 for operand in op.operands[:2])
-    transposed = has_rows and not has_columns, has_rows and left == (0,), not has_columns or right == (1,)
+    # A vector is stored as a row, so it is transposed wherever the product needs a column.
+    transposed = (
+        has_rows and not has_columns,
+        has_rows and left == (0,),
+        not has_columns or right == (1,),
+    )
     return Command(Op.DENSE if op.opcode == "tiled.dense" else Op.MATMUL, transposed)
 
 
