@@ -17,6 +17,11 @@ def test_the_examples(name, tmp_path, monkeypatch):
     exec("\n".join(examples), {"__name__": "manual"})
 
 
+def test_the_readme_lists_every_page():
+    listed = re.findall(r"^\| \[([\w.-]+)\]", PAGES[0].read_text(), re.MULTILINE)
+    assert sorted(listed) == [page.name for page in PAGES[1:]]
+
+
 def anchors(page):
     headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
     return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
