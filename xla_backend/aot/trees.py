@@ -57,7 +57,10 @@ def _example(stored: Any) -> Any:
         return stored and object()
     children = list(map(_example, stored["children"]))
     if stored["node"] == "dict":
-        return dict(zip(stored["keys"], children, strict=True))
+        # Keys without an order must fail here: each time that jaxlib fails on them, the thread's recursion
+        # limit shrinks for good.
+        values = dict(zip(stored["keys"], children, strict=True))
+        return {key: values[key] for key in sorted(values)}
     if stored["node"] != "custom":
         return _SEQUENCES[stored["node"]](children)
     deserializer = stages.node_serializers()[1].get(stored["name"])

@@ -151,6 +151,24 @@ def test_bad_files_are_explained(path, tmp_path, monkeypatch):
         xb.load(later)
 
 
+def frames_left():
+    try:
+        return 1 + frames_left()
+    except RecursionError:
+        return 0
+
+
+@pytest.mark.parametrize("keys", [["a", 1], [None, "a"], [0, None]])
+def test_keys_without_an_order_are_refused_and_cost_no_recursion_depth(keys, path, tmp_path):
+    inner = {"node": "dict", "keys": keys, "children": ["leaf", "leaf"]}
+    tree = {"node": "list", "children": [inner]}
+    damaged = rewritten(path, tmp_path, lambda manifest: manifest["convention"].update(results=tree))
+    before = frames_left()
+    with pytest.raises(xb.InvalidArgumentError, match="malformed manifest"):
+        xb.load(damaged)
+    assert frames_left() == before
+
+
 def test_a_failed_save_keeps_the_old_file(path, tmp_path, monkeypatch):
     def fail(descriptor):
         raise OSError(28, "No space left on device")
