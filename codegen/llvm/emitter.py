@@ -16,8 +16,8 @@ Edge = tuple[str, dict[Variable, str]]
 
 
 class FunctionEmitter(InstructionEmitter):
-    def __init__(self, target: Target) -> None:
-        super().__init__(target)
+    def __init__(self, target: Target, is_quick: bool = False) -> None:
+        super().__init__(target, is_quick)
         self.label = "entry"
         self.label_count = 0
         self.variables: dict[Variable, str] = {}
@@ -209,9 +209,12 @@ def emit_llvm(module: Module) -> str:
     return "\n\n".join(parts) + "\n"
 
 
-def emit_llvm_part(module: Module, functions: Collection[Function]) -> str:
-    """Some of a module's functions, to be linked with the other parts and with its data."""
-    emitters = [FunctionEmitter(module.target) for _ in functions]
+def emit_llvm_part(module: Module, functions: Collection[Function], is_quick: bool = False) -> str:
+    """Some of a module's functions, to be linked with the other parts and with its data.
+
+    `is_quick` says that a quick `target_machine` will compile them.
+    """
+    emitters = [FunctionEmitter(module.target, is_quick) for _ in functions]
     bodies = [emitter.function(function, True) for emitter, function in zip(emitters, functions, strict=True)]
     defined = set(functions)
     used = {symbol: None for emitter in emitters for symbol in emitter.symbols if symbol not in defined}

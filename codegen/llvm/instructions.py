@@ -15,8 +15,9 @@ _MOST_SEPARATE_LOADS = 64
 class InstructionEmitter:
     """The method `emit_OP` prints the op `OP` and returns the name of its result; tables cover the rest."""
 
-    def __init__(self, target: Target) -> None:
+    def __init__(self, target: Target, is_quick: bool = False) -> None:
         self.target = target
+        self._is_quick = is_quick
         self.lines: list[str] = []
         self.names: dict[Value, str] = {}
         self.symbols: list[Function | Data] = []
@@ -220,10 +221,12 @@ class InstructionEmitter:
         return self.define(f"getelementptr {type_name(value.attribute)}, {pointer}, {count}")
 
     def emit_load(self, value: Value) -> str:
-        address = self.name(value.operands[0])
-        return self.define(
-            f"load {type_name(value.type)}, ptr {address}, align {self._alignment(value.type)}"
-        )
+        type, address = type_name(value.type), self.name(value.operands[0])
+        name = self.define(f"load {type}, ptr {address}, align {self._alignment(value.type)}")
+        if self._is_quick and value.type.lanes > 1:
+            # LLVM narrows a load once for each use of a lane, and a quick machine aborts on the repeats.
+            return self.define(f"freeze {type} {name}")
+        return name
 
     def emit_store(self, value: Value) -> None:
         address, stored = value.operands

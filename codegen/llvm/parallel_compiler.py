@@ -54,9 +54,11 @@ class ParallelCompiler:
 
     def _job(self, functions: Sequence[Function], promote_locals: bool) -> ObjectJob:
         self._started.update(functions)
-        is_cold = functions[0].is_cold
+        target, is_cold = self._module.target, functions[0].is_cold
         promotes = promote_locals and not is_cold and any(function.locals for function in functions)
-        return ObjectJob(emit_llvm_part(self._module, functions), self._module.target, promotes, is_cold)
+        # A quick machine for AArch64 uses GlobalISel, which aborts or never ends on some odd vectors.
+        is_quick = is_cold and target.architecture == "x86_64"
+        return ObjectJob(emit_llvm_part(self._module, functions, is_quick), target, promotes, is_quick)
 
     def _start(self, job: ObjectJob) -> None:
         self._running[self._threads.submit(job.run)] = job

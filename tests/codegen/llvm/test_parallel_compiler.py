@@ -1,0 +1,61 @@
+"""Cold functions compile for every host, whichever runs the test. A failure ends the process."""
+
+import numpy as np
+import pytest
+
+from codegen.ir import F32, F64, I16, I64, POINTER, Builder, Module
+from codegen.llvm.host import describe_cpu, host_target
+from codegen.llvm.jit import Library
+from codegen.llvm.parallel_compiler import ParallelCompiler
+from tests.support.elf import undefined_symbols
+
+X86 = "x86_64-unknown-linux-gnu"
+AVX2 = "+avx2,+fma,+f16c,+sse4.1"
+HOSTS = {
+    "sse2": describe_cpu(X86, "x86-64", ""),
+    "avx2": describe_cpu(X86, "haswell", AVX2),
+    "avx512": describe_cpu(X86, "znver4", AVX2 + ",+avx512f,+avx512bw,+avx512dq,+avx512vl"),
+    "aarch64": describe_cpu("aarch64-unknown-linux-gnu", "neoverse-n1", "+neon"),
+}
+CONVERSIONS = [(I64, F32), (I64, F64), (I16, F64), (F64, I64), (I16, I16), (F32, F32)]
+NUMPY_TYPES = {I16: np.int16, I64: np.int64, F32: np.float32, F64: np.float64}
+PICKS = {
+    "each lane six times": [lane // 6 * 3 for lane in range(24)],
+    "each lane twice": [lane // 2 for lane in range(12)],
+    "three lanes six times": [0, 1, 2] * 6,
+    "three lanes eight times": [0, 1, 2] * 8,
+}
+ROWS = 3
+
+
+def spreads(target, picks):
+    """The objects and functions that convert these lanes of overlapping rows, for each of `CONVERSIONS`."""
+    module = Module(target)
+    for number, (source, result) in enumerate(CONVERSIONS):
+        builder = Builder(module, f"spread{number}", [POINTER, POINTER], exported=True)
+        builder.function.is_cold = True
+        for row in range(ROWS):
+            loaded = builder.load(source.with_lanes(max(picks) + 1), builder.parameters[0], row)
+            spread = builder.shuffle(loaded, picks).convert(result)
+            builder.store(spread, builder.parameters[1], row * len(picks))
+    with ParallelCompiler(module) as compiler:
+        return compiler.finish(), module.functions
+
+
+@pytest.mark.parametrize("name", PICKS)
+@pytest.mark.parametrize("host", HOSTS)
+def test_repeated_lanes_of_a_load_compile(host, name):
+    objects, _ = spreads(HOSTS[host], PICKS[name])
+    assert objects and not any(map(undefined_symbols, objects))
+
+
+@pytest.mark.parametrize("name", PICKS)
+def test_repeated_lanes_of_a_load_keep_their_values(name):
+    objects, functions = spreads(host_target(), PICKS[name])
+    library = Library(objects, [function.name for function in functions], {})
+    offsets = np.add.outer(range(ROWS), PICKS[name])
+    for function, (source, result) in zip(functions, CONVERSIONS, strict=True):
+        numbers = np.arange(-5, 15).astype(NUMPY_TYPES[source])
+        actual = np.zeros(offsets.shape, NUMPY_TYPES[result])
+        library.function(function)(numbers.ctypes.data, actual.ctypes.data)
+        np.testing.assert_array_equal(actual, numbers[offsets])
