@@ -4,10 +4,10 @@ import pytest
 
 from codegen.ir import VOID, Builder, Module
 from codegen.llvm.emitter import emit_llvm
-from codegen.llvm.host import describe_cpu
 from codegen.llvm.machine_code import emit_assembly
 from stream_executor.host.float_mode import default_float_mode
 from stream_executor.host.native import call_c
+from tests.support.hosts import HOSTS
 from tests.support.process import run_python
 
 PRELUDE = """
@@ -75,7 +75,7 @@ def test_ctrl_c_reaches_a_program(script):
 
 
 def test_aarch64_sets_and_restores_its_control_register():
-    target = describe_cpu("aarch64-unknown-linux-gnu", "generic", "+neon")
+    target = HOSTS["aarch64"]
     builder = Builder(Module(target), "guarded", [], exported=True)
     with default_float_mode(builder):
         call_c(builder, "body", VOID)

@@ -4,19 +4,12 @@ import numpy as np
 import pytest
 
 from codegen.ir import F32, F64, I16, I64, POINTER, Builder, Module
-from codegen.llvm.host import describe_cpu, host_target
+from codegen.llvm.host import host_target
 from codegen.llvm.jit import Library
 from codegen.llvm.parallel_compiler import ParallelCompiler
 from tests.support.elf import undefined_symbols
+from tests.support.hosts import HOSTS
 
-X86 = "x86_64-unknown-linux-gnu"
-AVX2 = "+avx2,+fma,+f16c,+sse4.1"
-HOSTS = {
-    "sse2": describe_cpu(X86, "x86-64", ""),
-    "avx2": describe_cpu(X86, "haswell", AVX2),
-    "avx512": describe_cpu(X86, "znver4", AVX2 + ",+avx512f,+avx512bw,+avx512dq,+avx512vl"),
-    "aarch64": describe_cpu("aarch64-unknown-linux-gnu", "neoverse-n1", "+neon"),
-}
 CONVERSIONS = [(I64, F32), (I64, F64), (I16, F64), (F64, I64), (I16, I16), (F32, F32)]
 NUMPY_TYPES = {I16: np.int16, I64: np.int64, F32: np.float32, F64: np.float64}
 PICKS = {

@@ -3,18 +3,11 @@ import pytest
 
 from codegen.ir import F32, Builder, Module
 from codegen.llvm.emitter import emit_llvm
-from codegen.llvm.host import describe_cpu
 from codegen.llvm.machine_code import ObjectJob
 from codegen.target import Target
 from tests.support.elf import undefined_symbols
+from tests.support.hosts import HOSTS
 from tests.support.math_module import add_math_library
-
-AVX512 = "+avx512f,+avx512bw,+avx512dq,+avx512vl,+avx2,+fma,+f16c,+sse4.1"
-TARGETS = {
-    "aarch64": describe_cpu("aarch64-unknown-linux-gnu", "generic", "+neon"),
-    "x86-64": describe_cpu("x86_64-unknown-linux-gnu", "x86-64", ""),
-    "avx512": describe_cpu("x86_64-unknown-linux-gnu", "x86-64", AVX512),
-}
 
 
 def undefined_in(module):
@@ -23,7 +16,7 @@ def undefined_in(module):
     return undefined_symbols(job.result())
 
 
-@pytest.mark.parametrize("target", TARGETS.values(), ids=TARGETS)
+@pytest.mark.parametrize("target", HOSTS.values(), ids=HOSTS)
 @pytest.mark.parametrize("lanes", [1, 4])
 def test_math_needs_no_library(target, lanes):
     module = Module(target)
@@ -32,7 +25,7 @@ def test_math_needs_no_library(target, lanes):
 
 
 def test_a_library_call_would_be_seen():
-    builder = Builder(Module(TARGETS["x86-64"]), "f", [F32], F32, exported=True)
+    builder = Builder(Module(HOSTS["x86-64"]), "f", [F32], F32, exported=True)
     builder.return_(builder.unary("floor", builder.parameters[0]))
     assert undefined_in(builder.module) == {"floorf"}
 

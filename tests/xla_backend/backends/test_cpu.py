@@ -8,12 +8,12 @@ import pytest
 
 from codegen.c import C_TARGET
 from codegen.llvm.emitter import emit_llvm
-from codegen.llvm.host import describe_cpu
 from codegen.llvm.machine_code import ObjectJob
 from tests.support.c_compiler import CLibrary
 from tests.support.cpu import HOST, TARGETS, check, optimize, whole_numbers
 from tests.support.elf import undefined_symbols
 from tests.support.fuzz_guard_pages import check_guarded, target_of
+from tests.support.hosts import HOSTS
 from tests.support.process import run_python
 from tests.support.programs import module_of, run
 from xla_backend.backends.cpu.program import emit_program
@@ -37,7 +37,7 @@ def test_kernels_run_as_c(name, tmp_path):
 
 @pytest.mark.parametrize("name", KERNELS)
 def test_kernels_emit_for_aarch64_with_no_undefined_symbol(name):
-    target = describe_cpu("aarch64-unknown-linux-gnu", "generic", "+neon")
+    target = HOSTS["aarch64"]
     program = emit_program(optimize(module_of(KERNELS[name], X), target), target)
     job = ObjectJob(emit_llvm(program.kernels), target)
     job.run()
