@@ -46,13 +46,16 @@ def execute(module, arguments, target=HOST, workspace=WholeWorkspace):
     return run_guarded(module, arguments, workspace(target))
 
 
-def check(function, *arguments, target=HOST, rtol=0.0, aliases=None):
-    """Compare with the evaluator, exactly unless `rtol` is given. Returns the optimised module."""
+def check(function, *arguments, target=HOST, rtol=0.0, atol=0.0, aliases=None):
+    """Compare with the evaluator, exactly unless a tolerance is given. Returns the optimised module.
+
+    `rtol` is relative to each element. `atol` is for terms that cancel, and follows from their size.
+    """
     module = dataclasses.replace(module_of(function, *arguments), aliases=aliases or {})
     optimized = optimize(module, target)
     for actual, expected in zip(execute(optimized, arguments, target), run(module, *arguments), strict=True):
-        if rtol:
-            np.testing.assert_allclose(actual, expected, rtol=0, atol=rtol * np.abs(expected).max())
+        if rtol or atol:
+            np.testing.assert_allclose(actual, expected, rtol=rtol, atol=atol, strict=True)
         else:
             np.testing.assert_array_equal(actual, expected, strict=True)
     return optimized

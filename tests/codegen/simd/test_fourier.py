@@ -23,5 +23,8 @@ CASES = {
 @pytest.mark.parametrize("target", ["host", "scalar"])
 @pytest.mark.parametrize("name", CASES)
 def test_values(name, target):
-    module = check(*CASES[name], target=TARGETS[target], rtol=1e-6)
+    function, x = CASES[name]
+    # Each result is a sum of all inputs, so all share one error, which follows their root mean square.
+    typical = np.sqrt(np.mean(abs(np.asarray(function(x))) ** 2))
+    module = check(function, x, target=TARGETS[target], atol=1e-6 * typical)
     assert any(instruction.opcode == "dft" for instruction in module.entry.walk())

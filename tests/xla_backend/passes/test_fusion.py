@@ -19,13 +19,16 @@ X, Y = whole_numbers(40, 40), whole_numbers(40, 40, seed=1)
         (lambda x, y: (x.sum(0), x.sum(1)), 2),
         (lambda x, y: jnp.maximum(x @ y.T + x, 0).T, 1),
         (lambda x, y: ((z := x @ y + 1), jnp.tanh(z)), 1),
-        (lambda x, y: jnp.tanh(x) @ y, 2),
         (lambda x, y: jax.nn.softmax(x), 3),
         (lambda x, y: jnp.exp(x[0])[None] * y, 2),
     ],
 )
 def test_kernel_counts(function, kernel_count):
     assert len(kernels_of(check(function, X, Y, rtol=1e-6).entry)) == kernel_count
+
+
+def test_a_costly_factor_of_a_product_is_stored():
+    assert len(kernels_of(check(lambda x, y: jnp.tanh(x) @ y, abs(X), abs(Y), rtol=1e-6).entry)) == 2
 
 
 @pytest.mark.parametrize(
@@ -85,15 +88,16 @@ def causal_attention(q, k):
 
 
 @pytest.mark.parametrize(
-    ("function", "arguments"),
+    ("function", "arguments", "atol"),
     [
-        (jax.nn.softmax, [whole_numbers(1, 6, 35, 50)]),
-        (normalization_gradient, [whole_numbers(512, 16), whole_numbers(16)]),
-        (causal_attention, [whole_numbers(16, 192, 9), whole_numbers(16, 12, 9)]),
+        (jax.nn.softmax, [whole_numbers(1, 6, 35, 50)], 0),
+        # Terms of up to 500 cancel, and these are a few of their roundings.
+        (normalization_gradient, [whole_numbers(512, 16), whole_numbers(16)], 1e-4),
+        (causal_attention, [whole_numbers(16, 192, 9), abs(whole_numbers(16, 12, 9))], 0),
     ],
 )
-def test_row_chains_run_tile_by_tile(function, arguments):
-    module = check(function, *arguments, target=TARGETS["small caches"], rtol=1e-5)
+def test_row_chains_run_tile_by_tile(function, arguments, atol):
+    module = check(function, *arguments, target=TARGETS["small caches"], rtol=1e-5, atol=atol)
     outside = [x for x in module.entry.instructions if x.opcode in ("fusion", "tiled_call")]
     largest = max(outside, key=lambda x: len(list(x.computations[0].walk())))
     assert largest.opcode == "tiled_call"

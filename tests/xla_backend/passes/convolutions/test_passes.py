@@ -64,7 +64,11 @@ def test_both_gradients_are_recognised(stride, groups):
     ],
 )
 def test_the_fused_call_takes_all_that_it_can_and_its_kernel_the_rest(activation, name, coefficient):
-    module = check(lambda x, w, b: activation(convolve(x, w) / 64 + b + 0.5 * x), X, W, BIAS, rtol=1e-6)
+    def layer(x, w, b):
+        return activation(convolve(x, w) / 64 + b + 0.5 * x)
+
+    # GELU's `1 + tanh` cancels, which leaves the rounding of 1, times inputs of up to 4.
+    module = check(layer, X, W, BIAS, rtol=1e-6, atol=2.0**-22 if activation is jax.nn.gelu else 0)
     (config,) = configs(module)
     assert (config.result_scale, config.has_bias, config.side_input_scale) == (1 / 64, True, 0.5)
     assert (config.activation, config.coefficient) == (name, coefficient)
