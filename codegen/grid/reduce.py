@@ -13,11 +13,9 @@ from codegen.ir import Value, Variable
 from codegen.tensor.analysis import Body, simplify_axes
 from codegen.tensor.expression import Buffer, Expression, Placeholder, read_as, scratch_for
 from codegen.tensor.index import ZERO, Axis, Index, flatten, volume
-from codegen.tensor.problems import Combine, Reduce, Store
+from codegen.tensor.problems import MOST_RUNNING_TERMS, Combine, Reduce, Store
 from codegen.tensor.scope import Place
 
-_MOST_TRIPS = 256
-"""About the most steps that one accumulator takes, which bounds rounding error."""
 _FEWEST_TRIPS = 16
 """A part with fewer steps for each item is not worth another stage."""
 _MOST_UNROLLED_TRIPS = 9
@@ -44,9 +42,10 @@ class ReducePlan:
         (kept, reduced), self.at = simplify_axes([problem.axes, problem.reduced], indices)
         accesses = Accesses(self.body, self.at)
         types = [total.type for total in problem.totals]
-        may_split = problem.combine is not None and teams.can_exchange(types, grid)
-        self.kept, self.reduced = accesses.ordered(kept), accesses.ordered(reduced) if may_split else reduced
-        is_long = may_split and volume(reduced) >= 16
+        self.has_teams = problem.combine is not None and teams.can_exchange(types, grid)
+        self.kept = accesses.ordered(kept)
+        self.reduced = accesses.ordered(reduced) if self.has_teams and not problem.is_ordered else reduced
+        is_long = self.has_teams and volume(reduced) >= 16
         self.along_rows = is_long and accesses.prefers(self.reduced, self.kept) and not self._slides(accesses)
         lanes = most_lanes(volume(kept) * volume(reduced), grid)
         if self.along_rows:
@@ -56,7 +55,7 @@ class ReducePlan:
         self.kept_lane = Axis(1) if self.along_rows else self.lane
         self.columns = volume(kept) // self.kept_lane.extent
         self.steps = volume(reduced) * self.kept_lane.extent // self.lane.extent
-        size, self.parts = self._split() if may_split else (1, 1)
+        size, self.parts = self._split() if problem.combine else (1, 1)
         self.teams = Teams(grid.group_size // size, size, are_interleaved=not self.along_rows)
 
     def _slides(self, accesses: Accesses) -> bool:
@@ -68,8 +67,10 @@ class ReducePlan:
     def _split(self) -> tuple[int, int]:
         """A team's size, and the number of teams that share one result."""
         group_size, steps = self.grid.group_size, self.steps
-        wanted = max(self.grid.parallel_items // self.columns, ceil_divide(steps, _MOST_TRIPS))
-        if self.along_rows:
+        wanted = max(self.grid.parallel_items // self.columns, ceil_divide(steps, MOST_RUNNING_TERMS))
+        if not self.has_teams:
+            size = 1
+        elif self.along_rows:
             size = min(group_size, power_above(max(wanted, _RUN)), power_below(steps // 2))
         else:
             widest = group_size // min(group_size, _RUN, power_above(self.columns))
@@ -86,21 +87,24 @@ class ReducePlan:
         count = len(self.problem.totals)
         return [values[start : start + count] for start in range(0, len(values), count)]
 
-    def _steps(self, scope: GridScope, first: Index, trips: int) -> Iterator[Index]:
-        """An item's steps, which are a team's size apart. The loop has no branch, so its loads can overlap.
+    def _steps(self, scope: GridScope, part: Index, member: Index, trips: int) -> Iterator[Index]:
+        """An item's steps: a team's size apart, or consecutive if the fold is ordered. The loop has no
+        branch, so its loads can overlap.
 
         A large array's short windows are unrolled, which turns their offsets and bounds into constants.
         """
         builder, size = scope.builder, self.teams.size
+        stride = 1 if self.problem.is_ordered else size
+        first = part * (trips * size) + (member * trips if self.problem.is_ordered else member)
         is_short = self.kept_lane.extent > 1 and self.steps == trips <= _MOST_UNROLLED_TRIPS
         if is_short and trips * self.lane.extent * self.body.cost(self.at) <= MOST_UNROLLED_COST:
             yield from (ZERO + trip for trip in range(trips))
-        elif first.high + (trips - 1) * size < self.steps:
+        elif first.high + (trips - 1) * stride < self.steps:
             with scope.loop(trips) as trip:
-                yield first + trip * size
+                yield first + trip * stride
         else:
             start = scope.value(first)
-            with builder.loop(start, builder.minimum(start + trips * size, self.steps), size) as step:
+            with builder.loop(start, builder.minimum(start + trips * stride, self.steps), stride) as step:
                 yield scope.bind(step, self.steps)
 
     def _accumulate(self, scope: GridScope, at: Place, step: Index, totals: Sequence[Variable]) -> None:
@@ -130,7 +134,7 @@ class ReducePlan:
             initial = scope.evaluate(problem.initial, {}) * kept_lane.extent
             totals = [scope.builder.variable(value) for value in initial]
             with scope.when(is_real):
-                for step in self._steps(scope, part * (trips * size) + member, trips):
+                for step in self._steps(scope, part, member, trips):
                     self._accumulate(scope, at, step, totals)
             folded = teams.fold(scope, self.teams, [total.value for total in totals], self._combine_lanes)
             given = [dict(zip(problem.totals, values, strict=True)) for values in self._by_lane(folded)]
@@ -156,6 +160,7 @@ class Partials:
         combine: Combine,
         stores: Sequence[Store],
         grid: Grid,
+        is_ordered: bool = False,
     ) -> Schedule:
         """The stage that makes the parts, and then those that combine them for the stores."""
         pairs = zip(self.totals, self.buffers, strict=True)
@@ -168,6 +173,7 @@ class Partials:
             combine=combine,
             totals=self.totals,
             stores=stores,
+            is_ordered=is_ordered,
         )
         return Schedule([first], self.buffers).then(schedule_reduce(rest, grid))
 
@@ -179,4 +185,4 @@ def schedule_reduce(problem: Reduce, grid: Grid) -> Schedule:
     assert problem.combine
     partials = Partials(problem.axes, problem.totals, plan.parts)
     first = plan.stage(partials.stores, partials.part)
-    return partials.finish(first, problem.initial, problem.combine, problem.stores, grid)
+    return partials.finish(first, problem.initial, problem.combine, problem.stores, grid, problem.is_ordered)

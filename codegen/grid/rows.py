@@ -80,7 +80,7 @@ class _ChainPlan:
             return _Link(locate({}, problem.axes, self.element), Body(problem.stores), Body(()))
         if isinstance(problem, Map) and volume(problem.axes) == rows:
             return _Link(locate({}, problem.axes, self.row.index), Body(()), Body(problem.stores))
-        if not isinstance(problem, Reduce) or problem.combine is None:
+        if not isinstance(problem, Reduce) or problem.combine is None or problem.is_ordered:
             return None
         fits = teams.can_exchange([total.type for total in problem.totals], self.grid)
         if not fits or (volume(problem.axes), volume(problem.reduced)) != (rows, columns):

@@ -10,12 +10,12 @@ from codegen.grid import teams
 from codegen.grid.access import Accesses, locate, most_lanes
 from codegen.grid.kernel import Grid, Schedule, Stage, ceil_divide, power_above
 from codegen.grid.scope import GridScope
-from codegen.grid.teams import choose
-from codegen.ir import BOOL, Value
+from codegen.ir import Value
 from codegen.tensor.analysis import Body, compose, simplify_axes
 from codegen.tensor.expression import Buffer, read_as, scratch_for
 from codegen.tensor.index import Axis, Index, volume
 from codegen.tensor.problems import Scan, Store
+from codegen.tensor.totals import Prefix, Total, choose
 
 _LARGEST_TEAM = 32
 _LONGEST_SERIAL_ROW = 32
@@ -42,14 +42,14 @@ class _ScanPlan:
         self.chunks = ceil_divide(trips, self.trips)
 
     def _join_team(
-        self, scope: GridScope, own: Sequence[Value], carry: Sequence[Value], has_carry: Value
+        self, scope: GridScope, own: Sequence[Value], block: Total
     ) -> tuple[Sequence[Value], Value, Sequence[Value]]:
         """The total before this item's points, whether there is one, and the total after the whole team's."""
         combine, item = self.problem.combine, scope.builder.item
+        carry, has_carry = block.values, block.has_terms.value
         if self.size == 1:
-            return carry, has_carry, choose(has_carry, combine(carry, own), own)
-        upto = teams.scan(scope, self.size, own, combine)
-        upto = choose(has_carry, combine(carry, upto), upto)
+            return carry, has_carry, block.followed_by(own)
+        upto = block.followed_by(teams.scan(scope, self.size, own, combine))
         is_first = (item & (self.size - 1)).eq(0)
         before = teams.exchange(scope, upto, scope.builder.select(is_first, item, item - 1), self.size)
         after = teams.exchange(scope, upto, item | (self.size - 1), self.size)
@@ -65,30 +65,30 @@ class _ScanPlan:
             is_real = scope.is_below(team, count)
             chunk, row = divmod(scope.clamp(team, count), self.rows)
             at = locate(self.at, self.axes, row)
-            carries = [builder.variable(0, type) for type in self.types]
-            has_carry = builder.variable(scope.value(chunk) > 0 if starts else False, BOOL)
-            for carry, buffer in zip(carries, starts, strict=False):
-                carry.set(scope.read_as(carry.type, buffer, row * self.chunks + chunk - 1))
+            prefix = Prefix(builder, self.types, problem.combine, self.trips if problem.rounds else 1)
+            if starts:
+                pairs = zip(self.types, starts, strict=True)
+                prefix.block.set([scope.read_as(*pair, row * self.chunks + chunk - 1) for pair in pairs])
+                prefix.block.has_terms.set(scope.value(chunk) > 0)
             with scope.loop(self.trips) as trip:
+                prefix.begin_trip()
                 # Points past the end repeat the last ones, and come after all that are stored.
                 step = (chunk * self.trips + trip) * self.size + member
                 position: Index = scope.clamp(step, self.steps) * lane.extent + lane.index
                 place = compose(at, {problem.scanned: position})
                 inputs: Sequence[Sequence[Value]] = scope.run_lanes(Body((), problem.inputs), place, lane)
                 own = list(itertools.accumulate(inputs, problem.combine))
-                carried = [carry.value for carry in carries]
-                before, has_before, after = self._join_team(scope, own[-1], carried, has_carry.value)
-                for carry, value in zip(carries, after, strict=True):
-                    carry.set(value)
-                has_carry.set(True)
+                before, has_before, after = self._join_team(scope, own[-1], prefix.block)
+                prefix.block.set(after)
                 if not ends:
-                    totals = [choose(has_before, problem.combine(before, values), values) for values in own]
-                    given = [dict(zip(problem.totals, values, strict=True)) for values in totals]
+                    in_block = [choose(has_before, problem.combine(before, values), values) for values in own]
+                    given = [dict(zip(problem.totals, prefix.whole(x), strict=True)) for x in in_block]
                     with scope.when(is_real & scope.is_below(step, self.steps)):
                         scope.run_lanes(Body(problem.stores), place, lane, given)
-            for carry, buffer in zip(carries, ends, strict=False):
+            if ends:
                 with scope.when(is_real & scope.is_below(member, 1)):
-                    scope.write(buffer, row * self.chunks + chunk, carry.value)
+                    for buffer, value in zip(ends, prefix.whole(prefix.block.values), strict=True):
+                        scope.write(buffer, row * self.chunks + chunk, value)
 
         return Stage(ceil_divide(count * self.size, self.grid.group_size), emit)
 
@@ -106,6 +106,7 @@ def schedule_scan(problem: Scan, grid: Grid) -> Schedule:
         inputs=[read_as(type, buffer, offset) for type, buffer in zip(plan.types, ends, strict=True)],
         combine=problem.combine,
         totals=problem.totals,
+        rounds=problem.rounds,
         stores=[Store(buffer, offset, total) for buffer, total in zip(starts, problem.totals, strict=True)],
     )
     first = Schedule([plan.stage(ends=ends)], [*ends, *starts])

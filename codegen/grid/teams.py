@@ -14,6 +14,7 @@ from codegen.ir import Type, Value
 from codegen.tensor.expression import Buffer
 from codegen.tensor.index import ZERO, Index
 from codegen.tensor.problems import Combine
+from codegen.tensor.totals import choose
 
 _RADIX = 16
 """How many values an item reads from shared memory between two barriers."""
@@ -40,10 +41,6 @@ def can_exchange(types: Iterable[Type], grid: Grid) -> bool:
 
 def add(earlier: Sequence[Value], later: Sequence[Value]) -> list[Value]:
     return [earlier[0] + later[0]]
-
-
-def choose(condition: Value, on_true: Sequence[Value], on_false: Sequence[Value]) -> list[Value]:
-    return [condition.builder.select(condition, *pair) for pair in zip(on_true, on_false, strict=True)]
 
 
 def _publish(scope: GridScope, values: Sequence[Value]) -> list[Buffer]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from codegen.ir import Value, Variable
 from codegen.simd import vectorize
@@ -16,11 +16,11 @@ from codegen.tensor import lanes as lane_ops
 from codegen.tensor.analysis import Body, simplify_axes
 from codegen.tensor.expression import Buffer, read_as, scratch_for
 from codegen.tensor.index import Axis, Index, flatten, volume
-from codegen.tensor.problems import Map, Reduce
+from codegen.tensor.problems import MOST_RUNNING_TERMS, Map, Reduce
 from codegen.tensor.scope import Scope
 
-_BLOCK_TRIPS = 256
-"""The most terms that one accumulator takes before it is added to the total, which bounds rounding error."""
+_ORDERED_REGISTERS = 4
+"""The registers that a trip of an ordered fold reads. Its last joins cost the same for any number."""
 _STREAMED_ROWS = 8
 """The rows that a sweep across wide columns reads side by side; prefetchers follow that many streams."""
 _SHORTEST_STREAMED_COLUMN = 64
@@ -46,6 +46,9 @@ class ReducePlan:
         self.kept_loops = nest(self.kept, None if self.along_rows else self.vector)
         self.reduced_loops = nest(self.reduced, self.vector if self.along_rows else None)
         self.row_lanes = self.vector.lanes if self.vector and self.along_rows else 1
+        self.folds_each_trip = self.along_rows and problem.is_ordered
+        """Otherwise each lane along a row has a total of its own, which takes elements far apart."""
+        self.rounds = any(total.type.is_float for total in problem.totals)
 
     def _choose_vector(self) -> tuple[Loop | None, float]:
         body, at, width, length = self.body, self.at, self.width, volume(self.reduced)
@@ -55,19 +58,30 @@ class ReducePlan:
         for loop in vectorize.candidates(self.kept, width, self.kept):
             costs[loop] = vectorize.element_cost(body, at, loop, width) + join / min(loop.lanes, width)
             costs[loop] += vectorize.element_cost(self.epilogue, at, loop, width) / length
-        for loop in vectorize.candidates(self.reduced if self.problem.combine else (), width, self.reduced):
+        for loop in self._row_vectors():
+            folded_points = loop.lanes if self.problem.is_ordered else length
             costs[loop] = vectorize.element_cost(body, at, loop, width) + join / min(loop.lanes, width)
-            costs[loop] += ((join + 1) * math.log2(loop.lanes) + min(finish, 8)) / length
+            costs[loop] += (join + 1) * math.log2(loop.lanes) / folded_points + min(finish, 8) / length
         best = min(costs, key=costs.__getitem__)
-        if best is None:
-            return None, costs[best]
-        extra = join * (len(self.problem.totals) > 1)
+        if best is None or (self.problem.is_ordered and best.axis in self.reduced):
+            return best, costs[best]
+        extra = join * (len(self.problem.totals) > 1 + self.problem.is_ordered)
         return vectorize.widened(best, body, at, self.target, extra), costs[best]
+
+    def _row_vectors(self) -> Iterable[Loop]:
+        if not self.problem.is_ordered:
+            return vectorize.candidates(
+                self.reduced if self.problem.combine else (), self.width, self.reduced
+            )
+        if self.width == 1 or self.target.saves_code:
+            return ()
+        lanes = _ORDERED_REGISTERS * self.width
+        return [Loop(axis, min(axis.extent, lanes), is_vector=True) for axis in self.reduced[-1:]]
 
     # Code
 
     def _start(self, scope: Scope, point: Point) -> list[Variable]:
-        lanes = max(point.lanes, self.row_lanes)
+        lanes = 1 if self.folds_each_trip else max(point.lanes, self.row_lanes)
         initial = scope.evaluate(self.problem.initial, point.at)
         return [scope.builder.variable(scope.builder.splat(value, lanes)) for value in initial]
 
@@ -76,6 +90,8 @@ class ReducePlan:
         for inner in walk(scope, self.reduced_loops, self.body, point.at, box):
             inputs = scope.perform(self.problem.inner_stores, inner.at, also=self.problem.inputs)
             lanes = max(point.lanes, inner.lanes)
+            if self.folds_each_trip:
+                inputs, lanes = [*lane_ops.fold_lanes_in_order(inputs, lanes, self.problem.accumulate)], 1
             before = [total.value for total in totals]
             after = self.problem.accumulate([lane_ops.resize(value, lanes) for value in before], inputs)
             for total, old, new in zip(totals, before, after, strict=True):
@@ -100,8 +116,8 @@ class ReducePlan:
 
     def _blocks(self, parts: int) -> Blocking:
         limit = ceil_divide(volume(self.reduced), parts)
-        if self.problem.combine and any(total.type.is_float for total in self.problem.totals):
-            limit = min(limit, _BLOCK_TRIPS * self.row_lanes)
+        if self.problem.combine and self.rounds:
+            limit = min(limit, MOST_RUNNING_TERMS * self.row_lanes)
         return block_loops(self.reduced_loops, limit)
 
     def _kept_blocks(self, parts: int) -> Blocking:
@@ -182,6 +198,9 @@ class ReducePlan:
         independent = volume(self.kept) // (columns or 1)
         parts = min(parts_for(self.work), max(1, length // (_FEWEST_PART_TRIPS * self.row_lanes)))
         parts = ceil_divide(parts, independent) if independent < _ENOUGH_TASKS else 1
+        if self.rounds:
+            blocks = ceil_divide(length, _STREAMED_ROWS) if is_streamed else self._blocks(1).count
+            parts = max(parts, ceil_divide(blocks, MOST_RUNNING_TERMS))
         # After a row's lanes are folded the stores would be scalar; a stage of their own vectorises them.
         has_costly_stores = self.along_rows and volume(self.kept) >= 8 and self.epilogue.cost(self.at) > 16
         if parts > 1 or is_streamed or has_costly_stores:

@@ -14,6 +14,7 @@ from codegen.tensor.analysis import Body, simplify_axes
 from codegen.tensor.index import volume
 from codegen.tensor.problems import Combine, Scan
 from codegen.tensor.scope import Scope
+from codegen.tensor.totals import Prefix
 
 
 def _scan_lanes(values: Sequence[Value], combine: Combine) -> Sequence[Value]:
@@ -45,24 +46,27 @@ def schedule_scan(problem: Scan, target: Target) -> Kernel:
     work = costs[vector] * volume(axes) * scanned.extent
     tasks = tasks_for(work, target)
     blocks = block_loops(loops, ceil_divide(volume(axes), tasks))
+    step = along if vector is along else Loop(scanned)
+    trips = ceil_divide(scanned.extent, step.step)
 
     def emit(scope: Scope, task: Value) -> None:
         builder = scope.builder
         for row in walk(scope, loops, body, at, blocks.box(scope, task), unroll=False):
-            is_first = builder.variable(True, BOOL)
-            carries = [builder.variable(0, total.type.with_lanes(row.lanes)) for total in problem.totals]
-            for point in walk(scope, [along if vector is along else Loop(scanned)], body, row.at):
+            types = [total.type.with_lanes(row.lanes) for total in problem.totals]
+            prefix = Prefix(builder, types, problem.combine, trips if problem.rounds else 1)
+            for point in walk(scope, [step], body, row.at):
+                prefix.begin_trip()
                 lanes = max(row.lanes, point.lanes)
                 values: Sequence[Value] = [
                     builder.splat(x, lanes) for x in scope.evaluate(problem.inputs, point.at)
                 ]
                 if vector is along:
                     values = _scan_lanes(values, problem.combine)
-                joined = problem.combine([carry.value for carry in carries], values)
-                values = [builder.select(is_first.value, *pair) for pair in zip(values, joined, strict=True)]
-                for carry, value in zip(carries, values, strict=True):
-                    carry.set(builder.extract(value, lanes - 1) if vector is along else value)
-                is_first.set(False)
-                scope.perform(problem.stores, point.at, dict(zip(problem.totals, values, strict=True)))
+                values = prefix.block.followed_by(values)
+                prefix.block.set(
+                    [builder.extract(x, lanes - 1) for x in values] if vector is along else values
+                )
+                totals = dict(zip(problem.totals, prefix.whole(values), strict=True))
+                scope.perform(problem.stores, point.at, totals)
 
     return Kernel([Stage(blocks.count, emit, work)])

@@ -114,6 +114,23 @@ def fold_lanes(values: Sequence[Value], combine: Combine) -> Sequence[Value]:
     return values
 
 
+def fold_lanes_in_order(values: Sequence[Value], lanes: int, combine: Combine) -> Sequence[Value]:
+    """As `fold_lanes`, but only neighbours are joined. A scalar stands for the same value in all lanes."""
+
+    def pick(picked: Sequence[int]) -> list[Value]:
+        return [x if x.type.lanes == 1 else x.builder.shuffle(x, picked) for x in values]
+
+    leftovers = []
+    while lanes > 1:
+        if lanes % 2:
+            leftovers.append(pick([lanes - 1]))
+        values = combine(pick(range(0, lanes - 1, 2)), pick(range(1, lanes, 2)))
+        lanes //= 2
+    for leftover in reversed(leftovers):
+        values = combine(values, leftover)
+    return values
+
+
 def transpose(rows: Sequence[Value]) -> list[Value]:
     """Transpose a square of vectors whose side is a power of two.
 

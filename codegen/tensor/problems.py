@@ -16,6 +16,10 @@ if TYPE_CHECKING:
 Combine = Callable[[Sequence[Value], Sequence[Value]], Sequence[Value]]
 """Joins earlier values with later ones, lane by lane."""
 
+MOST_RUNNING_TERMS = 256
+"""About the most terms that a float total takes one after another, which bounds its rounding error. It is a
+power of two."""
+
 
 @dataclass(frozen=True)
 class Store:
@@ -43,13 +47,15 @@ class Reduce:
     accumulate: Combine
     """Joins the totals so far with inputs that come later."""
     combine: Combine | None
-    """Joins two partial totals in either order, if the fold may be split. `initial` is then its identity."""
+    """Joins two partial totals, if the fold may be split. `initial` is then its identity."""
     totals: Sequence[Placeholder]
     stores: Sequence[Store]
     inner_stores: Sequence[Store] = ()
     """Done at every point of all the axes."""
     join_cost: int = 2
     """About the instructions that `accumulate` takes."""
+    is_ordered: bool = False
+    """Whether `combine` takes only neighbours, the earlier on its left. It is then `accumulate` too."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -102,6 +108,8 @@ class Scan:
     combine: Combine
     totals: Sequence[Placeholder]
     stores: Sequence[Store]
+    rounds: bool = False
+    """Whether `combine` does, so that a long scan has to go in blocks."""
 
 
 @dataclass(frozen=True, kw_only=True)

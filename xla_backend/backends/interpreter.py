@@ -76,12 +76,16 @@ class InterpreterCompiler(Compiler):
     def run_hlo_passes(self, module: Module, executor: StreamExecutor, options: Options) -> Module:
         """The evaluator takes every op as it is imported, which keeps it independent of the passes.
 
-        Only XLA's built-in custom calls, which have no target, are expanded.
+        Only XLA's built-in custom calls, which have no target, are expanded, and the windows that stand for
+        scans, which would take quadratic time.
         """
+        from xla_backend.passes.call_inliner import CallInliner
         from xla_backend.passes.expanders.expansion import OpExpander, lapack_routine
 
-        expander = OpExpander(keep=lambda x: x.opcode != "custom_call" or lapack_routine(x) is not None)
-        return self.run_pipeline([expander], module, options)
+        def keep(x: Instruction) -> bool:
+            return x.opcode not in ("custom_call", "reduce_window") or lapack_routine(x) is not None
+
+        return self.run_pipeline([CallInliner(), OpExpander(keep)], module, options)
 
     def run_backend(self, module: Module, executor: StreamExecutor, options: Options) -> Executable:
         return InterpreterExecutable(module)

@@ -14,6 +14,7 @@ VIEWS = frozenset({"reshape", "reinterpret"})
 
 _MONOIDS = frozenset({"add", "and", "maximum", "minimum", "multiply", "or", "xor"})
 _SELECTIONS = frozenset({"and", "compare", "maximum", "minimum", "not", "or", "parameter", "select"})
+_NEVER_ROUND = frozenset({"abs", "clamp", "maximum", "minimum", "negate", "select"})
 _LONGEST_UNROLLED_REDUCTION = 4
 _LONGEST_SMALL_REDUCTION = 8
 _LARGEST_REBUILT_ARRAY = 16
@@ -126,10 +127,16 @@ def monoids(body: Computation) -> list[Instruction] | None:
     return list(body.results)
 
 
+def rounds(body: Computation) -> bool:
+    """Whether a body computes new floats, as opposed to picking among those that it is given."""
+    elementwise = (x for x in body.walk() if x.opcode in opcodes.ELEMENTWISE)
+    return any(x.element_type.is_float and x.opcode not in _NEVER_ROUND for x in elementwise)
+
+
 def is_reorderable(body: Computation) -> bool:
     """Whether a reduction's body is a known monoid or, as in argmax, only picks among its inputs.
 
-    StableHLO lets any body be reordered, but users expect the others to run in order.
+    StableHLO lets any body be reordered, but users expect the others to keep their operands' order.
     """
     is_selection = all(instruction.opcode in _SELECTIONS for instruction in body.instructions)
     return monoids(body) is not None or (is_selection and len(body.results) > 1)

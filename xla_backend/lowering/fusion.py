@@ -11,6 +11,7 @@ from codegen.ir import BOOL, I32, I64, U64, Builder, Value
 from codegen.tensor.expression import Apply, Buffer, Expression, Placeholder, Read, read_as
 from codegen.tensor.index import ZERO, Axis, Index, delinearize, flatten, linearize, volume
 from codegen.tensor.problems import (
+    MOST_RUNNING_TERMS,
     Argsort,
     Combine,
     Fourier,
@@ -22,12 +23,13 @@ from codegen.tensor.problems import (
     Scatter,
     Store,
 )
-from transfer.element_type import S16, S32, U32, ElementType
+from transfer.element_type import PRED, S16, S32, U32, ElementType
 from transfer.shape import Shape
-from xla_backend.hlo import traits
+from xla_backend.hlo import opcodes, traits
 from xla_backend.hlo.ir import Computation, Instruction
 from xla_backend.lowering import convolution, elements, reduction_order, types
 from xla_backend.lowering.elements import Elements, Point
+from xla_backend.lowering.elementwise import elementwise_cost
 
 _IDENTITIES = {"add": -0.0, "multiply": 1, "xor": 0}
 """Of the monoids whose initial value may only be counted once."""
@@ -116,6 +118,10 @@ class FusionLowering:
     def _fold(
         self, heroes: Sequence[Instruction], kept: list[Axis], reduced: list[Axis], inputs: list[Expression]
     ) -> Reduce:
+        bodies = [hero.computations[0] for hero in heroes]
+        may_reorder = all(map(reduction_order.may_reorder, bodies))
+        if not may_reorder and (in_blocks := self._fold_in_blocks(heroes[0], kept, reduced, inputs)):
+            return in_blocks
         totals: list[Placeholder] = []
         initial: list[Expression] = []
         for hero in heroes:
@@ -124,8 +130,6 @@ class FusionLowering:
             self._supply(hero, finished)
             totals += own
             initial += starts
-        bodies = [hero.computations[0] for hero in heroes]
-        may_reorder = all(map(reduction_order.may_reorder, bodies))
         return Reduce(
             axes=kept,
             reduced=reduced,
@@ -135,6 +139,44 @@ class FusionLowering:
             join_cost=sum(2 * len(body.results) ** 2 for body in bodies),
             combine=_side_by_side(bodies, reduction_order.joining_parts) if may_reorder else None,
             totals=totals,
+            stores=self._stores(flatten(kept)),
+        )
+
+    def _fold_in_blocks(
+        self, hero: Instruction, kept: list[Axis], reduced: list[Axis], inputs: list[Expression]
+    ) -> Reduce | None:
+        """An ordered fold, if a running total would drift and the body allows another grouping.
+
+        The body's identity is unknown, so a last total says whether the others hold any term.
+        """
+        if volume(reduced) <= MOST_RUNNING_TERMS or not traits.rounds(hero.computations[0]):
+            return None
+        from xla_backend.hlo.evaluator.grouping import (
+            Grouping,
+            grouping_of,
+        )  # Few compiles load the evaluator.
+
+        grouping = grouping_of(hero.computations[0])
+        if grouping is Grouping.NONE:
+            return None
+        (body,), totals = hero.computations, _placeholders(hero.shape.tuple_shapes)
+        initial = [self.elements.at(operand) for operand in hero.operands[len(totals) :]]
+        if grouping is Grouping.FROM_INITIAL:
+            inputs = elements.call(body, [*initial, *inputs])
+            self._supply(hero, totals)
+        else:
+            self._supply(hero, elements.call(body, [*initial, *totals]))
+        combine = reduction_order.joining_stretches(body)
+        return Reduce(
+            axes=kept,
+            reduced=reduced,
+            inputs=[*inputs, elements.scalar(True, PRED)],
+            initial=[*initial, elements.scalar(False, PRED)],
+            accumulate=combine,
+            join_cost=sum(elementwise_cost(x) for x in body.walk() if x.opcode in opcodes.ELEMENTWISE),
+            combine=combine,
+            is_ordered=True,
+            totals=[*totals, Placeholder(BOOL)],
             stores=self._stores(flatten(kept)),
         )
 
@@ -206,6 +248,7 @@ class FusionLowering:
             combine=lambda earlier, later: body([*earlier, *later]),
             totals=totals,
             stores=self._stores(linearize(point, dimensions)),
+            rounds=traits.rounds(hero.computations[0]),
         )
 
     def _dft(self, hero: Instruction) -> Problem:

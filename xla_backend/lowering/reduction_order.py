@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from codegen.ir import Value
+from codegen.tensor.problems import Combine
+from codegen.tensor.totals import choose
 from xla_backend.hlo import traits
 from xla_backend.hlo.ir import Computation
 from xla_backend.lowering import elements, types
@@ -36,5 +38,18 @@ def joining_parts(body: Computation) -> Callable[[Sequence[Value]], list[Value]]
         left, right = (types.widen(x, element_types[positions[-1]]) for x in values[positions[-1] :: count])
         pairs = zip(values, [*values[count:], *values[:count]], strict=True)
         return function([left.builder.select(right < left, partner, own) for own, partner in pairs])
+
+    return join
+
+
+def joining_stretches(body: Computation) -> Combine:
+    """Any body as a function of two neighbouring totals, each followed by whether it has a term at all."""
+    function = elements.as_function(body)
+
+    def join(earlier: Sequence[Value], later: Sequence[Value]) -> list[Value]:
+        *left, has_left = earlier
+        *right, has_right = later
+        with_right = choose(has_left, function([*left, *right]), right)
+        return [*choose(has_right, with_right, left), has_left | has_right]
 
     return join

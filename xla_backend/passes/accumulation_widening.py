@@ -1,7 +1,8 @@
-"""Makes products and sums of narrow types accumulate in 32 bits, and turns tiny products into sums."""
+"""Makes narrow products, reductions and scans accumulate in 32 bits, and turns tiny products into sums."""
 
 from __future__ import annotations
 
+import itertools
 import math
 from dataclasses import dataclass
 
@@ -9,6 +10,7 @@ from transfer.element_type import F32, F64, PRED, S32, S64, ElementType
 from transfer.shape import Shape
 from xla_backend.hlo import ops, traits
 from xla_backend.hlo.ir import Instruction
+from xla_backend.hlo.widening import accumulating_in_f32
 from xla_backend.passes.base import RewritePass
 
 _FEW_TERMS = 2
@@ -38,18 +40,18 @@ def _widen_product(instruction: Instruction) -> Instruction | None:
     return ops.compare(product, "NE", 0) if result_type is PRED else ops.convert(product, result_type)
 
 
-def _widen_sum(instruction: Instruction) -> Instruction | None:
-    monoids = traits.monoids(instruction.computations[0])
-    if not monoids or len(monoids) > 1 or monoids[0].opcode not in ("add", "multiply"):
+def _widen_reduction(instruction: Instruction) -> Instruction | None:
+    body = accumulating_in_f32(instruction.computations[0])
+    if body is instruction.computations[0]:
         return None
-    element_type = monoids[0].element_type
-    if not element_type.is_float or element_type.bits >= 32:
-        return None
-    shape = Shape.tuple_of([Shape(F32, instruction.shape.tuple_shapes[0].dimensions)])
-    operands = [ops.convert(operand, F32) for operand in instruction.operands]
-    body = ops.combiner(monoids[0].opcode, F32)
-    wide = Instruction(instruction.opcode, shape, operands, instruction.attributes, [body])
-    return ops.make_tuple([ops.convert(ops.get_tuple_element(wide, 0), element_type)])
+    shapes = instruction.shape.tuple_shapes
+    types = [result.element_type for result in body.results]
+    operands = map(ops.convert, instruction.operands, itertools.cycle(types))
+    wide_shape = Shape.tuple_of(Shape(type, shapes[0].dimensions) for type in types)
+    wide = Instruction(instruction.opcode, wide_shape, operands, instruction.attributes, [body])
+    return ops.make_tuple(
+        [ops.convert(x, shape.element_type) for x, shape in zip(ops.unpack(wide), shapes, strict=True)]
+    )
 
 
 def _as_sum_of_products(dot: Instruction) -> Instruction | None:
@@ -75,7 +77,7 @@ class AccumulationWidening(RewritePass):
 
     def rewrite(self, instruction: Instruction) -> Instruction | None:
         if instruction.opcode in ("reduce", "reduce_window", "cumulative"):
-            return _widen_sum(instruction)
+            return _widen_reduction(instruction)
         if instruction.opcode == "dot_general":
             return _widen_product(instruction) or _as_sum_of_products(instruction)
         return _widen_product(instruction) if instruction.opcode == "convolution" else None

@@ -18,6 +18,8 @@ _COMPLEX_ULPS = 8
 """Of the result's modulus, for operands and results that are far from overflow and underflow."""
 _MODEST = 2.0**30
 _F32_MANTISSA_BITS = 23
+_MOST_DRIFT = 2.0**-15
+"""The relative error of four running sums of 256 equal terms in f32, each of the totals of the one before."""
 
 
 def is_approximate(instruction: Instruction) -> bool:
@@ -95,3 +97,10 @@ def mismatch(
         return f"got {actual.dtype}{list(actual.shape)}, expected {expected.dtype}{list(expected.shape)}"
     is_right = where_right(actual, expected, approximate_operands)
     return "" if is_right.all() else describe(is_right, actual, expected, approximate_operands)
+
+
+def drift(actual: np.ndarray, exact: np.ndarray) -> str:
+    """How a fold of terms that do not cancel is further from `exact` than rounding explains, or nothing."""
+    bound = (float(ml_dtypes.finfo(actual.dtype).eps) + _MOST_DRIFT) * np.abs(exact)
+    is_right = np.abs(double(actual) - exact) <= bound
+    return "" if is_right.all() else describe(is_right, actual, exact)

@@ -27,7 +27,7 @@ from xla_backend.options import Options
 from xla_backend.passes.base import HloPass
 from xla_backend.passes.pipeline import Pipeline
 from xla_backend.registry import get_devices
-from xla_backend.testing.comparison import is_approximate, mismatch
+from xla_backend.testing.comparison import drift, is_approximate, mismatch
 from xla_backend.testing.random_programs import Program
 
 _LEAVES = frozenset({"parameter", "constant", "iota", "broadcast_in_dim"})
@@ -58,14 +58,19 @@ class Checker:
         # A program of elementwise ops runs op by op on the platform, as JAX runs it without `jit`.
         is_elementwise = all(x.opcode in opcodes.ELEMENTWISE | _LEAVES for x in module.entry.instructions)
         try:
-            expected = self.reference(module.entry, arguments, op_by_op=is_elementwise)
+            expected = (
+                self.reference(module.entry, arguments, is_elementwise) if program.exact is None else []
+            )
             results, kept = run_on(self._device, self._device.compile(module, self._options), arguments)
         except _WrongAlone as error:
             return error.failure
         except Exception as error:  # Whatever a backend raises on a valid program is a finding.
             frame = traceback.extract_tb(error.__traceback__)[-1]
             return Failure(f"{type(error).__name__} in {frame.name}", traceback.format_exc(-4))
-        if detail := _first_mismatch(results, expected):
+        if program.exact is not None:
+            if detail := drift(results[0], program.exact):
+                return Failure("drift", detail)
+        elif detail := _first_mismatch(results, expected):
             return Failure("wrong result", detail)
         return changed_argument(kept, arguments)
 

@@ -1,4 +1,4 @@
-"""Compare a platform with the evaluator on random programs.
+"""Compare a platform with the evaluator on random programs, and with f64 on long reductions and scans.
 
 python -m xla_backend.testing.fuzz --platform cpu --seconds 60 --seed 0
 python -m xla_backend.testing.fuzz --platform cpu --seed 1234 --count 1    repeats one failure
@@ -22,17 +22,22 @@ from xla_backend.errors import Error
 from xla_backend.hlo.printer import print_module
 from xla_backend.testing.differential import Checker, Failure
 from xla_backend.testing.kit.worker import LOSSES, Worker
-from xla_backend.testing.random_programs import Program, generate, generate_twins
+from xla_backend.testing.random_programs import Program, generate, generate_long_fold, generate_twins
 from xla_backend.testing.shrinking import shrink
 
 _SECONDS_UNTIL_HUNG = 120
+_SEEDS_PER_LONG_FOLD = 10
 
 Maker = Callable[[int], Program]
 """Gives a seed's program."""
 
 
+def _usual_program(seed: int) -> Program:
+    return (generate_long_fold if seed % _SEEDS_PER_LONG_FOLD == _SEEDS_PER_LONG_FOLD - 1 else generate)(seed)
+
+
 def investigate(
-    checker: Checker, seed: int, shrink_seconds: float = 20, make: Maker = generate
+    checker: Checker, seed: int, shrink_seconds: float = 20, make: Maker = _usual_program
 ) -> Failure | None:
     """The seed's failure, if it has one, with the shrunken program and the pass at fault in its detail."""
     program = make(seed)
@@ -48,7 +53,8 @@ def investigate(
         found.append(other)
         return True
 
-    program = shrink(program, fails, shrink_seconds)
+    if program.exact is None:  # The others have one op.
+        program = shrink(program, fails, shrink_seconds)
     lines = [found[-1].detail]
     if failure.kind == "wrong result":
         lines.append(f"first changed by: {checker.blame(program)}")
@@ -78,7 +84,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser.add_argument("--shrink-seconds", type=float, default=20, help="the time to spend on each failure")
     parser.add_argument("--twins", type=int, metavar="ELEMENTS", help="repeat layers on arrays this large")
     options = parser.parse_args(arguments)
-    make: Maker = generate
+    make: Maker = _usual_program
     if options.twins is not None:
         make = functools.partial(generate_twins, element_count=options.twins)
     worker = Worker(options.platform, _SECONDS_UNTIL_HUNG + options.shrink_seconds)

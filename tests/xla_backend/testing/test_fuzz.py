@@ -8,6 +8,7 @@ import pytest
 from xla_backend import registry
 from xla_backend.backends import interpreter
 from xla_backend.hlo import ops
+from xla_backend.hlo.evaluator import grouping
 from xla_backend.hlo.op_checks import CHECKS
 from xla_backend.hlo.printer import print_module
 from xla_backend.importer.rules import RULES
@@ -16,7 +17,7 @@ from xla_backend.passes.expanders import expansion_passes
 from xla_backend.testing.comparison import mismatch
 from xla_backend.testing.differential import Checker
 from xla_backend.testing.fuzz import investigate, main
-from xla_backend.testing.random_programs import generate
+from xla_backend.testing.random_programs import generate, generate_long_fold
 
 
 @pytest.mark.parametrize("first_seed", [0, 20, 40])
@@ -63,8 +64,8 @@ def _checker_with(name, passes):
     return Checker(name)
 
 
-def _first_failure(checker):
-    return next(filter(None, (investigate(checker, seed) for seed in range(300))))
+def _first_failure(checker, make=generate):
+    return next(filter(None, (investigate(checker, seed, make=make) for seed in range(300))))
 
 
 @pytest.fixture(autouse=True)
@@ -82,6 +83,11 @@ def test_a_wrong_pass_is_found_shrunk_and_named():
 
 def test_an_inaccurate_function_is_found():
     assert _first_failure(_checker_with("sloppy", [SloppyTanh()])).kind == "wrong tanh"
+
+
+def test_a_running_total_is_found(monkeypatch):
+    monkeypatch.setattr(grouping, "grouping_of", lambda _: grouping.Grouping.NONE)
+    assert _first_failure(Checker("cpu"), generate_long_fold).kind == "drift"
 
 
 def test_comparison_sees_bits_but_not_those_of_nans():

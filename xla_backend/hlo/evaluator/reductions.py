@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
+from xla_backend.hlo.evaluator.grouping import Grouping, grouping_of
 from xla_backend.hlo.evaluator.indexing import combine_at
 from xla_backend.hlo.evaluator.interpreter import Arrays, rule, vectorize
 from xla_backend.hlo.evaluator.movement import padded
 from xla_backend.hlo.evaluator.numbers import convert, double, total_order_key
 from xla_backend.hlo.ir import Computation, Instruction
+from xla_backend.hlo.widening import accumulating_in_f32
 
 Array = np.ndarray
 Combine = Callable[..., Arrays]
@@ -21,14 +24,17 @@ _LONGEST_SEQUENTIAL_FOLD = 32
 
 
 def _accumulation(body: Computation, operands: Arrays) -> tuple[Combine, Arrays]:
-    """The body as a function, and its operands. Plain sums and products of floats accumulate in f64."""
+    """The body as a function, and its operands. Plain sums and products of floats accumulate in f64, and
+    other bodies in at least f32."""
     root = body.results[0]
     is_plain = len(body.results) == 1 and set(root.operands) == set(body.parameters)
     is_inexact = root.element_type.is_float or root.element_type.is_complex
     if is_plain and is_inexact and root.opcode in ("add", "multiply"):
         function = np.add if root.opcode == "add" else np.multiply
         return lambda lhs, rhs: [np.asarray(function(lhs, rhs))], [double(x) for x in operands]
-    return vectorize(body), operands
+    wide = accumulating_in_f32(body)
+    types = itertools.cycle(result.element_type for result in wide.results)
+    return vectorize(wide), operands if wide is body else list(map(convert, operands, types))
 
 
 def _rounded(instruction: Instruction, values: Arrays) -> Arrays:
@@ -36,9 +42,15 @@ def _rounded(instruction: Instruction, values: Arrays) -> Arrays:
     return [convert(value, shape.element_type) for value, shape in zip(values, shapes, strict=True)]
 
 
-def _fold(combine: Combine, init_values: Arrays, inputs: Arrays) -> Arrays:
+def _grouping(body: Computation, length: int) -> Grouping:
+    return grouping_of(body) if length > _LONGEST_SEQUENTIAL_FOLD else Grouping.NONE
+
+
+def _fold(combine: Combine, init_values: Arrays, inputs: Arrays, grouping: Grouping) -> Arrays:
     """Reduce the last dimension. Each combination has the earlier elements on its left."""
-    while (length := inputs[0].shape[-1]) > _LONGEST_SEQUENTIAL_FOLD:
+    if grouping is Grouping.FROM_INITIAL:
+        inputs = combine(*(np.broadcast_to(value, inputs[0].shape) for value in init_values), *inputs)
+    while (length := inputs[0].shape[-1]) > _LONGEST_SEQUENTIAL_FOLD and grouping is not Grouping.NONE:
         even = length - length % 2
         pairs = combine(*(x[..., 0:even:2] for x in inputs), *(x[..., 1:even:2] for x in inputs))
         inputs = [np.concatenate([pair, x[..., even:]], -1) for pair, x in zip(pairs, inputs, strict=True)]
@@ -55,7 +67,8 @@ def reduce(instruction: Instruction, *operands: Array) -> Arrays:
     dimensions, kept = instruction.attributes["dimensions"], instruction.shape.tuple_shapes[0].dimensions
     length = math.prod(inputs[0].shape[axis] for axis in dimensions)
     rows = [np.moveaxis(x, dimensions, range(len(kept), x.ndim)).reshape(*kept, length) for x in inputs]
-    return _rounded(instruction, _fold(combine, init_values, rows))
+    grouping = _grouping(instruction.computations[0], length)
+    return _rounded(instruction, _fold(combine, init_values, rows, grouping))
 
 
 def windows_of(
@@ -92,12 +105,24 @@ def reduce_window(instruction: Instruction, *operands: Array) -> Arrays:
         )
         for x, init_value in zip(inputs, init_values, strict=True)
     ]
+    grouping = _grouping(instruction.computations[0], math.prod(sizes))
     if math.prod(sizes) > math.prod(counts):
-        return _rounded(instruction, _fold(combine, init_values, [x.reshape(*counts, -1) for x in windows]))
-    results: Arrays = [np.broadcast_to(value, counts) for value in init_values]
-    for offset in np.ndindex(*sizes):
-        results = combine(*results, *(x[..., *offset] for x in windows))
-    return _rounded(instruction, results)
+        rows = [x.reshape(*counts, -1) for x in windows]
+        return _rounded(instruction, _fold(combine, init_values, rows, grouping))
+    initial = [np.broadcast_to(value, counts) for value in init_values]
+
+    def fold(total: Arrays, taps: Sequence[Arrays]) -> Arrays:
+        """As `_fold`, for overlapping views, which would take too much memory as one array."""
+        if len(taps) <= _LONGEST_SEQUENTIAL_FOLD or grouping is Grouping.NONE:
+            for tap in taps:
+                total = combine(*total, *tap)
+            return total
+        half = len(taps) // 2
+        middle = taps[half] if grouping is Grouping.FREE else combine(*initial, *taps[half])
+        return combine(*fold(total, taps[:half]), *fold(middle, taps[half + 1 :]))
+
+    taps = [[x[..., *offset] for x in windows] for offset in np.ndindex(*sizes)]
+    return _rounded(instruction, fold(initial, taps))
 
 
 @rule("cumulative")

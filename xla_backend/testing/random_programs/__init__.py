@@ -1,7 +1,8 @@
 """Seeded random programs whose results are specified to the bit, approximate elementwise ops apart.
 
 Wherever an implementation has a choice, the generator removes its effect. Sums of floats add whole
-numbers small enough to be exact in f32 in any order, and no op sees the sign or payload of a NaN.
+numbers small enough to be exact in f32 in any order, and no op sees the sign or payload of a NaN. Such sums
+cannot drift, so the long folds are a kind of program apart, judged against f64.
 """
 
 from __future__ import annotations
@@ -15,6 +16,7 @@ from xla_backend.hlo.ir import Computation, Instruction, Module
 from xla_backend.testing.random_programs import control_flow, elementwise, movement, reductions
 from xla_backend.testing.random_programs.builder import Builder, Style
 from xla_backend.testing.random_programs.dice import Dice
+from xla_backend.testing.random_programs.long_folds import long_fold
 from xla_backend.testing.random_programs.twins import grow_twins
 
 _FAMILIES = (elementwise, movement, reductions, control_flow)
@@ -24,6 +26,8 @@ _FAMILIES = (elementwise, movement, reductions, control_flow)
 class Program:
     module: Module
     arguments: list[np.ndarray]
+    exact: np.ndarray | None = None
+    """If the program's one result depends on how a sum is grouped: its value in f64."""
 
 
 def generate(seed: int) -> Program:
@@ -50,6 +54,12 @@ def generate_twins(seed: int, element_count: int) -> Program:
     """Nearly equal stacks of layers, on arrays of at least so many elements."""
     builder = Builder(Dice(seed), Style([S32], element_count, {}))
     return _program(seed, builder, grow_twins(builder))
+
+
+def generate_long_fold(seed: int) -> Program:
+    """One long reduction or scan, whose terms do round."""
+    entry, argument, exact = long_fold(Dice(seed))
+    return Program(Module(name=f"seed_{seed}", entry=entry), [argument], exact)
 
 
 def _program(seed: int, builder: Builder, results: list[Instruction]) -> Program:

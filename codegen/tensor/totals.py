@@ -1,0 +1,79 @@
+"""Totals that a kernel keeps in variables, joined in order and with no need of an identity."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from codegen.ir import BOOL, Builder, Type, Value
+from codegen.tensor.problems import MOST_RUNNING_TERMS, Combine
+
+
+def choose(condition: Value, on_true: Sequence[Value], on_false: Sequence[Value]) -> list[Value]:
+    return [condition.builder.select(condition, *pair) for pair in zip(on_true, on_false, strict=True)]
+
+
+class Total:
+    """The fold of some stretch of a sequence, which at first is empty."""
+
+    def __init__(self, builder: Builder, types: Sequence[Type], combine: Combine) -> None:
+        self._variables = [builder.variable(0, type) for type in types]
+        self._combine = combine
+        self.has_terms = builder.variable(False, BOOL)
+
+    @property
+    def values(self) -> list[Value]:
+        return [variable.value for variable in self._variables]
+
+    def set(self, values: Sequence[Value]) -> None:
+        for variable, value in zip(self._variables, values, strict=True):
+            variable.set(value)
+        self.has_terms.set(True)
+
+    def followed_by(self, later: Sequence[Value]) -> list[Value]:
+        return choose(self.has_terms.value, self._combine(self.values, later), later)
+
+
+class Prefix:
+    """All that a scan has passed, in blocks of blocks, so that no total takes many terms.
+
+    A schedule keeps `block` up to date, and calls `begin_trip` before each of its `trips`.
+    """
+
+    def __init__(self, builder: Builder, types: Sequence[Type], combine: Combine, trips: int) -> None:
+        self.block = Total(builder, types, combine)
+        """The latest trips."""
+        self._builder = builder
+        self._levels: list[Total] = []
+        """Each takes the totals of the one before, and the first takes those of `block`."""
+        while trips > MOST_RUNNING_TERMS ** (len(self._levels) + 1):
+            self._levels.append(Total(builder, types, combine))
+        if self._levels:
+            self._before_block = Total(builder, types, combine)
+            self._trips = builder.variable(0)
+
+    def whole(self, in_block: Sequence[Value]) -> Sequence[Value]:
+        """The fold from the start of the scan, given that from the start of the block."""
+        return self._before_block.followed_by(in_block) if self._levels else in_block
+
+    def begin_trip(self) -> None:
+        if not self._levels:
+            return
+        with self._builder.if_(self._ends_block(1) & (self._trips.value > 0)):
+            self._hand_on(self.block, 0)
+        self._trips.set(self._trips.value + 1)
+
+    def _ends_block(self, depth: int) -> Value:
+        return (self._trips.value & (MOST_RUNNING_TERMS**depth - 1)).eq(0)
+
+    def _hand_on(self, full: Total, depth: int) -> None:
+        """Empty a full total into the level above it, and so on upwards."""
+        level = self._levels[depth]
+        level.set(level.followed_by(full.values))
+        full.has_terms.set(False)
+        earlier = level.values
+        for higher in self._levels[depth + 1 :]:
+            earlier = higher.followed_by(earlier)
+        self._before_block.set(earlier)
+        if depth + 1 < len(self._levels):
+            with self._builder.if_(self._ends_block(depth + 2)):
+                self._hand_on(level, depth + 1)
