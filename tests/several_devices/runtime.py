@@ -1,5 +1,6 @@
 """Shards, donation, caches and faults. It runs in a process with four devices: see test_one_process.py."""
 
+import functools
 import os
 import re
 import signal
@@ -46,6 +47,32 @@ def run(function, array=NUMBERS):
 
 def total(a):
     return lax.psum(a, "d")
+
+
+def test_each_device_draws_its_own_random_numbers(mesh):
+    def first_below(a):
+        """The devices make different numbers of trips."""
+        draw = functools.partial(lax.rng_uniform, 0.0, 1.0, (1,))
+        return lax.while_loop(lambda x: x[0] > 0.1, lambda _: draw(), draw()) + 0 * a
+
+    draws = np.concatenate([run(mapped(first_below)) for _ in range(2)])
+    assert len(set(draws)) == 8 and draws.max() <= 0.1
+
+
+def test_copies_of_random_numbers_agree(platform):
+    mesh = Mesh(np.reshape(jax.devices(f"xb_{platform}"), (2, 2)), ("x", "y"))
+
+    def function():
+        draw = jax.jit(lambda: lax.rng_uniform(0.0, 1.0, (4,)))
+        along_x = jax.shard_map(draw, in_specs=(), out_specs=P("x"), axis_names={"x"}, check_vma=False)
+        return draw(), draw(), draw(), along_x()
+
+    with jax.set_mesh(mesh):
+        results = jax.jit(function, out_shardings=(P(), P(), P("y"), P("x")))()
+    for result in results:
+        for shard in result.addressable_shards:
+            assert_array_equal(shard.data, np.asarray(result)[shard.index])
+    assert len(set(np.concatenate(results))) == 20
 
 
 def test_pmap(platform):

@@ -25,6 +25,7 @@ from xla_backend.backends.cpu.program import emit_freestanding_programs
 from xla_backend.compiler import Compiler
 from xla_backend.errors import InvalidArgumentError, UnsupportedError
 from xla_backend.hlo.ir import Instruction, Module
+from xla_backend.hlo.random_seeds import is_seed
 from xla_backend.options import Options
 
 _MOST_WEIGHT_BYTES = 2**31 - 2**26
@@ -43,6 +44,11 @@ def _optimize(function: AotFunction, target: Target) -> Module:
 def _check_freestanding(calls: Sequence[Instruction]) -> None:
     if calls:
         call = calls[0]
+        if is_seed(call):
+            raise UnsupportedError(
+                "the program cannot be freestanding: an object has no writable data for the state of rng "
+                f"(lax.rng_uniform), as in {call!r}. Use jax.random, and pass its key as an argument"
+            )
         name = call.attributes["call_target_name"]
         callee = "Python (a callback, a debug print or a check)" if "python" in name else "a library"
         raise UnsupportedError(

@@ -14,6 +14,7 @@ from xla_backend.custom_calls.targets import is_native, native_target
 from xla_backend.errors import InvalidArgumentError, UnsupportedError
 from xla_backend.hlo.collective_calls import description_of
 from xla_backend.hlo.ir import Instruction
+from xla_backend.hlo.random_seeds import is_seed
 from xla_backend.validation import require
 
 _OF_OTHER_BACKENDS = re.compile(r"(cu|hip)(blas|solver|sparse)?_|tpu_custom_call$|LuDecomposition$")
@@ -53,6 +54,10 @@ def bind(instruction: Instruction, platform: str) -> BoundCall:
         from xla_backend.custom_calls.collective_call import CollectiveCall
 
         return CollectiveCall(instruction, description)
+    if is_seed(instruction):
+        from xla_backend.custom_calls.seed_call import SeedCall
+
+        return SeedCall(instruction)
     name = instruction.attributes["call_target_name"]
     for candidate in dict.fromkeys([platform, "cpu"]):
         target = _targets.get((candidate, name)) or find_target(name, candidate)

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
@@ -89,7 +88,6 @@ class Importer:
         self.shapes = ShapeCache()
         self.locations = LocationCache()
         self.decoded: dict[tuple[Callable[[Any], Any], ir.Attribute], Any] = {}
-        self.random_seeds: Iterator[int] = itertools.count()
         self.functions = functions_of(module)
         self.declared_device_count = 1
         for name in ("mhlo.num_replicas", "mhlo.num_partitions"):

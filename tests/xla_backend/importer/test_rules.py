@@ -10,6 +10,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 from tests.support.programs import module_of, run
 from transfer.element_type import S32
 from transfer.shape import TOKEN_SHAPE, Shape
+from xla_backend.custom_calls import call_on_arrays
 from xla_backend.errors import InvalidArgumentError, UnsupportedError
 from xla_backend.hlo import ops
 from xla_backend.hlo.evaluator import evaluate
@@ -130,7 +131,8 @@ def test_a_collective_of_several_devices_is_refused():
 def test_rng_has_its_distribution(distribution, mean, deviation):
     operands = [np.float32(1), np.float32(3), np.int64([40000])]
     attribute = f"rng_distribution = #stablehlo<rng_distribution {distribution}>"
-    (sample,) = run(one_op("rng", operands, [np.zeros(40000, np.float32)], attribute), *operands)
+    module = one_op("rng", operands, [np.zeros(40000, np.float32)], attribute)
+    (sample,) = evaluate(module.entry, operands, lambda call, arrays: call_on_arrays(call, "cpu", arrays))
     np.testing.assert_allclose([sample.mean(), sample.std()], [mean, deviation], rtol=0.04)
 
 

@@ -7,10 +7,16 @@ import math
 from transfer.element_type import F32, F64, U64
 from transfer.shape import Shape
 from xla_backend.errors import InvalidArgumentError, UnsupportedError
-from xla_backend.hlo import ops
+from xla_backend.hlo import collective_calls, ops
 from xla_backend.hlo.ir import Instruction
 from xla_backend.hlo.ops import elementwise
+from xla_backend.hlo.random_seeds import next_seed
 from xla_backend.importer.scope import Op, Rule, checked
+from xla_backend.importer.sharding import exchanges
+from xla_backend.importer.sharding.random_draws import SEEDED_BY
+
+_COUNTER_BITS = 44
+"""Of a random generator's counter: those that count the elements of one array."""
 
 
 def _sum_unless_in(operand: Instruction, labels: str, needed: str) -> tuple[Instruction, str]:
@@ -114,10 +120,21 @@ def _batch_norm_grad(op: Op) -> list[Instruction]:
     return [norm.apply("multiply", projected, factor), norm.total(product), norm.total(gradient)]
 
 
+def _random_state(op: Op) -> Instruction:
+    """A new key, and a counter that sets the device apart from those of other processes."""
+    count = op.scope.importer.device_count
+    if count == 1:
+        return ops.pad(next_seed(), 0, [0], [1])
+    number = ops.convert(ops.reshape(collective_calls.device_number(), [1]), U64)
+    state = ops.concatenate([next_seed(), elementwise("shift_left", number, _COUNTER_BITS)], 0)
+    pairs = [(source, device) for device, source in enumerate(op.integers(SEEDED_BY))]
+    is_shared = any(source != device for source, device in pairs)
+    return exchanges.permute(state, pairs, count) if is_shared else state
+
+
 def _random_bits(op: Op, bits: int) -> Instruction:
-    """64-bit integers below `2**bits`. Each use in a module has its own fixed seed, so runs repeat."""
-    state = ops.constant([next(op.scope.importer.random_seeds), 0], U64)
-    generator = ops.rng_bit_generator(state, Shape(U64, op.shape.dimensions), "THREE_FRY")
+    """64-bit integers below `2**bits`, which are new each time that the op runs."""
+    generator = ops.rng_bit_generator(_random_state(op), Shape(U64, op.shape.dimensions), "THREE_FRY")
     return elementwise("shift_right_logical", ops.get_tuple_element(generator, 1), 64 - bits)
 
 

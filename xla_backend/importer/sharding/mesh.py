@@ -181,6 +181,13 @@ class Meshes:
         )
         return whole if sharding.is_replicated else sharding
 
+    def indices(self, mesh_or_name: ir.Attribute, names: Sequence[str]) -> list[int]:
+        """Each device's index along the named axes of a mesh, taken together."""
+        mesh = self.mesh(mesh_or_name)
+        axes = _axes_of(_sdy, mesh.axes)
+        places = Sharding(_positions(mesh.device_ids, self.device_count), ())
+        return places.indices(tuple(axes[name] for name in names))
+
     def groups(self, attribute: ir.Attribute) -> list[list[int]]:
         """Those of a collective that names axes of a mesh, in StableHLO's copy of Shardy's attributes."""
         given = _stablehlo.ReplicaGroupMeshAxesAttr(attribute)

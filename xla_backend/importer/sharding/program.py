@@ -17,6 +17,7 @@ from xla_backend.importer.scope import Importer, items
 from xla_backend.importer.sharding import shardy
 from xla_backend.importer.sharding.gathering import Gathering
 from xla_backend.importer.sharding.mesh import ONLY_DEVICE, Meshes, per_value
+from xla_backend.importer.sharding.random_draws import mark_random_draws
 
 _logger = logging.getLogger("xla_backend")
 _CONSEQUENCE = "every device gathers whole arrays and computes on them, which is right but saves nothing"
@@ -36,16 +37,19 @@ def import_partitioned(mlir: ir.Module, devices: tuple[int, int]) -> Module:
 
 
 def _prepare(mlir: ir.Module, device_count: int) -> None:
-    """Refuse another partitioner's annotations, and mark the calls that are for one device."""
+    """Refuse another partitioner's annotations, and mark the calls for one device and the random draws."""
     function, meshes = entry_function(mlir), Meshes(mlir, device_count)
     lists = [function.attributes[kind] for kind in ("arg_attrs", "res_attrs") if kind in function.attributes]
-    calls = [x for x in parsing.operations_of(mlir) if x.name == "stablehlo.custom_call"]
+    operations = parsing.operations_of(mlir)
+    calls = [x for x in operations if x.name == "stablehlo.custom_call"]
     annotated = [*(entry for x in lists for entry in items(x)), *(call.attributes for call in calls)]
     if any("mhlo.sharding" in attributes for attributes in annotated):
         raise UnsupportedError("the module has GSPMD's shardings: leave jax_use_shardy_partitioner on")
     for call in calls:
         if "sdy.sharding" in call.attributes:
             _mark_only_device(call, meshes)
+    if any(x.name == "stablehlo.rng" for x in operations):
+        mark_random_draws(mlir, function, meshes)
 
 
 def _mark_only_device(call: ir.Operation, meshes: Meshes) -> None:
