@@ -89,9 +89,11 @@ class ThreadStream(Stream):
 
     def __init__(self, executor: StreamExecutor) -> None:
         from stream_executor.host.float_mode import float_mode_resetter
+        from stream_executor.host.stacks import enlarge_new_stacks
 
         super().__init__(executor)
         self._reset_float_mode = float_mode_resetter()
+        enlarge_new_stacks()
         self._start()
         atexit.register(self._finish)
         os.register_at_fork(after_in_child=self._start)

@@ -29,7 +29,7 @@ class FfiRuntime:
 
 @functools.cache
 def ffi_runtime() -> FfiRuntime:
-    builder = native.start_trampoline()
+    builder = native.start_foreign_trampoline()
     build_api(builder.module)
     _build_call(builder, _build_run_stage(builder.module))
     library = native.load_for_good(builder.module)

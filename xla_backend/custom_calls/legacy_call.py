@@ -55,7 +55,7 @@ class LegacyCall(BoundCall):
 
 @functools.cache
 def _trampoline() -> int:
-    builder = native.start_trampoline()
+    builder = native.start_foreign_trampoline()
     site, operands, results, context = builder.parameters
     target, prefix = _SITE.load(site, "target"), _SITE.load(site, "prefix")
     out = builder.variable(results)

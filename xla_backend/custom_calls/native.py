@@ -9,6 +9,7 @@ from codegen.ir import I32, I64, POINTER, U8, VOID, Builder, Module, Operand, Ty
 from codegen.llvm.host import host_target
 from codegen.llvm.jit import Library, load_module
 from codegen.simd.context import CONTEXT
+from stream_executor.host.stacks import call_with_large_stack
 
 _C_FUNCTIONS: Mapping[str, tuple[list[Type], Type]] = {
     "malloc": ([I64], POINTER),
@@ -61,6 +62,14 @@ def report(context: Value, prefix: Value, message: Value) -> None:
 def start_trampoline() -> Builder:
     """Begin a module's function `call`, with the signature of a `CUSTOM_CALL`."""
     return Builder(Module(host_target()), "call", [POINTER] * 4, I32, exported=True)
+
+
+def start_foreign_trampoline() -> Builder:
+    """As `start_trampoline`, for a body that calls a library, and so gets a large stack."""
+    outer = start_trampoline()
+    body = Builder(outer.module, "body", [POINTER] * 4, I32)
+    outer.return_(call_with_large_stack(outer, body.function, *outer.parameters))
+    return body
 
 
 def load_for_good(module: Module) -> Library:
