@@ -9,9 +9,10 @@ import functools
 import weakref
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from stream_executor import Event, Stream, StreamExecutor
+from stream_executor.runs import Run, new_run_id, within
 from stream_executor.stream import ThreadStream
 from transfer import Layout, Literal, Shape, ShapedBuffer, TransferManager
 from xla_backend.compiler import Compiler
@@ -21,6 +22,8 @@ from xla_backend.garbage_collection import collection_paused
 from xla_backend.hlo.ir import Module
 from xla_backend.options import Options
 from xla_backend.profiling.stages import take_stage_seconds
+
+Allocated = TypeVar("Allocated")
 
 _MOST_CALLS_IN_FLIGHT = 32
 _MOST_BYTES_IN_FLIGHT = 1 << 30
@@ -48,6 +51,20 @@ class _Result(NamedTuple):
     byte_size: int
     parameter: int | None
     """The one whose memory it takes."""
+
+
+class PreparedCall(NamedTuple):
+    """A call that has all its memory, and has changed nothing yet."""
+
+    executable: Executable
+    arguments: Sequence[DeviceArray]
+    inputs: list[ShapedBuffer]
+    """The arguments' buffers, but new ones where a result would overwrite one that is not donated."""
+    copied: list[int]
+    """The numbers of those."""
+    results: list[ShapedBuffer]
+    new_bytes: int
+    reservation: object
 
 
 def _signature(module: Module) -> list[list[Shape]]:
@@ -128,14 +145,17 @@ class Device:
             done.keep_alive(inputs, used)
         return done
 
-    def allocate(self, shape: Shape) -> ShapedBuffer:
+    def _with_room(self, allocate: Callable[..., Allocated], *arguments: Any) -> Allocated:
         try:
-            return self.transfers.allocate(self.executor, shape)
+            return allocate(*arguments)
         except MemoryError:
-            # Pending calls hold on to arrays that their caller has dropped.
+            # Pending calls hold on to their temporaries, and to arrays that their caller has dropped.
             for done, _ in list(self._in_flight):
                 self._await(done)
-        return self.transfers.allocate(self.executor, shape)
+        return allocate(*arguments)
+
+    def allocate(self, shape: Shape) -> ShapedBuffer:
+        return self._with_room(self.transfers.allocate, self.executor, shape)
 
     def put(self, literal: Literal, buffer: ShapedBuffer | None = None) -> DeviceArray:
         buffer = buffer or self.allocate(literal.shape)
@@ -188,7 +208,7 @@ class Device:
     ) -> Outcome:
         """The caller gives up the `donated` arguments, which may change."""
         check_arguments(executable.module, [argument.buffer.shape for argument in arguments])
-        return self.run_checked(executable, arguments, donated)
+        return self.start(self.prepare(executable, arguments, donated), new_run_id())
 
     def _results_of(self, executable: Executable) -> list[_Result]:
         results = self._results.get(executable)
@@ -200,34 +220,40 @@ class Device:
             self._results[executable] = results
         return results
 
-    def run_checked(
+    def prepare(
         self, executable: Executable, arguments: Sequence[DeviceArray], donated: Collection[int]
-    ) -> Outcome:
-        """As `run`, after `check_arguments`."""
+    ) -> PreparedCall:
+        """The first half of `run`, after `check_arguments`. If it raises, the donated arguments are whole."""
         allocate = self.executor.allocate
         inputs = [argument.buffer for argument in arguments]
-        results: list[ShapedBuffer] = []
-        bytes_before = self._result_bytes
+        copied, results, new_bytes = [], [], 0
+        for shape, layout, byte_size, parameter in self._results_of(executable):
+            if parameter is None:
+                new_bytes += byte_size
+                try:
+                    memory = allocate(byte_size)
+                except MemoryError:
+                    memory = self.allocate(shape).memory
+            else:
+                if parameter not in donated:
+                    new_bytes += byte_size
+                    inputs[parameter] = self.allocate(inputs[parameter].shape)
+                    copied.append(parameter)
+                memory = inputs[parameter].memory
+            results.append(ShapedBuffer(shape=shape, memory=memory, layout=layout))
+        reservation = self._with_room(executable.reserve, self.stream)
+        return PreparedCall(executable, arguments, inputs, copied, results, new_bytes, reservation)
+
+    def start(self, call: PreparedCall, run_id: int) -> Outcome:
+        """The second half of `run`. All devices of one execution get the same `run_id`."""
 
         def enqueue() -> None:
-            new_bytes = 0
-            for shape, layout, byte_size, parameter in self._results_of(executable):
-                if parameter is None:
-                    new_bytes += byte_size
-                    try:
-                        memory = allocate(byte_size)
-                    except MemoryError:
-                        memory = self.allocate(shape).memory
-                else:
-                    if parameter not in donated:
-                        new_bytes += byte_size
-                        inputs[parameter] = self.allocate(inputs[parameter].shape)
-                        self._copy(inputs[parameter], arguments[parameter].buffer)
-                    memory = inputs[parameter].memory
-                results.append(ShapedBuffer(shape=shape, memory=memory, layout=layout))
-            self._result_bytes += new_bytes
-            executable.execute(self.stream, inputs, results)
+            for parameter in call.copied:
+                self._copy(call.inputs[parameter], call.arguments[parameter].buffer)
+            run = Run(run_id, self.executor.ordinal)
+            within(run, call.executable.execute, self.stream, call.inputs, call.results)
 
-        done = self._work(enqueue, arguments, executable, inputs, results)
-        self._in_flight.append((done, bytes_before))
-        return [DeviceArray(buffer, done) for buffer in results], done
+        done = self._work(enqueue, call.arguments, call)
+        self._in_flight.append((done, self._result_bytes))
+        self._result_bytes += call.new_bytes
+        return [DeviceArray(buffer, done) for buffer in call.results], done

@@ -7,11 +7,18 @@ from collections.abc import Callable, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any
 
-from stream_executor import Stream
+from stream_executor import Stream, StreamExecutor
 from transfer import ShapedBuffer
 from xla_backend.errors import UnsupportedError
 from xla_backend.hlo.ir import Module
 from xla_backend.profiling.timings import Timings
+
+
+def try_room(executor: StreamExecutor, byte_count: int) -> None:
+    """Raise MemoryError unless so many more bytes fit on the device, or have fitted before."""
+    stats = executor.memory_stats()
+    if stats.bytes_in_use + byte_count > stats.peak_bytes_in_use:
+        executor.allocate(byte_count)
 
 
 class Executable(ABC):
@@ -39,6 +46,16 @@ class Executable(ABC):
         alive until the work ends. Where `module.aliases` pairs a result with a parameter the two have the
         same memory; every other argument is read-only.
         """
+
+    def reserve(self, stream: Stream) -> object:
+        """Internal. Raise MemoryError now if a call on the stream would find no room for its temporaries.
+
+        Once the call has begun that would cost its donated arguments. The caller keeps what this returns
+        until the call ends. An executable that allocates as it goes can only try whether there is room.
+        """
+        if self.module.aliases:
+            try_room(stream.executor, self.workspace_bytes)
+        return None
 
     def timings(self, reset: bool = False) -> Timings | None:
         """Internal: what its kernels have taken, if it was compiled to be profiled. No run may be pending."""

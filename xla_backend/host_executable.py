@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 from collections.abc import Sequence
 from typing import Any
 
 from codegen.simd.context import Status
 from stream_executor import Stream
+from stream_executor.runs import current_run
 from transfer import ShapedBuffer
 from xla_backend.errors import ExecutionError
 from xla_backend.executable import Executable
@@ -35,17 +37,24 @@ class HostExecutable(Executable):
             f"and {self.workspace_bytes} bytes of workspace"
         )
 
+    def reserve(self, stream: Stream) -> None:
+        """The launch takes its workspace before it touches an argument."""
+
     def execute(
         self, stream: Stream, arguments: Sequence[ShapedBuffer], results: Sequence[ShapedBuffer]
     ) -> None:
-        stream.enqueue(lambda: self._launch(arguments, results))
+        stream.enqueue(functools.partial(self._launch, current_run().id, arguments, results))
 
-    def _launch(self, arguments: Sequence[ShapedBuffer], results: Sequence[ShapedBuffer]) -> None:
+    def _launch(
+        self, run_id: int, arguments: Sequence[ShapedBuffer], results: Sequence[ShapedBuffer]
+    ) -> None:
         from stream_executor.host.launch import OUT_OF_MEMORY, launcher
 
         error = ctypes.c_char_p()
-        program = ctypes.addressof(self.program)
-        status = launcher().launch(program, _addresses(arguments), _addresses(results), ctypes.byref(error))
+        program = type(self.program).from_buffer_copy(self.program)
+        program.run_id = run_id
+        arrays = _addresses(arguments), _addresses(results)
+        status = launcher().launch(ctypes.addressof(program), *arrays, ctypes.byref(error))
         if status == OUT_OF_MEMORY:
             raise MemoryError(self.out_of_memory_message)
         if status == Status.CANCELLED:

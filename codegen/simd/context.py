@@ -11,7 +11,7 @@ from __future__ import annotations
 import enum
 
 from codegen.ir.record import Record
-from codegen.ir.types import I32, POINTER
+from codegen.ir.types import I32, I64, POINTER
 
 
 class Status(enum.IntEnum):
@@ -29,6 +29,7 @@ CONTEXT = Record(
     profile=POINTER,
     device_id=I32,
     member=POINTER,
+    run_id=I64,
 )
 """Each running call has its own.
 
@@ -40,6 +41,7 @@ custom_calls  an array of `CUSTOM_CALL`, in the order in which the compiler list
 cancel        an int32 that loops poll; once it is not zero the entry returns `CANCELLED`.
 error         where a failing custom call may leave something for the caller; the program never reads it.
 member        for collectives: this device's record in the team that runs the program, or null.
+run_id        for custom calls: a number that only the devices of this one execution share.
 """
 
 CUSTOM_CALL = Record(function=POINTER, data=POINTER)

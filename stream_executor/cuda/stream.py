@@ -103,12 +103,17 @@ class CudaStream(ThreadStream):
         if not self.try_launch(launch):
             super().enqueue(later)
 
-    def workspace(self, size: int) -> DeviceMemory:
-        """Memory for one `launch`. Launches run in order, so all that are pending share it."""
+    def reserve_workspace(self, size: int) -> DeviceMemory:
+        """Memory for a later `launch`. Launches run in order, so all that are pending share it."""
         memory = self._workspace()
         if memory is None or memory.size < size:
             memory = self.executor.allocate(size)
             self._workspace = weakref.ref(memory)
+        return memory
+
+    def workspace(self, size: int) -> DeviceMemory:
+        """For `launch`: that memory, which then lasts until the GPU has got this far."""
+        memory = self.reserve_workspace(size)
         self.hold(memory)
         return memory
 

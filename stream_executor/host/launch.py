@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 import ctypes
-import os
-import signal
-import threading
 
-from codegen.ir import I32, POINTER, U8, U64, VOID, Builder, Function, Module, Value
+from codegen.ir import I32, I64, POINTER, U8, U64, VOID, Builder, Function, Module, Value
 from codegen.ir.record import Record
 from codegen.llvm.host import host_target
 from codegen.llvm.jit import load_module
 from codegen.simd.context import CONTEXT
 from stream_executor.host.float_mode import default_float_mode
 from stream_executor.host.heap import host_heap
-from stream_executor.host.native import call_c, once, pointer
+from stream_executor.host.native import call_c, never_free, once, pointer
+from stream_executor.host.signals import cancel_flag
+from stream_executor.host.stacks import enlarge_new_stacks
 
 PROGRAM = Record(
     entry=POINTER,
@@ -26,15 +25,20 @@ PROGRAM = Record(
     device_id=I32,
     member=POINTER,
     cancel=POINTER,
+    run_id=I64,
 )
-"""What a launch needs to know. If `cancel` is null, only Ctrl-C cancels the call."""
+"""What a launch needs to know. If `cancel` is null, only Ctrl-C cancels the call. If `run_id` is 0,
+the launch takes a new one."""
 
 OUT_OF_MEMORY = -1
 """The status, beside those of the entry itself, when there is no room for the workspace."""
 
-_INTERRUPTS = Record(python_handler=POINTER, main_thread=POINTER, seen=I32, never=I32)
-_SIGACTION_WORDS = 32
-"""More than any system's `struct sigaction` takes. Its first word is the handler."""
+_latest_run_id = never_free(ctypes.c_int64())
+
+
+def take_run_id(builder: Builder) -> Value:
+    counter = pointer(builder, ctypes.addressof(_latest_run_id))
+    return builder.atomic_update("add", counter, builder.constant(1, I64)) + 1
 
 
 class Launcher:
@@ -44,53 +48,12 @@ class Launcher:
     """
 
     def __init__(self) -> None:
-        self._interrupts = _INTERRUPTS.structure(main_thread=threading.main_thread().ident)
+        enlarge_new_stacks()
         module = Module(host_target())
-        launch, handler = self._build_launch(module), self._build_interrupt_handler(module)
+        launch = self._build_launch(module)
         library = load_module(module, host_heap().symbols)
         self.launch = library.function(launch)
         self.symbols = {launch.name: library.address(launch.name)}
-        self._handler = library.address(handler.name)
-        os.register_at_fork(after_in_child=self._adopt_main_thread)
-
-    def _adopt_main_thread(self) -> None:
-        """A child's main thread is whichever forked."""
-        self._interrupts.main_thread = threading.get_ident()
-
-    def cancel_on_interrupt(self) -> None:
-        """Let Ctrl-C end the main thread's call, as long as it would raise KeyboardInterrupt.
-
-        Our handler runs in front of Python's. Any later `signal.signal` replaces both, so a program that
-        handles the signal itself never has a call cancelled.
-        """
-        if signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
-            return
-        # Only the handler changes: another library's may stand in for Python's, and depend on its flags.
-        sigaction, action = ctypes.PyDLL(None).sigaction, (ctypes.c_void_p * _SIGACTION_WORDS)()
-        sigaction(signal.SIGINT, None, action)
-        current = action[0]
-        is_function = (current or 0) > max(signal.SIG_DFL, signal.SIG_IGN)
-        # A handler that another library has since put in front may call ours, which must not call it back.
-        if is_function and self._interrupts.python_handler in (None, current):
-            self._interrupts.python_handler, action[0] = current, self._handler
-            sigaction(signal.SIGINT, action, None)
-
-    def cancel_flag(self, otherwise: Value) -> Value:
-        """Builds code that gives the flag which Ctrl-C sets, cleared, if it runs on the main thread."""
-        builder = otherwise.builder
-        interrupts, flag = pointer(builder, ctypes.addressof(self._interrupts)), builder.variable(otherwise)
-        thread = call_c(builder, "pthread_self", POINTER)
-        with builder.if_(thread.eq(_INTERRUPTS.load(interrupts, "main_thread"))):
-            _INTERRUPTS.store(interrupts, "seen", 0)
-            flag.set(_INTERRUPTS.address(interrupts, "seen"))
-        return flag.value
-
-    def _build_interrupt_handler(self, module: Module) -> Function:
-        builder = Builder(module, "on_interrupt", [I32, POINTER, POINTER], exported=True)
-        interrupts = pointer(builder, ctypes.addressof(self._interrupts))
-        builder.call_indirect(_INTERRUPTS.load(interrupts, "python_handler"), VOID, *builder.parameters)
-        builder.atomic_store(builder.constant(1, I32), _INTERRUPTS.address(interrupts, "seen"))
-        return builder.function
 
     def _build_launch(self, module: Module) -> Function:
         builder = Builder(module, "launch", [POINTER] * 4, I32, exported=True)
@@ -106,11 +69,13 @@ class Launcher:
         context = builder.local(U8, CONTEXT.byte_size)
         for name in CONTEXT.fields:
             CONTEXT.store(context, name, PROGRAM.load(program, name) if name in PROGRAM.fields else 0)
-        with builder.if_(PROGRAM.load(program, "cancel").eq(0)):
-            never = _INTERRUPTS.address(pointer(builder, ctypes.addressof(self._interrupts)), "never")
-            CONTEXT.store(context, "cancel", self.cancel_flag(never))
+        with builder.if_(PROGRAM.load(program, "run_id").eq(0)):
+            CONTEXT.store(context, "run_id", take_run_id(builder))
 
-        with default_float_mode(builder):
+        never, given = builder.local(I32, 1), PROGRAM.load(program, "cancel")
+        builder.store(builder.constant(0, I32), never)
+        with cancel_flag(never) as own, default_float_mode(builder):
+            CONTEXT.store(context, "cancel", builder.select(given.eq(0), own, given))
             entry = PROGRAM.load(program, "entry")
             status = builder.call_indirect(entry, I32, arguments, results, workspace.value, context)
         call_c(builder, "heap_free", VOID, workspace.value)

@@ -17,9 +17,10 @@ from codegen.ir.record import Record
 from codegen.llvm.host import host_target
 from codegen.llvm.jit import Library, load_module
 from codegen.simd.context import Status
-from stream_executor.host.launch import PROGRAM, launcher
+from stream_executor.host.launch import PROGRAM, launcher, take_run_id
 from stream_executor.host.native import call_c, never_free, once, pointer
 from stream_executor.host.resources import available_threads
+from stream_executor.host.signals import cancel_flag
 from stream_executor.host.thread_pool import ThreadPool
 
 BUSY = -2
@@ -45,6 +46,7 @@ TEAM = Record(
     job=POINTER,
     culprit=POINTER,
     cancel=POINTER,
+    run_id=I64,
     is_cancelled=I32,
 )
 """The members follow. `culprit` is the one that failed first; `cancel` is the flag that their loops poll.
@@ -154,7 +156,8 @@ def _build_run(module: Module) -> Function:
     given = builder.offset(JOB.load(job, "programs"), number * PROGRAM.byte_size)
     builder.copy(program, given, PROGRAM.byte_size)
     PROGRAM.store(program, "member", member)
-    PROGRAM.store(program, "cancel", TEAM.load(team, "cancel"))
+    for name in ("cancel", "run_id"):
+        PROGRAM.store(program, name, TEAM.load(team, name))
     arrays = [
         builder.offset(JOB.load(job, f"{name}s"), number * JOB.load(job, f"{name}_count"), POINTER)
         for name in ("argument", "result")
@@ -178,12 +181,13 @@ def _build_serve(module: Module, run: Function) -> None:
         builder.call(run, member)
 
 
-def _reset(team: Value, job: Value) -> None:
+def _reset(team: Value, job: Value, cancel: Value) -> None:
     builder, size = team.builder, TEAM.load(team, "size")
     TEAM.store(team, "job", job)
     TEAM.store(team, "culprit", 0)
     TEAM.store(team, "is_cancelled", 0)
-    TEAM.store(team, "cancel", launcher().cancel_flag(TEAM.address(team, "is_cancelled")))
+    TEAM.store(team, "cancel", cancel)
+    TEAM.store(team, "run_id", take_run_id(builder))
     with builder.loop(0, size) as number:
         member = member_of(team, number)
         MEMBER.store(member, "has_ended", 0)
@@ -198,14 +202,15 @@ def _build_launch(module: Module, run: Function) -> None:
     claim, size = TEAM.address(team, "is_claimed"), TEAM.load(team, "size")
     with builder.if_(~builder.compare_exchange(claim, builder.index(0), builder.index(1))):
         builder.return_(BUSY)
-    _reset(team, job)
-    with builder.loop(1, size) as number:
-        builder.atomic_store(builder.index(1), MEMBER.address(member_of(team, number), "has_work"))
-        wake(member_of(team, number))
-    first = member_of(team, builder.index(0))
-    builder.call(run, first)
-    with builder.loop(1, size) as number:
-        wait_until(first, lambda: is_set(member_of(team, number), "has_ended"))
+    with cancel_flag(TEAM.address(team, "is_cancelled")) as cancel:
+        _reset(team, job, cancel)
+        with builder.loop(1, size) as number:
+            builder.atomic_store(builder.index(1), MEMBER.address(member_of(team, number), "has_work"))
+            wake(member_of(team, number))
+        first = member_of(team, builder.index(0))
+        builder.call(run, first)
+        with builder.loop(1, size) as number:
+            wait_until(first, lambda: is_set(member_of(team, number), "has_ended"))
     status, culprit = builder.variable(Status.OK, I32), TEAM.load(team, "culprit")
     with builder.if_(culprit.ne(0)):
         status.set(MEMBER.load(culprit, "status"))
@@ -213,9 +218,6 @@ def _build_launch(module: Module, run: Function) -> None:
         MEMBER.store(culprit, "error", 0)
         with builder.loop(0, size) as number:
             call_c(builder, "free", VOID, MEMBER.load(member_of(team, number), "error"))
-        # The flag may be the main thread's, which an outer program polls too.
-        with builder.if_(status.value.ne(Status.CANCELLED)):
-            builder.atomic_store(builder.constant(0, I32), TEAM.load(team, "cancel"))
     builder.atomic_store(builder.index(0), claim)
     builder.return_(status.value)
 

@@ -236,6 +236,28 @@ def test_a_failure_and_ctrl_c_end_the_loops_of_all_devices():
         assert run(mapped(total)).tolist() == [6] * 4
 
 
+def test_a_failure_stops_a_device_whose_callback_called_jax():
+    inner, one = (
+        jax.jit(lambda x: lax.fori_loop(0, x, lambda _, y: 2 * y, x)),
+        jax.device_put(3, jax.devices("xb_cpu")[0]),
+    )
+    has_failed, results = threading.Event(), []
+
+    def refuse_or_call_jax(a):
+        if a == 3:
+            has_failed.set()
+            raise OSError("the disk is full")
+        if a == 0 and has_failed.wait(20):
+            time.sleep(0.1)
+            with jax.set_mesh(None):
+                results.append(int(inner(one)))
+        return a
+
+    with jax.set_mesh(Mesh(jax.devices("xb_cpu"), "d")), pytest.raises(FAILURES, match="the disk is full"):
+        run(mapped(lambda a: _spin(jax.pure_callback(refuse_or_call_jax, a, a))))
+    assert results == [24], "the callback's own loop is not cancelled"
+
+
 @pytest.fixture
 def without_team(monkeypatch):
     """Host devices run as they do when another thread has their team."""

@@ -71,6 +71,17 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(
     Reverse, ReverseBody,
     ffi::Ffi::Bind().Ctx<ffi::ScratchAllocator>().Ctx<ffi::ThreadPool>().Arg<Floats>().Ret<Floats>());
 
+// Gives the two halves of the execution's number, and the device's ordinal.
+static ffi::Error IdentifyBody(ffi::RunId run, int32_t device, Floats, ffi::ResultBuffer<ffi::U32> y) {
+  y->typed_data()[0] = run.run_id;
+  y->typed_data()[1] = run.run_id >> 32;
+  y->typed_data()[2] = device;
+  return ffi::Error::Success();
+}
+XLA_FFI_DEFINE_HANDLER_SYMBOL(
+    Identify, IdentifyBody,
+    ffi::Ffi::Bind().Ctx<ffi::RunId>().Ctx<ffi::DeviceOrdinal>().Arg<Floats>().Ret<ffi::Buffer<ffi::U32>>());
+
 static std::atomic<int> live_counters;
 struct Counter {
   explicit Counter(float start) : value(start) { ++live_counters; }

@@ -42,7 +42,7 @@ def _call(builder: Builder, function: AotFunction, entry: Function, threading: S
         )
     context = builder.constant(0, POINTER)
     if threading:
-        context = builder.local(POINTER, len(CONTEXT.fields))
+        context = builder.local(POINTER, len(threading))  # A freestanding program reads no further field.
         for name, value in zip(("parallel_for", "pool"), threading, strict=True):
             CONTEXT.store(context, name, value)
     builder.return_(builder.call(entry, arguments, results, workspace, context))

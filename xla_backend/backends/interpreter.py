@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from stream_executor import DeviceMemory, Stream, StreamExecutor
+from stream_executor.runs import in_current_run
 from stream_executor.stream import Bytes
 from transfer import ShapedBuffer
 from xla_backend.compiler import Compiler
@@ -18,6 +19,18 @@ from xla_backend.registry import Backend
 
 Array = np.ndarray[Any, Any]
 
+_VIEWS = frozenset(
+    {"broadcast_in_dim", "get_tuple_element", "iota", "parameter", "reverse", "slice", "transpose"}
+)
+"""Ops whose results need no memory of their own in NumPy."""
+
+
+def _new_bytes(size: int) -> Bytes:
+    try:
+        return np.empty(size, np.uint8)
+    except (MemoryError, ValueError):
+        raise MemoryError(f"out of memory while allocating {size} bytes on the interpreter") from None
+
 
 class InterpreterExecutor(StreamExecutor):
     """A handle is a NumPy array of bytes."""
@@ -27,10 +40,7 @@ class InterpreterExecutor(StreamExecutor):
         return cpu_device_count()
 
     def allocate_raw(self, size: int) -> Bytes:
-        try:
-            return np.empty(size, np.uint8)
-        except (MemoryError, ValueError):
-            raise MemoryError(f"out of memory while allocating {size} bytes on the interpreter") from None
+        return _new_bytes(size)
 
     def free_raw(self, handle: Bytes) -> None:
         """Dropping the handle frees it."""
@@ -55,9 +65,15 @@ class InterpreterExecutable(Executable):
         super().__init__(module)
         calls = {instruction for instruction in module.entry.walk() if instruction.opcode == "custom_call"}
         self._calls = {instruction: bind(instruction, "interpreter") for instruction in calls}
+        made = (x for x in module.entry.walk() if x.opcode not in _VIEWS and not x.shape.is_tuple)
+        self._largest_bytes = max((instruction.shape.byte_size for instruction in made), default=0)
 
     def _call(self, instruction: Instruction, arrays: Sequence[Array]) -> list[Array]:
         return self._calls[instruction](arrays)
+
+    def reserve(self, stream: Stream) -> None:
+        """NumPy allocates for itself, so it is asked for the largest array that the evaluator will make."""
+        _new_bytes(self._largest_bytes)
 
     def execute(
         self, stream: Stream, arguments: Sequence[ShapedBuffer], results: Sequence[ShapedBuffer]
@@ -69,7 +85,7 @@ class InterpreterExecutable(Executable):
             for buffer, value in zip(results, values, strict=True):
                 np.copyto(_view(buffer), value, casting="no")
 
-        stream.enqueue(run)
+        stream.enqueue(in_current_run(run))
 
 
 class InterpreterCompiler(Compiler):

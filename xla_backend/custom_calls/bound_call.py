@@ -10,6 +10,7 @@ import numpy as np
 
 from codegen.simd.context import CONTEXT
 from stream_executor import StreamExecutor
+from stream_executor.runs import current_run
 from transfer import Shape, ShapedBuffer
 from xla_backend.errors import ExecutionError, UnsupportedError
 from xla_backend.hlo.ir import Instruction
@@ -47,7 +48,8 @@ class BoundCall(abc.ABC):
         for result, operand in self.instruction.attributes["aliases"]:
             ctypes.memmove(results[result].ctypes.data, operands[operand].ctypes.data, results[result].nbytes)
             operands[operand] = results[result]
-        context = CONTEXT.structure()
+        run = current_run()
+        context = CONTEXT.structure(run_id=run.id, device_id=run.device_ordinal)
         if _CALL(self.function)(self.data, _addresses(operands), _addresses(results), ctypes.byref(context)):
             raise ExecutionError(take_message(context.error))
         return results

@@ -176,8 +176,7 @@ def _context(arguments: Value) -> Value:
 
 
 def _get_run_id(builder: Builder, arguments: Value) -> None:
-    """No two runs in progress share a context."""
-    _QUERY_ARGUMENTS.store(arguments, "answer", _context(arguments))
+    builder.store(CONTEXT.load(_context(arguments), "run_id"), _QUERY_ARGUMENTS.address(arguments, "answer"))
 
 
 def _get_device_ordinal(builder: Builder, arguments: Value) -> None:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import threading
 import time
+import weakref
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -10,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from stream_executor import DeviceMemory, Stream, StreamExecutor
+from stream_executor.runs import in_current_run
 from transfer import Shape, ShapedBuffer
 from transfer.element_type import PRED, U32
 from xla_backend.errors import UnsupportedError
@@ -25,6 +28,14 @@ _TRIPS_IN_FLIGHT = 256
 """A counted loop waits this often, so that the driver's queue stays short."""
 
 
+class _Temporaries:
+    """The memory that a call needs beside its arguments and results. It lasts while any call waits for it."""
+
+    def __init__(self, executor: StreamExecutor, sizes: Mapping[int, int]) -> None:
+        self.memories = {number: executor.allocate(size) for number, size in sizes.items()}
+        self.in_use = threading.Lock()
+
+
 class KernelExecutable(Executable):
     """Each call is one piece of work on the stream, which calls the methods below on its own thread.
 
@@ -37,6 +48,8 @@ class KernelExecutable(Executable):
         self.program = program
         self.executor = executor
         self.workspace_bytes = sum(program.temporaries.values())
+        self._temporary_sizes = dict(program.temporaries)
+        self._reserved: weakref.WeakValueDictionary[Stream, _Temporaries] = weakref.WeakValueDictionary()
         self._constants = {number: executor.allocate(x.nbytes) for number, x in program.constants.items()}
         for number, memory in self._constants.items():
             executor.copy_to_device(memory, _bytes_of(program.constants[number]))
@@ -60,19 +73,32 @@ class KernelExecutable(Executable):
         """Internal. Launch a loop or branch that the device can steer itself, and return whether it can."""
         return False
 
+    def reserve(self, stream: Stream) -> object:
+        """The calls that wait on a stream run one after another, so they share their temporaries."""
+        temporaries = self._reserved.get(stream)
+        if temporaries is None:
+            temporaries = self._reserved[stream] = _Temporaries(self.executor, self._temporary_sizes)
+        return temporaries
+
     def execute(
         self, stream: Stream, arguments: Sequence[ShapedBuffer], results: Sequence[ShapedBuffer]
     ) -> None:
         given = [buffer.memory for buffer in (*arguments, *results)]
-        stream.enqueue(lambda: self._run(given))
+        stream.enqueue(in_current_run(self._run, stream, given))
 
-    def _run(self, given: Sequence[DeviceMemory]) -> None:
-        """Temporaries exist only while the call runs, however many calls wait."""
-        program = self.program
-        table = dict(enumerate(given)) | self._constants
-        table |= {number: self.executor.allocate(size) for number, size in program.temporaries.items()}
+    def _run(self, stream: Stream, given: Sequence[DeviceMemory]) -> None:
+        temporaries = self._reserved.get(stream)
+        # A callback may call the program that it is part of, and some streams run on each caller's thread.
+        while temporaries is None or not temporaries.in_use.acquire(blocking=False):
+            temporaries = _Temporaries(self.executor, self._temporary_sizes)
         try:
-            _Call(self, table, self._stopwatch).run(program.steps)
+            self._run_steps(dict(enumerate(given)) | self._constants | temporaries.memories)
+        finally:
+            temporaries.in_use.release()
+
+    def _run_steps(self, table: dict[int, DeviceMemory]) -> None:
+        try:
+            _Call(self, table, self._stopwatch).run(self.program.steps)
         finally:
             self.synchronize()
 

@@ -8,9 +8,10 @@ from typing import TYPE_CHECKING
 
 from stream_executor import Stream, StreamExecutor
 from stream_executor.host.executor import HostExecutor
+from stream_executor.runs import in_current_run
 from transfer import ShapedBuffer, TransferManager
 from xla_backend.backends.cpu.backend import CpuCompiler
-from xla_backend.executable import Executable
+from xla_backend.executable import Executable, try_room
 from xla_backend.hlo.ir import Module
 from xla_backend.options import Options
 from xla_backend.partitioning import report
@@ -85,10 +86,14 @@ class PartitionedExecutable(Executable):
         self.code_bytes = sum(part.executable.code_bytes for part in self.parts)
         self.workspace_bytes = _peak_bytes(block, device, set(block.results))
 
+    def reserve(self, stream: Stream) -> None:
+        """Even without donations: results that fail later could be operands of a call that has some."""
+        try_room(stream.executor, self.workspace_bytes)
+
     def execute(
         self, stream: Stream, arguments: Sequence[ShapedBuffer], results: Sequence[ShapedBuffer]
     ) -> None:
-        stream.enqueue(lambda: self._run(arguments, results))
+        stream.enqueue(in_current_run(self._run, arguments, results))
 
     def _run(self, arguments: Sequence[ShapedBuffer], results: Sequence[ShapedBuffer]) -> None:
         ports = {(number, DEVICE): buffer for number, buffer in enumerate(arguments)}

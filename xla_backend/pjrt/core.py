@@ -107,7 +107,7 @@ class Core:
         events.define_events(library)
         buffers.define_buffers(library)
         transfers.define_transfers(library, HANDLER_NUMBERS["Client_BufferFromHostBuffer"], self._reads.put)
-        execute.define_executables(library, HANDLER_NUMBERS["LoadedExecutable_Execute"])
+        execute.define_executables(library)
         imports = api_table().symbols | host_heap().symbols | launcher().symbols
         library.load(imports)
         self.symbols = imports | library.addresses
@@ -154,6 +154,10 @@ class Core:
         places = (ctypes.c_int64 * len(buffers)).from_buffer_copy(words(*buffers))
         self._native("try_donations", True)(places, len(buffers))
         return places[:]
+
+    def undo_donations(self, buffers: Sequence[int]) -> None:
+        """For buffers that the caller still uses, and whose contents no work has touched."""
+        self._native("undo_donations", True)(words(*buffers), len(buffers))
 
     def check_layout(self, layout: int | None, dimensions: int | None) -> None:
         if error := self._native("check_layout")(layout, dimensions):

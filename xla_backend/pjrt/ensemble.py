@@ -10,7 +10,7 @@ import contextlib
 import ctypes
 import functools
 import threading
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
@@ -20,8 +20,9 @@ from stream_executor.host.launch import PROGRAM, launcher
 from stream_executor.host.native import once
 from stream_executor.host.team import JOB, member_pool, shared_team
 from stream_executor.meeting import Meeting, Seat, seated
+from stream_executor.runs import new_run_id
 from stream_executor.stream import ThreadStream
-from xla_backend.device import Device, DeviceArray, Outcome
+from xla_backend.device import Device, Outcome, PreparedCall
 from xla_backend.errors import ExecutionError
 from xla_backend.executable import Executable
 from xla_backend.host_executable import HostExecutable
@@ -104,7 +105,7 @@ def _on_threads(tasks: Sequence[Callable[[], Result]], interrupt: Callable[[], o
 class Ensemble:
     def __init__(self, site: Site, executables: Sequence[Executable], record: Any) -> None:
         """For a program with a native entry, it fills in the `EXECUTABLE` record."""
-        self._site, self._executables = site, executables
+        self._site = site
         self._processes = {device.id: device.process for device in site.devices}
         self._timeout = Options.from_environment().collective_timeout
         hosted = [x for x in executables[: len(site.owners)] if isinstance(x, HostExecutable)]
@@ -128,10 +129,8 @@ class Ensemble:
         meeting = Meeting(self._processes, self._timeout, self._site.client.link)
         return [Seat(meeting, number) for number in self._site.numbers]
 
-    def run(
-        self, arguments: Sequence[Sequence[DeviceArray]], donated: Sequence[Collection[int]]
-    ) -> list[Outcome]:
-        """As `Device.run`, for each device."""
+    def run(self, prepare: Callable[[], Sequence[PreparedCall]]) -> list[Outcome]:
+        """Start the calls that `prepare` gives, one for each device. Other processes learn if it fails."""
         devices = [owner.device for owner in self._site.owners]
         streams = [device.stream for device in devices if isinstance(device.stream, ThreadStream)]
         if any(stream.is_current_thread() for stream in streams):
@@ -139,9 +138,14 @@ class Ensemble:
         if not devices:
             return []
         with _in_order(self._timeout):
-            seats = self._seats()
-            calls = zip(seats, devices, self._executables, arguments, donated, strict=True)
-            tasks = [functools.partial(_enqueue, *call) for call in calls]
+            seats, run_id = self._seats(), new_run_id()
+            try:
+                calls = prepare()
+            except BaseException as error:
+                for seat in seats:
+                    seat.end(error)
+                raise
+            tasks = [functools.partial(_enqueue, *x, run_id) for x in zip(seats, devices, calls, strict=True)]
             if len(streams) < len(devices):  # Such a stream may do its work on the caller's thread.
                 return _on_threads(tasks, seats[0].meeting.abandon)
             try:
@@ -154,7 +158,7 @@ class Ensemble:
         """Do a team's job. Without other threads, Ctrl-C reaches the program as it does any other."""
         with _in_order(self._timeout):
             seats = self._seats()
-        cancel, failures = ctypes.c_int32(), []
+        cancel, failures, run_id = ctypes.c_int32(), [], new_run_id()
 
         def stop() -> None:
             cancel.value = 1
@@ -163,6 +167,7 @@ class Ensemble:
         def run_member(member: int) -> None:
             program, error = PROGRAM.structure.from_buffer_copy(self._programs[member]), ctypes.c_char_p()
             program.cancel = ctypes.addressof(cancel) if len(seats) > 1 else None
+            program.run_id = run_id
             arrays = (
                 job.arguments + 8 * member * job.argument_count,
                 job.results + 8 * member * job.result_count,
@@ -186,17 +191,11 @@ class Ensemble:
         job.error = _strdup(message) if message else None
 
 
-def _enqueue(
-    seat: Seat,
-    device: Device,
-    executable: Executable,
-    arguments: Sequence[DeviceArray],
-    donated: Collection[int],
-) -> Outcome:
+def _enqueue(seat: Seat, device: Device, call: PreparedCall, run_id: int) -> Outcome:
     try:
         with seated(seat):
             device.stream.enqueue(seat.take)
-            results, done = device.run(executable, arguments, donated)
+            results, done = device.start(call, run_id)
     except BaseException as error:
         seat.end(error)
         raise

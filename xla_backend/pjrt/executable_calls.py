@@ -11,7 +11,8 @@ from typing import Any
 
 from stream_executor import Event
 from stream_executor.host.native import add_reference
-from xla_backend.device import DeviceArray, Outcome, check_arguments
+from stream_executor.runs import new_run_id
+from xla_backend.device import DeviceArray, Outcome, PreparedCall, check_arguments
 from xla_backend.errors import InternalError, InvalidArgumentError
 from xla_backend.hlo.ir import Module
 from xla_backend.pjrt import api
@@ -100,33 +101,45 @@ def _accept(
     return donatable
 
 
-def _donate(loaded: LoadedProgram, buffers: Sequence[int], donatable: Sequence[int]) -> set[int]:
+def _prepare(
+    loaded: LoadedProgram, call: Any, lists: Sequence[Sequence[int]], uses: Sequence[Uses]
+) -> list[PreparedCall]:
+    """Nothing is donated, and no device starts, unless all have the right arguments and enough memory."""
+    owners = loaded.site.owners
+    donatable = [_accept(loaded, call, *x) for x in zip(owners, lists, uses, strict=True)]
     if loaded.owner.is_host:
         name = loaded.executable.module.name
         raise InternalError(f"the arguments of {name} were refused for no known reason")
-    if not donatable:
-        return set()
-    return set(itertools.compress(donatable, core().try_donations([buffers[x] for x in donatable])))
+    taken: list[int] = []
+    prepared = []
+    try:
+        for number, parameters in enumerate(donatable):
+            buffers = core().try_donations([lists[number][x] for x in parameters]) if parameters else []
+            taken += buffers
+            donated = set(itertools.compress(parameters, buffers))
+            prepared.append(
+                owners[number].device.prepare(loaded.executables[number], uses[number].arrays, donated)
+            )
+    except BaseException:
+        core().undo_donations([buffer for buffer in taken if buffer])
+        raise
+    return prepared
 
 
 def _run(loaded: LoadedProgram, call: Any, buffers: Sequence[int]) -> Outcome:
     device = loaded.owner.device
     device.throttle()
     with core().using(buffers) as uses:
-        donated = _donate(loaded, buffers, _accept(loaded, call, loaded.owner, buffers, uses))
-        return device.run_checked(loaded.executable, uses.arrays, donated)
+        return device.start(_prepare(loaded, call, [buffers], [uses])[0], new_run_id())
 
 
 def _run_together(loaded: LoadedProgram, call: Any, lists: Sequence[Sequence[int]]) -> list[Outcome]:
-    """Nothing is donated, and no device starts, unless the arguments of all are right."""
     assert loaded.ensemble is not None
     for owner in loaded.site.owners:
         owner.device.throttle()
     with contextlib.ExitStack() as stack:
         uses = [stack.enter_context(core().using(buffers)) for buffers in lists]
-        donatable = [_accept(loaded, call, *x) for x in zip(loaded.site.owners, lists, uses, strict=True)]
-        donated = [_donate(loaded, *pair) for pair in zip(lists, donatable, strict=True)]
-        return loaded.ensemble.run([x.arrays for x in uses], donated)
+        return loaded.ensemble.run(functools.partial(_prepare, loaded, call, lists, uses))
 
 
 def _abandon(loaded: LoadedProgram, owner: ClientDevice) -> Outcome:
@@ -162,6 +175,10 @@ def execute(address: int, interrupted: bool) -> None:
         core().wrap(results, loaded.result_slot(index * len(results)), destinations[index])
         if call.events:
             ctypes.c_void_p.from_address(call.events + 8 * index).value = core().event(done)
+
+
+def abandon_execution(address: int, interrupted: bool) -> None:
+    execute(address, interrupted=True)
 
 
 def program_text(address: int, interrupted: bool) -> None:

@@ -9,13 +9,15 @@ import weakref
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
+from stream_executor.host.native import once
 from transfer import Shape
 from xla_backend.errors import UnsupportedError
 from xla_backend.executable import Executable
 from xla_backend.host_executable import HostExecutable
 from xla_backend.pjrt.answers import ApiObject, int32, words
-from xla_backend.pjrt.core import describe
+from xla_backend.pjrt.core import core, describe
 from xla_backend.pjrt.native.basics import row_major
+from xla_backend.pjrt.native.execute_donating import load_execute_donating
 from xla_backend.pjrt.native.records import EXECUTABLE, SLOT
 from xla_backend.pjrt.site import Site
 
@@ -24,6 +26,11 @@ if TYPE_CHECKING:
 
 _loaded: weakref.WeakKeyDictionary[Executable, tuple[str, bytes]] = weakref.WeakKeyDictionary()
 """With the name of the JAX platform, and the fingerprint."""
+
+
+@once
+def _execute_donating() -> int:
+    return load_execute_donating(core().symbols)
 
 
 def optimized_text(platform: str, fingerprint: bytes) -> str | None:
@@ -39,6 +46,7 @@ class LoadedProgram(ApiObject):
     def __init__(self, executables: Sequence[Executable], site: Site, source: bytes) -> None:
         """There is an executable for each of the site's `compilers`."""
         super().__init__(EXECUTABLE)
+        self.executables = executables
         self.executable = executable = executables[0]
         self.site, self.source = site, source
         self.owner = site.compilers[0]
@@ -55,6 +63,8 @@ class LoadedProgram(ApiObject):
         record.parameter_count, record.result_count = len(parameters), len(results)
         record.parameters = self._slots(parameters, parameter_kinds, {})
         record.results = self._slots(results, result_kinds, module.aliases)
+        if module.aliases:
+            record.execute_donating = _execute_donating()
         if isinstance(executable, HostExecutable):
             record.out_of_memory_message = self.text(executable.out_of_memory_message)[0]
         self.ensemble: Ensemble | None = None

@@ -40,9 +40,10 @@ _HANDLERS = {
     "Executable_Serialize": "serialization_calls:serialize",
     "Executable_DeserializeAndLoad": "serialization_calls:deserialize",
     "TopologyDescription_Fingerprint": "serialization_calls:topology_fingerprint",
+    "abandon_execution": "executable_calls:abandon_execution",
     "launch_on_threads": "ensemble:launch_on_threads",
 }
-"""The slots that Python serves, and one call of our own. A handler takes the arguments' address, and whether
+"""The slots that Python serves, and two calls of our own. A handler takes the arguments' address, and whether
 an earlier attempt was interrupted at some unknown point. jaxlib survives an error from each of these."""
 HANDLER_NUMBERS = {name: number for number, name in enumerate(_HANDLERS)}
 

@@ -239,3 +239,17 @@ def test_a_saved_program_is_partitioned_again(tmp_path):
     assert_array_equal(xb.load(tmp_path / "program.xbx", options=options)(X), abs(X @ X))
     with pytest.raises(xb.UnsupportedError, match="cannot run abs"):
         xb.load(tmp_path / "program.xbx")
+
+
+def test_a_lack_of_room_shows_before_the_call_starts(monkeypatch):
+    def refuse(size):
+        if size > 1 << 20:
+            raise MemoryError("no room")
+        return allocate(size)
+
+    device, x = get_devices("tiled")[0], numbers(2048, 8)
+    executable = device.compile(module_of(lambda x: (x @ x.T) @ x, x), FALLBACK)
+    allocate, argument = device.executor.allocate, device.put(Literal.of(x))
+    monkeypatch.setattr(device.executor, "allocate", refuse)
+    with pytest.raises(MemoryError, match="no room"):
+        device.prepare(executable, [argument], donated=())

@@ -10,6 +10,8 @@ import pytest
 from jax.experimental import io_callback
 from numpy.testing import assert_allclose, assert_array_equal
 
+from tests.support.donation import check_donation_without_room
+
 VECTOR = np.arange(8, dtype=np.float32)
 increment = jax.jit(lambda x: x + 1, donate_argnums=0)
 
@@ -128,6 +130,11 @@ def test_a_cpu_call_that_finds_no_room_takes_no_donation(lack):
     assert_array_equal(result - others[0], 2 * VECTOR + 1)
     with pytest.raises(jax.errors.JaxRuntimeError, match="deleted or donated"):
         array.unsafe_buffer_pointer()
+
+
+@pytest.mark.parametrize("lack", ["result", "workspace"])
+def test_the_interpreter_takes_no_donation_without_room(lack):
+    check_donation_without_room(jax.devices("xb_interpreter")[0], lack)
 
 
 def test_a_failure_reaches_the_caller_through_later_calls(device):

@@ -20,7 +20,7 @@ from transfer import ShapedBuffer
 from xla_backend.backends.cuda.code import CudaCode, as_plain_data, nested_steps
 from xla_backend.backends.cuda.library_calls import DnnCall, LibraryCall, library_call_of
 from xla_backend.backends.cuda.plans import FORWARD_COMPATIBILITY_IS_OFF, ConvolutionPlan, make_plans
-from xla_backend.backends.cuda.replay import Replay
+from xla_backend.backends.cuda.replay import Replay, own_workspace_bytes
 from xla_backend.errors import UnsupportedError
 from xla_backend.executable import Executable
 from xla_backend.hlo.ir import Instruction
@@ -31,6 +31,8 @@ from xla_backend.options import Options
 _logger = logging.getLogger("xla_backend")
 _RECORDING_ATTEMPTS = 3
 """A failure may pass: another thread that waits for the whole GPU spoils any recording."""
+_WORKSPACE = -1
+"""The number of the temporary that libraries and graphs use, one after another, when the host steers."""
 
 
 class UnloadedExecutable(Executable):
@@ -82,6 +84,7 @@ class CudaExecutable(UnloadedExecutable, KernelExecutable):
         UnloadedExecutable.__init__(self, dataclasses.replace(code, algorithms=algorithms))
         self._threads = threading.local()
         self._entry_count = 1 + max([_given_count(program), *program.constants, *program.temporaries])
+        self._temporary_sizes[_WORKSPACE] = own_workspace_bytes(program.steps, self._plans)
         self._attempts_left = _RECORDING_ATTEMPTS if program.sites is None else 0
         self._whole: Replay | None = None
         self._parts: dict[int, Replay | None] = {}
@@ -112,6 +115,11 @@ class CudaExecutable(UnloadedExecutable, KernelExecutable):
         _logger.warning("%s runs without a CUDA graph: %s", self.module.name, error)
         self._attempts_left -= 1
 
+    def reserve(self, stream: Stream) -> object:
+        if self._whole is None or not self._uses_graphs or not isinstance(stream, CudaStream):
+            return KernelExecutable.reserve(self, stream)
+        return stream.reserve_workspace(self._whole.workspace_bytes) if self._whole.workspace_bytes else None
+
     def execute(
         self, stream: Stream, arguments: Sequence[ShapedBuffer], results: Sequence[ShapedBuffer]
     ) -> None:
@@ -128,18 +136,20 @@ class CudaExecutable(UnloadedExecutable, KernelExecutable):
             except RecordingError as error:
                 self._note_failure(error)
                 stream.synchronize()
-                self._run(memories)
+                self._run(stream, memories)
 
         stream.launch(launch)
 
     # Step by step, on the calling thread's own stream
 
-    def _workspace(self, size: int) -> int:
-        """Memory for this thread's next launch, which lasts until it synchronizes."""
-        held = vars(self._threads).setdefault("held", [])
-        if not held or held[-1].size < size:
-            held.append(self.executor.allocate(size))
-        return held[-1].handle or 0
+    def _run_steps(self, table: dict[int, DeviceMemory]) -> None:
+        """A callback may run the same program on this thread, with another workspace."""
+        outer = getattr(self._threads, "workspace", 0)
+        self._threads.workspace = table[_WORKSPACE].handle or 0
+        try:
+            KernelExecutable._run_steps(self, table)
+        finally:
+            self._threads.workspace = outer
 
     def launch(self, kernel: Kernel, arguments: Sequence[DeviceMemory]) -> None:
         with self.executor.context:
@@ -152,7 +162,7 @@ class CudaExecutable(UnloadedExecutable, KernelExecutable):
         plan = self._plans[library_call_of(instruction)]
         addresses = [buffer.memory.handle for buffer in (*operands, *results)]
         with self.executor.context:
-            plan.launch(THREAD_STREAM, addresses, self._workspace(plan.workspace_bytes))
+            plan.launch(THREAD_STREAM, addresses, self._threads.workspace)
 
     def run_whole(self, step: Loop | Branch, table: Mapping[int, DeviceMemory]) -> bool:
         if self._uses_graphs and id(step) not in self._parts:
@@ -163,7 +173,7 @@ class CudaExecutable(UnloadedExecutable, KernelExecutable):
         addresses = [(table[x].handle or 0) if x in table else 0 for x in range(self._entry_count)]
         try:
             with self.executor.context:
-                part.launch(THREAD_STREAM, addresses, self._workspace(part.workspace_bytes))
+                part.launch(THREAD_STREAM, addresses, self._threads.workspace)
         except RecordingError as error:
             self._note_failure(error)
             return False
@@ -171,7 +181,6 @@ class CudaExecutable(UnloadedExecutable, KernelExecutable):
 
     def synchronize(self) -> None:
         self.executor.synchronize()
-        vars(self._threads).pop("held", None)
 
 
 def _given_count(program: KernelProgram) -> int:

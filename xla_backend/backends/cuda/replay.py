@@ -56,6 +56,13 @@ def _unrolling(loop: Loop) -> tuple[int, int, int]:
     return repeats, group, rest
 
 
+def own_workspace_bytes(steps: Sequence[DeviceStep], plans: Mapping[LibraryCall, Plan]) -> int:
+    """Enough for any library call among the steps, and for a `Replay` of some that has no temporaries."""
+    library_bytes = max((plan.workspace_bytes for plan in plans.values()), default=0)
+    counters = sum(isinstance(step, Loop) for step in nested_steps(steps))
+    return library_bytes + -library_bytes % _ALIGNMENT + counters * _ALIGNMENT
+
+
 class Replay:
     """Launches read their arguments from one table of addresses, which a call fills in first.
 

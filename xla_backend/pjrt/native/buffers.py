@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from codegen.ir import I64, POINTER, U8, VOID, Builder, Value
+from stream_executor.host import signals
 from stream_executor.host.native import call_c, pointer
 from xla_backend.pjrt.api import SUBJECT, Code
 from xla_backend.pjrt.native.basics import row_major
@@ -43,6 +44,13 @@ def pin(buffer: Value) -> None:
     count(BUFFER, buffer, "references", 1)
 
 
+def undo_donation(buffer: Value) -> None:
+    """For a buffer that is still in use, and has its contents."""
+    buffer.builder.atomic_update("or", BUFFER.address(buffer, "state"), buffer.builder.index(ALIVE))
+    signals.note_drop(BUFFER.load(buffer, "hold"))
+    BUFFER.store(buffer, "hold", 0)
+
+
 def _define_life_cycle(library: NativeLibrary) -> None:
     # Copies the `ARRAY`, and takes over the data or owner and a reference to the event.
     builder = library.define("new_buffer", [POINTER] * 4, POINTER)
@@ -58,6 +66,7 @@ def _define_life_cycle(library: NativeLibrary) -> None:
         data=data,
         owner=owner,
         event=event,
+        hold=0,
         **fields,
     )
     BUFFER.store(buffer, "dimensions", builder.offset(buffer, BUFFER.byte_size))
@@ -80,10 +89,12 @@ def _define_life_cycle(library: NativeLibrary) -> None:
 
     # Deletes the buffer if the caller's use is the only one, and returns whether it did.
     builder = library.define("try_donate", [POINTER], I64)
-    state = BUFFER.address(builder.parameters[0], "state")
-    builder.return_(
-        builder.compare_exchange(state, builder.index(ALIVE + USE), builder.index(USE)).convert(I64)
-    )
+    (buffer,) = builder.parameters
+    state = BUFFER.address(buffer, "state")
+    with builder.if_(builder.compare_exchange(state, builder.index(ALIVE + USE), builder.index(USE))):
+        BUFFER.store(buffer, "hold", signals.note_donation(builder))
+        builder.return_(1)
+    builder.return_(0)
 
     builder = library.define("release_buffer", [POINTER])
     (buffer,) = builder.parameters
@@ -120,6 +131,11 @@ def _define_batches(library: NativeLibrary) -> None:
         with builder.if_(call_c(builder, "try_donate", I64, builder.load(POINTER, buffers, number)).eq(0)):
             builder.store(pointer(builder, 0), buffers, number)
 
+    builder = library.define("undo_donations", [POINTER, I64])
+    buffers, total = builder.parameters
+    with builder.loop(0, total) as number:
+        undo_donation(builder.load(POINTER, buffers, number))
+
     # Makes buffers that refer to Python objects and take over the event. It needs the GIL.
     builder = library.define("wrap_arrays", [POINTER, I64, POINTER, POINTER, POINTER])
     owners, total, slots, event, places = builder.parameters
@@ -142,6 +158,7 @@ def _delete(builder: Builder, buffer: Value) -> None:
 def _destroy(builder: Builder, buffer: Value) -> None:
     with builder.if_(buffer.ne(0)):
         _delete(builder, buffer)
+        signals.note_drop(BUFFER.load(buffer, "hold"))
         call_c(builder, "release_buffer", VOID, buffer)
 
 

@@ -7,20 +7,28 @@ from codegen.simd.context import Status
 from stream_executor.host.launch import OUT_OF_MEMORY
 from stream_executor.host.native import call_c
 from xla_backend.pjrt.api import EXECUTE, EXECUTE_OPTIONS, Code
-from xla_backend.pjrt.native.buffers import new_buffer
+from xla_backend.pjrt.native.buffers import new_buffer, undo_donation
 from xla_backend.pjrt.native.events import succeeded
 from xla_backend.pjrt.native.library import NativeLibrary, count, error, free
 from xla_backend.pjrt.native.records import ALIVE, BUFFER, EXECUTABLE, SLOT, USE
 from xla_backend.pjrt.native.trampoline import call_python
+from xla_backend.pjrt.table import HANDLER_NUMBERS
 
 
 class Call:
-    """Builds `LoadedExecutable_Execute`, a method for each of its phases."""
+    """Builds `error *(arguments, int64 is_interrupted)`, a method for each of its phases.
+
+    It does what `LoadedExecutable_Execute` does. An interrupted call neither donates nor runs.
+    """
 
     device_count: Value | int = 1
 
-    def __init__(self, builder: Builder, arguments: Value, handler: int) -> None:
-        self.builder, self.arguments, self.handler = builder, arguments, handler
+    def __init__(self, library: NativeLibrary, name: str) -> None:
+        self.builder = builder = library.define(name, [POINTER, I64], POINTER)
+        self.arguments = arguments = builder.parameters[0]
+        self.is_interrupted = builder.parameters[1].ne(0)
+        usual, abandoning = (HANDLER_NUMBERS[x] for x in ("LoadedExecutable_Execute", "abandon_execution"))
+        self.handler = builder.select(self.is_interrupted, builder.index(abandoning), usual)
         self.executable = EXECUTE.load(arguments, "executable")
         self.parameter_count = EXECUTABLE.load(self.executable, "parameter_count")
         self.result_count = EXECUTABLE.load(self.executable, "result_count")
@@ -41,7 +49,7 @@ class Call:
         with builder.if_(is_for_another):
             execute_team = EXECUTABLE.load(self.executable, "execute_team")
             with builder.if_(execute_team.ne(0)):
-                builder.return_(builder.call_indirect(execute_team, POINTER, arguments))
+                builder.return_(builder.call_indirect(execute_team, POINTER, *builder.parameters))
             builder.return_(call_python(arguments, self.handler))
         self.buffers = builder.load(POINTER, EXECUTE.load(arguments, "argument_lists"))
 
@@ -49,6 +57,7 @@ class Call:
         self.take_arguments()
         self.hand_over_results(self.launch(self.allocate_results()))
         self.clean_up()
+        self.builder.return_(0)
 
     def run(self, message: Value) -> Value:
         """Returns the status, and leaves any message."""
@@ -67,7 +76,7 @@ class Call:
 
     def is_donatable(self, parameter: Value) -> Value:
         options = EXECUTE.load(self.arguments, "options")
-        return call_c(self.builder, "is_donatable", I64, options, parameter).ne(0)
+        return call_c(self.builder, "is_donatable", I64, options, parameter).ne(0) & ~self.is_interrupted
 
     def take_arguments(self) -> None:
         """Begin a use of each. If one does not fit, Python finds it again and words the error."""
@@ -126,7 +135,9 @@ class Call:
         builder = self.builder
         status = builder.variable(OUT_OF_MEMORY, I32)
         message = builder.local(I64, 1)
-        with builder.if_(has_room):
+        with builder.if_(self.is_interrupted):
+            status.set(Status.CANCELLED)
+        with builder.else_(), builder.if_(has_room):
             status.set(self.run(message))
         with builder.if_(status.value.ne(Status.OK) & status.value.ne(Status.CANCELLED)):
             # One device of several may lack its workspace after the others have begun.
@@ -154,7 +165,7 @@ class Call:
                 buffer = self.buffer(parameter)
                 with builder.if_(BUFFER.load(buffer, "data").eq(0)):
                     BUFFER.store(buffer, "data", data.value)
-                    builder.atomic_update("or", BUFFER.address(buffer, "state"), builder.index(ALIVE))
+                    undo_donation(buffer)
                     data.set(0)
             call_c(builder, "heap_free", VOID, data.value)
 
@@ -205,12 +216,18 @@ def _destroy(builder: Builder, executable: Value) -> None:
             call_c(builder, "release_later", VOID, EXECUTABLE.load(executable, "python_object"))
 
 
-def define_executables(library: NativeLibrary, execute_handler: int) -> None:
+def _execute(builder: Builder, arguments: Value) -> Value:
+    execute_donating = EXECUTABLE.load(EXECUTE.load(arguments, "executable"), "execute_donating")
+    with builder.if_(execute_donating.ne(0)):
+        builder.return_(builder.call_indirect(execute_donating, POINTER, arguments))
+    return call_c(builder, "execute", POINTER, arguments, builder.index(0))
+
+
+def define_executables(library: NativeLibrary) -> None:
     """One record serves as both the loaded executable and the executable."""
     _define_is_donatable(library)
-    library.entry(
-        "LoadedExecutable_Execute", lambda builder, call: Call(builder, call, execute_handler).finish()
-    )
+    Call(library, "execute").finish()
+    library.entry("LoadedExecutable_Execute", _execute)
     library.method("LoadedExecutable_GetExecutable", _share)
     library.method("LoadedExecutable_Destroy", _destroy)
     library.method("Executable_Destroy", _destroy)

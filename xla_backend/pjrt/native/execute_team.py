@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from codegen.ir import I32, POINTER, U8, Builder, Value
+from codegen.ir import I32, POINTER, U8, Value
 from codegen.ir.record import Record
 from codegen.simd.context import Status
 from stream_executor.host.native import call_c
@@ -70,12 +70,8 @@ class _TeamCall(Call):
 
 
 def load_execute_team(symbols: Mapping[str, int]) -> int:
-    """The address of a function like `LoadedExecutable_Execute`."""
-
-    def execute(builder: Builder, arguments: Value) -> None:
-        _TeamCall(builder, arguments, HANDLER_NUMBERS["LoadedExecutable_Execute"]).finish()
-
+    """The address of a function like `execute`."""
     library = NativeLibrary()
-    library.entry("execute_team", execute)
+    _TeamCall(library, "execute_team").finish()
     library.load({**symbols, **team_symbols()})
     return library.addresses["execute_team"]

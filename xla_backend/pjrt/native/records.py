@@ -24,6 +24,7 @@ EXECUTABLE = Record(
     result_count=I64,
     results=POINTER,
     out_of_memory_message=POINTER,
+    execute_donating=POINTER,
     execute_team=POINTER,
     device_count=I64,
     job=POINTER,
@@ -31,14 +32,17 @@ EXECUTABLE = Record(
 """`parameters` and `results` are arrays of `SLOT`, those of one device after those of another.
 
 With a native entry, a program for one device has a `program`. One for several has `execute_team`, which
-takes the place of the API's function, and the `JOB` from which each call's is copied.
+takes the place of the API's function, and the `JOB` from which each call's is copied. If the program has
+aliases, `execute_donating` comes before all that.
 """
 
 ARRAY = Record(type=I32, rank=I64, dimensions=POINTER, byte_size=I64, memory=POINTER)
 SLOT = Record(**ARRAY.fields, alias=I64)
 """`alias` is the parameter whose memory a result takes, or -1."""
 
-BUFFER = Record(**ARRAY.fields, references=I64, state=I64, data=POINTER, owner=POINTER, event=POINTER)
+BUFFER = Record(
+    **ARRAY.fields, references=I64, state=I64, data=POINTER, owner=POINTER, event=POINTER, hold=I64
+)
 """The dimensions follow.
 
 references  keep this record.
@@ -47,6 +51,7 @@ state       keeps the contents: `ALIVE` until deleted or donated, plus `USE` for
 data        the contents on the host heap, or else null, and
 owner       a reference to their `DeviceArray`.
 event       the work that defines the contents; on the host heap, null if that has succeeded.
+hold        the hold on signals during which it was donated, or 0.
 """
 ALIVE, USE = 1, 2
 

@@ -61,13 +61,31 @@ def out_of_stack(builder: Builder) -> Value:
     return error(builder, Code.RESOURCE_EXHAUSTED, "maximum recursion depth exceeded, or out of memory")
 
 
-def _define_reraise(library: NativeLibrary) -> Builder:
+def take_exception(builder: Builder) -> Value:
+    """Clear the pending exception, and give a reference to it."""
+    parts = _exception_parts(builder)
+    call_c(builder, "PyErr_Fetch", VOID, *parts)
+    call_c(builder, "PyErr_NormalizeException", VOID, *parts)
+    type, exception, traceback = (builder.load(POINTER, part) for part in parts)
+    _release(builder, type)
+    _release(builder, traceback)
+    return exception
+
+
+def raise_later(exception: Value) -> None:
+    """Unless it is null, take over the exception and raise it once Python code runs again."""
+    builder = exception.builder
+    reraise = builder.address_of(builder.module.external("reraise", [POINTER], I32))
+    with builder.if_(exception.ne(0)):
+        call_c(builder, "Py_AddPendingCall", I32, reraise, exception)
+
+
+def _define_reraise(library: NativeLibrary) -> None:
     builder = library.define("reraise", [POINTER], I32)
     (exception,) = builder.parameters
     type = call_c(builder, "PyObject_Type", POINTER, exception)
     call_c(builder, "PyErr_Restore", VOID, type, exception, pointer(builder, 0))
     builder.return_(-1)
-    return builder
 
 
 def define_trampoline(library: NativeLibrary, dispatch: Callable[[int], object]) -> None:
@@ -83,7 +101,7 @@ def define_trampoline(library: NativeLibrary, dispatch: Callable[[int], object])
     with builder.forever():
         builder.break_if(try_push(head, builder.atomic_load(POINTER, head), node))
 
-    reraise = _define_reraise(library).function
+    _define_reraise(library)
     builder = library.define("call_python", [POINTER, I64], POINTER)
     frame = builder.local(U8, FRAME.byte_size)
     FRAME.store(frame, "arguments", builder.parameters[0])
@@ -104,17 +122,12 @@ def define_trampoline(library: NativeLibrary, dispatch: Callable[[int], object])
                 call_c(builder, "PyErr_Clear", VOID)
                 FRAME.store(frame, "error", out_of_stack(builder))
             builder.break_if(gives_up)
-            parts = _exception_parts(builder)
-            call_c(builder, "PyErr_Fetch", VOID, *parts)
-            call_c(builder, "PyErr_NormalizeException", VOID, *parts)
-            type, exception, traceback = (builder.load(POINTER, part) for part in parts)
-            for unwanted in (type, traceback, interrupt.value):
-                _release(builder, unwanted)
+            exception = take_exception(builder)
+            _release(builder, interrupt.value)
             interrupt.set(exception)
-        with builder.if_(interrupt.value.ne(0)):
-            call_c(builder, "Py_AddPendingCall", I32, builder.address_of(reraise), interrupt.value)
+        raise_later(interrupt.value)
     builder.return_(FRAME.load(frame, "error"))
 
 
-def call_python(arguments: Value, handler: int) -> Value:
+def call_python(arguments: Value, handler: Value | int) -> Value:
     return call_c(arguments.builder, "call_python", POINTER, arguments, arguments.builder.index(handler))

@@ -1,0 +1,292 @@
+"""What Ctrl-C, and the signals that ask for a checkpoint, do to a call on the main thread.
+
+Our handler stands in front of Python's, and has two jobs.
+
+- It cancels compiled loops, which would otherwise keep Python from ever seeing Ctrl-C.
+- It holds a signal back while the caller has given up some arrays and has yet to store their successors.
+  Python runs a handler as soon as a call returns, and so before the assignment in `w = step(w)`.
+
+A hold ends when the caller has dropped all that it donated, when the next hold begins, or shortly after the
+call. The same signal, sent again later, is let through.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import logging
+import os
+import signal
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from codegen.ir import I32, I64, POINTER, VOID, Builder, Function, Module, Value
+from codegen.ir.record import Record
+from codegen.llvm.host import host_target
+from codegen.llvm.jit import Library, load_module
+from stream_executor.host.native import call_c, never_free, once, pointer
+
+_HELD_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
+_MILLISECOND = 10**6
+_GRACE = 200 * _MILLISECOND
+"""How long after a call a hold may last."""
+_INSISTENCE = 1000 * _MILLISECOND
+"""A signal that comes again sooner than this counts as the same one: launchers forward what we get anyway."""
+_INSTALLATION_PERIOD = _MILLISECOND
+"""`signal.signal` removes our handler, as Jupyter does for each cell. Holds look for that this often."""
+_POLL_SECONDS = 0.01
+_MOST_NESTED_CALLS = 16
+_SIGACTION_WORDS = 32
+"""More than any system's `struct sigaction` takes. Its first word is the handler."""
+
+_STATE = Record(
+    main_thread=POINTER,
+    depth=I64,
+    cancels=I64,
+    has_arrived=I64,
+    holders=I64,
+    hold=I64,
+    undropped=I64,
+    held_until=I64,
+    installed_at=I64,
+    release=POINTER,
+)
+"""Times are nanoseconds of the monotonic clock.
+
+depth        the main thread's calls in progress, which callbacks nest. Each has its own cancel flag.
+cancels      whether Ctrl-C would raise KeyboardInterrupt, and so may end loops.
+has_arrived  whether Python may have a handler to run.
+holders      the main thread's calls in progress that hold signals.
+hold         the number of the latest hold, and
+undropped    how many of the arrays that were donated in it the caller still has.
+"""
+_SIGNAL = Record(next_handler=POINTER, held_since=I64)
+
+_state = never_free(_STATE.structure(main_thread=threading.main_thread().ident))
+_signals = never_free((_SIGNAL.structure * signal.NSIG)())
+_cancel_flags = never_free((ctypes.c_int32 * _MOST_NESTED_CALLS)())
+_wake_up = never_free((ctypes.c_int64 * 8)())
+"""A semaphore, which is the only thing that a handler can safely wake a thread with."""
+
+
+def _address(builder: Builder, memory: Any) -> Value:
+    return pointer(builder, ctypes.addressof(memory))
+
+
+def _get(builder: Builder, name: str) -> Value:
+    return builder.atomic_load(_STATE.fields[name], _STATE.address(_address(builder, _state), name))
+
+
+def _set(builder: Builder, name: str, value: Value | int) -> None:
+    builder.atomic_store(builder.index(value), _STATE.address(_address(builder, _state), name))
+
+
+def _add(builder: Builder, name: str, change: int) -> Value:
+    """Returns the new value."""
+    field = _STATE.address(_address(builder, _state), name)
+    return builder.atomic_update("add", field, builder.index(change)) + change
+
+
+def _signal_record(number: Value) -> Value:
+    builder = number.builder
+    return builder.offset(_address(builder, _signals), builder.index(number) * _SIGNAL.byte_size)
+
+
+def _is_main_thread(builder: Builder) -> Value:
+    return call_c(builder, "pthread_self", POINTER).eq(_get(builder, "main_thread"))
+
+
+def _now(builder: Builder) -> Value:
+    parts = builder.local(I64, 2)
+    call_c(builder, "clock_gettime", I32, builder.constant(time.CLOCK_MONOTONIC, I32), parts)
+    return builder.load(I64, parts) * 10**9 + builder.load(I64, parts, 1)
+
+
+# Code for other libraries
+
+
+@contextmanager
+def cancel_flag(otherwise: Value) -> Iterator[Value]:
+    """Builds a call's own flag, which Ctrl-C sets. Off the main thread it gives `otherwise`."""
+    builder, flag = otherwise.builder, otherwise.builder.variable(otherwise)
+    depth = _get(builder, "depth")
+    has_flag = _is_main_thread(builder) & (depth < _MOST_NESTED_CALLS)
+    with builder.if_(has_flag):
+        flag.set(builder.offset(_address(builder, _cancel_flags), depth, I32))
+        builder.store(builder.constant(0, I32), flag.value)
+        _STATE.store(_address(builder, _state), "depth", depth + 1)
+    yield flag.value
+    with builder.if_(has_flag):
+        _STATE.store(_address(builder, _state), "depth", depth)
+
+
+def note_donation(builder: Builder) -> Value:
+    """Builds the count of a donated array. It gives the number for `note_drop`, which is 0 outside a hold."""
+    hold = builder.variable(0)
+    with builder.if_(_get(builder, "holders").ne(0)), builder.if_(_is_main_thread(builder)):
+        _add(builder, "undropped", 1)
+        hold.set(_get(builder, "hold"))
+    return hold.value
+
+
+def note_drop(hold: Value) -> None:
+    """Builds what follows when the caller drops an array."""
+    builder = hold.builder
+    with builder.if_(hold.ne(0)), builder.if_(hold.eq(_get(builder, "hold"))):
+        with builder.if_(_add(builder, "undropped", -1).eq(0)):
+            builder.call_indirect(_get(builder, "release"), VOID)
+
+
+@contextmanager
+def holding(builder: Builder) -> Iterator[Value]:
+    """Builds a call that may donate. It gives whether the caller has to run Python's handlers first."""
+    begin, end = (pointer(builder, _holds().address(name)) for name in ("begin_hold", "end_hold"))
+    is_main, has_arrived = _is_main_thread(builder), builder.variable(0)
+    with builder.if_(is_main):
+        has_arrived.set(builder.call_indirect(begin, I64))
+    yield has_arrived.value.ne(0)
+    with builder.if_(is_main):
+        builder.call_indirect(end, VOID)
+
+
+# Our own library
+
+
+def _build_handler(module: Module) -> Function:
+    builder = Builder(module, "handle", [I32, POINTER, POINTER])
+    record, now = _signal_record(builder.parameters[0]), _now(builder)
+    held_since = _SIGNAL.address(record, "held_since")
+    with builder.if_(_get(builder, "holders").ne(0) | (now < _get(builder, "held_until"))):
+        with builder.if_(builder.compare_exchange(held_since, builder.index(0), now)):
+            call_c(builder, "sem_post", I32, _address(builder, _wake_up))
+            builder.return_()
+        with builder.if_(now - builder.atomic_load(I64, held_since) < _INSISTENCE):
+            builder.return_()
+    builder.atomic_store(builder.index(0), held_since)
+    builder.call_indirect(_SIGNAL.load(record, "next_handler"), VOID, *builder.parameters)
+    _set(builder, "has_arrived", 1)
+    with builder.if_(builder.parameters[0].eq(signal.SIGINT) & _get(builder, "cancels").ne(0)):
+        with builder.loop(0, _MOST_NESTED_CALLS) as depth:
+            flag = builder.offset(_address(builder, _cancel_flags), depth, I32)
+            builder.atomic_store(builder.constant(1, I32), flag)
+    return builder.function
+
+
+def _build_install(module: Module, handler: Function) -> Function:
+    """Only the handler changes: another library's may stand in for Python's, and depend on its flags."""
+    builder = Builder(module, "install", [I32], exported=True)
+    (number,) = builder.parameters
+    action, null, record = (
+        builder.local(POINTER, _SIGACTION_WORDS),
+        pointer(builder, 0),
+        _signal_record(number),
+    )
+    call_c(builder, "sigaction", I32, number, null, action)
+    current, known = builder.load(POINTER, action), _SIGNAL.load(record, "next_handler")
+    is_function = current.convert(I64) > max(signal.SIG_DFL, signal.SIG_IGN)
+    # A handler that another library has since put in front may call ours, which must not call it back.
+    with builder.if_(is_function & (known.eq(0) | known.eq(current))):
+        with builder.if_(number.eq(signal.SIGINT)):
+            _set(builder, "cancels", 0)
+        _SIGNAL.store(record, "next_handler", current)
+        builder.store(builder.address_of(handler), action)
+        call_c(builder, "sigaction", I32, number, action, null)
+    return builder.function
+
+
+def _build_release(module: Module) -> Function:
+    """Unless a call is in progress, end the hold and send again what was held."""
+    builder = Builder(module, "release", [], exported=True)
+    with builder.if_(_get(builder, "holders").eq(0)):
+        _set(builder, "held_until", 0)
+        for number in (builder.constant(x, I32) for x in _HELD_SIGNALS):
+            held_since = _SIGNAL.address(_signal_record(number), "held_since")
+            with builder.if_(builder.atomic_load(I64, held_since).ne(0)):
+                with builder.if_(builder.atomic_update("exchange", held_since, builder.index(0)).ne(0)):
+                    call_c(builder, "pthread_kill", I32, _get(builder, "main_thread"), number)
+    return builder.function
+
+
+def _build_holds(module: Module, install: Function, release: Function) -> None:
+    builder = Builder(module, "begin_hold", [], I64, exported=True)
+    builder.call(release)
+    with builder.if_(_add(builder, "holders", 1) > 1):
+        builder.return_(0)
+    _add(builder, "hold", 1)
+    _set(builder, "undropped", 0)
+    now = _now(builder)
+    with builder.if_(now - _get(builder, "installed_at") > _INSTALLATION_PERIOD):
+        _set(builder, "installed_at", now)
+        for number in _HELD_SIGNALS:
+            builder.call(install, number)
+    has_arrived = _STATE.address(_address(builder, _state), "has_arrived")
+    builder.return_(builder.atomic_update("exchange", has_arrived, builder.index(0)))
+
+    builder = Builder(module, "end_hold", [], exported=True)
+    _set(builder, "held_until", _now(builder) + _GRACE)
+    _add(builder, "holders", -1)
+    with builder.if_(_get(builder, "undropped").eq(0)):
+        builder.call(release)
+
+
+@once
+def _library() -> Library:
+    module = Module(host_target())
+    _build_holds(module, _build_install(module, _build_handler(module)), _build_release(module))
+    return load_module(module)
+
+
+def cancel_on_interrupt() -> None:
+    """Let Ctrl-C end the main thread's loops, as long as it would raise KeyboardInterrupt.
+
+    Any later `signal.signal` undoes this, so a program that handles Ctrl-C itself never has a call cancelled.
+    """
+    install = ctypes.PYFUNCTYPE(None, ctypes.c_int)(_library().address("install"))
+    if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+        install(signal.SIGINT)
+        _state.cancels = 1
+
+
+@once
+def _holds() -> Library:
+    _state.release = _library().address("release")
+    _start_releasing()
+    return _library()
+
+
+def _start_releasing() -> None:
+    ctypes.CDLL(None).sem_init(_wake_up, 0, 0)
+    threading.Thread(target=_release_overdue, name="xla-backend signals", daemon=True).start()
+
+
+def _release_overdue() -> None:
+    """The thread that ends the holds which nothing else does, and explains a long one."""
+    wait, release = ctypes.CDLL(None).sem_wait, ctypes.CFUNCTYPE(None)(_state.release)
+    while True:
+        wait(_wake_up)
+        is_explained = False
+        while any(_signals[number].held_since for number in _HELD_SIGNALS):
+            now, interrupted_at = time.monotonic_ns(), _signals[signal.SIGINT].held_since
+            if not _state.holders and now >= _state.held_until:
+                release()
+            elif interrupted_at and now - interrupted_at > _INSISTENCE and not is_explained:
+                is_explained = True
+                logging.getLogger("xla_backend").warning(
+                    "Ctrl-C waits for a call that was given donated arrays. Press it again to lose them."
+                )
+            time.sleep(_POLL_SECONDS)
+
+
+def _reset_in_child() -> None:
+    """A child's main thread is whichever forked, and its parent's signals are not its own."""
+    if _state.main_thread != threading.get_ident():
+        _state.main_thread, _state.depth, _state.holders = threading.get_ident(), 0, 0
+    for number in _HELD_SIGNALS:
+        _signals[number].held_since = 0
+    if _state.release:
+        _start_releasing()
+
+
+os.register_at_fork(after_in_child=_reset_in_child)
