@@ -3,11 +3,14 @@
 import functools
 from concurrent.futures import ThreadPoolExecutor
 
+import jax
+import jax.numpy as jnp
 import ml_dtypes
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
+import xla_backend as xb
 from stream_executor import dnn
 from tests.stream_executor.dnn.test_handle import (  # noqa: F401
     ARRAYS,
@@ -140,3 +143,63 @@ def test_threads_with_a_handle_and_a_stream_each(cuda):
 
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(work, range(4)))
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float16, ml_dtypes.bfloat16])
+@pytest.mark.parametrize("kind", ["forward", "backward_data", "backward_filter", "fused_forward"])
+@pytest.mark.parametrize(("groups", "depth"), [(16, 4), (3, 8), (8, 2)])
+def test_nans_and_infinities_stay_in_their_groups(groups, depth, kind, dtype):
+    channels, handle = groups * depth, dnn.Handle()
+    shapes = {"x": (2, channels, 7, 6), "w": (channels, depth, 3, 3), "y": (2, channels, 7, 6)}
+    finite = {name: np.sign(whole_numbers(*shape)).astype(dtype) for name, shape in shapes.items()}
+    convolution = dnn.ConvolutionDescriptor(padding=[1, 1], groups=groups)
+    expected = evaluated(convolution, *(x.astype(np.float32) for x in finite.values()))
+    fields = {}
+    if kind == "fused_forward":
+        finite["bias"] = np.zeros((1, channels, 1, 1), dtype)
+        fields["activation"] = dnn.ActivationDescriptor(mode="identity")
+    tensors = {name: describe(array, "NHWC") for name, array in finite.items()}
+    operation = dnn.Operation(kind=kind, convolution=convolution, **tensors, **fields)
+    name = operation.destination
+    spoilt = {role: array.copy() for role, array in finite.items()}
+    for role in {"x", "y"} - {name}:
+        spoilt[role][0, 0, 3, 3] = np.nan
+        spoilt[role][1, -1, 3, 3] = np.inf
+    first, inner, last = (
+        (part,) if name == "w" else (slice(None), part)
+        for part in (slice(depth), slice(depth, -depth), slice(-depth, None))
+    )
+    ranked = handle.rank_algorithms(operation, excluded_notes=["fft", "winograd"])
+    assert len(ranked) > 1
+    for algorithm in [None, *(entry.algorithm for entry in ranked)]:
+        actual = run(handle, operation, finite, algorithm=algorithm).astype(np.float32)
+        assert_array_equal(actual, expected[name], algorithm)
+        for beta in (0, 1):
+            actual = run(handle, operation, spoilt, beta=beta, algorithm=algorithm).astype(np.float32)
+            wanted = expected[name] + beta * finite[name].astype(np.float32)
+            assert_array_equal(actual[inner], wanted[inner], algorithm)
+            assert np.isnan(actual[first]).any() and np.isinf(actual[last]).any(), algorithm
+
+
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
+def test_a_compiled_convolution_and_its_gradients_keep_their_groups_apart(dtype):
+    def layer(x, w, dy):
+        y, pull_back = jax.vjp(
+            lambda x, w: jax.lax.conv_general_dilated(
+                x, w, (1, 1), "SAME", dimension_numbers=("NHWC", "HWIO", "NHWC"), feature_group_count=32
+            ),
+            x,
+            w,
+        )
+        return y, *pull_back(dy)
+
+    shapes = (8, 56, 56, 128), (3, 3, 4, 128), (8, 56, 56, 128)
+    x, w, dy = (np.sign(whole_numbers(*shape)).astype(dtype) for shape in shapes)
+    compiled = xb.compile(layer, x, w, dy, platform="cuda")
+    assert len(compiled._executable.code.algorithms) == 3
+    clean = compiled(x, w, dy)
+    x[7, 50, 50, 0] = np.nan
+    dy[7, 50, 50, 3] = np.inf
+    for actual, expected in zip(compiled(x, w, dy), clean, strict=True):
+        assert_array_equal(actual[..., 4:].astype(np.float32), expected[..., 4:].astype(np.float32))
+        assert not np.isfinite(actual[..., :4].astype(np.float32)).all()

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from codegen import ir
+from codegen.grid.kernel import Schedule
 from codegen.grid.schedule import ScratchLayout, emit_stage, schedule
 from codegen.ir.grid import GridBuilder
 from codegen.llvm.ptx import ptx_target
@@ -32,7 +33,14 @@ _SCALAR_BYTES = aligned(16)
 _CACHED_KERNELS = 256
 
 
-class _Finish(Statement):
+class GridStatement(Statement):
+    """An operation as kernels for a GPU."""
+
+    def schedule(self) -> Schedule:
+        return schedule(self.problem, GRID)
+
+
+class _Finish(GridStatement):
     """A fused convolution whose sums lie ready in `sums`, which is laid out as y."""
 
     def _convolution(self, algorithm: str) -> Problem:
@@ -47,9 +55,9 @@ class _Finish(Statement):
 class _Kernels:
     """Each takes the statement's buffers and then the workspace. They are compiled when first needed."""
 
-    def __init__(self, context: Context, statement: Statement) -> None:
+    def __init__(self, context: Context, statement: GridStatement) -> None:
         self._context, self.statement = context, statement
-        scheduled = schedule(statement.problem, GRID)
+        scheduled = statement.schedule()
         self.stages, self._scratch = scheduled.stages, ScratchLayout(scheduled.scratch)
         self.workspace_bytes = _SCALAR_BYTES + self._scratch.byte_count
 
@@ -66,14 +74,14 @@ class _Kernels:
 
 
 @functools.lru_cache(_CACHED_KERNELS)
-def _kernels(context: Context, form: type[Statement], operation: Operation, has_beta: bool) -> _Kernels:
+def _kernels(context: Context, form: type[GridStatement], operation: Operation, has_beta: bool) -> _Kernels:
     return _Kernels(context, form(operation, FALLBACK, has_beta))
 
 
 class OwnRunner(Runner):
     """The fallback: deterministic, and for any type and any strides."""
 
-    form = Statement
+    form = GridStatement
 
     def __init__(self, context: Context, operation: Operation, alpha: float, beta: float) -> None:
         is_double = operation.tensors[operation.destination].dtype == np.float64

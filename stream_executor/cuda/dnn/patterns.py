@@ -18,6 +18,8 @@ from stream_executor.dnn import Operation
 Vector = NDArray[np.float64]
 Vectors = dict[str, Vector]
 """By tensor."""
+Pattern = dict[str, list[Vector]]
+"""By tensor, a vector for each dimension."""
 
 _VALUES = (-3.0, -2.0, -1.0, 1.0, 2.0, 3.0)
 """A product of five has no more bits than a bfloat16."""
@@ -25,6 +27,7 @@ _DRAWS = 4
 _LARGEST_EXPONENT = 10
 """Of a result, so that it fits a float16."""
 _MOST_DIRECT_TERMS = 1 << 26
+_GROUPED_AXES = {"x": 1, "w": 0, "y": 1}
 
 
 def _convolve(first: Vector, second: Vector) -> Vector:
@@ -94,7 +97,7 @@ class _Drawer:
             w = _correlate(padded, spread)[: len(window) : dilation][::direction]
         return {"x": x, "w": w, "y": y}
 
-    def pattern(self) -> dict[str, list[Vector]]:
+    def pattern(self) -> Pattern:
         depth = self._draw(self._sizes["w"][1])
         batch, channels = self._best(self._batch), self._best(functools.partial(self._channels, depth))
         spatial = [self._best(functools.partial(self._spatial, x)) for x in range(len(self._sizes["x"]) - 2)]
@@ -103,11 +106,22 @@ class _Drawer:
         return {name: [*leading[name], *(drawn[name] for drawn in spatial)] for name in "xwy"}
 
 
-def draw_pattern(operation: Operation) -> dict[str, list[Vector]]:
-    """The vectors of x, w and y, one for each dimension. The destination is the plain convolution's."""
+def draw_pattern(operation: Operation) -> Pattern:
+    """The vectors of x, w and y. The destination is the plain convolution's."""
     pattern = _Drawer(operation).pattern()
     largest = math.prod(np.abs(vector).max() for vector in pattern[operation.destination])
     halvings = max(math.frexp(largest)[1] - _LARGEST_EXPONENT + 1, 0) // 2
     for name, vectors in pattern.items():
         vectors[0] = np.ldexp(vectors[0], -halvings * (2 if name == operation.destination else 1))
     return pattern
+
+
+def spoil_groups(operation: Operation, pattern: Pattern, first: int, value: float) -> Pattern:
+    """The same, but every other group of each tensor is a value that is not finite, starting with `first`."""
+    assert operation.convolution
+    spoilt = {name: list(vectors) for name, vectors in pattern.items()}
+    for name, axis in _GROUPED_AXES.items():
+        channels = pattern[name][axis].reshape(operation.convolution.groups, -1).copy()
+        channels[first::2] = value
+        spoilt[name][axis] = channels.ravel()
+    return spoilt

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import dataclasses
+import enum
 import functools
 import itertools
 import logging
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from stream_executor.cuda.dnn.cudnn import Cudnn
 from stream_executor.cuda.dnn.engines import Engines
 from stream_executor.cuda.dnn.own_kernels import FALLBACK, FINISHED, FinishingRunner, OwnRunner
+from stream_executor.cuda.dnn.repair import RepairingRunner
 from stream_executor.cuda.dnn.runner import Runner
 from stream_executor.cuda.dnn.trial import Trial
 from stream_executor.cuda.stream import CudaStream
@@ -29,6 +31,16 @@ _MOST_LISTED_ENGINES = 12
 _ALIGNMENT = 64
 _MOST_WORKSPACE_BYTES = 2 << 30
 """Of what `choose` picks."""
+
+_Source = Callable[[Operation, str, float, float], Runner | None]
+"""Gives the runner of an operation, an algorithm, an alpha and a beta, if there is one."""
+
+
+class _Verdict(enum.Enum):
+    SOUND = enum.auto()
+    MIXES_GROUPS = enum.auto()
+    """It is right, but for the NaNs that it spreads to other groups."""
+    UNUSABLE = enum.auto()
 
 
 def _suits_programs(operation: Operation, runner: Runner) -> bool:
@@ -54,9 +66,13 @@ class CudaDnnSupport(DnnSupport):
     def __init__(self, executor: CudaExecutor) -> None:
         self._context, self._cudnn = executor.context, Cudnn(executor.context)
         self._trial = functools.lru_cache(1)(functools.partial(Trial, executor))
-        self._is_sound = functools.lru_cache(_CACHED * _MOST_LISTED_ENGINES)(self._try)
+        self._verdict = functools.lru_cache(_CACHED * _MOST_LISTED_ENGINES)(self._try)
         self._engines = functools.lru_cache(_CACHED)(functools.partial(Engines, self._cudnn))
-        self._runner = functools.lru_cache(_CACHED)(self._make_runner)
+        self._engine = functools.lru_cache(_CACHED)(self._plan_engine)
+        self._untried_runner = functools.partial(self._make_runner, self._engine)
+        self._sound_runner = functools.lru_cache(_CACHED)(
+            functools.partial(self._make_runner, self._sound_engine)
+        )
         self._ranked = functools.lru_cache(_CACHED)(self._rank)
 
     @property
@@ -67,42 +83,53 @@ class CudaDnnSupport(DnnSupport):
     def newest_device(self) -> str:
         return f"sm_{self._cudnn.number('cudnnGetMaxDeviceVersion') // 10}"
 
-    def _make_runner(self, operation: Operation, algorithm: str, alpha: float, beta: float) -> Runner | None:
+    def _make_runner(
+        self, engine: _Source, operation: Operation, algorithm: str, alpha: float, beta: float
+    ) -> Runner | None:
         if algorithm == FALLBACK:
             return OwnRunner(self._context, operation, alpha, beta)
         if operation.kind == "fused_forward" and algorithm.endswith(FINISHED):
-            plain = self._engines(_unfused(operation), 1, 0).runner(algorithm.removesuffix(FINISHED))
+            plain = engine(_unfused(operation), algorithm.removesuffix(FINISHED), 1, 0)
             return plain and FinishingRunner(self._context, operation, alpha, beta, plain)
-        return self._engines(operation, alpha, beta).runner(algorithm)
+        return engine(operation, algorithm, alpha, beta)
 
-    def _try(self, operation: Operation, algorithm: str) -> bool:
-        if algorithm == FALLBACK:
-            return True
-        if algorithm.endswith(FINISHED):
-            return self._is_sound(_unfused(operation), algorithm.removesuffix(FINISHED))
-        runner = self._runner(operation, algorithm, 1, 0)
-        if runner and not self._trial(operation).passes(runner):
-            _logger.info("the engine %s gives wrong values, and is left out, for %s", algorithm, operation)
-            return False
-        return runner is not None
+    def _plan_engine(self, operation: Operation, name: str, alpha: float, beta: float) -> Runner | None:
+        return self._engines(operation, alpha, beta).runner(name)
 
-    def _sound_runner(self, operation: Operation, algorithm: str, alpha: float, beta: float) -> Runner | None:
-        with self._context:
-            runner = self._runner(operation, algorithm, alpha, beta)
-            return runner if runner and self._is_sound(operation, algorithm) else None
+    def _try(self, operation: Operation, name: str) -> _Verdict:
+        engine = self._engine(operation, name, 1, 0)
+        if engine is None:
+            return _Verdict.UNUSABLE
+        trial = self._trial(operation)
+        if trial.passes(engine):
+            if trial.keeps_groups_apart(engine):
+                return _Verdict.SOUND
+            if trial.keeps_groups_apart(RepairingRunner(self._context, operation, 1, engine)):
+                return _Verdict.MIXES_GROUPS
+        _logger.info("the engine %s gives wrong values, and is left out, for %s", name, operation)
+        return _Verdict.UNUSABLE
 
-    def _is_listed(self, operation: Operation, runner: Runner) -> bool:
+    def _sound_engine(self, operation: Operation, name: str, alpha: float, beta: float) -> Runner | None:
+        engine = self._engine(operation, name, alpha, beta)
+        if engine is None:
+            return None
+        verdict = self._verdict(operation, name)
+        if verdict is _Verdict.MIXES_GROUPS and beta == 0:
+            return RepairingRunner(self._context, operation, alpha, engine)
+        return engine if verdict is _Verdict.SOUND else None
+
+    def _listed(self, operation: Operation, algorithm: str) -> Runner | None:
         try:
-            return self._is_sound(operation, runner.entry.algorithm)
+            return self._sound_runner(operation, algorithm, 1, 0)
         except MemoryError:
-            return False
+            return None
 
     def _candidates(self, operation: Operation, alpha: float, beta: float) -> Iterator[Runner]:
         """Likely fastest first, without the fallback."""
         names = self._engines(operation, alpha, beta).ranked_names()
         if operation.kind == "fused_forward":
             names = itertools.chain(names, self._finished_names(operation))
-        return filter(None, (self._runner(operation, name, alpha, beta) for name in names))
+        return filter(None, (self._untried_runner(operation, name, alpha, beta) for name in names))
 
     def _finished_names(self, operation: Operation) -> Iterator[str]:
         for name in self._engines(_unfused(operation), 1, 0).ranked_names():
@@ -111,23 +138,26 @@ class CudaDnnSupport(DnnSupport):
     def _rank(self, operation: Operation) -> Sequence[AlgorithmResult]:
         with self._context:
             engines = itertools.islice(self._candidates(operation, 1, 0), _MOST_LISTED_ENGINES)
-            listed = [runner for runner in engines if self._is_listed(operation, runner)]
+            listed = filter(None, (self._listed(operation, x.entry.algorithm) for x in engines))
             return tuple(x.entry for x in (*listed, OwnRunner(self._context, operation, 1, 0)))
 
     def algorithms(self, operation: Operation) -> Sequence[AlgorithmResult]:
         return self._ranked(operation)
 
     def describe(self, operation: Operation, algorithm: str) -> AlgorithmResult | None:
-        runner = self._sound_runner(operation, algorithm, 1, 0)
+        with self._context:
+            runner = self._sound_runner(operation, algorithm, 1, 0)
         return runner.entry if runner else None
 
     def choose(self, operation: Operation, alpha: float, beta: float, preferred: Sequence[str]) -> Runner:
         """For a compiled convolution: the first preferred algorithm that fits, or else the heuristic's."""
-        named = (self._runner(operation, algorithm, alpha, beta) for algorithm in preferred)
+        named = (self._untried_runner(operation, algorithm, alpha, beta) for algorithm in preferred)
         with self._context:
             for runner in itertools.chain(filter(None, named), self._best_first(operation, alpha, beta)):
-                if _suits_programs(operation, runner) and self._is_sound(operation, runner.entry.algorithm):
-                    return runner
+                if not _suits_programs(operation, runner):
+                    continue
+                if sound := self._sound_runner(operation, runner.entry.algorithm, alpha, beta):
+                    return sound
             return OwnRunner(self._context, operation, alpha, beta)
 
     def _best_first(self, operation: Operation, alpha: float, beta: float) -> Iterator[Runner]:
@@ -155,7 +185,8 @@ class CudaDnnSupport(DnnSupport):
         for name, memory in {**memories, "workspace": workspace}.items():
             is_usable = isinstance(memory.handle, int) and memory.handle % _ALIGNMENT == 0
             require(is_usable or not memory.size, name, f"it is not GPU memory aligned to {_ALIGNMENT}")
-        runner = self._sound_runner(operation, algorithm, alpha, beta)
+        with self._context:
+            runner = self._sound_runner(operation, algorithm, alpha, beta)
         chosen = runner or OwnRunner(self._context, operation, alpha, beta)
         addresses = {name: memory.handle for name, memory in memories.items()}
 

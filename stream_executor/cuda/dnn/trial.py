@@ -13,7 +13,7 @@ from codegen import ir
 from codegen.ir import F32, I64, U8, U32, Value
 from codegen.ir.grid import GridBuilder
 from codegen.llvm.ptx import ptx_target
-from stream_executor.cuda.dnn.patterns import Vector, draw_pattern
+from stream_executor.cuda.dnn.patterns import Pattern, Vector, draw_pattern, spoil_groups
 from stream_executor.cuda.dnn.runner import Runner
 from stream_executor.cuda.driver import THREAD_STREAM, Context, check, cu
 from stream_executor.cuda.kernels import Function, compile_kernels
@@ -42,7 +42,7 @@ def _product(builder: GridBuilder, vectors: Value, sizes: Sequence[Value], place
 
 @functools.cache
 def _kernels(context: Context, dtype: np.dtype[Any]) -> dict[str, Function]:
-    """`fill` writes an outer product, and `compare` sets a flag where a tensor is not close to one."""
+    """`fill` writes an outer product, and `compare` sets a flag where a tensor is far from a finite one."""
     code, storage = ir.Module(ptx_target(context.architecture, 64)), STORAGE_TYPES[dtype.name]
     for name in ("fill", "compare"):
         builder = GridBuilder(code, name, 4 + _RANK, _GROUP_SIZE)
@@ -56,13 +56,17 @@ def _kernels(context: Context, dtype: np.dtype[Any]) -> dict[str, Function]:
                 continue
             floor, typical, tolerance = (builder.load(F32, limits, x) for x in range(3))
             error = widen(builder.load(storage, tensor, place), dtype, F32) - builder.maximum(product, floor)
-            with builder.if_(~(abs(error) <= (abs(product) + typical) * tolerance)):
+            is_close = abs(error) <= (abs(product) + typical) * tolerance
+            with builder.if_((abs(product) < math.inf) & ~is_close):
                 builder.store(builder.constant(1, U8), flag)
     return compile_kernels(code, context)
 
 
 class Trial:
-    """One run of an operation at its full size, of which every element is checked."""
+    """Runs of an operation at its full size, of which every element is checked.
+
+    They take place inside the context, with an alpha of 1 and a beta of 0. The bias is zero.
+    """
 
     def __init__(self, executor: CudaExecutor, operation: Operation) -> None:
         self._executor, self._operation = executor, operation
@@ -78,9 +82,11 @@ class Trial:
         check(cu.cuMemsetD8Async(memory.handle, byte, memory.size, THREAD_STREAM))
         return memory
 
-    def _apply(self, kernel: str, name: str, memory: DeviceMemory, limits: int = 0, flag: int = 0) -> None:
+    def _apply(
+        self, kernel: str, pattern: Pattern, name: str, memory: DeviceMemory, limits: int = 0, flag: int = 0
+    ) -> None:
         tensor = self._operation.tensors[name]
-        vectors: list[Vector] = [self._pattern[name][axis] for axis in np.argsort(tensor.strides)]
+        vectors: list[Vector] = [pattern[name][axis] for axis in np.argsort(tensor.strides)]
         vectors += [np.ones(1)] * (_RANK - len(vectors))
         table = self._upload(np.concatenate(vectors, dtype=np.float32))
         group_count = -(-math.prod(tensor.dimensions) // _GROUP_SIZE)
@@ -96,10 +102,19 @@ class Trial:
         return [floor, typical, _EXACT_TOLERANCE if is_exact else _ROUGH_TOLERANCE]
 
     def passes(self, runner: Runner) -> bool:
-        """Inside the context, with an alpha of 1 and a beta of 0. The bias is zero.
+        """Whether it is right on finite operands."""
+        return self._is_right(runner, self._pattern)
 
-        The destination and the workspace start as NaNs, so that what an engine fails to write shows.
-        """
+    def keeps_groups_apart(self, runner: Runner) -> bool:
+        """Whether the odd groups are right beside NaNs, and the even ones beside infinities."""
+        assert self._operation.convolution
+        return self._operation.convolution.groups == 1 or all(
+            self._is_right(runner, spoil_groups(self._operation, self._pattern, first, value))
+            for first, value in enumerate((math.nan, math.inf))
+        )
+
+    def _is_right(self, runner: Runner, pattern: Pattern) -> bool:
+        """The destination and the workspace start as NaNs, so that what an engine fails to write shows."""
         destination, tensors = self._operation.destination, self._operation.tensors
         flag, limits = self._filled(1, 0), self._upload(np.array(self._limits(runner), np.float32))
         memories = {"workspace": self._filled(runner.entry.workspace_bytes, _NAN_BYTE)}
@@ -107,10 +122,10 @@ class Trial:
             for name, tensor in tensors.items():
                 memories[name] = self._filled(tensor.byte_size, _NAN_BYTE if name == destination else 0)
                 if name not in ("bias", destination):
-                    self._apply("fill", name, memories[name])
+                    self._apply("fill", pattern, name, memories[name])
             addresses = {name: memory.handle for name, memory in memories.items()}
             runner.launch(THREAD_STREAM, {**addresses, "side_input": addresses["y"]}, addresses["workspace"])
-            self._apply("compare", destination, memories[destination], limits.handle, flag.handle)
+            self._apply("compare", pattern, destination, memories[destination], limits.handle, flag.handle)
         finally:
             self._executor.synchronize()
         is_wrong = np.empty(1, np.uint8)

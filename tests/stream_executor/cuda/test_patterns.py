@@ -13,7 +13,7 @@ from tests.stream_executor.dnn.test_values import evaluated
 
 pytest.importorskip("cuda.bindings")
 
-from stream_executor.cuda.dnn.patterns import draw_pattern
+from stream_executor.cuda.dnn.patterns import draw_pattern, spoil_groups
 
 KINDS = "forward", "backward_data", "backward_filter"
 
@@ -52,6 +52,21 @@ def test_the_destination_is_the_convolution_of_the_others(seed):
     for tensor in tensors.values():
         for dtype in (np.float16, ml_dtypes.bfloat16):
             assert_array_equal(tensor.astype(dtype).astype(np.float64), tensor)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(("first", "value"), [(0, np.nan), (1, np.inf)])
+def test_spoilt_groups_leave_the_others_as_they_were(kind, first, value):
+    operation = _operation(kind, [2, 6, 5], [9, 2, 3], padding=[1], groups=3)
+    pattern = spoil_groups(operation, draw_pattern(operation), first, value)
+    with np.errstate(invalid="ignore"):
+        tensors = {name: functools.reduce(np.multiply.outer, vectors) for name, vectors in pattern.items()}
+        results = evaluated(operation.convolution, *(tensors[x].astype(np.float32) for x in "xwy"))
+    expected, actual = tensors[operation.destination], results[operation.destination]
+    is_checked = np.isfinite(expected)
+    assert is_checked.mean() == (1 + first) / 3
+    assert_array_equal(np.isfinite(actual), is_checked)
+    assert_array_equal(actual[is_checked], expected[is_checked])
 
 
 def test_a_long_filter():
