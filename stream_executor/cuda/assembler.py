@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import os
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
@@ -11,6 +10,7 @@ from codegen.llvm.ptx import emit_ptx, split_kernels
 from stream_executor.cuda.driver import CudaError
 from stream_executor.cuda.library import not_loadable
 from stream_executor.cuda.limits import OLDEST_ARCHITECTURE
+from stream_executor.host.resources import available_threads
 
 _CACHED_PARTS = 256
 _MOST_THREADS = 16
@@ -83,7 +83,7 @@ def _compile(source: str, architecture: int) -> tuple[bytes, bytes]:
 
 def assemble(source: str, architecture: int) -> list[Binary]:
     """The kernels of a module, in parts that threads make at the same time."""
-    parts = split_kernels(source, min(len(os.sched_getaffinity(0)), _MOST_THREADS))
+    parts = split_kernels(source, min(available_threads(), _MOST_THREADS))
     if len(parts) <= 1:
         return [Binary(names, *_compile(text, architecture)) for names, text in parts]
     _linker()
