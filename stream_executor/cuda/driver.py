@@ -71,15 +71,18 @@ class Context:
         device_count()
         device = check(cu.cuDeviceGet(ordinal))
         self.name: str = check(cu.cuDeviceGetName(256, device)).partition(b"\0")[0].decode()
-        major, minor = (
+        major, minor, is_integrated = (
             check(cu.cuDeviceGetAttribute(attribute, device))
             for attribute in (
                 cu.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR,
                 cu.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR,
+                cu.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_INTEGRATED,
             )
         )
         self.architecture: int = 10 * major + minor
         """The number in a name such as sm_90."""
+        self.is_integrated = bool(is_integrated)
+        """Whether its memory is the host's."""
         try:
             self.handle = check(cu.cuDevicePrimaryCtxRetain(device))
         except MemoryError:

@@ -51,8 +51,10 @@ class CudaExecutor(StreamExecutor):
         return self.context.name
 
     def allocate_raw(self, size: int) -> int:
+        # An integrated GPU reports as free only what the system has not lent to its caches.
+        is_checked = size >= _SMALLEST_CHECKED_BYTES and not self.context.is_integrated
         with self.context:
-            if size < _SMALLEST_CHECKED_BYTES or size <= self._free_bytes():
+            if not is_checked or size <= self._free_bytes():
                 with contextlib.suppress(MemoryError):
                     return int(check(cu.cuMemAlloc(size)))
             free = self._free_bytes()
@@ -74,9 +76,12 @@ class CudaExecutor(StreamExecutor):
             check(cu.cuStreamSynchronize(THREAD_STREAM))
 
     def copy_to_device(self, destination: DeviceMemory, source: Bytes) -> None:
-        with self.context:
-            self._staging.upload(THREAD_STREAM, destination.handle, source)
-        self.synchronize()
+        held: list[Bytes] = []
+        try:
+            with self.context:
+                self._staging.upload(THREAD_STREAM, destination.handle, source, held.append)
+        finally:
+            self.synchronize()
 
     def copy_to_host(self, destination: Bytes, source: DeviceMemory) -> None:
         with self.context:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import ctypes
 import threading
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from stream_executor.cuda.driver import Context, check, cu, new_event
@@ -45,13 +46,17 @@ class Staging:
         check(cu.cuEventSynchronize(blocks[-1].used))
         return blocks[-1]
 
-    def upload(self, stream: Any, destination: int, source: Bytes) -> None:
-        """Enqueue the copy. `source` has been read on return."""
+    def upload(self, stream: Any, destination: int, source: Bytes, hold: Callable[[Bytes], object]) -> None:
+        """Enqueue the copy. `source` has been read on return.
+
+        `hold` must keep what it is given alive until the stream has got this far.
+        """
         size = source.size
         if size <= _LARGEST_DIRECT_COPY:
-            # The driver may read later from memory that its owner has pinned, as PyTorch's loaders do.
-            unpinned = source.copy()
-            check(cu.cuMemcpyHtoDAsync(destination, unpinned.ctypes.data, size, stream))
+            # The driver may read after it has returned, whether or not the memory is pinned.
+            private = source.copy()
+            hold(private)
+            check(cu.cuMemcpyHtoDAsync(destination, private.ctypes.data, size, stream))
             return
         address = source.ctypes.data
         with self._lock:
@@ -65,8 +70,10 @@ class Staging:
         """It has ended on return."""
         address, size = destination.ctypes.data, destination.size
         if size <= _LARGEST_DIRECT_COPY:
-            check(cu.cuMemcpyDtoHAsync(address, source, size, stream))
-            check(cu.cuStreamSynchronize(stream))
+            try:
+                check(cu.cuMemcpyDtoHAsync(address, source, size, stream))
+            finally:
+                check(cu.cuStreamSynchronize(stream))
             return
 
         def fetch(start: int, besides: _Block | None) -> _Block:

@@ -119,7 +119,7 @@ class CudaStream(ThreadStream):
 
     def upload(self, destination: DeviceMemory, source: Bytes) -> None:
         """For `launch`."""
-        self._staging.upload(self.handle, destination.handle, source)
+        self._staging.upload(self.handle, destination.handle, source, self.hold)
 
     def copy_to_device(self, destination: DeviceMemory, source: Bytes) -> None:
         self.launch(lambda: self.upload(destination, source))

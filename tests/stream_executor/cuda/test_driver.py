@@ -1,5 +1,7 @@
 """The errors of a driver that is missing, old or out of memory. Functions stand in for its calls."""
 
+import contextlib
+
 import pytest
 
 import xla_backend as xb
@@ -9,28 +11,6 @@ from xla_backend import registry
 cu = pytest.importorskip("cuda.bindings.driver")
 Status = cu.CUresult
 OK = Status.CUDA_SUCCESS
-
-
-@pytest.fixture
-def answer(monkeypatch):
-    """Sets what a call returns. To begin with there is one GPU of sm_90."""
-    from stream_executor.cuda.driver import device_count
-
-    def answer(name, *values):
-        monkeypatch.setattr(cu, name, lambda *_: values)
-
-    for name in ("cuInit", "cuCtxPushCurrent", "cuCtxPopCurrent"):
-        answer(name, OK)
-    for name in ("cuDeviceGet", "cuDeviceGetCount", "cuDevicePrimaryCtxRetain"):
-        answer(name, OK, 1)
-    answer("cuDriverGetVersion", OK, 13000)
-    answer("cuDeviceGetName", OK, b"Card\0  ")
-    answer("cuDeviceGetAttribute", OK, 9)
-    answer("cuGetErrorString", OK, b"meaning")
-    monkeypatch.setattr(registry, "_devices", {})
-    device_count.cache_clear()
-    yield answer
-    device_count.cache_clear()
 
 
 @pytest.mark.parametrize(
@@ -66,6 +46,20 @@ def test_an_allocation_works_after_one_that_did_not(answer):
     answer("cuMemGetInfo", OK, 1 << 35, 1 << 36)
     memory = executor.allocate(256)
     assert (memory.handle, executor.memory_stats().bytes_in_use) == (512, 256)
+
+
+@pytest.mark.parametrize("is_integrated", [False, True])
+def test_only_an_integrated_gpu_is_asked_for_more_than_it_reports_as_free(answer, monkeypatch, is_integrated):
+    from stream_executor.cuda import CudaExecutor
+
+    integrated = cu.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_INTEGRATED
+    monkeypatch.setattr(
+        cu, "cuDeviceGetAttribute", lambda x, _: (OK, is_integrated if x == integrated else 8)
+    )
+    answer("cuMemAlloc", OK, 512)
+    answer("cuMemGetInfo", OK, 1 << 28, 1 << 36)
+    with contextlib.nullcontext() if is_integrated else pytest.raises(MemoryError):
+        assert CudaExecutor(0).allocate(1 << 32).handle == 512
 
 
 @pytest.mark.parametrize(
