@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -38,6 +39,11 @@ class Group(ABC):
         It blocks until all have called it, and raises if one has failed or does not come. No message
         may change afterwards.
         """
+
+    def wait_until(self, is_done: Callable[[], bool]) -> None:
+        """Internal. Poll a library's work that needs all members, and raise as `exchange` would."""
+        while not is_done():
+            time.sleep(0)
 
 
 @dataclass(frozen=True, kw_only=True)

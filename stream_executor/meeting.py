@@ -6,7 +6,7 @@ import collections
 import contextlib
 import threading
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -75,6 +75,17 @@ class Meeting:
                 self._wait(time.monotonic() - start)
             return [self._mail[peer, device].popleft().data for peer in peers]
 
+    def wait_until(self, peers: Sequence[int], is_done: Callable[[], bool]) -> None:
+        """As `Group.wait_until`. A peer that has ended has done its part."""
+        start = time.monotonic()
+        while not is_done():
+            with self._changed:
+                self._receive()
+                self._check_processes([peer for peer in peers if peer not in self._ended])
+                waited = time.monotonic() - start
+                self._check_time(waited)
+            time.sleep(_POLL_SECONDS if waited > _BUSY_SECONDS else 0)
+
     def end(self, device: int, error: BaseException | None) -> None:
         """The device has left the program. If it failed, so does every collective from now on."""
         cause = "" if error is None else self.failure or f"device {device} failed: {error}"
@@ -111,30 +122,41 @@ class Meeting:
             self.failure = self.failure or message.data.tobytes().decode(errors="replace")
         self._changed.notify_all()
 
-    def _has_mail(self, device: int, peers: Sequence[int], purpose: int) -> bool:
-        """Whether all have arrived. It raises if one never will."""
+    def _receive(self) -> None:
+        """Take in the messages of other processes, and raise if any device has failed."""
         for channel in self._channels:
             for message in channel.receive():
                 self._deliver(message)
         if self.failure is not None:
             raise CollectiveError(self.failure)
-        boxes = {peer: self._mail[peer, device] for peer in peers}
-        if any(box and box[0].purpose != purpose for box in boxes.values()):
-            raise CollectiveError(MISMATCHED)
+
+    def _check_processes(self, awaited: Sequence[int]) -> None:
         gone = {channel.process for channel in self._channels if channel.has_left}
-        for peer in (peer for peer, box in boxes.items() if not box):
-            if peer in self._ended:
-                raise CollectiveError(ABSENT)
+        for peer in awaited:
             if self._remote.get(peer) in gone:
                 raise CollectiveError(f"process {self._remote[peer]} has exited")
-        return all(boxes.values())
 
-    def _wait(self, waited: float) -> None:
-        """MPI has to be polled, which at first is done without a pause."""
+    def _check_time(self, waited: float) -> None:
         if waited > self._timeout:
             if self._link is not None:
                 self._link.is_broken = True
             raise CollectiveError(TIMED_OUT)
+
+    def _has_mail(self, device: int, peers: Sequence[int], purpose: int) -> bool:
+        """Whether all have arrived. It raises if one never will."""
+        self._receive()
+        boxes = {peer: self._mail[peer, device] for peer in peers}
+        if any(box and box[0].purpose != purpose for box in boxes.values()):
+            raise CollectiveError(MISMATCHED)
+        awaited = [peer for peer, box in boxes.items() if not box]
+        if not self._ended.isdisjoint(awaited):
+            raise CollectiveError(ABSENT)
+        self._check_processes(awaited)
+        return not awaited
+
+    def _wait(self, waited: float) -> None:
+        """MPI has to be polled, which at first is done without a pause."""
+        self._check_time(waited)
         if not self._channels:
             self._changed.wait(self._timeout - waited)
         elif waited > _BUSY_SECONDS or len(self._local) > 1:
@@ -192,6 +214,12 @@ class MeetingGroup(Group):
             return list(messages)
         seat = current_seat()
         return seat.meeting.exchange(self.devices[self.rank], self.devices, seat.purpose, messages)
+
+    def wait_until(self, is_done: Callable[[], bool]) -> None:
+        if self.size == 1:
+            super().wait_until(is_done)
+        else:
+            current_seat().meeting.wait_until(self.devices, is_done)
 
     def meet(self) -> None:
         """Wait until all members are at the same collective."""

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import functools
-from collections.abc import Iterable
-from typing import TYPE_CHECKING
+from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from stream_executor.collectives import Collective, Collectives, Group
-from stream_executor.cuda.driver import THREAD_STREAM, CudaError, check, cu
-from stream_executor.cuda.library import Library
+from stream_executor.cuda.driver import CudaError, Status, check, cu, new_stream
+from stream_executor.cuda.library import Library, LibraryError
+from stream_executor.meeting import CollectiveError
 from stream_executor.memory import DeviceMemory
 
 if TYPE_CHECKING:
@@ -21,6 +23,9 @@ if TYPE_CHECKING:
 _DATA_TYPES = {"int32": 2, "uint32": 3, "int64": 4, "uint64": 5, "float32": 7, "float64": 8}
 _BYTES = 1
 _SUM = 0
+_IN_PROGRESS = 7
+_MAGIC = 0xCAFEBEEF
+_SETTINGS_VERSION = 21400
 
 Piece = tuple[int, int]
 """An address, and the member that it is sent to or received from."""
@@ -30,12 +35,25 @@ class _UniqueId(ctypes.Structure):
     _fields_ = (("content", ctypes.c_uint8 * 128),)
 
 
+class _Settings(ctypes.Structure):
+    """As NCCL 2.14 has them. Later releases give defaults to the fields that they added."""
+
+    _fields_ = (
+        ("size", ctypes.c_size_t),
+        ("magic", ctypes.c_uint),
+        ("version", ctypes.c_uint),
+        ("is_blocking", ctypes.c_int),
+    )
+
+
 class _Nccl(Library):
     name, status_text = "nccl", "ncclGetErrorString"
     signatures = {  # noqa: RUF012
         "ncclAllGather": "pplipp",
         "ncclAllReduce": "ppliipp",
-        "ncclCommInitRank": "pipi",
+        "ncclCommAbort": "p",
+        "ncclCommGetAsyncError": "pp",
+        "ncclCommInitRankConfig": "pipip",
         "ncclGetUniqueId": "p",
         "ncclGroupEnd": "",
         "ncclGroupStart": "",
@@ -46,7 +64,19 @@ class _Nccl(Library):
 
     def __init__(self) -> None:
         super().__init__()
-        self.ncclCommInitRank.argtypes = [ctypes.c_void_p, ctypes.c_int, _UniqueId, ctypes.c_int]
+        pointer, number = ctypes.c_void_p, ctypes.c_int
+        self.ncclCommInitRankConfig.argtypes = [pointer, number, _UniqueId, number, pointer]
+
+    def _check(self, status: int, function: Any, arguments: object) -> None:
+        if status != _IN_PROGRESS:
+            super()._check(status, function, arguments)
+
+    def is_idle(self, communicator: ctypes.c_void_p) -> bool:
+        """Whether its last call has taken effect. It raises if that failed, or work on the GPU has."""
+        status = ctypes.c_int()
+        self.ncclCommGetAsyncError(communicator, ctypes.byref(status))
+        self._check(status.value, self.ncclCommGetAsyncError, ())
+        return status.value != _IN_PROGRESS
 
 
 _nccl = functools.cache(_Nccl)
@@ -61,45 +91,93 @@ def has_nccl() -> bool:
 
 
 class NcclCollectives(Collectives):
-    """They go on the calling thread's own stream, as do the kernels of a program that has them."""
+    """NCCL would wait for a lost member for ever, and with it every driver call that waits for the GPU.
 
-    follows_launches = True
+    So its calls never block, and `run` watches each collective to its end.
+    """
 
     def __init__(self, executor: CudaExecutor, group: Group) -> None:
         super().__init__(executor, group)
-        self._context, self._nccl, self._communicator = executor.context, _nccl(), ctypes.c_void_p()
-        identity = _UniqueId()
+        self._context = executor.context
+        self._nccl = _nccl()
+        self._communicator = ctypes.c_void_p()
+        with self._context:
+            # NCCL launches from threads of its own, to which the caller's thread's stream means nothing.
+            self._stream = new_stream()
+        self._where = self._communicator, int(self._stream)
+
+    def run(self, collective: Collective, destination: DeviceMemory, source: DeviceMemory) -> None:
+        # A failure may have reached only some members, and then all need a new communicator.
+        is_open = np.array([bool(self._communicator)], np.uint8)
+        are_all_open = all(self.group.exchange([is_open] * self.group.size))
+        with self._context, self._aborting_on_failure():
+            if not are_all_open:
+                self._abort()
+                self._open()
+            self._start(collective, destination, source)
+            self.group.wait_until(self._has_ended)
+
+    @contextlib.contextmanager
+    def _aborting_on_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException as error:
+            self._abort()
+            if isinstance(error, LibraryError):
+                raise CollectiveError(str(error)) from None
+            raise
+
+    def _open(self) -> None:
+        group, identity = self.group, _UniqueId()
         if group.rank == 0:
             self._nccl.ncclGetUniqueId(ctypes.byref(identity))
         first = group.exchange([np.frombuffer(bytes(identity), np.uint8)] * group.size)[0]
         identity = _UniqueId.from_buffer_copy(first.tobytes())
-        with self._context:
-            self._nccl.ncclCommInitRank(ctypes.byref(self._communicator), group.size, identity, group.rank)
-        self._where = self._communicator, int(THREAD_STREAM)
+        settings = _Settings(ctypes.sizeof(_Settings), _MAGIC, _SETTINGS_VERSION, is_blocking=False)
+        self._nccl.ncclCommInitRankConfig(
+            ctypes.byref(self._communicator), group.size, identity, group.rank, ctypes.byref(settings)
+        )
+        group.wait_until(lambda: self._nccl.is_idle(self._communicator))
 
-    def run(self, collective: Collective, destination: DeviceMemory, source: DeviceMemory) -> None:
+    def _abort(self) -> None:
+        """End the communicator, if there is one. Afterwards its kernels touch no memory."""
+        communicator, self._communicator.value = self._communicator.value, None
+        if communicator:
+            with contextlib.suppress(LibraryError):
+                self._nccl.ncclCommAbort(communicator)
+                cu.cuStreamSynchronize(self._stream)
+
+    def _has_ended(self) -> bool:
+        if not self._nccl.is_idle(self._communicator):
+            return False
+        answer = cu.cuStreamQuery(self._stream)
+        if answer[0] == Status.CUDA_ERROR_NOT_READY:
+            return False
+        check(answer)
+        return self._nccl.is_idle(self._communicator)  # A kernel may have ended because of a failure.
+
+    def _start(self, collective: Collective, destination: DeviceMemory, source: DeviceMemory) -> None:
         nccl, kind, addresses = self._nccl, collective.kind, (source.handle, destination.handle)
-        with self._context:
-            if kind == "all_gather":
-                nccl.ncclAllGather(*addresses, source.size, _BYTES, *self._where)
-            elif kind == "all_to_all":
-                block, members = source.size // self.group.size, range(self.group.size)
-                sent, received = ([(start + x * block, x) for x in members] for start in addresses)
-                self._exchange(sent, received, block)
-            elif kind == "permute":
-                self._permute(collective, destination, source)
-            else:
-                dtype = np.dtype(collective.dtype)
-                add = nccl.ncclAllReduce if kind == "all_reduce" else nccl.ncclReduceScatter
-                count = destination.size // dtype.itemsize
-                add(*addresses, count, _DATA_TYPES[dtype.name], _SUM, *self._where)
+        if kind == "all_gather":
+            nccl.ncclAllGather(*addresses, source.size, _BYTES, *self._where)
+        elif kind == "all_to_all":
+            block, members = source.size // self.group.size, range(self.group.size)
+            sent, received = ([(start + x * block, x) for x in members] for start in addresses)
+            self._exchange(sent, received, block)
+        elif kind == "permute":
+            self._permute(collective, destination, source)
+        else:
+            dtype = np.dtype(collective.dtype)
+            add = nccl.ncclAllReduce if kind == "all_reduce" else nccl.ncclReduceScatter
+            count = destination.size // dtype.itemsize
+            add(*addresses, count, _DATA_TYPES[dtype.name], _SUM, *self._where)
 
     def _permute(self, collective: Collective, destination: DeviceMemory, source: DeviceMemory) -> None:
         rank, senders = self.group.rank, collective.senders
         sent = [(source.handle, member) for member, sender in enumerate(senders) if sender == rank]
         sender = senders[rank]
         if sender is None:
-            check(cu.cuMemsetD8Async(destination.handle, 0, destination.size, THREAD_STREAM))
+            check(cu.cuMemsetD8Async(destination.handle, 0, destination.size, self._stream))
         self._exchange(sent, [] if sender is None else [(destination.handle, sender)], source.size)
 
     def _exchange(self, sent: Iterable[Piece], received: Iterable[Piece], size: int) -> None:

@@ -212,3 +212,28 @@ def test_the_profile_lists_kernels_and_library_calls():
     x = np.ones((512, 512), np.float32)
     profile = str(xb.profile(lambda x: (x @ x).sum(0), x, platform="cuda"))
     assert "cublas" in profile and "reduce" in profile
+
+
+def test_nccl_gives_up_on_a_member_that_never_joins():
+    """The second member attends the meeting, but never calls NCCL."""
+    script = """
+        import threading
+        from stream_executor import Collective
+        from stream_executor.cuda import CudaExecutor
+        from stream_executor.meeting import CollectiveError, Meeting, Seat, seated
+
+        executor, meeting = CudaExecutor(0), Meeting({0: 0, 1: 0}, timeout=3)
+        source, destination, seat = executor.allocate(8), executor.allocate(8), Seat(meeting, 0)
+        total = Collective(kind="all_reduce", dtype=np.dtype(np.float32))
+        attend = lambda: [meeting.exchange(1, [0, 1], 0, [np.zeros(1, np.uint8)] * 2) for _ in range(2)]
+        threading.Thread(target=attend).start()
+        with seated(seat), pytest.raises(CollectiveError, match="XLA_BACKEND_COLLECTIVE_TIMEOUT"):
+            executor.collectives(seat.group([0, 1])).run(total, destination, source)
+        data = np.float32([3, 4])
+        executor.copy_to_device(source, data.view(np.uint8))
+        executor.collectives(seat.group([0])).run(total, destination, source)
+        data[:] = 0
+        executor.copy_to_host(data.view(np.uint8), destination)
+        print(data.tolist())
+    """
+    assert "[3.0, 4.0]" in run_jax(script, NCCL_SOCKET_IFNAME="lo")
