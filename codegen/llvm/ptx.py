@@ -9,8 +9,8 @@ from codegen.llvm.grid_target import LlvmTarget
 from codegen.llvm.machine_code import ObjectJob
 from codegen.target import Target
 
-_NEWEST_PTX_ARCHITECTURE = 90
-"""Kernels use nothing newer, and an assembler takes PTX for any earlier architecture."""
+_PTX_ARCHITECTURES = (80, 86, 89, 90)
+"""Some that PTX 8.0 has; LLVM aborts on one that it lacks. An assembler takes PTX for any earlier one."""
 _SMALLEST_PART = 8000
 """In characters of LLVM IR. Each part has a fixed cost."""
 _DEFINITION = re.compile(r"^(?:define|declare) [^@\n]*@([\w.]+)|\A@([\w.]+) = private", re.MULTILINE)
@@ -32,7 +32,8 @@ _NVPTX = LlvmTarget(
 
 def ptx_spelling(architecture: int) -> LlvmTarget:
     """`architecture` is the number in a name such as sm_90."""
-    return dataclasses.replace(_NVPTX, cpu=f"sm_{min(architecture, _NEWEST_PTX_ARCHITECTURE)}")
+    nearest = max(known for known in _PTX_ARCHITECTURES if known <= architecture)
+    return dataclasses.replace(_NVPTX, cpu=f"sm_{nearest}")
 
 
 def ptx_target(architecture: int, index_bits: int = 64) -> Target:

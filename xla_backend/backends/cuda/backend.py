@@ -110,7 +110,8 @@ class CudaCompiler(LlvmCompiler):
     # Saved executables
 
     def absent_device(self, architecture: str) -> StreamExecutor:
-        match = re.fullmatch(r"sm_([0-9]{2,3})", architecture)
+        """The suffixes a and f only add instructions, which kernels do not use."""
+        match = re.fullmatch(r"sm_([0-9]{2,3})[af]?", architecture)
         if match is None or int(match[1]) < OLDEST_ARCHITECTURE:
             raise InvalidArgumentError(f"expected sm_{OLDEST_ARCHITECTURE} or later, not {architecture!r}")
         return AbsentGpu(int(match[1]))

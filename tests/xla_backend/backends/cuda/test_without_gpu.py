@@ -2,6 +2,7 @@
 
 import ctypes.util
 import re
+from contextlib import nullcontext
 from types import SimpleNamespace
 
 import jax
@@ -65,6 +66,8 @@ def test_a_saved_executable_restores_on_its_own_and_newer_architectures(tmp_path
         ("cuda", "hopper", "expected sm_80 or later, not 'hopper'"),
         ("cuda", "sm_70", "expected sm_80 or later"),
         ("cuda", "sm_999", "does not know sm_999"),
+        ("cuda", "sm_81", "does not know sm_81"),
+        ("cuda", "sm_90x", "expected sm_80 or later"),
         ("cpu", "sm_80", "compiles only for this machine's own device"),
     ],
 )
@@ -76,6 +79,52 @@ def test_bad_architectures(tmp_path, capsys, platform, architecture, message):
         main(["compile", str(source), "--platform", platform, "--arch", architecture, "-o", str(path)]) == 1
     )
     assert message in capsys.readouterr().err and not path.exists()
+
+
+def test_every_architecture_that_the_assembler_knows():
+    """In a process of its own, because LLVM ends that on an architecture that it cannot compile for."""
+    absent_gpu()
+    script = """
+import jax.numpy as jnp, numpy as np, xla_backend as xb
+from stream_executor.cuda.assembler import nearest_architecture
+from tests.support.programs import module_of
+from xla_backend.registry import absent_device
+
+module = module_of(lambda x: (x * x).sum(), np.ones(99, jnp.bfloat16))
+known = [f"sm_{number}" for number in range(80, 200) if nearest_architecture(number) == number]
+for name in [*known, "sm_90a", "sm_100f"]:
+    code = absent_device("cuda", name).compile(module, xb.Options()).code
+    print(f"{name}:{code.architecture}", len(code.binaries[0].machine_code) > 0)
+"""
+    finished = run_python("-c", script)
+    assert (finished.returncode, finished.stderr) == (0, "") and "False" not in finished.stdout
+    assert {"sm_87:87", "sm_88:88", "sm_121:121", "sm_90a:90", "sm_100f:100"} <= set(finished.stdout.split())
+
+
+@pytest.mark.parametrize(
+    ("built_for", "gpu", "form"),
+    [
+        (80, 86, "machine_code"),
+        (87, 87, "machine_code"),
+        (120, 121, "machine_code"),
+        (80, 90, "ptx"),
+        (80, 87, "ptx"),
+        (87, 88, "ptx"),
+        (87, 89, "ptx"),
+    ],
+)
+def test_machine_code_is_loaded_only_where_it_runs(monkeypatch, built_for, gpu, form):
+    module = module_of(jnp.negative, np.ones(3, np.float32))
+    code = absent_gpu(f"sm_{built_for}").compile(module, xb.Options()).code
+    from xla_backend.backends.cuda.executable import CudaExecutable
+
+    def load(image):
+        raise LookupError(image)
+
+    monkeypatch.setattr("stream_executor.cuda.driver.cu.cuModuleLoadData", load)
+    with pytest.raises(LookupError) as raised:
+        CudaExecutable(code, SimpleNamespace(architecture=gpu, context=nullcontext()), xb.Options())
+    assert raised.value.args[0].startswith(getattr(code.binaries[0], form))
 
 
 def test_naming_the_platform_without_a_gpu_says_what_to_do():
