@@ -19,6 +19,10 @@ from stream_executor.stream import Bytes
 
 _HEADER_BYTES = 4 * 8
 """A channel's number, and a message's sender, receiver and purpose."""
+_LONGEST_PIECE = 1 << 30
+"""Before MPI 4, and so in Open MPI, a count is an `int`. A longer message goes in several pieces."""
+_LAST_PIECE, _EARLIER_PIECE = 0, 1
+"""Their tags."""
 _LEAVING = -1
 """The channel of a process's last message."""
 _GRACE_SECONDS = 5
@@ -80,10 +84,12 @@ class Link:
         self._open: set[tuple[int, int]] = set()
         self._sends: list[tuple[tuple[int, int], Any, Any]] = []
         """Each with its channel, its request, and the bytes that MPI still reads."""
-        self._arriving: dict[int, collections.deque[tuple[Any, Bytes]]] = collections.defaultdict(
+        self._arriving: dict[int, collections.deque[tuple[Any, Bytes, int]]] = collections.defaultdict(
             collections.deque
         )
-        """By process and in order, the requests for messages that are on their way, and their bytes."""
+        """By process and in order, the pieces that are on their way: a request, its bytes and its tag."""
+        self._pieces: dict[int, list[Bytes]] = collections.defaultdict(list)
+        """By process, what has arrived of its next message."""
         self._left: set[int] = set()
         if not _links:
             atexit.register(_leave_all)
@@ -118,8 +124,11 @@ class Link:
         header = np.array([number, message.sender, message.receiver, message.purpose], np.int64)
         data = np.concatenate([header.view(np.uint8), message.data])
         with _lock:
-            request = self._world.Isend([data, MPI.BYTE], self._processes.index(process))
-            self._sends.append(((process, number), request, data))
+            for start in range(0, data.size, _LONGEST_PIECE):
+                piece = data[start : start + _LONGEST_PIECE]
+                tag = _LAST_PIECE if start + piece.size == data.size else _EARLIER_PIECE
+                request = self._world.Isend([piece, MPI.BYTE], self._processes.index(process), tag)
+                self._sends.append(((process, number), request, piece))
 
     def is_sending(self, process: int, number: int) -> bool:
         with _lock:
@@ -136,10 +145,15 @@ class Link:
         while (matched := self._world.Improbe(status=status)) is not None:
             data = np.empty(status.Get_count(MPI.BYTE), np.uint8)
             # A blocking receive would never end if the sender stalled in the middle.
-            self._arriving[self._processes[status.source]].append((matched.Irecv([data, MPI.BYTE]), data))
+            request = matched.Irecv([data, MPI.BYTE])
+            self._arriving[self._processes[status.source]].append((request, data, status.tag))
         for process, queue in self._arriving.items():
             while queue and queue[0][0].Test():
-                self._file(process, queue.popleft()[1])
+                _, piece, tag = queue.popleft()
+                self._pieces[process].append(piece)
+                if tag == _LAST_PIECE:
+                    pieces = self._pieces.pop(process)
+                    self._file(process, np.concatenate(pieces) if len(pieces) > 1 else piece)
 
     def _file(self, process: int, data: Bytes) -> None:
         """A message for a channel that has closed is dropped."""

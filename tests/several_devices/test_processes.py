@@ -56,6 +56,11 @@ def test_a_rank_that_stalls_in_the_middle_of_a_message_is_an_error():
     )
 
 
+def test_messages_longer_than_mpi_can_count():
+    process = run_ranks(2, RANKS.with_name("long_messages.py"))
+    assert (process.returncode, process.stdout.count("passed")) == (0, 2), process.stdout + process.stderr
+
+
 def test_processes_that_mpiexec_did_not_start_are_told_so():
     process = run_python("-c", "from stream_executor.mpi import Link; Link(0, 2, [], 1)", **LOCAL_ONLY)
     assert "JAX has 2 processes and MPI has 1: start them with `mpiexec -n 2`" in process.stderr
