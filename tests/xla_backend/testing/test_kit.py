@@ -3,6 +3,7 @@
 import pytest
 
 import xla_backend as xb
+from tests.support.opencl_driver import require_opencl
 from tests.support.process import run_python
 from xla_backend.cli import main
 
@@ -105,6 +106,7 @@ def test_stated_tolerances_are_allowed_and_no_more(backend, passes):
 
 def test_a_real_device_that_flushes_subnormals():
     """Its remainders of tiny normal numbers must not be lost on the way through subnormal ones."""
+    require_opencl()
     only = ["multiply", "remainder", "sign"]
     report = xb.check("tests.support.flushing_opencl:BACKEND", only=only, types=["f32"], jobs=1)
     assert report.passed == [f"{opcode} f32" for opcode in only], report
