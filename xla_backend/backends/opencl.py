@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import warnings
 from collections.abc import Sequence
 from typing import Any
@@ -24,12 +25,26 @@ def _rounds_correctly(device: cl.Device) -> bool:
     return bool(device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT)
 
 
+class _GroupTooLargeError(xb.UnsupportedError):
+    """A built kernel runs only in smaller groups than its device does, as when it needs many registers."""
+
+    def __init__(self, kernel: xb.Kernel, limit: int) -> None:
+        super().__init__(
+            f"the kernel {kernel.name} has groups of {kernel.group_size}, but at most {limit} fit"
+        )
+        self.limit = limit
+
+
 class OpenClExecutable(xb.KernelExecutable):
     executor: OpenClExecutor
 
     def __init__(self, program: xb.KernelProgram, executor: OpenClExecutor, built: Any) -> None:
         super().__init__(program, executor)
         self._kernels = {kernel: cl.Kernel(built, kernel.name) for kernel in program.kernels}
+        for kernel, loaded in self._kernels.items():
+            limit = loaded.get_work_group_info(cl.kernel_work_group_info.WORK_GROUP_SIZE, executor.device)
+            if limit < kernel.group_size:
+                raise _GroupTooLargeError(kernel, limit)
 
     def launch(self, kernel: xb.Kernel, arguments: Sequence[DeviceMemory]) -> None:
         items = kernel.group_count * kernel.group_size
@@ -40,10 +55,15 @@ class OpenClExecutable(xb.KernelExecutable):
 
 
 class OpenClCompiler(xb.KernelCompiler):
+    _group_limit: int | None = None
+    """In a copy that compiles one program again, the groups that its kernels turned out to allow."""
+
     def capabilities(self, executor: Any) -> xb.Capabilities:
         device, extensions = executor.device, executor.device.extensions.split()
         is_cpu = bool(device.type & cl.device_type.CPU)
-        largest_group = min(device.max_work_group_size, device.max_work_item_sizes[0])
+        largest_group = min(self._group_limit or device.max_work_group_size, device.max_work_item_sizes[0])
+        # Other drivers choose a subgroup's size and members anew for each kernel.
+        subgroup_size = device.warp_size_nv if "cl_nv_device_attribute_query" in extensions else 1
         return xb.Capabilities(
             has_f64="cl_khr_fp64" in extensions,
             has_64_bit_integers=device.profile == "FULL_PROFILE" or "cles_khr_int64" in extensions,
@@ -56,14 +76,23 @@ class OpenClCompiler(xb.KernelCompiler):
                 min(device.local_mem_size, _MOST_SHARED_BYTES) - _RESERVED_SHARED_BYTES, 1024
             ),
             max_kernel_arguments=device.max_parameter_size * 8 // device.address_bits,
-            # Other drivers choose a subgroup's size and members anew for each kernel.
-            subgroup_size=device.warp_size_nv if "cl_nv_device_attribute_query" in extensions else 1,
+            subgroup_size=subgroup_size if subgroup_size <= largest_group else 1,
             parallel_items=_ITEMS_ON_CPU if is_cpu else _ITEMS_PER_UNIT * device.max_compute_units,
         )
 
     def tolerances(self, executor: Any) -> xb.Tolerances:
         """OpenCL's own bounds hold where the driver cannot be asked to round correctly."""
         return xb.Tolerances(ulps={} if _rounds_correctly(executor.device) else {"divide": 3, "sqrt": 3})
+
+    def run_backend(self, module: Any, executor: Any, options: xb.Options) -> xb.Executable:
+        try:
+            return super().run_backend(module, executor, options)
+        except _GroupTooLargeError as error:
+            smaller = copy.copy(self)
+            smaller._group_limit = error.limit
+            if not 0 < smaller.capabilities(executor).max_group_size <= error.limit:
+                raise
+        return smaller.run_backend(module, executor, options)
 
     def build(self, program: xb.KernelProgram, executor: Any) -> xb.Executable:
         if not program.kernels:

@@ -6,6 +6,8 @@ import pytest
 
 import xla_backend as xb
 from stream_executor.opencl import executor
+from tests.support.opencl_devices import check, device_with, whole_numbers
+from tests.support.opencl_driver import require_opencl
 from tests.support.process import run_python
 from tests.support.public_interface import internal_uses
 from xla_backend.backends import opencl
@@ -44,6 +46,32 @@ def test_random_programs(seed):
     assert Checker("opencl").check(generate(seed)) is None
 
 
+@pytest.mark.parametrize(("limits", "size"), [((48, 16), 16), ((1, 1), 1)])
+def test_kernels_that_allow_only_smaller_groups_are_compiled_for_those(monkeypatch, limits, size):
+    """The driver allows one limit to kernels built for over 32 items, and another to the rest."""
+
+    class Limited:
+        def __init__(self, built, name):
+            self.kernel = kernel_class(built, name)
+
+        def get_work_group_info(self, name, device):
+            assert name == names.WORK_GROUP_SIZE
+            built_for = self.kernel.get_work_group_info(names.COMPILE_WORK_GROUP_SIZE, device)[0]
+            return limits[built_for <= 32]
+
+    def program(x):
+        rows = x - x.max(1, keepdims=True)
+        return rows / 2 + rows.sum(1, keepdims=True), x[:, :64].T @ x[:, :64]
+
+    device, x = device_with(), whole_numbers(40, 256)
+    kernel_class, names, launch = opencl.cl.Kernel, opencl.cl.kernel_work_group_info, device.executor.launch
+    with monkeypatch.context() as patch:
+        patch.setattr(opencl.cl, "Kernel", Limited)
+        patch.setattr(device.executor, "launch", lambda limited, *rest: launch(limited.kernel, *rest))
+        assert {kernel.group_size for kernel in check(device, program, x).program.kernels} == {size}
+    assert device.compiler.capabilities(device.executor).max_group_size > 32
+
+
 def test_exhausted_memory_is_an_error():
     huge = xb.compile(lambda x: jnp.full((1 << 20, 1 << 20), x), 1.0, platform="opencl")
     with pytest.raises(xb.ExecutionError, match="out of memory"):
@@ -58,6 +86,7 @@ def test_the_profiler_counts_kernels():
 
 
 def test_jax_trains_and_calls_back():
+    require_opencl()
     program = """
 import jax, jax.numpy as jnp
 def step(w, _):
@@ -74,5 +103,5 @@ print(w.tolist(), w.device.platform)
 
 def test_a_missing_driver_says_what_to_install(tmp_path):
     program = "from stream_executor.opencl.executor import OpenClExecutor; OpenClExecutor.device_count()"
-    hidden = {"OCL_ICD_VENDORS": str(tmp_path), "OCL_ICD_FILENAMES": "", "PYOPENCL_HOME": str(tmp_path)}
+    hidden = {"OCL_ICD_VENDORS": str(tmp_path / "none.icd"), "OCL_ICD_FILENAMES": ""}
     assert "install your device's, or PoCL" in run_python("-c", program, **hidden).stderr
