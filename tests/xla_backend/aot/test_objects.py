@@ -116,6 +116,7 @@ def test_a_threaded_build_takes_the_callers_parallel_for(triple, tmp_path):
 
 
 def test_functions_share_weights_and_update_state_in_place_or_apart(tmp_path):
+    tool("ld")
     w, x = normal(40, 40), normal(40)
     step = jax.jit(lambda x, state: (state - x, jnp.tanh(state @ w.copy()) + x), donate_argnums=1)
     built = aot({"init": (lambda x: x @ w, x), "step": (step, x, x)}, extras=["library"])
