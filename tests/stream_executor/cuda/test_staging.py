@@ -36,6 +36,7 @@ def executor(answer, monkeypatch):
     monkeypatch.setattr(cu, "cuMemcpyHtoDAsync", copy_later)
     monkeypatch.setattr(cu, "cuStreamSynchronize", finish)
     monkeypatch.setattr(cu, "cuEventSynchronize", finish)
+    monkeypatch.setattr("atexit.register", lambda _: None)  # A stream would then wait on the real driver.
     return CudaExecutor(0)
 
 
