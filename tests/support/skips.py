@@ -11,8 +11,8 @@ import pytest
 
 
 def pytest_addoption(parser):
-    parser.addoption("--write-skips", type=Path, metavar="FILE", help="add the skipped tests to this list")
-    parser.addoption("--only-skips", type=Path, metavar="FILE", help="run only the tests of such a list")
+    parser.addoption("--write-skips", metavar="FILE", help="add the skipped tests to this list")
+    parser.addoption("--only-skips", metavar="FILE", help="run only the tests of such a list")
 
 
 def _fail_in_ci(report):
@@ -33,7 +33,7 @@ def pytest_runtest_makereport(item):
     if not report.skipped or item.get_closest_marker("gpu"):
         return report
     if path := item.config.getoption("--write-skips"):
-        with (item.config.invocation_params.dir / path).open("a") as skips:
+        with open(item.config.invocation_params.dir / path, "a") as skips:
             skips.write(item.nodeid + "\n")
     else:
         _fail_in_ci(report)
@@ -42,7 +42,7 @@ def pytest_runtest_makereport(item):
 
 def pytest_collection_modifyitems(config, items):
     if path := config.getoption("--only-skips"):
-        listed = set(path.read_text().splitlines())
+        listed = set(Path(path).read_text().splitlines())
         items[:] = [item for item in items if item.nodeid in listed]
         if unknown := listed - {item.nodeid for item in items}:
             raise pytest.UsageError(f"{path} lists tests that do not exist: {sorted(unknown)}")
