@@ -26,9 +26,10 @@ PROGRAM = Record(
     member=POINTER,
     cancel=POINTER,
     run_id=I64,
+    workspace=POINTER,
 )
 """What a launch needs to know. If `cancel` is null, only Ctrl-C cancels the call. If `run_id` is 0,
-the launch takes a new one."""
+the launch takes a new one, and likewise a `workspace`."""
 
 OUT_OF_MEMORY = -1
 """The status, beside those of the entry itself, when there is no room for the workspace."""
@@ -59,12 +60,14 @@ class Launcher:
         builder = Builder(module, "launch", [POINTER] * 4, I32, exported=True)
         program, arguments, results, error = builder.parameters
         builder.store(pointer(builder, 0), error)
-        workspace = builder.variable(0, POINTER)
+        own_workspace = builder.variable(0, POINTER)
+        workspace = builder.variable(PROGRAM.load(program, "workspace"))
         workspace_bytes = PROGRAM.load(program, "workspace_bytes")
-        with builder.if_(workspace_bytes.ne(0)):
-            workspace.set(call_c(builder, "heap_allocate", POINTER, workspace_bytes))
-            with builder.if_(workspace.value.eq(0)):
+        with builder.if_(workspace_bytes.ne(0) & workspace.value.eq(0)):
+            own_workspace.set(call_c(builder, "heap_allocate", POINTER, workspace_bytes))
+            with builder.if_(own_workspace.value.eq(0)):
                 builder.return_(OUT_OF_MEMORY)
+            workspace.set(own_workspace.value)
 
         context = builder.local(U8, CONTEXT.byte_size)
         for name in CONTEXT.fields:
@@ -78,7 +81,7 @@ class Launcher:
             CONTEXT.store(context, "cancel", builder.select(given.eq(0), own, given))
             entry = PROGRAM.load(program, "entry")
             status = builder.call_indirect(entry, I32, arguments, results, workspace.value, context)
-        call_c(builder, "heap_free", VOID, workspace.value)
+        call_c(builder, "heap_free", VOID, own_workspace.value)
         builder.store(CONTEXT.load(context, "error"), error)
         builder.return_(status)
         return builder.function

@@ -30,19 +30,23 @@ from stream_executor.host.native import call_c, never_free, once, pointer
 
 _HELD_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
 _MILLISECOND = 10**6
-_GRACE = 200 * _MILLISECOND
-"""How long after a call a hold may last."""
+_GRACE = 3000 * _MILLISECOND
+"""How long after a call a new signal may be held."""
 _INSISTENCE = 1000 * _MILLISECOND
 """A signal that comes again sooner than this counts as the same one: launchers forward what we get anyway."""
 _INSTALLATION_PERIOD = _MILLISECOND
 """`signal.signal` removes our handler, as Jupyter does for each cell. Holds look for that this often."""
 _POLL_SECONDS = 0.01
+_POLLS_AFTER_CALL = 10
+"""How long a held signal waits for the caller. Polls need the GIL, so time in which Python stands still does
+not count."""
 _MOST_NESTED_CALLS = 16
 _SIGACTION_WORDS = 32
 """More than any system's `struct sigaction` takes. Its first word is the handler."""
 
 _STATE = Record(
     main_thread=POINTER,
+    first_handler=POINTER,
     depth=I64,
     cancels=I64,
     has_arrived=I64,
@@ -187,7 +191,8 @@ def _build_install(module: Module, handler: Function) -> Function:
     current, known = builder.load(POINTER, action), _SIGNAL.load(record, "next_handler")
     is_function = current.convert(I64) > max(signal.SIG_DFL, signal.SIG_IGN)
     # A handler that another library has since put in front may call ours, which must not call it back.
-    with builder.if_(is_function & (known.eq(0) | known.eq(current))):
+    is_older = known.eq(0) | known.eq(current) | _get(builder, "first_handler").eq(current)
+    with builder.if_(is_function & is_older):
         with builder.if_(number.eq(signal.SIGINT)):
             _set(builder, "cancels", 0)
         _SIGNAL.store(record, "next_handler", current)
@@ -238,6 +243,14 @@ def _library() -> Library:
     return load_module(module)
 
 
+def remember_first_handler() -> None:
+    """Call it early, while Ctrl-C most likely still has Python's handler. That one can come back at any time:
+    an LLVM, such as an OpenCL driver's, puts its own in front until a signal arrives."""
+    action = (ctypes.c_void_p * _SIGACTION_WORDS)()
+    ctypes.CDLL(None).sigaction(signal.SIGINT, None, action)
+    _state.first_handler = action[0]
+
+
 def cancel_on_interrupt() -> None:
     """Let Ctrl-C end the main thread's loops, as long as it would raise KeyboardInterrupt.
 
@@ -266,10 +279,11 @@ def _release_overdue() -> None:
     wait, release = ctypes.CDLL(None).sem_wait, ctypes.CFUNCTYPE(None)(_state.release)
     while True:
         wait(_wake_up)
-        is_explained = False
+        is_explained, polls = False, 0
         while any(_signals[number].held_since for number in _HELD_SIGNALS):
             now, interrupted_at = time.monotonic_ns(), _signals[signal.SIGINT].held_since
-            if not _state.holders and now >= _state.held_until:
+            polls = 0 if _state.holders else polls + 1
+            if polls > _POLLS_AFTER_CALL:
                 release()
             elif interrupted_at and now - interrupted_at > _INSISTENCE and not is_explained:
                 is_explained = True

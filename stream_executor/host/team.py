@@ -12,12 +12,13 @@ from collections.abc import Callable
 
 import numpy as np
 
-from codegen.ir import I32, I64, POINTER, U8, VOID, Builder, Function, Module, Value
+from codegen.ir import BOOL, I32, I64, POINTER, U8, VOID, Builder, Function, Module, Value
 from codegen.ir.record import Record
 from codegen.llvm.host import host_target
 from codegen.llvm.jit import Library, load_module
 from codegen.simd.context import Status
-from stream_executor.host.launch import PROGRAM, launcher, take_run_id
+from stream_executor.host.heap import host_heap
+from stream_executor.host.launch import OUT_OF_MEMORY, PROGRAM, launcher, take_run_id
 from stream_executor.host.native import call_c, never_free, once, pointer
 from stream_executor.host.resources import available_threads
 from stream_executor.host.signals import cancel_flag
@@ -57,6 +58,7 @@ MEMBER = Record(
     number=I64,
     status=I32,
     error=POINTER,
+    workspace=POINTER,
     purpose=I64,
     source=POINTER,
     destination=POINTER,
@@ -156,6 +158,7 @@ def _build_run(module: Module) -> Function:
     given = builder.offset(JOB.load(job, "programs"), number * PROGRAM.byte_size)
     builder.copy(program, given, PROGRAM.byte_size)
     PROGRAM.store(program, "member", member)
+    PROGRAM.store(program, "workspace", MEMBER.load(member, "workspace"))
     for name in ("cancel", "run_id"):
         PROGRAM.store(program, name, TEAM.load(team, name))
     arrays = [
@@ -195,6 +198,27 @@ def _reset(team: Value, job: Value, cancel: Value) -> None:
             builder.store(builder.index(0), builder.offset(member, MEMBER.byte_size), peer)
 
 
+def _allocate_workspaces(team: Value, job: Value) -> Value:
+    """Returns whether all members got theirs. None starts otherwise, so no donated argument is lost."""
+    builder = team.builder
+    has_room = builder.variable(True, BOOL)
+    with builder.loop(0, TEAM.load(team, "size")) as number:
+        program = builder.offset(JOB.load(job, "programs"), number * PROGRAM.byte_size)
+        byte_count, workspace = PROGRAM.load(program, "workspace_bytes"), builder.variable(0, POINTER)
+        with builder.if_(byte_count.ne(0)):
+            workspace.set(call_c(builder, "heap_allocate", POINTER, byte_count))
+            has_room.set(has_room.value & workspace.value.ne(0))
+        MEMBER.store(member_of(team, number), "workspace", workspace.value)
+    return has_room.value
+
+
+def _release(team: Value) -> None:
+    builder = team.builder
+    with builder.loop(0, TEAM.load(team, "size")) as number:
+        call_c(builder, "heap_free", VOID, MEMBER.load(member_of(team, number), "workspace"))
+    builder.atomic_store(builder.index(0), TEAM.address(team, "is_claimed"))
+
+
 def _build_launch(module: Module, run: Function) -> None:
     builder = Builder(module, "launch_team", [POINTER], I32, exported=True)
     (job,) = builder.parameters
@@ -202,6 +226,9 @@ def _build_launch(module: Module, run: Function) -> None:
     claim, size = TEAM.address(team, "is_claimed"), TEAM.load(team, "size")
     with builder.if_(~builder.compare_exchange(claim, builder.index(0), builder.index(1))):
         builder.return_(BUSY)
+    with builder.if_(~_allocate_workspaces(team, job)):
+        _release(team)
+        builder.return_(OUT_OF_MEMORY)
     with cancel_flag(TEAM.address(team, "is_cancelled")) as cancel:
         _reset(team, job, cancel)
         with builder.loop(1, size) as number:
@@ -218,7 +245,7 @@ def _build_launch(module: Module, run: Function) -> None:
         MEMBER.store(culprit, "error", 0)
         with builder.loop(0, size) as number:
             call_c(builder, "free", VOID, MEMBER.load(member_of(team, number), "error"))
-    builder.atomic_store(builder.index(0), claim)
+    _release(team)
     builder.return_(status.value)
 
 
@@ -228,7 +255,7 @@ def _library() -> Library:
     run = _build_run(module)
     _build_serve(module, run)
     _build_launch(module, run)
-    return load_module(module, launcher().symbols)
+    return load_module(module, launcher().symbols | host_heap().symbols)
 
 
 def team_symbols() -> dict[str, int]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import os
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -23,6 +24,8 @@ _OUT_OF_MEMORY = (cl.status_code.MEM_OBJECT_ALLOCATION_FAILURE, cl.status_code.O
 @functools.cache
 def _devices() -> list[cl.Device]:
     """The GPUs and accelerators of all drivers, or where there is none, the other devices."""
+    # PoCL 7 would otherwise repeat a load after a barrier, when another item has changed the memory.
+    os.environ.setdefault("POCL_PREGION_VALUE_REMAT", "0")
     try:
         devices = [device for platform in cl.get_platforms() for device in platform.get_devices()]
     except cl.Error as error:

@@ -8,6 +8,7 @@ from jax import lax
 from numpy.testing import assert_allclose, assert_array_equal
 
 import xla_backend as xb
+from tests.support import long_folds
 from tests.support.cuda import library_calls
 from tests.support.grid_cases import CASES, random_case, random_scatters
 from tests.support.library_cases import (
@@ -25,6 +26,8 @@ from transfer import Literal, Shape
 from transfer.element_type import F32
 from xla_backend.hlo import collective_calls, ops
 from xla_backend.hlo.ir import Module
+from xla_backend.testing.differential import Checker
+from xla_backend.testing.random_programs import generate_long_fold
 
 LARGE = whole_numbers(300, 400)
 """Too large for a loop inside one kernel."""
@@ -214,3 +217,21 @@ def test_engines_picked_by_timing(cuda):
     assert len(executable.code.algorithms) == count
     for actual, expected in zip(execute(cuda, executable, arguments), function(*arguments), strict=True):
         assert_array_equal(actual, expected)
+
+
+@pytest.mark.parametrize("name", long_folds.CASES)
+def test_a_long_fold_is_near_its_exact_result(name):
+    function, x, exact = long_folds.CASES[name]
+    long_folds.assert_near(xb.compile(function, x, platform="cuda")(x), exact)
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_random_long_folds(seed):
+    assert Checker("cuda").check(generate_long_fold(seed)) is None
+
+
+def test_rng_draws_anew_in_each_trip_and_call():
+    draws = xb.compile(
+        lambda: lax.map(lambda _: lax.rng_uniform(0.0, 1.0, ()), jnp.arange(6)), platform="cuda"
+    )
+    assert len({*draws(), *draws()}) == 12

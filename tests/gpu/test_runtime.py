@@ -11,6 +11,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import xla_backend as xb
+from tests.support import interruptions
 from tests.support.library_cases import CONVOLUTIONS, operands
 from tests.support.process import run_python
 from tests.support.programs import module_of, text_of
@@ -237,3 +238,19 @@ def test_nccl_gives_up_on_a_member_that_never_joins():
         print(data.tolist())
     """
     assert "[3.0, 4.0]" in run_jax(script, NCCL_SOCKET_IFNAME="lo")
+
+
+def test_a_call_that_finds_no_room_takes_no_donation():
+    program = """
+import jax
+from tests.support.donation import check_donation_without_room
+for lack in ("result", "workspace"):
+    check_donation_without_room(jax.devices()[0], lack)
+"""
+    process = run_python("-c", program, JAX_PLATFORMS="xb_cuda")
+    assert process.returncode == 0, process.stderr
+
+
+def test_no_signal_costs_the_donated_arrays():
+    process = run_python(interruptions.__file__, JAX_PLATFORMS="xb_cuda")
+    assert process.stdout.split() == [x.__name__ for x in interruptions.SITUATIONS], process.stderr

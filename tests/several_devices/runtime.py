@@ -266,6 +266,25 @@ def without_team(monkeypatch):
         yield
 
 
+def _check_donation_without_room():
+    def step(a):
+        huge = lax.optimization_barrier(jnp.broadcast_to(a, (1 << 20, 1 << 21, 1)) + 1)
+        return a + huge[5, 7]
+
+    array = jax.device_put(NUMBERS, P("d"))
+    with pytest.raises(FAILURES, match="out of memory"):
+        mapped(step, donate_argnums=0)(array)
+    assert mapped(total, donate_argnums=0)(array).tolist() == [6] * 4
+
+
+def test_devices_that_lack_room_take_no_donation(mesh):
+    _check_donation_without_room()
+
+
+def test_devices_that_lack_room_and_their_team_take_no_donation(without_team):
+    _check_donation_without_room()
+
+
 def test_a_call_outlasts_its_devices_however_often_it_is_interrupted(without_team):
     ended = []
 

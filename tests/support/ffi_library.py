@@ -11,10 +11,14 @@ import jax
 import pytest
 
 
-@functools.cache
-def ffi_library():
+def require_cxx():
     if shutil.which("g++") is None:
         pytest.skip("g++ is missing")
+
+
+@functools.cache
+def ffi_library():
+    require_cxx()
     with tempfile.TemporaryDirectory() as folder:
         source, path = Path(__file__).with_name("ffi_handlers.cc"), f"{folder}/handlers.so"
         flags = ["-std=c++17", "-shared", "-fPIC", "-pthread", "-w", f"-I{jax.ffi.include_dir()}"]

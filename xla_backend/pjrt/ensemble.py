@@ -16,7 +16,7 @@ from typing import Any, TypeVar
 
 from codegen.simd.context import Status
 from stream_executor import Event
-from stream_executor.host.launch import PROGRAM, launcher
+from stream_executor.host.launch import OUT_OF_MEMORY, PROGRAM, launcher
 from stream_executor.host.native import once
 from stream_executor.host.team import JOB, member_pool, shared_team
 from stream_executor.meeting import Meeting, Seat, seated
@@ -158,6 +158,14 @@ class Ensemble:
         """Do a team's job. Without other threads, Ctrl-C reaches the program as it does any other."""
         with _in_order(self._timeout):
             seats = self._seats()
+        try:
+            pairs = zip(self._site.owners, self._programs, strict=True)
+            workspaces = [owner.device.executor.allocate(program.workspace_bytes) for owner, program in pairs]
+        except MemoryError as error:
+            for seat in seats:
+                seat.end(error)
+            job.status = OUT_OF_MEMORY
+            return
         cancel, failures, run_id = ctypes.c_int32(), [], new_run_id()
 
         def stop() -> None:
@@ -167,7 +175,7 @@ class Ensemble:
         def run_member(member: int) -> None:
             program, error = PROGRAM.structure.from_buffer_copy(self._programs[member]), ctypes.c_char_p()
             program.cancel = ctypes.addressof(cancel) if len(seats) > 1 else None
-            program.run_id = run_id
+            program.run_id, program.workspace = run_id, workspaces[member].handle
             arrays = (
                 job.arguments + 8 * member * job.argument_count,
                 job.results + 8 * member * job.result_count,
@@ -179,7 +187,7 @@ class Ensemble:
             if status != Status.OK:
                 failures.append((status, message))
                 cancel.value = 1
-            cause = (message or b"it was interrupted, or ran out of memory").decode(errors="replace")
+            cause = (message or b"it was interrupted").decode(errors="replace")
             seats[member].end(None if status == Status.OK else ExecutionError(cause))
 
         tasks = [functools.partial(run_member, member) for member in range(len(seats))]

@@ -1,6 +1,6 @@
 """The FFI's `RunId` is unique to one execution, whose devices and call sites all share it."""
 
-from tests.support.ffi_library import ffi_library
+from tests.support.ffi_library import require_cxx
 from tests.support.process import run_python
 
 SCRIPT = """
@@ -41,6 +41,6 @@ print(len(seen), len(set(seen)))
 
 
 def test_each_execution_has_one_id_of_its_own():
-    ffi_library()
+    require_cxx()
     process = run_python("-c", SCRIPT, JAX_PLATFORMS="xb_cpu,xb_interpreter", XLA_BACKEND_CPU_DEVICES="2")
     assert process.stdout == "21 21\n", process.stderr

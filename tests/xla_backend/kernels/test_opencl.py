@@ -1,3 +1,4 @@
+import os
 from pathlib import Path
 
 import jax.numpy as jnp
@@ -76,6 +77,12 @@ def test_exhausted_memory_is_an_error():
     huge = xb.compile(lambda x: jnp.full((1 << 20, 1 << 20), x), 1.0, platform="opencl")
     with pytest.raises(xb.ExecutionError, match="out of memory"):
         huge(1.0)
+
+
+def test_pocl_is_told_to_keep_loads_before_their_barriers():
+    """Without this, PoCL 7 sorts long rows wrongly."""
+    device_with()
+    assert os.environ["POCL_PREGION_VALUE_REMAT"] == "0"
 
 
 def test_the_profiler_counts_kernels():

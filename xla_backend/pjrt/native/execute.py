@@ -140,9 +140,7 @@ class Call:
         with builder.else_(), builder.if_(has_room):
             status.set(self.run(message))
         with builder.if_(status.value.ne(Status.OK) & status.value.ne(Status.CANCELLED)):
-            # One device of several may lack its workspace after the others have begun.
-            is_alone = builder.index(self.device_count).eq(1)
-            self.discard_results(is_untouched=~has_room | (is_alone & status.value.eq(OUT_OF_MEMORY)))
+            self.discard_results(is_untouched=status.value.eq(OUT_OF_MEMORY))
             self.clean_up()
             with builder.if_(status.value.eq(OUT_OF_MEMORY)):
                 text = EXECUTABLE.load(self.executable, "out_of_memory_message")

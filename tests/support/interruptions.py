@@ -1,8 +1,9 @@
 """Signals that arrive while a call has the caller's arrays.
 
-test_interruptions.py runs this file, which prints the name of each situation that it survives.
+A test runs this file on each platform. It prints the name of each situation that it survives.
 """
 
+import ctypes
 import faulthandler
 import os
 import signal
@@ -85,6 +86,23 @@ def ctrl_c_arrives_though_the_old_array_is_kept():
     assert arrays[1].tolist() == [3] * 4
 
 
+def python_stands_still_after_the_call():
+    step, w = signalling_step(signal.SIGINT), jnp.zeros(4)
+
+    def stalling_step(w):
+        result = step(w)
+        ctypes.PyDLL(None).usleep(400_000)
+        time.sleep(0.001)
+        return result
+
+    try:
+        w = stalling_step(w)
+        wait_for_signal()
+        raise AssertionError("the signal was lost")
+    except KeyboardInterrupt:
+        assert w.tolist() == [3] * 4
+
+
 def a_handler_that_raises_stops_the_next_call_before_it_donates():
     def preempt(*_):
         raise TimeoutError
@@ -140,6 +158,7 @@ SITUATIONS = [
     ctrl_c_at_any_moment_of_a_training_loop,
     ctrl_c_lets_a_compiled_loop_end,
     ctrl_c_arrives_though_the_old_array_is_kept,
+    python_stands_still_after_the_call,
     a_handler_that_raises_stops_the_next_call_before_it_donates,
     a_handler_that_saves_a_checkpoint_finds_the_weights,
     a_notebook_sets_the_handler_again,
