@@ -150,6 +150,11 @@ def _dropped(leaves: Sequence[Any], kept: set[int]) -> list[tuple[int, str, tupl
     return [(number, str(x.dtype), tuple(x.shape)) for number, x in enumerate(leaves) if number not in kept]
 
 
+def _snapshot(constant: Any) -> np.ndarray:
+    """A copy of a value that a function closed over, whose owner may later change, donate or delete it."""
+    return np.array(physical(constant, jax.typeof(constant).dtype), order="C")
+
+
 def _from_function(function: Callable[..., Any], examples: Sequence[Any], platform: str) -> Program:
     jitted = function if isinstance(function, jax.stages.Wrapped) else jax.jit(function, keep_unused=True)
     traced = jitted.trace(*examples)
@@ -162,7 +167,7 @@ def _from_function(function: Callable[..., Any], examples: Sequence[Any], platfo
         out_tree=out_tree,
         result_kinds=list(map(result_kind, out_types)),
         kept=kept,
-        hidden=hidden,
+        hidden=list(map(_snapshot, hidden)),
         dropped=_dropped(leaves, {number - len(hidden) for number in kept}),
     )
     source = Source(content=stages.bytecode(lowered))

@@ -181,3 +181,25 @@ def test_a_registered_backend_with_its_own_layouts():
     for name, message in [("cpu", "already"), ("Bad-Name", "lower-case")]:
         with pytest.raises(xb.InvalidArgumentError, match=message):
             xb.register_backend(name, tiled_backend().BACKEND)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_an_executable_keeps_the_numpy_array_that_it_closed_over(dtype, platform, tmp_path):
+    weights, x = np.arange(100_000, dtype=dtype), np.ones(100_000, np.float32)
+    direct = xb.compile(lambda x: x * weights, x, platform=platform)
+    exported = xb.compile(jax.export.export(jax.jit(lambda x: x * weights))(x), platform=platform)
+    weights[:] = 7
+    direct.save(tmp_path / "saved.xbx")
+    for executable in (direct, exported, xb.load(tmp_path / "saved.xbx")):
+        np.testing.assert_array_equal(executable(x), np.arange(100_000))
+
+
+def test_an_executable_outlives_the_jax_arrays_that_it_closed_over():
+    weights, keys = jnp.arange(100_000.0), jax.random.split(jax.random.key(0), 1000)
+    key_data = np.array(jax.random.key_data(keys))
+    executable = xb.compile(lambda x: (x * weights, jax.random.key_data(keys)), 1.0)
+    weights.delete()
+    keys.delete()
+    scaled, data = executable(2.0)
+    np.testing.assert_array_equal(scaled, 2 * np.arange(100_000))
+    np.testing.assert_array_equal(data, key_data)
