@@ -94,6 +94,8 @@ U16 = _define("u16", Kind.UNSIGNED, 16, np.uint16)
 U32 = _define("u32", Kind.UNSIGNED, 32, np.uint32)
 U64 = _define("u64", Kind.UNSIGNED, 64, np.uint64)
 F4E2M1FN = _define("f4e2m1fn", Kind.FLOAT, 4, ml_dtypes.float4_e2m1fn)
+F6E2M3FN = _define("f6e2m3fn", Kind.FLOAT, 6, ml_dtypes.float6_e2m3fn)
+F6E3M2FN = _define("f6e3m2fn", Kind.FLOAT, 6, ml_dtypes.float6_e3m2fn)
 F8E3M4 = _define("f8e3m4", Kind.FLOAT, 8, ml_dtypes.float8_e3m4)
 F8E4M3 = _define("f8e4m3", Kind.FLOAT, 8, ml_dtypes.float8_e4m3)
 F8E4M3FN = _define("f8e4m3fn", Kind.FLOAT, 8, ml_dtypes.float8_e4m3fn)
@@ -108,6 +110,9 @@ F32 = _define("f32", Kind.FLOAT, 32, np.float32)
 F64 = _define("f64", Kind.FLOAT, 64, np.float64)
 C64 = _define("c64", Kind.COMPLEX, 64, np.complex64)
 C128 = _define("c128", Kind.COMPLEX, 128, np.complex128)
+if hasattr(ml_dtypes, "int1"):  # With an older ml_dtypes, JAX lacks them too.
+    _define("s1", Kind.SIGNED, 1, ml_dtypes.int1)
+    _define("u1", Kind.UNSIGNED, 1, ml_dtypes.uint1)
 
 _BY_DTYPE = {element_type.dtype: element_type for element_type in ELEMENT_TYPES.values()}
 

@@ -17,6 +17,8 @@ class DynamicShapeError(UnsupportedError):
 
 def _spelling(element_type: ElementType) -> str:
     """MLIR's name for an element type."""
+    if element_type.name == "s1":
+        return "si1"  # `i1` is the predicate.
     if element_type.is_integer:
         return f"{'ui' if element_type.kind is Kind.UNSIGNED else 'i'}{element_type.bits}"
     special = {PRED: "i1", C64: "complex<f32>", C128: "complex<f64>"}

@@ -23,6 +23,8 @@ from xla_backend.errors import UnsupportedError
 
 NARROW_FLOATS = {
     elements.F4E2M1FN: FloatFormat(2, 1, 1, Specials.NONE),
+    elements.F6E2M3FN: FloatFormat(2, 3, 1, Specials.NONE),
+    elements.F6E3M2FN: FloatFormat(3, 2, 3, Specials.NONE),
     elements.F8E3M4: FloatFormat(3, 4, 3),
     elements.F8E4M3: FloatFormat(4, 3, 7),
     elements.F8E4M3FN: FloatFormat(4, 3, 7, Specials.HIGHEST_IS_NAN),

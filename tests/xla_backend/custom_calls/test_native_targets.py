@@ -54,6 +54,8 @@ def test_errors_name_the_target(library):
         scale(ONE, np.int32(1))([ONE])
     with pytest.raises(UnsupportedError, match="cannot take s4"):
         scale(np.zeros(2, ml_dtypes.int4), ONE)
+    with pytest.raises(UnsupportedError, match="cannot take u1"):
+        scale(np.zeros(2, ml_dtypes.uint1), ONE)
 
 
 def test_every_kind_of_attribute_tokens_and_layouts(library):

@@ -15,6 +15,7 @@ from transfer.shape import Shape
 from xla_backend.errors import InvalidArgumentError, UnsupportedError
 from xla_backend.importer import import_module, parsing
 from xla_backend.importer.types import SPELLINGS
+from xla_backend.testing.random_programs.dice import ALL_TYPES
 
 X = np.arange(6, dtype=np.float32).reshape(2, 3)
 
@@ -77,7 +78,7 @@ def test_hlo_text_with_tuples_and_a_loop():
     assert (count, x.tolist()) == (3, [4, 8])
 
 
-@pytest.mark.parametrize("element_type", SPELLINGS, ids=str)
+@pytest.mark.parametrize("element_type", ALL_TYPES, ids=str)
 @pytest.mark.parametrize("count", [1, 5, 1000])
 def test_constants_keep_their_bits(element_type, count):
     size = count * element_type.byte_size

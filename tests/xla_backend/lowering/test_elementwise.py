@@ -134,10 +134,10 @@ def test_a_constant_divisor_needs_no_guard(opcode):
     assert [value.op for value in builder.root.instructions] == [opcode]
 
 
-@pytest.mark.parametrize("name", ["s2", "u2", "s4", "u4", "f4e2m1fn"])
+@pytest.mark.parametrize("name", ["s1", "u1", "s2", "u2", "s4", "u4", "f4e2m1fn", "f6e2m3fn", "f6e3m2fn"])
 def test_the_upper_bits_of_a_sub_byte_element_are_ignored(name):
     clean = samples(ELEMENT_TYPES[name])
-    dirty = (clean.view(np.uint8) | 0xA0).view(clean.dtype)
+    dirty = (clean.view(np.uint8) | (0xFF << ELEMENT_TYPES[name].bits & 0xBF)).view(clean.dtype)
     assert_same_bits(convert(dirty, F32), clean.astype(np.float32))
 
 
@@ -157,7 +157,7 @@ def test_float_arithmetic_rounds_to_its_type(type):
     for opcode, rule in rules.items():
         expected = rule(x.astype(wide), y.astype(wide))
         # A type without NaN stores one as a zero of either sign.
-        known = ~np.isnan(expected) if type.bits == 4 else slice(None)
+        known = ~np.isnan(expected) if type.bits < 8 else slice(None)
         assert_same_bits(apply(opcode, x, y)[known], expected.astype(type.dtype)[known], x[known], y[known])
 
 

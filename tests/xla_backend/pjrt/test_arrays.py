@@ -10,7 +10,17 @@ from jax.experimental.layout import Format, Layout
 
 from transfer.element_type import ELEMENT_TYPES
 
-TYPES = [type for name, type in ELEMENT_TYPES.items() if name not in ("token", "tuple")]
+
+def jax_has_arrays_of(type):
+    """The jaxlib of jax 0.10 has none of 6-bit floats, on any platform."""
+    try:
+        jax.device_put(np.zeros(1, type.dtype), jax.devices("cpu")[0])
+    except jax.errors.JaxRuntimeError:
+        return False
+    return True
+
+
+TYPES = [type for type in ELEMENT_TYPES.values() if type.bits and jax_has_arrays_of(type)]
 MATRIX = np.arange(24, dtype=np.float32).reshape(4, 6)
 
 

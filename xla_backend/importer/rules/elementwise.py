@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from transfer.element_type import ELEMENT_TYPES, PRED, ElementType
 from transfer.shape import Shape
+from xla_backend.errors import UnsupportedError
 from xla_backend.hlo import opcodes, ops
 from xla_backend.hlo.ir import Instruction
 from xla_backend.importer.constants import read_constant
@@ -27,6 +28,8 @@ def _compare(op: Op) -> Instruction:
 
 
 def _unsigned(element_type: ElementType) -> ElementType:
+    if element_type is not PRED and f"u{element_type.bits}" not in ELEMENT_TYPES:
+        raise UnsupportedError(f"no integer type has the {element_type.bits} bits of {element_type}")
     return PRED if element_type is PRED else ELEMENT_TYPES[f"u{element_type.bits}"]
 
 
