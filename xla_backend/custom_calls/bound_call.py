@@ -12,6 +12,7 @@ from codegen.simd.context import CONTEXT
 from stream_executor import StreamExecutor
 from stream_executor.runs import current_run
 from transfer import Shape, ShapedBuffer
+from transfer.element_type import PRED, TOKEN
 from xla_backend.errors import ExecutionError, UnsupportedError
 from xla_backend.hlo.ir import Instruction
 
@@ -67,7 +68,7 @@ class BoundCall(abc.ABC):
     def require_whole_bytes(self) -> None:
         """Native code written for XLA expects several narrow elements in a byte, where we keep one."""
         for shape in [*self.operand_shapes, *self.result_shapes]:
-            if 1 < shape.element_type.bits < 8:
+            if shape.element_type.bits < 8 and shape.element_type not in (PRED, TOKEN):
                 raise UnsupportedError(
                     f"{self.description} is native, and cannot take {shape.element_type} arrays: "
                     "convert them to an 8-bit type around the call"

@@ -9,12 +9,12 @@ from dataclasses import dataclass
 import ml_dtypes
 import numpy as np
 
-from transfer.element_type import ELEMENT_TYPES, F4E2M1FN, F8E8M0FNU, F32, S32, ElementType
+from transfer.element_type import ELEMENT_TYPES, F8E8M0FNU, F32, S32, ElementType
 from transfer.shape import Shape
 from xla_backend.hlo import ops
 from xla_backend.hlo.evaluator.numbers import convert
 from xla_backend.hlo.ir import Instruction
-from xla_backend.testing.random_programs.dice import Dice
+from xla_backend.testing.random_programs.dice import TYPES_WITHOUT_NAN, Dice
 
 Step = Callable[["Builder"], Instruction | Sequence[Instruction] | None]
 """Adds an op on the builder's values. It returns None if the operand that it drew does not suit it."""
@@ -120,7 +120,7 @@ class Builder:
     def converted(self, value: Instruction, element_type: ElementType) -> Instruction:
         if value.element_type.is_complex and not element_type.is_complex:
             value = ops.elementwise("real", value)
-        if element_type is F4E2M1FN:  # It has no NaN, and the zero that stands for one has the NaN's sign.
+        if element_type in TYPES_WITHOUT_NAN:  # The zero that stands for a NaN has the NaN's sign.
             value = without_nans(value)
         return ops.convert(value, element_type)
 
@@ -165,7 +165,7 @@ class Builder:
 
 def without_nans(value: Instruction, keep_nans: bool = False) -> Instruction:
     """The value with 1 for each NaN, or with `keep_nans` one particular NaN if the type is wide."""
-    if not value.element_type.is_float or value.element_type is F4E2M1FN:
+    if not value.element_type.is_float or value.element_type in TYPES_WITHOUT_NAN:
         return value
     stand_in = math.nan if keep_nans and value.element_type.bits >= 16 else 1
     return ops.select(ops.compare(value, "EQ", value), value, stand_in)
@@ -173,4 +173,4 @@ def without_nans(value: Instruction, keep_nans: bool = False) -> Instruction:
 
 def has_arithmetic(element_type: ElementType) -> bool:
     """Whether the type has a zero, and a NaN for what is undefined."""
-    return element_type not in (F4E2M1FN, F8E8M0FNU)
+    return element_type not in (*TYPES_WITHOUT_NAN, F8E8M0FNU)

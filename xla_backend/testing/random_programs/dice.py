@@ -10,13 +10,15 @@ from typing import TypeVar
 import ml_dtypes
 import numpy as np
 
-from transfer.element_type import ELEMENT_TYPES, F4E2M1FN, F32, PRED, S32, ElementType
+from transfer.element_type import ELEMENT_TYPES, F4E2M1FN, F6E2M3FN, F6E3M2FN, F32, PRED, S32, ElementType
 from transfer.shape import Shape
 from xla_backend.hlo.evaluator.numbers import convert
 
 T = TypeVar("T")
 
-ALL_TYPES = [x for x in ELEMENT_TYPES.values() if x.bits]
+ALL_TYPES = [x for x in ELEMENT_TYPES.values() if x.bits > 1 or x is PRED]
+"""Those that StableHLO's ops take, which the 1-bit integers are not."""
+TYPES_WITHOUT_NAN = (F4E2M1FN, F6E2M3FN, F6E3M2FN)
 _USUAL_TYPES = [
     ELEMENT_TYPES[x] for x in ("f32", "f64", "bf16", "f16", "s8", "s32", "s64", "u8", "u32", "c64")
 ]
@@ -101,5 +103,5 @@ def extremes_of(element_type: ElementType) -> np.ndarray:
         return convert(np.array([number % 2**64 for number in numbers], np.uint64), element_type)
     info = ml_dtypes.finfo(element_type.dtype)
     floats = [0, 0.5, 1, float(info.max), float(info.smallest_normal), float(info.smallest_subnormal), np.inf]
-    nans = [] if element_type is F4E2M1FN else [np.nan]
+    nans = [] if element_type in TYPES_WITHOUT_NAN else [np.nan]
     return convert(np.array(floats + [-x for x in floats] + nans), element_type)

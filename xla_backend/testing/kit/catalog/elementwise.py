@@ -8,7 +8,7 @@ from functools import partial
 
 import numpy as np
 
-from transfer.element_type import BF16, F4E2M1FN, F32, F64, PRED, S32, U64, ElementType, Kind
+from transfer.element_type import BF16, F32, F64, PRED, S32, U64, ElementType, Kind
 from transfer.shape import Shape
 from xla_backend.errors import InternalError
 from xla_backend.hlo import opcodes, ops
@@ -27,7 +27,7 @@ from xla_backend.testing.kit.catalog.operands import (
     without_nans,
 )
 from xla_backend.testing.random_programs.builder import has_arithmetic
-from xla_backend.testing.random_programs.dice import ALL_TYPES, extremes_of
+from xla_backend.testing.random_programs.dice import ALL_TYPES, TYPES_WITHOUT_NAN, extremes_of
 
 _DIMENSIONS = (9, 131)
 """Just past a multiple of any tile or vector."""
@@ -74,8 +74,9 @@ def _arithmetic(opcode: str, dimensions: Sequence[int], make: Operands) -> Instr
     if not has_arithmetic(make.type):
         wide = [double(column) for column in columns]
         (result,) = evaluate(ops.trace(partial(ops.elementwise, opcode), map(Shape.of, wide)), wide)
-        # One type has no NaN and the other no zero, so a result that would be or underflow to one is open.
-        is_open = np.isnan(result) if make.type is F4E2M1FN else np.abs(result) < np.finfo(np.float32).tiny
+        # The type has no NaN or else no zero, so a result that would be or underflow to one is open.
+        is_tiny = np.abs(result) < np.finfo(np.float32).tiny
+        is_open = np.isnan(result) if make.type in TYPES_WITHOUT_NAN else is_tiny
         columns = [np.where(is_open, np.ones((), x.dtype), x) for x in columns]
     return ops.elementwise(opcode, *map(make.given, columns))
 
@@ -123,7 +124,7 @@ def _convert(target: ElementType, make: Operands) -> Instruction:
         value, above, _ = np.split(double(_with_neighbours(values)), 3)
         hard = _with_neighbours(convert(np.concatenate([value, (value + above) / 2]), make.type))
         column.ravel()[-hard.size :] = hard
-    return ops.convert(make.given(without_nans(column) if target is F4E2M1FN else column), target)
+    return ops.convert(make.given(without_nans(column) if target in TYPES_WITHOUT_NAN else column), target)
 
 
 def _converts_to(target: ElementType, source: ElementType) -> bool:
