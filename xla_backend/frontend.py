@@ -29,6 +29,7 @@ from xla_backend.convention import (
     result_kind,
 )
 from xla_backend.errors import InvalidArgumentError, UnsupportedError
+from xla_backend.importer import foreign
 from xla_backend.pjrt.jax_internals import stages
 from xla_backend.source import Source
 from xla_backend.validation import as_path
@@ -63,6 +64,8 @@ def read_program(source: Any, examples: Sequence[Any], platform: str) -> Program
 
             return Program(source=saved.source_in(bytes(source)))
         content = source if isinstance(source, str) else bytes(source)
+        if isinstance(content, bytes):
+            foreign.refuse_other_formats(content)
         shapes = [shape_of(number, example) for number, example in enumerate(examples)] or None
         if isinstance(content, bytes) and _EXPORT_FILE.match(content):
             return Program(source=_read_export_file(content, shapes, platform))

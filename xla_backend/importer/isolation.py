@@ -44,7 +44,7 @@ def _main() -> int:
     from xla_backend.importer import parsing
 
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    with parsing.make_context():
+    with parsing.borrowed_context(0):
         try:
             sys.stdout.buffer.write(parsing.bytecode_of(parsing.parse_here(sys.stdin.buffer.read())))
         except (InvalidArgumentError, UnsupportedError) as error:

@@ -9,6 +9,9 @@ from jaxlib.mlir import ir
 
 from xla_backend.errors import UnsupportedError
 from xla_backend.importer import parsing
+from xla_backend.importer.hlo_proto import ACCURACY_KEY
+
+_FRONTEND_ATTRIBUTES = "mhlo.frontend_attributes"
 
 
 def _replace(operation: ir.Operation, values: Sequence[ir.Value]) -> None:
@@ -64,9 +67,50 @@ def _spell_out_bitcast(bitcast: ir.Operation) -> None:
     _replace(bitcast, [value if value.type == result else apply("bitcast_convert", value, result)])
 
 
+def _keep_first_operand(operation: ir.Operation) -> None:
+    _replace(operation, [operation.operands[0]])
+
+
+def _call_at_once(start: ir.Operation) -> None:
+    """Asynchronous work, such as `copy-start`, becomes a call. Its bundle leads to the op that ends it."""
+    chain = [start]
+    while chain[-1].name != "mhlo.async_done":
+        users = [use.owner.operation for use in chain[-1].result.uses]
+        if [user.name for user in users] not in (["mhlo.async_update"], ["mhlo.async_done"]):
+            return
+        chain += users
+    done = chain.pop()
+    types, callee = [x.type for x in done.results], {"callee": start.attributes["called_computation"]}
+    with ir.InsertionPoint(start), start.location:
+        _replace(done, list(ir.Operation.create("func.call", types, list(start.operands), callee).results))
+    for operation in reversed(chain):
+        operation.erase()
+
+
+def _keep_accuracy(operation: ir.Operation, module: ir.Module) -> None:
+    """Move an op that has no attribute for its accuracy into a composite, which has."""
+    type, symbol = operation.result.type, f"xb.decomposition.{len(module.body.operations)}"
+    holder = ir.Module.parse(f"""
+        func.func private @{symbol}(%x: {type}) -> {type} {{
+          %y = {operation.name} %x : {type}
+          return %y : {type}
+        }}""")
+    module.body.append(holder.body.operations[0])
+    accuracy = ir.Attribute.parse(operation.attributes[_FRONTEND_ATTRIBUTES][ACCURACY_KEY].value)
+    attributes = {
+        "name": ir.StringAttr.get(operation.name),
+        "composite_attributes": ir.DictAttr.get({"result_accuracy": accuracy}),
+        "decomposition": ir.FlatSymbolRefAttr.get(symbol),
+    }
+    parsing.replace_op(operation, "stablehlo.composite", attributes)
+
+
 _REWRITES: dict[str, Callable[[ir.Operation], None]] = {
+    "mhlo.add_dependency": _keep_first_operand,
+    "mhlo.async_start": _call_at_once,
     "mhlo.bitcast": _spell_out_bitcast,
-    "mhlo.copy": lambda copy: _replace(copy, list(copy.operands)),
+    "mhlo.copy": _keep_first_operand,
+    "mhlo.domain": _keep_first_operand,
     "mhlo.fusion": _inline_fusion,
 }
 """For the ops that StableHLO lacks, and that jaxlib therefore refuses."""
@@ -78,8 +122,13 @@ def as_stablehlo(module: ir.Module) -> ir.Module:
 
     for operation in [x for x in parsing.operations_of(module) if x.name in _REWRITES]:
         _REWRITES[operation.name](operation)
+    remaining = [x for x in parsing.operations_of(module) if x.name.startswith("mhlo.")]
+    for operation in remaining:
+        attributes = operation.attributes
+        if _FRONTEND_ATTRIBUTES in attributes and ACCURACY_KEY in attributes[_FRONTEND_ATTRIBUTES]:
+            _keep_accuracy(operation, module)
     module.operation.verify()
-    if not any(operation.name.startswith("mhlo.") for operation in parsing.operations_of(module)):
+    if not remaining:
         return module
     with parsing.reporting("the module has an op of XLA's that StableHLO lacks", UnsupportedError):
         return ir.Module.parse(_jax.mlir.mhlo_to_stablehlo(parsing.bytecode_of(module)))

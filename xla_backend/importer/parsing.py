@@ -16,7 +16,7 @@ from jaxlib.mlir._mlir_libs import _chlo, _jax_mlir_ext, _mlirHlo, _sdy, _stable
 
 from xla_backend import limits
 from xla_backend.errors import Error, InvalidArgumentError, UnsupportedError
-from xla_backend.importer import hlo_source, old_text
+from xla_backend.importer import foreign, hlo_source, old_text
 from xla_backend.importer.types import LocationCache
 
 _BYTECODE_MAGIC = b"ML\xefR"
@@ -24,8 +24,14 @@ _PORTABLE_PRODUCER = b"StableHLO_v"
 _PRODUCER = re.compile(_BYTECODE_MAGIC + rb".(MLIR[\w.]{1,20})\0", re.DOTALL)
 _MHLO_DIALECT = b"mhlo\0"
 _MHLO_OP = re.compile(rb'= (?:mhlo\.|"mhlo\.\w+"\()')
-_ELIDED_CONSTANT = re.compile(rb"constant\(\{\.\.\.\}\)|dense_resource<__elided__>")
-_UNKNOWN_NAME = re.compile(r"custom op '\w+\.[\w.]+' is unknown|unregistered (operation|dialect)")
+_ARITH_DIALECT = b"arith\0"
+_ELIDED_HLO = rb"constant\(\{\.\.\.\}\)"
+_ELIDED_CONSTANT = re.compile(_ELIDED_HLO + rb"|dense_resource<__elided__>")
+_STRING_OR_ELIDED_HLO = re.compile(rb'("[^"\\\n]*+(?:\\.[^"\\\n]*+)*+")|' + _ELIDED_HLO)
+_UNKNOWN_NAME = re.compile(
+    r"custom op '\w+\.[\w.]+' is unknown|unregistered (operation|dialect)"
+    r"|(?i:dialect) .\w+' (not found|is unknown)"
+)
 _MESSAGE_LIMIT = 2000
 _CONTEXT_LIFETIME_BYTES = 1 << 20
 
@@ -35,6 +41,8 @@ CHLO_TARGETS = {
     f"mhlo.{name}": f"chlo.{name}" for name in ("acos", "acosh", "asin", "asinh", "atanh", "cosh", "sinh")
 }
 """The custom calls that stand for other CHLO ops in a portable artifact."""
+ELIDED_TARGET = "xb.elided_constant"
+"""The custom call that stands for an elided constant of HLO, whose values XLA's reader would make up."""
 
 _idle_contexts: list[tuple[ir.Context, int]] = []
 atexit.register(_idle_contexts.clear)
@@ -93,28 +101,31 @@ def reporting(summary: str, error_type: type[Exception] = InvalidArgumentError) 
         handler.detach()
 
 
-def _checked_text(data: bytes) -> bytes:
+def _checked_text(data: bytes, allows_elided: bool) -> bytes:
     """In UTF-8, without a byte-order mark."""
     if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         data = data.decode("utf-16", "replace").encode()
     data = data.removeprefix(codecs.BOM_UTF8)
+    foreign.refuse_binary(data)
     syntax = limits.without_strings(data)
     limits.check_brackets(syntax)
-    # XLA's reader would make values up for them.
-    if _ELIDED_CONSTANT.search(syntax):
+    if not _ELIDED_CONSTANT.search(syntax):
+        return data
+    if not allows_elided:
         raise InvalidArgumentError(
             "the module was printed with its large constants elided, so their values are lost: dump it with "
             "--xla_dump_large_constants or --xla_dump_hlo_as_proto, or print it without eliding"
         )
-    return data
+    call = f'custom-call(), custom_call_target="{ELIDED_TARGET}"'.encode()
+    return _STRING_OR_ELIDED_HLO.sub(lambda match: match[1] or call, data)
 
 
-def parse(source: str | bytes, is_trusted: bool) -> ir.Module:
+def parse(source: str | bytes, is_trusted: bool, allows_elided: bool = False) -> ir.Module:
     """The verified module, in the current context."""
     data = source.encode(errors="replace") if isinstance(source, str) else source
     is_bytecode = data.startswith(_BYTECODE_MAGIC)
     if not is_bytecode and not hlo_source.is_proto(data):
-        data = _checked_text(data)
+        data = _checked_text(data, allows_elided)
     if hlo_source.is_hlo(data) or (is_bytecode and not is_trusted):
         from xla_backend.importer.isolation import parse_elsewhere
 
@@ -123,23 +134,39 @@ def parse(source: str | bytes, is_trusted: bool) -> ir.Module:
 
 
 def parse_here(source: bytes) -> ir.Module:
-    with reporting("malformed module"):
-        if hlo_source.is_hlo(source):
-            source = hlo_source.translate(source)
-        if not source.startswith(_BYTECODE_MAGIC):
-            module, has_mhlo = _parse_text(source.decode()), bool(_MHLO_OP.search(source))
-        elif _PORTABLE_PRODUCER in source[:32]:
-            return _parse_portable(source)
-        else:
-            module, has_mhlo = _parse_bytecode(source), _MHLO_DIALECT in source
-            # The first portable artifacts named MLIR as their producer.
-            if any(x.operation.name.startswith("vhlo.") for x in module.body.operations):
-                return _parse_portable(source)
+    with reporting("malformed module"), foreign.naming_dialects(source):
+        module, has_mhlo = _parse_any_form(source)
+        if (_ARITH_DIALECT if source.startswith(_BYTECODE_MAGIC) else b"arith.constant") in source:
+            _replace_arith_constants(module)
         if has_mhlo:
             from xla_backend.importer.mhlo import as_stablehlo
 
             module = as_stablehlo(module)
         return module
+
+
+def _parse_any_form(source: bytes) -> tuple[ir.Module, bool]:
+    """The module, and whether it may have ops of MHLO."""
+    if hlo_source.is_hlo(source):
+        return hlo_source.translate(source), True
+    if not source.startswith(_BYTECODE_MAGIC):
+        return _parse_text(source.decode()), bool(_MHLO_OP.search(source))
+    if _PORTABLE_PRODUCER in source[:32]:
+        return _parse_portable(source), False
+    module = _parse_bytecode(source)
+    # The first portable artifacts named MLIR as their producer.
+    if any(x.operation.name.startswith("vhlo.") for x in module.body.operations):
+        return _parse_portable(source), False
+    return module, _MHLO_DIALECT in source
+
+
+def _replace_arith_constants(module: ir.Module) -> None:
+    """Other front ends write them, and leave behind unused ones of scalar types."""
+    for constant in [x for x in operations_of(module) if x.name == "arith.constant"]:
+        if isinstance(constant.result.type, ir.RankedTensorType):
+            replace_op(constant, "stablehlo.constant", {"value": constant.attributes["value"]})
+        elif not list(constant.result.uses):
+            constant.erase()
 
 
 def _parse_portable(artifact: bytes) -> ir.Module:
@@ -212,10 +239,18 @@ def operations_of(module: ir.Module) -> list[ir.Operation]:
     return operations
 
 
+def accuracy_of(operation: ir.Operation | ir.OpView) -> ir.Attribute | None:
+    """The `result_accuracy` of an op or a composite."""
+    attributes = operation.attributes
+    if "composite_attributes" in attributes and "result_accuracy" in attributes["composite_attributes"]:
+        attributes = attributes["composite_attributes"]
+    return attributes["result_accuracy"] if "result_accuracy" in attributes else None  # noqa: SIM401
+
+
 def hide_kept_ops(module: ir.Module) -> None:
     """Turn the CHLO ops that we have ourselves, and their composites, into custom calls."""
     for operation in operations_of(module):
-        is_composite = operation.name == "stablehlo.composite"
+        is_composite = operation.name == "stablehlo.composite" and accuracy_of(operation) is None
         target = _KEPT_CHLO.get(operation.attributes["name"].value if is_composite else operation.name)
         if target is not None:
             replace_op(operation, "stablehlo.custom_call", {"call_target_name": ir.StringAttr.get(target)})
