@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 import os
 from collections.abc import Iterator, Sequence
@@ -96,13 +97,17 @@ def compile(
 
 
 def compile_for(
-    device: Device, function_or_module: Any, examples: Sequence[Any], options: Options | None
+    device: Device,
+    function_or_module: Any,
+    examples: Sequence[Any],
+    options: Options | None,
+    makes_up: bool = False,
 ) -> LoadedExecutable:
-    """Internal."""
+    """Internal. `import_module` explains `makes_up`."""
     options = given_or_default(options)
     program = read_program(function_or_module, examples, device.platform)
-    executable = program.source.compile(device, options)
-    return LoadedExecutable(program.source, program.convention, executable, device)
+    source = dataclasses.replace(program.source, makes_up=makes_up)
+    return LoadedExecutable(source, program.convention, source.compile(device, options), device)
 
 
 def load(

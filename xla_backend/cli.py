@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import argparse
+import dataclasses
+import logging
 import os
 import signal
 import sys
@@ -19,17 +21,24 @@ from xla_backend.errors import Error, InvalidArgumentError
 from xla_backend.options import given_or_default
 from xla_backend.testing.kit import command as check_command
 
+_logger = logging.getLogger("xla_backend")
+
 
 def _compile(
-    arguments: argparse.Namespace, inputs: list[Array], options: xla_backend.Options | None = None
+    arguments: argparse.Namespace,
+    inputs: list[Array],
+    options: xla_backend.Options | None = None,
+    makes_up: bool = False,
 ) -> xla_backend.LoadedExecutable:
     """A saved function takes and returns the flat arrays of its module here, as any other file does."""
     from xla_backend.aot import saved
+    from xla_backend.api import compile_for
+    from xla_backend.registry import get_devices
 
     path, platform, options = arguments.file, arguments.platform, given_or_default(options)
     if saved.is_saved(path):
         return xla_backend.LoadedExecutable(*saved.load(path, platform, options, is_flat=True))
-    return xla_backend.compile(path, *as_examples(inputs), platform=platform or "cpu", options=options)
+    return compile_for(get_devices(platform or "cpu")[0], path, as_examples(inputs), options, makes_up)
 
 
 def _compile_for_absent_device(arguments: argparse.Namespace) -> xla_backend.LoadedExecutable:
@@ -81,8 +90,10 @@ def _profile(arguments: argparse.Namespace) -> None:
 
     _protect([arguments.file, *arguments.input], arguments.trace)
     inputs, options = read_arrays(arguments.input), profiled(None)
-    executable = _compile(arguments, inputs, options)
-    inputs = inputs or list(map(_random_input, executable.argument_shapes))
+    executable = _compile(arguments, inputs, options, makes_up=True)
+    if executable.argument_shapes and not inputs:
+        _logger.warning("the inputs are made up: floats from 0 to 1, and otherwise zeros")
+        inputs = list(map(_random_input, executable.argument_shapes))
     inputs = as_arguments(inputs, executable.argument_shapes)
     profile = profile_runs(executable, inputs, options, arguments.runs)
     print(profile)
@@ -111,9 +122,9 @@ def _show(arguments: argparse.Namespace) -> None:
     inputs = read_arrays(arguments.input)
     if arguments.stage == "hlo":
         program = read_program(arguments.file, as_examples(inputs), arguments.platform or "cpu")
-        print(print_module(program.source.read()))
+        print(print_module(dataclasses.replace(program.source, makes_up=True).read()))
     else:
-        print(_compile(arguments, inputs).text(arguments.stage))
+        print(_compile(arguments, inputs, makes_up=True).text(arguments.stage))
 
 
 def _devices(arguments: argparse.Namespace) -> None:

@@ -23,6 +23,7 @@ class Source:
     platform_index: int = 0
     is_trusted: bool = True
     devices: tuple[int, int] = (1, 1)
+    makes_up: bool = False
 
     def joined(self) -> str | bytes:
         return b"".join(self.content) if isinstance(self.content, tuple) else self.content
@@ -34,11 +35,13 @@ class Source:
             platform_index=self.platform_index,
             is_trusted=self.is_trusted,
             devices=self.devices,
+            makes_up=self.makes_up,
         )
 
     def compile(self, device: Device, options: Options) -> Executable:
-        """Through the disk cache, if there is one and neither passes nor kernels are being watched."""
-        if options.cache_dir is None or options.dump_dir is not None or options.is_profiled:
+        """Through the disk cache, unless values may be made up, or passes or kernels are being watched."""
+        is_watched = options.dump_dir is not None or options.is_profiled
+        if options.cache_dir is None or self.makes_up or is_watched:
             return device.compile(self.read(), options)
         from xla_backend.aot.cache import compile_cached
 

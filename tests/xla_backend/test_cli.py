@@ -48,7 +48,7 @@ def test_ctrl_c_needs_no_traceback(monkeypatch, capsys):
     def interrupt(*_, **__):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr("xla_backend.compile", interrupt)
+    monkeypatch.setattr("xla_backend.api.compile_for", interrupt)
     assert main(["run", "square.mlir"]) == 130
     assert capsys.readouterr().err == "xla-backend: interrupted\n"
 

@@ -84,8 +84,16 @@ def test_xlas_dumps(tmp_path, capsys):
     assert run_python("-c", program, JAX_PLATFORMS="cpu", XLA_FLAGS=flags).returncode == 0
     (proto,), (text,) = (tmp_path.glob(f"*lambda*before_optimizations.{x}") for x in ("hlo.pb", "txt"))
     np.testing.assert_array_equal(xb.compile(proto)(2.0), 2 + np.arange(99) ** 2)
-    assert main(["show", str(text)]) == 1
+    assert main(["run", str(text)]) == 1
     assert "constants elided" in capsys.readouterr().err
+
+
+def test_xlas_snapshot_in_text_form(tmp_path):
+    program = "import jax, numpy as np; jax.jit(lambda x: x + np.arange(99.0) / 7)(np.float32(1))"
+    flags = "--xla_dump_to=. --xla_dump_hlo_as_text --xla_dump_hlo_unoptimized_snapshots"
+    assert run_python("-c", program, JAX_PLATFORMS="cpu", XLA_FLAGS=flags).returncode == 0
+    (snapshot,) = tmp_path.glob("*lambda*snapshot.txt")
+    np.testing.assert_array_equal(xb.compile(snapshot)(2.0), 2 + np.float32(np.arange(99) / 7))
 
 
 def test_stablehlo_with_elided_constants_is_refused():

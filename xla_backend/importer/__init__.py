@@ -22,6 +22,7 @@ def import_module(
     platform_index: int = 0,
     is_trusted: bool = True,
     devices: tuple[int, int] = (1, 1),
+    makes_up: bool = False,
 ) -> Module:
     """Read StableHLO (text, bytecode or a portable artifact) or HLO text.
 
@@ -31,7 +32,10 @@ def import_module(
     parsed in another process, which is slow but cannot crash this one.
 
     With several `devices`, counted as replicas and partitions, the result is the program of each.
+
+    With `makes_up`, a module that is only to be looked at or timed gets random values for its elided
+    constants, and without `argument_shapes` its bounded dimensions take their bounds. The log says so.
     """
     from xla_backend.importer.module import read_module  # Loading MLIR is slow.
 
-    return read_module(source, argument_shapes, platform_index, is_trusted, devices)
+    return read_module(source, argument_shapes, platform_index, is_trusted, devices, makes_up)

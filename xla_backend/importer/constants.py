@@ -33,6 +33,13 @@ def read_constant(operation: ir.OpView, shape: Shape) -> np.ndarray:
     return data.copy().view(dtype).reshape(() if data.size == dtype.itemsize else shape.dimensions)
 
 
+def is_elided(operation: ir.OpView) -> bool:
+    """Whether a constant op names a resource that the module lacks."""
+    value = operation.attributes["value"]
+    is_resource = not isinstance(value, ir.DenseElementsAttr) and str(value).startswith("dense_resource")
+    return is_resource and not _raw_elements(operation)
+
+
 class _Cursor:
     def __init__(self, data: memoryview) -> None:
         self.data = data

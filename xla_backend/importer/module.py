@@ -14,7 +14,7 @@ from transfer.shape import Shape
 from xla_backend import limits
 from xla_backend.errors import InvalidArgumentError, UnsupportedError
 from xla_backend.hlo.ir import Computation, Module
-from xla_backend.importer import parsing, specialization
+from xla_backend.importer import made_up, parsing, specialization
 from xla_backend.importer.rules import RULES
 from xla_backend.importer.scope import Importer, NeedsChloExpansion, flatten_shapes, functions_of, items
 from xla_backend.importer.types import DynamicShapeError
@@ -30,11 +30,16 @@ def read_module(
     platform_index: int,
     is_trusted: bool,
     devices: tuple[int, int],
+    makes_up: bool,
 ) -> Module:
     if not isinstance(source, str | bytes):
         raise InvalidArgumentError(f"a module is text or bytes, not {type(source).__name__}")
     with parsing.borrowed_context(len(source)):
-        mlir = parsing.parse(source, is_trusted)
+        mlir = parsing.parse(source, is_trusted, allows_elided=makes_up)
+        if makes_up:
+            made_up.fill_elided_constants(mlir)
+            if argument_shapes is None:
+                made_up.size_by_bounds(mlir)
         function = entry_function(mlir)
         if _annotations(function, "arg_attrs")["jax.global_constant"].get(0) == "_platform_index" and (
             argument_shapes is None or len(argument_shapes) < len(function.type.inputs)

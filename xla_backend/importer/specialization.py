@@ -9,6 +9,7 @@ from jaxlib.mlir import ir
 
 from transfer.shape import Shape
 from xla_backend.errors import InvalidArgumentError, UnsupportedError
+from xla_backend.importer import bounds
 from xla_backend.importer.parsing import reporting
 from xla_backend.importer.refinement import refine
 from xla_backend.importer.rules import RULES
@@ -98,6 +99,11 @@ def specialize(module: ir.Module, function: ir.OpView, shapes: Sequence[Shape] |
     arguments = items(block.arguments)
     if shapes is not None and len(shapes) != len(arguments):
         raise InvalidArgumentError(f"the module takes {len(arguments)} arguments, not {len(shapes)}")
+    failure = reporting(f"the module cannot be specialised to the argument shapes {list(shapes or ())}")
+    types = [argument.type for argument in arguments]
+    if (shapes is not None or not any(map(_is_dynamic, types))) and bounds.has_bounds(module):
+        bounds.fit_to_arguments(module, types, shapes or ())
+        failure = reporting(bounds.REFUSAL, UnsupportedError)
     symbolic = {
         number: argument.type for number, argument in enumerate(arguments) if _is_dynamic(argument.type)
     }
@@ -112,5 +118,5 @@ def specialize(module: ir.Module, function: ir.OpView, shapes: Sequence[Shape] |
         start = ir.InsertionPoint.at_block_begin(block)
         cast = ir.Operation.create("stablehlo.convert", [declared], [arguments[number]], ip=start)
         arguments[number].replace_all_uses_except(cast.result, cast.operation)
-    with reporting(f"the module cannot be specialised to the argument shapes {list(shapes or ())}"):
+    with failure:
         return refine(module, settles_sizes=True)
