@@ -1,6 +1,7 @@
 """How each MLIR op becomes instructions: one table of rules per family of ops."""
 
 from xla_backend.importer.rules import (
+    accuracy,
     collectives,
     control_flow,
     custom_calls,
@@ -31,3 +32,5 @@ RULES: dict[str, Rule] = {
     for name, rule in family.RULES.items()
 }
 """By the op's full name. The families leave the `stablehlo.` prefix out."""
+for _name in RULES.keys() & {f"stablehlo.{name}" for name in (*accuracy.FUNCTIONS, "composite")}:
+    RULES[_name] = accuracy.keeping_accuracy(RULES[_name])

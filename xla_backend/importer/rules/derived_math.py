@@ -14,6 +14,10 @@ _BIAS, _MANTISSA_BITS = 1023, 52
 _SQRT_HALF_BITS = 0x3F3504F3
 
 
+def exp2(operand: Instruction) -> Instruction:
+    return ops.elementwise("power", 2, operand)
+
+
 def log2(operand: Instruction) -> Instruction:
     """Exact for powers of two."""
     x = Array(operand)
@@ -52,6 +56,6 @@ def _scale(x: Array, exponent: Array) -> Array:
 
 
 RULES: dict[str, Rule] = {
-    "exp2": lambda op: ops.elementwise("power", 2, op.operands[0]),
+    "exp2": lambda op: exp2(op.operands[0]),
     "log2": lambda op: log2(op.operands[0]),
 }
