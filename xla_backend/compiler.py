@@ -17,6 +17,7 @@ from xla_backend.files import file_stem
 from xla_backend.hlo.ir import Module
 from xla_backend.options import Options
 from xla_backend.passes.base import HloPass
+from xla_backend.passes.result_accuracy import ResultAccuracy, asks_for_accuracy
 from xla_backend.tolerances import Tolerances
 from xla_backend.validation import require
 
@@ -48,14 +49,26 @@ class Compiler(ABC):
         """Generate code for a module that `run_hlo_passes` returned."""
 
     def compile(self, module: Module, executor: StreamExecutor, options: Options) -> Executable:
-        name, optimized = type(self).__name__, self.run_hlo_passes(module, executor, options)
+        name, optimized = type(self).__name__, self.optimized_module(module, executor, options)
         require(isinstance(optimized, Module), f"what {name}.run_hlo_passes returns", "a module", optimized)
         built = self.run_backend(optimized, executor, options)
         require(isinstance(built, Executable), f"what {name} builds", "an Executable", built)
         return built
 
+    def optimized_module(self, module: Module, executor: StreamExecutor, options: Options) -> Module:
+        """Internal. It meets each `result_accuracy` first, so that no backend's passes see one."""
+        if asks_for_accuracy(module):
+            module = ResultAccuracy(self.widens_for_accuracy(executor), self.tolerances(executor).ulps).run(
+                module
+            )
+        return self.run_hlo_passes(module, executor, options)
+
+    def widens_for_accuracy(self, executor: StreamExecutor) -> bool:
+        """Internal. Whether a function of f32 may be computed in f64 where a program asks for accuracy."""
+        return True
+
     def tolerances(self, executor: StreamExecutor) -> Tolerances:
-        """Where the device departs from the numerical contract. Only `check` reads it."""
+        """Where the device departs from the numerical contract, for `check` and for `result_accuracy`."""
         return Tolerances()
 
     def compile_ahead_of_time(

@@ -27,6 +27,7 @@ from xla_backend.errors import InvalidArgumentError, UnsupportedError
 from xla_backend.hlo.ir import Instruction, Module
 from xla_backend.hlo.random_seeds import is_seed
 from xla_backend.options import Options
+from xla_backend.passes.result_accuracy import ResultAccuracy
 
 _MOST_WEIGHT_BYTES = 2**31 - 2**26
 """Code reaches its data by 32-bit offsets."""
@@ -34,9 +35,8 @@ _LINKER_SYMBOLS = frozenset({".TOC.", "_GLOBAL_OFFSET_TABLE_"})
 
 
 def _optimize(function: AotFunction, target: Target) -> Module:
-    module = Compiler.run_pipeline(
-        cpu_passes(target, is_freestanding=True), function.module, Options.from_environment()
-    )
+    passes = [ResultAccuracy(may_widen=True, stated_ulps={}), *cpu_passes(target, is_freestanding=True)]
+    module = Compiler.run_pipeline(passes, function.module, Options.from_environment())
     check_element_counts(module, target)
     return module
 

@@ -101,7 +101,7 @@ def restore(
     signature = Module(**{**fields, "entry": _signature(*fields["entry"])})
     executable = device.compiler.restore(signature, code, device.executor, options)
     executable.recover_module = functools.cache(
-        lambda: device.compiler.run_hlo_passes(
+        lambda: device.compiler.optimized_module(
             device.with_usable_aliases(source.read()), device.executor, options
         )
     )

@@ -78,6 +78,9 @@ class KernelCompiler(Compiler):
 
         return [DnnCalls(executor)]
 
+    def widens_for_accuracy(self, executor: StreamExecutor) -> bool:
+        return self.capabilities(executor).has_f64
+
     def run_hlo_passes(self, module: Module, executor: StreamExecutor, options: Options) -> Module:
         from xla_backend.kernels.pipeline import kernel_passes
 

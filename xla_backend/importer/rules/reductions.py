@@ -110,7 +110,11 @@ def _on_arrays(
 
     for instruction in body.instructions[len(arguments) :]:
         operands = [values[operand] for operand in instruction.operands]
-        if instruction.opcode == "call":
+        if instruction.opcode == "call" and instruction.attributes:  # It asks for an accuracy, so it stays.
+            array = ops.parameter(Shape(operands[0].element_type, dimensions))
+            usual = Computation([array], _on_arrays(instruction.computations[0], [array], dimensions))
+            value = ops.call(usual, [spread(operands[0])]).replace(attributes=instruction.attributes)
+        elif instruction.opcode == "call":
             value = ops.make_tuple(_on_arrays(instruction.computations[0], operands, dimensions))
         elif instruction.opcode == "get_tuple_element":
             value = ops.get_tuple_element(operands[0], instruction.attributes["index"])

@@ -11,7 +11,7 @@ from typing import Any
 from jax._src import core
 from jax._src.interpreters import mlir
 
-from xla_backend.pjrt.jax_internals import callbacks
+from xla_backend.pjrt.jax_internals import callbacks, tolerances
 
 _PREFER_GENERIC = frozenset(
     {
@@ -61,6 +61,7 @@ def install(jax_platform_name: str) -> None:
             _extend_rules_chosen_while_lowering()
         tables = mlir._platform_specific_lowerings
         tables[jax_platform_name] = _Rules(jax_platform_name, tables[jax_platform_name])
+        tolerances.install(tables[jax_platform_name])
         mlir._platforms_with_donation.append(jax_platform_name)
         _jax_platform_names.add(jax_platform_name)
 
