@@ -132,7 +132,7 @@ def test_the_command_fails_and_leaves_a_reproducer(tmp_path, monkeypatch, capsys
 def test_a_device_that_opens_in_one_process_only(tmp_path, monkeypatch):
     monkeypatch.setenv("DEVICE_LOCK", str(tmp_path / "lock"))
     report = check("EXCLUSIVE", ["abs", "add"], types=[], jobs=2)
-    assert not report.failures and len(report.passed) == 49
+    assert not report.failures and len(report.passed) == 53
 
 
 def test_the_cpu_backend_passes_every_part():
