@@ -158,15 +158,31 @@ def holding(builder: Builder) -> Iterator[Value]:
 # Our own library
 
 
+def _action_of(number: Value) -> Value:
+    builder, action = number.builder, number.builder.local(POINTER, _SIGACTION_WORDS)
+    call_c(builder, "sigaction", I32, number, pointer(builder, 0), action)
+    return action
+
+
+def _set_handler(number: Value, action: Value, handler: Function) -> None:
+    """Only the handler changes: another library's may stand in for Python's, and depend on its flags."""
+    builder = number.builder
+    builder.store(builder.address_of(handler), action)
+    call_c(builder, "sigaction", I32, number, action, pointer(builder, 0))
+
+
 def _build_handler(module: Module) -> Function:
     builder = Builder(module, "handle", [I32, POINTER, POINTER])
     record, now = _signal_record(builder.parameters[0]), _now(builder)
     held_since = _SIGNAL.address(record, "held_since")
     with builder.if_(_get(builder, "holders").ne(0) | (now < _get(builder, "held_until"))):
-        with builder.if_(builder.compare_exchange(held_since, builder.index(0), now)):
+        is_first = builder.compare_exchange(held_since, builder.index(0), now)
+        with builder.if_(is_first | (now - builder.atomic_load(I64, held_since) < _INSISTENCE)):
+            # We have the flags of the handler behind ours, which may have asked to be called only once.
+            action = _action_of(builder.parameters[0])
+            with builder.if_(builder.load(I64, action).eq(signal.SIG_DFL)):
+                _set_handler(builder.parameters[0], action, builder.function)
             call_c(builder, "sem_post", I32, _address(builder, _wake_up))
-            builder.return_()
-        with builder.if_(now - builder.atomic_load(I64, held_since) < _INSISTENCE):
             builder.return_()
     builder.atomic_store(builder.index(0), held_since)
     builder.call_indirect(_SIGNAL.load(record, "next_handler"), VOID, *builder.parameters)
@@ -179,15 +195,9 @@ def _build_handler(module: Module) -> Function:
 
 
 def _build_install(module: Module, handler: Function) -> Function:
-    """Only the handler changes: another library's may stand in for Python's, and depend on its flags."""
     builder = Builder(module, "install", [I32], exported=True)
     (number,) = builder.parameters
-    action, null, record = (
-        builder.local(POINTER, _SIGACTION_WORDS),
-        pointer(builder, 0),
-        _signal_record(number),
-    )
-    call_c(builder, "sigaction", I32, number, null, action)
+    action, record = _action_of(number), _signal_record(number)
     current, known = builder.load(POINTER, action), _SIGNAL.load(record, "next_handler")
     is_function = current.convert(I64) > max(signal.SIG_DFL, signal.SIG_IGN)
     # A handler that another library has since put in front may call ours, which must not call it back.
@@ -196,8 +206,7 @@ def _build_install(module: Module, handler: Function) -> Function:
         with builder.if_(number.eq(signal.SIGINT)):
             _set(builder, "cancels", 0)
         _SIGNAL.store(record, "next_handler", current)
-        builder.store(builder.address_of(handler), action)
-        call_c(builder, "sigaction", I32, number, action, null)
+        _set_handler(number, action, handler)
     return builder.function
 
 

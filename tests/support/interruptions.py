@@ -121,9 +121,10 @@ def a_handler_that_raises_stops_the_next_call_before_it_donates():
 
 
 def a_handler_that_saves_a_checkpoint_finds_the_weights():
-    saved = []
-    signal.signal(signal.SIGUSR1, lambda *_: saved.append(w.tolist()))
-    step, w = signalling_step(signal.SIGUSR1), jnp.zeros(4)
+    # An OpenCL driver's LLVM keeps SIGUSR1 for itself.
+    saved, number = [], signal.SIGTERM if jax.default_backend() == "xb_opencl" else signal.SIGUSR1
+    signal.signal(number, lambda *_: saved.append(w.tolist()))
+    step, w = signalling_step(number), jnp.zeros(4)
     while not saved:
         w = step(w)
         if jax.default_backend() != "xb_cpu":
@@ -166,7 +167,7 @@ SITUATIONS = [
 ]
 
 if __name__ == "__main__":
-    faulthandler.dump_traceback_later(120, exit=True)
+    faulthandler.dump_traceback_later(60, exit=True)
     for situation in SITUATIONS:
         situation()
         print(situation.__name__, flush=True)
