@@ -34,6 +34,8 @@ _GRACE = 3000 * _MILLISECOND
 """How long after a call a new signal may be held."""
 _INSISTENCE = 1000 * _MILLISECOND
 """A signal that comes again sooner than this counts as the same one: launchers forward what we get anyway."""
+_ECHO = 100 * _MILLISECOND
+"""How soon a handler that passes a signal back to ours does so. The signal then goes straight to Python."""
 _INSTALLATION_PERIOD = _MILLISECOND
 """`signal.signal` removes our handler, as Jupyter does for each cell. Holds look for that this often."""
 _POLL_SECONDS = 0.01
@@ -46,7 +48,6 @@ _SIGACTION_WORDS = 32
 
 _STATE = Record(
     main_thread=POINTER,
-    first_handler=POINTER,
     depth=I64,
     cancels=I64,
     has_arrived=I64,
@@ -66,7 +67,9 @@ holders      the main thread's calls in progress that hold signals.
 hold         the number of the latest hold, and
 undropped    how many of the arrays that were donated in it the caller still has.
 """
-_SIGNAL = Record(next_handler=POINTER, held_since=I64)
+_SIGNAL = Record(next_handler=POINTER, may_echo=I64, forwarded_at=I64, held_since=I64)
+"""`may_echo` is set once we stand before a handler that came after ours, and so may pass the signal back. An
+OpenCL driver's LLVM installs such a handler again after each signal."""
 
 _state = never_free(_STATE.structure(main_thread=threading.main_thread().ident))
 _signals = never_free((_SIGNAL.structure * signal.NSIG)())
@@ -185,7 +188,12 @@ def _build_handler(module: Module) -> Function:
             call_c(builder, "sem_post", I32, _address(builder, _wake_up))
             builder.return_()
     builder.atomic_store(builder.index(0), held_since)
-    builder.call_indirect(_SIGNAL.load(record, "next_handler"), VOID, *builder.parameters)
+    is_echo = _SIGNAL.load(record, "may_echo").ne(0) & (now - _SIGNAL.load(record, "forwarded_at") < _ECHO)
+    _SIGNAL.store(record, "forwarded_at", now)
+    with builder.if_(is_echo):
+        call_c(builder, "PyErr_SetInterruptEx", I32, builder.parameters[0])
+    with builder.else_():
+        builder.call_indirect(_SIGNAL.load(record, "next_handler"), VOID, *builder.parameters)
     _set(builder, "has_arrived", 1)
     with builder.if_(builder.parameters[0].eq(signal.SIGINT) & _get(builder, "cancels").ne(0)):
         with builder.loop(0, _MOST_NESTED_CALLS) as depth:
@@ -200,9 +208,9 @@ def _build_install(module: Module, handler: Function) -> Function:
     action, record = _action_of(number), _signal_record(number)
     current, known = builder.load(POINTER, action), _SIGNAL.load(record, "next_handler")
     is_function = current.convert(I64) > max(signal.SIG_DFL, signal.SIG_IGN)
-    # A handler that another library has since put in front may call ours, which must not call it back.
-    is_older = known.eq(0) | known.eq(current) | _get(builder, "first_handler").eq(current)
-    with builder.if_(is_function & is_older):
+    with builder.if_(is_function & current.ne(builder.address_of(handler))):
+        with builder.if_(known.ne(0) & known.ne(current)):
+            _SIGNAL.store(record, "may_echo", 1)
         with builder.if_(number.eq(signal.SIGINT)):
             _set(builder, "cancels", 0)
         _SIGNAL.store(record, "next_handler", current)
@@ -250,14 +258,6 @@ def _library() -> Library:
     module = Module(host_target())
     _build_holds(module, _build_install(module, _build_handler(module)), _build_release(module))
     return load_module(module)
-
-
-def remember_first_handler() -> None:
-    """Call it early, while Ctrl-C most likely still has Python's handler. That one can come back at any time:
-    an LLVM, such as an OpenCL driver's, puts its own in front until a signal arrives."""
-    action = (ctypes.c_void_p * _SIGACTION_WORDS)()
-    ctypes.CDLL(None).sigaction(signal.SIGINT, None, action)
-    _state.first_handler = action[0]
 
 
 def cancel_on_interrupt() -> None:

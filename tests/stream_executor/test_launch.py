@@ -68,10 +68,24 @@ ctypes.CDLL(None).sigaction(signal.SIGINT, None, action)
 print(bool(action[FLAGS] & SA_SIGINFO and is_cancelled() and number.value == signal.SIGINT))
 """
 
+HANDLER_THAT_CALLS_OURS = """
+import faulthandler, time
+cancel_on_interrupt()
+faulthandler.register(signal.SIGINT, open(os.devnull, "w"), chain=True)
+cancel_on_interrupt()
+try:
+    signal.raise_signal(signal.SIGINT)
+except KeyboardInterrupt:
+    time.sleep(0.15)
+    print(is_cancelled())
+"""
 
-@pytest.mark.parametrize("script", [FORK_FROM_A_THREAD, HANDLER_OF_ANOTHER_LIBRARY], ids=["fork", "handler"])
-def test_ctrl_c_reaches_a_program(script):
-    process = run_python("-c", PRELUDE + script)
+SCRIPTS = {"fork": FORK_FROM_A_THREAD, "handler": HANDLER_OF_ANOTHER_LIBRARY, "echo": HANDLER_THAT_CALLS_OURS}
+
+
+@pytest.mark.parametrize("name", SCRIPTS)
+def test_ctrl_c_reaches_a_program(name):
+    process = run_python("-c", PRELUDE + SCRIPTS[name])
     assert (process.stdout, process.stderr) == ("True\n", "")
 
 

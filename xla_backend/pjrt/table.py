@@ -13,7 +13,6 @@ from collections.abc import Callable, Mapping
 
 from codegen.ir import Builder, Value
 from stream_executor.host.native import once
-from stream_executor.host.signals import remember_first_handler
 from xla_backend.errors import ExecutionError, InvalidArgumentError, UnsupportedError
 from xla_backend.pjrt import api
 from xla_backend.pjrt.answers import QUESTIONS, Arena, int32, words
@@ -99,7 +98,6 @@ def _forward(handler: int, builder: Builder, arguments: Value) -> Value:
 class ApiTable(Arena):
     def __init__(self) -> None:
         super().__init__()
-        remember_first_handler()
         self._slots: dict[str, int] = {}
         """The address of each slot."""
         extension = 0
