@@ -71,7 +71,10 @@ class OpenClExecutor(StreamExecutor):
                 f"out of memory: {self.device_kind} allocates at most {largest} bytes, not {size}"
             )
         with self._reporting_exhaustion():
-            return cl.Buffer(self.context, cl.mem_flags.READ_WRITE, size)
+            buffer = cl.Buffer(self.context, cl.mem_flags.READ_WRITE, size)
+        # A lack of room has to show now, and not in the middle of a call that was given donated arrays.
+        self._copy(buffer, np.zeros(1, np.uint8))
+        return buffer
 
     def free_raw(self, handle: cl.Buffer) -> None:
         handle.release()

@@ -79,6 +79,22 @@ def test_exhausted_memory_is_an_error():
         huge(1.0)
 
 
+def test_a_driver_that_allocates_late_is_made_to_do_it_at_once(monkeypatch):
+    class Full(opencl.cl.Error):
+        code = opencl.cl.status_code.MEM_OBJECT_ALLOCATION_FAILURE
+
+        def __str__(self):
+            return "the first use fails"
+
+    def refuse(*_):
+        raise Full
+
+    executor = device_with().executor
+    monkeypatch.setattr(opencl.cl, "enqueue_copy", refuse)
+    with pytest.raises(MemoryError, match="the first use fails"):
+        executor.allocate_raw(1024)
+
+
 def test_pocl_is_told_to_keep_loads_before_their_barriers():
     """Without this, PoCL 7 sorts long rows wrongly."""
     device_with()
