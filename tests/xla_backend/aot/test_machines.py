@@ -53,6 +53,8 @@ def test_optimizing_for_size_makes_less_code_for_the_same_results(tmp_path):
 
 
 def test_a_vendor_names_its_own_llc_and_data_layout(tmp_path):
+    if int(re.findall(rb"LLVM version (\d+)", run_tool("llc", "--version"))[0]) < 15:
+        pytest.skip("llc 15 is not installed, and earlier versions have no opaque pointers")
     (tmp_path / "llc").symlink_to(tool("llc"))
     (tmp_path / "chip.toml").write_text(
         """
