@@ -9,10 +9,10 @@ from codegen.ir.record import Record
 from codegen.llvm.host import host_target
 from codegen.llvm.jit import load_module
 from codegen.simd.context import CONTEXT
+from stream_executor.host import signals
 from stream_executor.host.float_mode import default_float_mode
 from stream_executor.host.heap import host_heap
 from stream_executor.host.native import call_c, never_free, once, pointer
-from stream_executor.host.signals import cancel_flag
 from stream_executor.host.stacks import enlarge_new_stacks
 
 PROGRAM = Record(
@@ -52,9 +52,13 @@ class Launcher:
         enlarge_new_stacks()
         module = Module(host_target())
         launch = self._build_launch(module)
+        signals.build_install(module)
         library = load_module(module, host_heap().symbols)
         self.launch = library.function(launch)
-        self.symbols = {launch.name: library.address(launch.name)}
+        self.symbols = {name: library.address(name) for name in (launch.name, signals.INSTALL)}
+
+    def cancel_on_interrupt(self) -> None:
+        signals.cancel_on_interrupt(self.symbols[signals.INSTALL])
 
     def _build_launch(self, module: Module) -> Function:
         builder = Builder(module, "launch", [POINTER] * 4, I32, exported=True)
@@ -77,7 +81,7 @@ class Launcher:
 
         never, given = builder.local(I32, 1), PROGRAM.load(program, "cancel")
         builder.store(builder.constant(0, I32), never)
-        with cancel_flag(never) as own, default_float_mode(builder):
+        with signals.cancel_flag(never) as own, default_float_mode(builder):
             CONTEXT.store(context, "cancel", builder.select(given.eq(0), own, given))
             entry = PROGRAM.load(program, "entry")
             status = builder.call_indirect(entry, I32, arguments, results, workspace.value, context)

@@ -24,9 +24,9 @@ from typing import Any
 
 from codegen.ir import I32, I64, POINTER, VOID, Builder, Function, Module, Value
 from codegen.ir.record import Record
-from codegen.llvm.host import host_target
-from codegen.llvm.jit import Library, load_module
-from stream_executor.host.native import call_c, never_free, once, pointer
+from stream_executor.host.native import call_c, never_free, pointer
+
+INSTALL = "install_signal_handler"
 
 _HELD_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
 _MILLISECOND = 10**6
@@ -148,17 +148,52 @@ def note_drop(hold: Value) -> None:
 
 @contextmanager
 def holding(builder: Builder) -> Iterator[Value]:
-    """Builds a call that may donate. It gives whether the caller has to run Python's handlers first."""
-    begin, end = (pointer(builder, _holds().address(name)) for name in ("begin_hold", "end_hold"))
+    """Builds a call that may donate, and gives whether Python's handlers must run first. Use it only once."""
+    release = _build_release(builder.module)
+    _start_releasing()
+    os.register_at_fork(after_in_child=_start_releasing)
     is_main, has_arrived = _is_main_thread(builder), builder.variable(0)
     with builder.if_(is_main):
-        has_arrived.set(builder.call_indirect(begin, I64))
+        _STATE.store(_address(builder, _state), "release", builder.address_of(release))
+        builder.call(release)
+        with builder.if_(_add(builder, "holders", 1).eq(1)):
+            has_arrived.set(_begin_hold(builder))
     yield has_arrived.value.ne(0)
     with builder.if_(is_main):
-        builder.call_indirect(end, VOID)
+        _set(builder, "held_until", _now(builder) + _GRACE)
+        _add(builder, "holders", -1)
+        with builder.if_(_get(builder, "undropped").eq(0)):
+            builder.call(release)
 
 
-# Our own library
+def _begin_hold(builder: Builder) -> Value:
+    """Returns whether a signal has reached Python since the last one began."""
+    _add(builder, "hold", 1)
+    _set(builder, "undropped", 0)
+    now = _now(builder)
+    with builder.if_(now - _get(builder, "installed_at") > _INSTALLATION_PERIOD):
+        _set(builder, "installed_at", now)
+        for number in _HELD_SIGNALS:
+            call_c(builder, INSTALL, VOID, builder.constant(number, I32))
+    has_arrived = _STATE.address(_address(builder, _state), "has_arrived")
+    return builder.atomic_update("exchange", has_arrived, builder.index(0))
+
+
+def _build_release(module: Module) -> Function:
+    """Unless a call is in progress, end the hold and send again what was held."""
+    builder = Builder(module, "release", [])
+    builder.function.is_cold = True
+    with builder.if_(_get(builder, "holders").eq(0)):
+        _set(builder, "held_until", 0)
+        for number in (builder.constant(x, I32) for x in _HELD_SIGNALS):
+            held_since = _SIGNAL.address(_signal_record(number), "held_since")
+            with builder.if_(builder.atomic_load(I64, held_since).ne(0)):
+                with builder.if_(builder.atomic_update("exchange", held_since, builder.index(0)).ne(0)):
+                    call_c(builder, "pthread_kill", I32, _get(builder, "main_thread"), number)
+    return builder.function
+
+
+# The handler
 
 
 def _action_of(number: Value) -> Value:
@@ -202,8 +237,11 @@ def _build_handler(module: Module) -> Function:
     return builder.function
 
 
-def _build_install(module: Module, handler: Function) -> Function:
-    builder = Builder(module, "install", [I32], exported=True)
+def build_install(module: Module) -> None:
+    """Add our handler, and the function `INSTALL`, which puts it in front of a signal's own."""
+    handler = _build_handler(module)
+    builder = Builder(module, INSTALL, [I32], exported=True)
+    handler.is_cold = builder.function.is_cold = True
     (number,) = builder.parameters
     action, record = _action_of(number), _signal_record(number)
     current, known = builder.load(POINTER, action), _SIGNAL.load(record, "next_handler")
@@ -215,67 +253,17 @@ def _build_install(module: Module, handler: Function) -> Function:
             _set(builder, "cancels", 0)
         _SIGNAL.store(record, "next_handler", current)
         _set_handler(number, action, handler)
-    return builder.function
 
 
-def _build_release(module: Module) -> Function:
-    """Unless a call is in progress, end the hold and send again what was held."""
-    builder = Builder(module, "release", [], exported=True)
-    with builder.if_(_get(builder, "holders").eq(0)):
-        _set(builder, "held_until", 0)
-        for number in (builder.constant(x, I32) for x in _HELD_SIGNALS):
-            held_since = _SIGNAL.address(_signal_record(number), "held_since")
-            with builder.if_(builder.atomic_load(I64, held_since).ne(0)):
-                with builder.if_(builder.atomic_update("exchange", held_since, builder.index(0)).ne(0)):
-                    call_c(builder, "pthread_kill", I32, _get(builder, "main_thread"), number)
-    return builder.function
-
-
-def _build_holds(module: Module, install: Function, release: Function) -> None:
-    builder = Builder(module, "begin_hold", [], I64, exported=True)
-    builder.call(release)
-    with builder.if_(_add(builder, "holders", 1) > 1):
-        builder.return_(0)
-    _add(builder, "hold", 1)
-    _set(builder, "undropped", 0)
-    now = _now(builder)
-    with builder.if_(now - _get(builder, "installed_at") > _INSTALLATION_PERIOD):
-        _set(builder, "installed_at", now)
-        for number in _HELD_SIGNALS:
-            builder.call(install, number)
-    has_arrived = _STATE.address(_address(builder, _state), "has_arrived")
-    builder.return_(builder.atomic_update("exchange", has_arrived, builder.index(0)))
-
-    builder = Builder(module, "end_hold", [], exported=True)
-    _set(builder, "held_until", _now(builder) + _GRACE)
-    _add(builder, "holders", -1)
-    with builder.if_(_get(builder, "undropped").eq(0)):
-        builder.call(release)
-
-
-@once
-def _library() -> Library:
-    module = Module(host_target())
-    _build_holds(module, _build_install(module, _build_handler(module)), _build_release(module))
-    return load_module(module)
-
-
-def cancel_on_interrupt() -> None:
+def cancel_on_interrupt(install_address: int) -> None:
     """Let Ctrl-C end the main thread's loops, as long as it would raise KeyboardInterrupt.
 
     Any later `signal.signal` undoes this, so a program that handles Ctrl-C itself never has a call cancelled.
     """
-    install = ctypes.PYFUNCTYPE(None, ctypes.c_int)(_library().address("install"))
+    install = ctypes.PYFUNCTYPE(None, ctypes.c_int)(install_address)
     if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
         install(signal.SIGINT)
         _state.cancels = 1
-
-
-@once
-def _holds() -> Library:
-    _state.release = _library().address("release")
-    _start_releasing()
-    return _library()
 
 
 def _start_releasing() -> None:
@@ -285,7 +273,7 @@ def _start_releasing() -> None:
 
 def _release_overdue() -> None:
     """The thread that ends the holds which nothing else does, and explains a long one."""
-    wait, release = ctypes.CDLL(None).sem_wait, ctypes.CFUNCTYPE(None)(_state.release)
+    wait = ctypes.CDLL(None).sem_wait
     while True:
         wait(_wake_up)
         is_explained, polls = False, 0
@@ -293,7 +281,7 @@ def _release_overdue() -> None:
             now, interrupted_at = time.monotonic_ns(), _signals[signal.SIGINT].held_since
             polls = 0 if _state.holders else polls + 1
             if polls > _POLLS_AFTER_CALL:
-                release()
+                ctypes.CFUNCTYPE(None)(_state.release)()
             elif interrupted_at and now - interrupted_at > _INSISTENCE and not is_explained:
                 is_explained = True
                 logging.getLogger("xla_backend").warning(
@@ -308,8 +296,6 @@ def _reset_in_child() -> None:
         _state.main_thread, _state.depth, _state.holders = threading.get_ident(), 0, 0
     for number in _HELD_SIGNALS:
         _signals[number].held_since = 0
-    if _state.release:
-        _start_releasing()
 
 
 os.register_at_fork(after_in_child=_reset_in_child)

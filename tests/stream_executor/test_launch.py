@@ -18,7 +18,6 @@ from codegen.llvm.jit import load_module
 from codegen.simd.context import CONTEXT
 from stream_executor.host.launch import PROGRAM, launcher
 from stream_executor.host.native import call_c
-from stream_executor.host.signals import cancel_on_interrupt
 
 builder = Builder(Module(host_target()), "entry", [POINTER] * 4, I32, exported=True)
 call_c(builder, "raise", I32, builder.constant(signal.SIGINT, I32))
@@ -48,7 +47,7 @@ def fork():
         os._exit(0)
     os.waitpid(child, 0)
 
-cancel_on_interrupt()
+launcher().cancel_on_interrupt()
 thread = threading.Thread(target=fork)
 thread.start()
 thread.join()
@@ -63,16 +62,16 @@ other = load_module(builder.module)
 action = (ctypes.c_int64 * 32)(other.address("handle"))
 action[FLAGS] = SA_SIGINFO
 ctypes.CDLL(None).sigaction(signal.SIGINT, action, None)
-cancel_on_interrupt()
+launcher().cancel_on_interrupt()
 ctypes.CDLL(None).sigaction(signal.SIGINT, None, action)
 print(bool(action[FLAGS] & SA_SIGINFO and is_cancelled() and number.value == signal.SIGINT))
 """
 
 HANDLER_THAT_CALLS_OURS = """
 import faulthandler, time
-cancel_on_interrupt()
+launcher().cancel_on_interrupt()
 faulthandler.register(signal.SIGINT, open(os.devnull, "w"), chain=True)
-cancel_on_interrupt()
+launcher().cancel_on_interrupt()
 try:
     signal.raise_signal(signal.SIGINT)
 except KeyboardInterrupt:

@@ -79,8 +79,7 @@ class CpuExecutable(HostExecutable):
     ) -> None:
         """`platform` is where custom calls look for their targets first."""
         from codegen.llvm.jit import Library
-        from stream_executor.host.launch import PROGRAM
-        from stream_executor.host.signals import cancel_on_interrupt
+        from stream_executor.host.launch import PROGRAM, launcher
         from stream_executor.host.thread_pool import shared_thread_pool
         from xla_backend.backends.cpu.counters import Counters
 
@@ -102,7 +101,7 @@ class CpuExecutable(HostExecutable):
         )
         super().__init__(module, launch)
         if code.has_loops:
-            cancel_on_interrupt()
+            launcher().cancel_on_interrupt()
 
     def _bind_custom_calls(self, instructions: Sequence[Instruction], platform: str) -> None:
         self._calls = []

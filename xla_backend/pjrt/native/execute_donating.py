@@ -16,6 +16,7 @@ from xla_backend.pjrt.native.trampoline import holding_gil, raise_later, take_ex
 
 def _execute(builder: Builder, arguments: Value) -> Value:
     """Handlers of earlier signals run while the arguments are whole. If one raises, nothing runs."""
+    builder.function.is_cold = True  # A quick compile matters more than its few instructions.
     with signals.holding(builder) as has_signal:
         exception = builder.variable(0, POINTER)
         with builder.if_(has_signal), holding_gil(builder):
