@@ -46,7 +46,7 @@ class _ScanPlan:
     ) -> tuple[Sequence[Value], Value, Sequence[Value]]:
         """The total before this item's points, whether there is one, and the total after the whole team's."""
         combine, item = self.problem.combine, scope.builder.item
-        carry, has_carry = block.values, block.has_terms.value
+        carry, has_carry = block.values, ~block.is_empty.value
         if self.size == 1:
             return carry, has_carry, block.followed_by(own)
         upto = block.followed_by(teams.scan(scope, self.size, own, combine))
@@ -69,7 +69,7 @@ class _ScanPlan:
             if starts:
                 pairs = zip(self.types, starts, strict=True)
                 prefix.block.set([scope.read_as(*pair, row * self.chunks + chunk - 1) for pair in pairs])
-                prefix.block.has_terms.set(scope.value(chunk) > 0)
+                prefix.block.is_empty.set(scope.value(chunk).eq(0))
             with scope.loop(self.trips) as trip:
                 prefix.begin_trip()
                 # Points past the end repeat the last ones, and come after all that are stored.

@@ -18,7 +18,7 @@ class Total:
     def __init__(self, builder: Builder, types: Sequence[Type], combine: Combine) -> None:
         self._variables = [builder.variable(0, type) for type in types]
         self._combine = combine
-        self.has_terms = builder.variable(False, BOOL)
+        self.is_empty = builder.variable(True, BOOL)
 
     @property
     def values(self) -> list[Value]:
@@ -27,10 +27,10 @@ class Total:
     def set(self, values: Sequence[Value]) -> None:
         for variable, value in zip(self._variables, values, strict=True):
             variable.set(value)
-        self.has_terms.set(True)
+        self.is_empty.set(False)
 
     def followed_by(self, later: Sequence[Value]) -> list[Value]:
-        return choose(self.has_terms.value, self._combine(self.values, later), later)
+        return choose(self.is_empty.value, later, self._combine(self.values, later))
 
 
 class Prefix:
@@ -69,7 +69,7 @@ class Prefix:
         """Empty a full total into the level above it, and so on upwards."""
         level = self._levels[depth]
         level.set(level.followed_by(full.values))
-        full.has_terms.set(False)
+        full.is_empty.set(True)
         earlier = level.values
         for higher in self._levels[depth + 1 :]:
             earlier = higher.followed_by(earlier)
