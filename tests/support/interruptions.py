@@ -52,6 +52,16 @@ def wait_for_signal():
         time.sleep(0.001)
 
 
+def check_one_interrupted_step(step):
+    w = jnp.zeros(4)
+    try:
+        w = step(w)
+        wait_for_signal()
+        raise AssertionError("the signal was lost")
+    except KeyboardInterrupt:
+        assert w.tolist() == [3] * 4
+
+
 def ctrl_c_at_any_moment_of_a_training_loop():
     step = jax.jit(
         lambda w, x: ({key: jnp.tanh(x @ value) for key, value in w.items()}, x.sum()), donate_argnums=0
@@ -71,13 +81,8 @@ def ctrl_c_at_any_moment_of_a_training_loop():
 
 def ctrl_c_lets_a_compiled_loop_end():
     """It comes twice, as it does under a launcher that forwards signals."""
-    step, w = signalling_step(signal.SIGINT, signal.SIGINT), jnp.zeros(4)
-    try:
-        w = step(w)
-        wait_for_signal()
-        raise AssertionError("the signal was lost")
-    except KeyboardInterrupt:
-        assert w.tolist() == [3] * 4
+    step = signalling_step(signal.SIGINT, signal.SIGINT)
+    check_one_interrupted_step(step)
 
 
 def ctrl_c_arrives_though_the_old_array_is_kept():
@@ -87,7 +92,7 @@ def ctrl_c_arrives_though_the_old_array_is_kept():
 
 
 def python_stands_still_after_the_call():
-    step, w = signalling_step(signal.SIGINT), jnp.zeros(4)
+    step = signalling_step(signal.SIGINT)
 
     def stalling_step(w):
         result = step(w)
@@ -95,12 +100,7 @@ def python_stands_still_after_the_call():
         time.sleep(0.001)
         return result
 
-    try:
-        w = stalling_step(w)
-        wait_for_signal()
-        raise AssertionError("the signal was lost")
-    except KeyboardInterrupt:
-        assert w.tolist() == [3] * 4
+    check_one_interrupted_step(stalling_step)
 
 
 def a_handler_that_raises_stops_the_next_call_before_it_donates():
@@ -133,15 +133,10 @@ def a_handler_that_saves_a_checkpoint_finds_the_weights():
 
 
 def a_notebook_sets_the_handler_again():
-    step, w = signalling_step(signal.SIGINT), jnp.zeros(4)
+    step = signalling_step(signal.SIGINT)
     signal.signal(signal.SIGINT, signal.default_int_handler)
     time.sleep(0.005)
-    try:
-        w = step(w)
-        wait_for_signal()
-        raise AssertionError("the signal was lost")
-    except KeyboardInterrupt:
-        assert w.tolist() == [3] * 4
+    check_one_interrupted_step(step)
 
 
 def a_second_ctrl_c_ends_an_endless_loop():
