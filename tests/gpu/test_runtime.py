@@ -11,10 +11,10 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import xla_backend as xb
-from tests.support import interruptions
 from tests.support.library_cases import CONVOLUTIONS, operands
 from tests.support.process import run_python
 from tests.support.programs import module_of, text_of
+from tests.xla_backend.pjrt import interruptions
 from transfer import Literal
 
 PRELUDE = "import jax, jax.numpy as jnp, numpy as np, pytest\n"

@@ -2,9 +2,9 @@
 
 import pytest
 
-from tests.support import interruptions
 from tests.support.opencl_driver import require_opencl
 from tests.support.process import run_python
+from tests.xla_backend.pjrt import interruptions
 
 
 @pytest.mark.parametrize("platform", ["cpu", "interpreter", "opencl"])
