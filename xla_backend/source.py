@@ -11,11 +11,12 @@ from xla_backend.executable import Executable
 from xla_backend.hlo.ir import Module
 from xla_backend.importer import import_module
 from xla_backend.options import Options
+from xla_backend.passes.result_accuracy import IgnoreAccuracy
 
 
 @dataclass(frozen=True, kw_only=True)
 class Source:
-    """The arguments of `import_module`."""
+    """A module, and how to read it. `import_module` explains most fields."""
 
     content: str | bytes | tuple[memoryview, ...]
     """A saved file gives it in pieces, which are joined only if it is read."""
@@ -24,12 +25,14 @@ class Source:
     is_trusted: bool = True
     devices: tuple[int, int] = (1, 1)
     makes_up: bool = False
+    checks_accuracy: bool = True
+    """False for a file that was saved while every `result_accuracy` was ignored. It must still load."""
 
     def joined(self) -> str | bytes:
         return b"".join(self.content) if isinstance(self.content, tuple) else self.content
 
     def read(self) -> Module:
-        return import_module(
+        module = import_module(
             self.joined(),
             self.argument_shapes,
             platform_index=self.platform_index,
@@ -37,6 +40,7 @@ class Source:
             devices=self.devices,
             makes_up=self.makes_up,
         )
+        return module if self.checks_accuracy else IgnoreAccuracy().run(module)
 
     def compile(self, device: Device, options: Options) -> Executable:
         """Through the disk cache, unless values may be made up, or passes or kernels are being watched."""

@@ -40,6 +40,7 @@ def _entry_name(source: Source, device: Device, options: Options) -> str:
         source.argument_shapes,
         source.platform_index,
         source.devices,
+        source.checks_accuracy,
     )
     return hashlib.sha256(container.checksum(memoryview(content)) + repr(facts).encode()).hexdigest() + ".xbc"
 

@@ -64,6 +64,7 @@ def serialize(
             "argument_shapes": None if shapes is None else list(map(trees.encode_shape, shapes)),
             "platform_index": source.platform_index,
             "devices": list(source.devices),
+            "checks_accuracy": source.checks_accuracy,
         },
         "convention": trees.encode_convention(convention or Convention(), sections),
         "machine_code": code,
@@ -89,6 +90,7 @@ def source_of(saved: Container) -> Source:
         argument_shapes=None if shapes is None else list(map(trees.decode_shape, shapes)),
         platform_index=int(module["platform_index"]),
         devices=tuple(module.get("devices", (1, 1))),
+        checks_accuracy=bool(module.get("checks_accuracy")),
     )
 
 

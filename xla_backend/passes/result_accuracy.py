@@ -95,6 +95,17 @@ def asks_for_accuracy(module: Module) -> bool:
 
 
 @dataclass(frozen=True)
+class IgnoreAccuracy(RewritePass):
+    """Leaves the usual function in place of each request."""
+
+    opcodes: ClassVar = frozenset({"call"})
+
+    def rewrite(self, instruction: Instruction) -> Instruction | None:
+        is_request = ATTRIBUTE in instruction.attributes
+        return ops.call(instruction.computations[0], instruction.operands) if is_request else None
+
+
+@dataclass(frozen=True)
 class ResultAccuracy(RewritePass):
     """It runs before any other pass."""
 

@@ -86,6 +86,15 @@ def test_format_1_always_loads(platform):
     check(xb.load(FORMAT_1, platform=platform))
 
 
+def test_a_file_from_before_accuracy_was_checked_loads_and_can_be_saved_again(platform, tmp_path):
+    """It asks `exp` for an absolute error of 1e-5, which a new compile refuses."""
+    xb.load(FORMAT_1.with_name("format_1_accuracy.xbx"), platform=platform).save(tmp_path / "again.xbx")
+    x = np.float32([0, 1, 2])
+    np.testing.assert_allclose(
+        xb.load(tmp_path / "again.xbx", platform="interpreter")(x), np.exp(x), rtol=1e-6
+    )
+
+
 def test_a_platform_without_machine_code_saves_the_module(tmp_path):
     xb.compile(NEGATE, normal(3), platform="interpreter").save(tmp_path / "negate.xbx")
     np.testing.assert_array_equal(xb.load(tmp_path / "negate.xbx")(normal(3)), -normal(3))
