@@ -9,7 +9,7 @@ import pytest
 from codegen.c import C_TARGET
 from codegen.llvm.emitter import emit_llvm
 from codegen.llvm.machine_code import ObjectJob
-from tests.support.c_compiler import CLibrary
+from tests.support.c_compiler import CLibrary, needs_gcc
 from tests.support.cpu import HOST, TARGETS, check, optimize, whole_numbers
 from tests.support.elf import undefined_symbols
 from tests.support.fuzz_guard_pages import check_guarded, target_of
@@ -23,6 +23,7 @@ X = np.linspace(-3, 3, 7 * 45, dtype=np.float32).reshape(7, 45)
 KERNELS = {"fused": lambda x: jnp.tanh(x) * jnp.exp(x[::-1]) + 1, "reduction": lambda x: (x * x).sum(1)}
 
 
+@needs_gcc
 @pytest.mark.parametrize("name", KERNELS)
 def test_kernels_run_as_c(name, tmp_path):
     module = module_of(KERNELS[name], X)
