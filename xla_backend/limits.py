@@ -17,7 +17,10 @@ DEEPEST_NESTING = 100
 MOST_INSTRUCTIONS = 5_000_000
 """Once every call is inlined."""
 
-_NO_BRACKETS = re.compile(rb'"[^"\\\n]*+(?:\\.[^"\\\n]*+)*+"|//[^\n]*+|/\*(?s:.*?)(?:\*/|\Z)|->')
+QUOTED_STRING = rb'"[^"\\\n]*+(?:\\.[^"\\\n]*+)*+"'
+"""The pattern of a string in a module's text."""
+
+_NO_BRACKETS = re.compile(QUOTED_STRING + rb"|//[^\n]*+|/\*(?s:.*?)(?:\*/|\Z)|->")
 _OPENING, _CLOSING = b"([{<", b")]}>"
 _OTHER_BYTES = bytes(set(range(256)) - {*_OPENING, *_CLOSING})
 _AS_STEPS = bytes.maketrans(_OPENING + _CLOSING, b"\x01" * 4 + b"\xff" * 4)

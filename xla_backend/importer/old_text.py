@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import re
 
+from xla_backend.limits import QUOTED_STRING
+
 COMPLAINT = "dense array attribute"
 """What MLIR says of such text."""
 
@@ -14,7 +16,7 @@ _NOW_ARRAYS = """
     window_dimensions window_reversal window_strides
 """
 _STRING_OR_ATTRIBUTE = re.compile(
-    r'"[^"\\\n]*+(?:\\.[^"\\\n]*+)*+"|'
+    f"{QUOTED_STRING.decode()}|"
     rf"(?<![\w.])(?P<name>{'|'.join(_NOW_ARRAYS.split())}) = dense<(?P<elements>[^<>]*+)> : "
     r"tensor<(?P<count>\d{1,3})x(?P<type>i64|i1)>"
 )

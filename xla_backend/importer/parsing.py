@@ -27,7 +27,7 @@ _MHLO_OP = re.compile(rb'= (?:mhlo\.|"mhlo\.\w+"\()')
 _ARITH_DIALECT = b"arith\0"
 _ELIDED_HLO = rb"constant\(\{\.\.\.\}\)"
 _ELIDED_CONSTANT = re.compile(_ELIDED_HLO + rb"|dense_resource<__elided__>")
-_STRING_OR_ELIDED_HLO = re.compile(rb'("[^"\\\n]*+(?:\\.[^"\\\n]*+)*+")|' + _ELIDED_HLO)
+_STRING_OR_ELIDED_HLO = re.compile(b"(%s)|%s" % (limits.QUOTED_STRING, _ELIDED_HLO))
 _UNKNOWN_NAME = re.compile(
     r"custom op '\w+\.[\w.]+' is unknown|unregistered (operation|dialect)"
     r"|(?i:dialect) .\w+' (not found|is unknown)"

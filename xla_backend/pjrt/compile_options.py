@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from xla_backend.errors import InvalidArgumentError
-from xla_backend.protobuf import read_integers, read_messages
+from xla_backend.protobuf import read_integers, read_message, read_messages
 
 _BUILD_OPTIONS = 3
 _REPLICAS, _PARTITIONS, _ASSIGNMENT = 4, 5, 9
@@ -32,9 +32,9 @@ class Placement:
 
 
 def read_placement(options: bytes) -> Placement:
-    build = b"".join(read_messages(options, _BUILD_OPTIONS))
+    build = read_message(options, _BUILD_OPTIONS)
     replicas, partitions = (max([1, *read_integers(build, field)]) for field in (_REPLICAS, _PARTITIONS))
     if replicas * partitions > _MOST_DEVICES:
         raise InvalidArgumentError(f"{replicas} replicas of {partitions} partitions are too many devices")
-    assignment = b"".join(read_messages(build, _ASSIGNMENT))
+    assignment = read_message(build, _ASSIGNMENT)
     return Placement(replicas=replicas, partitions=partitions, assignment=assignment)
