@@ -58,9 +58,8 @@ class Compiler(ABC):
     def optimized_module(self, module: Module, executor: StreamExecutor, options: Options) -> Module:
         """Internal. It meets each `result_accuracy` first, so that no backend's passes see one."""
         if asks_for_accuracy(module):
-            module = ResultAccuracy(self.widens_for_accuracy(executor), self.tolerances(executor).ulps).run(
-                module
-            )
+            accuracy = ResultAccuracy(self.widens_for_accuracy(executor), self.tolerances(executor).ulps)
+            module = accuracy.run(module)
         return self.run_hlo_passes(module, executor, options)
 
     def widens_for_accuracy(self, executor: StreamExecutor) -> bool:

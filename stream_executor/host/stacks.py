@@ -66,11 +66,9 @@ def call_with_large_stack(builder: Builder, function: Function, *arguments: Valu
 
     result, is_done = builder.variable(0, I32), builder.variable(0)
     with builder.if_(_has_small_stack(builder)):
-        frame, thread, null = (
-            builder.local(POINTER, len(arguments)),
-            builder.local(POINTER, 1),
-            pointer(builder, 0),
-        )
+        frame = builder.local(POINTER, len(arguments))
+        thread = builder.local(POINTER, 1)
+        null = pointer(builder, 0)
         for number, argument in enumerate(arguments):
             builder.store(argument, frame, number)
         start = builder.address_of(worker.function)

@@ -151,10 +151,8 @@ class FusionLowering:
         """
         if volume(reduced) <= MOST_RUNNING_TERMS or not traits.rounds(hero.computations[0]):
             return None
-        from xla_backend.hlo.evaluator.grouping import (
-            Grouping,
-            grouping_of,
-        )  # Few compiles load the evaluator.
+        # Few compiles load the evaluator.
+        from xla_backend.hlo.evaluator.grouping import Grouping, grouping_of
 
         grouping = grouping_of(hero.computations[0])
         if grouping is Grouping.NONE:

@@ -70,9 +70,8 @@ def _reduce(dice: Dice, monoid: _Monoid, x: Instruction, values: np.ndarray, axi
     rows = np.moveaxis(values, axes, range(-len(axes), 0))
     rows = rows.reshape(*rows.shape[: -len(axes)], -1)
     initial = ops.constant(monoid.identity, x.element_type)
-    return ops.reduce([x], [initial], axes, monoid.body(x.element_type)), monoid.prefixes(rows, axis=-1)[
-        ..., -1
-    ]
+    exact = monoid.prefixes(rows, axis=-1)[..., -1]
+    return ops.reduce([x], [initial], axes, monoid.body(x.element_type)), exact
 
 
 def _scan(dice: Dice, monoid: _Monoid, x: Instruction, values: np.ndarray, axis: int) -> Fold:
