@@ -54,8 +54,8 @@ def floor_seconds(function: Any, inputs: Any, platform: str) -> float:
     import jax
 
     import xla_backend as xb
-    from xla_backend.profiling.ceilings import bandwidth
-    from xla_backend.registry import get_devices
+    from xla_backend.runtime.profiling.ceilings import bandwidth
+    from xla_backend.runtime.registry import get_devices
 
     profile = xb.profile(function, *inputs, platform=platform, runs=1)
     arrays = jax.tree.leaves((inputs, jax.eval_shape(function, *inputs)))

@@ -8,7 +8,7 @@ import argparse
 from program_sets import BENCHMARKS, add_case_options, benchmark_sources, case_sources
 
 import xla_backend as xb
-from xla_backend.registry import absent_device
+from xla_backend.runtime.registry import absent_device
 
 ARCHITECTURES = "sm_80", "sm_90"
 

@@ -9,8 +9,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from xla_backend.frontend import read_program
-from xla_backend.source import Source
+from xla_backend.frontend.programs import read_program
+from xla_backend.runtime.source import Source
 
 BENCHMARKS = Path(__file__).parents[1] / "benchmarks"
 

@@ -15,14 +15,14 @@ from program_sets import BENCHMARKS, add_case_options, benchmark_sources, case_s
 import xla_backend as xb
 from codegen.c import C_TARGET, emit_c
 from codegen.llvm.emitter import emit_llvm
-from codegen.llvm.host import describe_cpu
 from codegen.llvm.probe import probe_target
-from codegen.llvm.target_table import find_target
-from xla_backend.backends.cpu.pipeline import cpu_passes
-from xla_backend.backends.cpu.program import emit_freestanding_programs, emit_program
+from codegen.targets.host import describe_cpu
+from codegen.targets.table import find_target
 from xla_backend.backends.interpreter import BACKEND as INTERPRETER
+from xla_backend.backends.native.pipeline import cpu_passes
+from xla_backend.backends.native.program import emit_freestanding_programs, emit_program
 from xla_backend.hlo.printer import print_module
-from xla_backend.registry import absent_device
+from xla_backend.runtime.registry import absent_device
 
 _AVX2 = "+sse4.1,+avx2,+fma,+f16c"
 _AVX512 = f"{_AVX2},+avx512f,+avx512bw,+avx512dq,+avx512vl"

@@ -1,11 +1,9 @@
 """What skips where a tool is missing, and that CI notices."""
 
-from pathlib import Path
-
 from tests.support.opencl_driver import why_no_opencl
 from tests.support.process import run_python
+from tests.support.repository import ROOT
 
-ROOT = Path(__file__).parents[1]
 TESTS = """
 import os, pytest
 

@@ -14,7 +14,7 @@ import numpy as np
 
 from codegen.ir.nodes import Data
 from codegen.ir.types import POINTER, U8, Type
-from codegen.target import Target
+from codegen.targets.target import Target
 
 _PRELUDE = """\
 #include <float.h>

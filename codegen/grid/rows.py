@@ -14,7 +14,7 @@ from codegen.ir import Value
 from codegen.tensor.analysis import Body, compose, reads
 from codegen.tensor.expression import Buffer, Expression
 from codegen.tensor.index import Axis, Index, volume
-from codegen.tensor.problems import Map, Problem, Reduce
+from codegen.tensor.problems import Map, Problem, Reduce, RowChain
 from codegen.tensor.scope import Place
 
 _SHORTEST_ROW = 8
@@ -23,22 +23,6 @@ _MOST_ELEMENTS = 32
 _USUAL_ELEMENTS = 8
 _MOST_COST = 6000
 """The instructions of one item."""
-
-
-@dataclass(frozen=True, kw_only=True)
-class RowChain:
-    """Problems that run in order, each of which reads the earlier ones' results only in its own row.
-
-    `can_run` says whether they do.
-    """
-
-    rows: int
-    columns: int
-    problems: Sequence[Problem]
-    sources: Mapping[Buffer, Buffer]
-    """For each operand that is an earlier result, that result."""
-    outputs: Sequence[Buffer]
-    """The results that are stored."""
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from codegen.grid.kernel import Grid, Schedule, Stage
 from codegen.grid.map import schedule_map
 from codegen.grid.product import schedule_product
 from codegen.grid.reduce import schedule_reduce
-from codegen.grid.rows import RowChain, schedule_row_chain
+from codegen.grid.rows import schedule_row_chain
 from codegen.grid.scan import schedule_scan
 from codegen.grid.scatter import schedule_scatter
 from codegen.grid.scope import GridScope, aligned
@@ -20,7 +20,7 @@ from codegen.ir.grid import GridBuilder
 from codegen.tensor.convolution import Convolution
 from codegen.tensor.expression import Buffer
 from codegen.tensor.index import volume
-from codegen.tensor.problems import Argsort, Map, Problem, Product, Reduce, Scan, Scatter
+from codegen.tensor.problems import Argsort, Map, Problem, Product, Reduce, RowChain, Scan, Scatter
 
 _LONGEST_OFFSET = 1 << 30
 """In bytes. Any index type holds it."""

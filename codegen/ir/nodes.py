@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from codegen.ir.types import VOID, Type, make_type
-from codegen.target import Target
+from codegen.targets.target import Target
 
 if TYPE_CHECKING:
     from codegen.ir.builder import Builder

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Literal
 
 from codegen.llvm.resident import run_llc
-from codegen.llvm.target_table import TargetDescription, TargetError, near_names
+from codegen.targets.table import TargetDescription, TargetError, near_names
 
 _UNKNOWN_NAME = re.compile(r"'[+-]?([^']*)' is not a recognized (processor|feature|ABI)")
 _FRAME_SIZE = re.compile(r"stack frame size \((\d+)\) exceeds limit \(0\) in function '(.*)'")

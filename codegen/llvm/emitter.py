@@ -9,7 +9,7 @@ from codegen.ir.types import Type
 from codegen.llvm import spelling
 from codegen.llvm.instructions import InstructionEmitter
 from codegen.llvm.spelling import type_name
-from codegen.target import Target
+from codegen.targets.target import Target
 
 Edge = tuple[str, dict[Variable, str]]
 """The label that a branch leaves, and what each variable holds there."""

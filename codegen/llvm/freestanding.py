@@ -12,8 +12,8 @@ from codegen.ir.nodes import Data, Module
 from codegen.llvm import spelling
 from codegen.llvm.cross_compiler import REPORTS_FRAME, cross_compile, module_header
 from codegen.llvm.emitter import FunctionEmitter
-from codegen.llvm.target_table import TargetDescription, TargetError
-from codegen.target import Target
+from codegen.targets.table import TargetDescription, TargetError
+from codegen.targets.target import Target
 
 _LARGEST_PRINTED_DATA = 256
 _MARKER = hashlib.sha256(b"data goes here").digest()[:24]

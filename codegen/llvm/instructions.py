@@ -6,7 +6,7 @@ from codegen.ir.nodes import Data, Function, Value
 from codegen.ir.types import Type
 from codegen.llvm import spelling
 from codegen.llvm.spelling import type_name, type_suffix
-from codegen.target import Target
+from codegen.targets.target import Target
 
 _MOST_SEPARATE_LOADS = 64
 """In one function, in place of gathers. Its main loop comes first, and so gets them."""

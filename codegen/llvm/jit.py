@@ -11,9 +11,9 @@ import numpy as np
 
 from codegen.ir.nodes import Function, Module
 from codegen.ir.record import ctype
-from codegen.llvm.host import host_target
 from codegen.llvm.machine_code import target_machine
 from codegen.llvm.parallel_compiler import ParallelCompiler
+from codegen.targets.host import host_target
 
 _ALIGNMENT = 64
 

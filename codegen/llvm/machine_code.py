@@ -15,7 +15,7 @@ import llvmlite.binding as llvm
 from llvmlite.binding import ffi
 from llvmlite.binding.newpassmanagers import NewPassManager
 
-from codegen.target import Target
+from codegen.targets.target import Target
 
 _idle_machines: dict[tuple[str, str, str, bool], list[llvm.TargetMachine]] = {}
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import struct
 from dataclasses import dataclass
 
-from codegen.llvm.target_table import TargetError
+from codegen.targets.table import TargetError
 
 
 @dataclass(frozen=True)

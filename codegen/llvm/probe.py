@@ -10,8 +10,8 @@ import functools
 import re
 
 from codegen.llvm.cross_compiler import cross_compile, module_header
-from codegen.llvm.target_table import TargetDescription, TargetError
-from codegen.target import Target
+from codegen.targets.table import TargetDescription, TargetError
+from codegen.targets.target import Target
 
 _INTRINSICS = {
     "fma": {"fma": 3},

@@ -7,7 +7,7 @@ import re
 
 from codegen.llvm.grid_target import LlvmTarget
 from codegen.llvm.machine_code import ObjectJob
-from codegen.target import Target
+from codegen.targets.target import Target
 
 _PTX_ARCHITECTURES = (80, 86, 89, 90)
 """Some that PTX 8.0 has; LLVM aborts on one that it lacks. An assembler takes PTX for any earlier one."""

@@ -14,7 +14,7 @@ from codegen.ir import POINTER, Builder, Data, Function, Module, Type, Value
 from codegen.simd.kernel import Kernel, Stage, tasks_for
 from codegen.simd.loops import Blocking, share
 from codegen.simd.map import MapPlan
-from codegen.target import Target
+from codegen.targets.target import Target
 from codegen.tensor.analysis import Body, simplify_axes
 from codegen.tensor.expression import Read, moving_view, scratch_for
 from codegen.tensor.index import flatten, volume

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from codegen.ir import Value
-from codegen.target import Target
+from codegen.targets.target import Target
 from codegen.tensor.expression import Buffer
 from codegen.tensor.scope import Scope
 

@@ -10,7 +10,7 @@ from codegen.ir import POINTER, Builder, Function, Module, Type, Value
 from codegen.simd import vectorize
 from codegen.simd.kernel import Kernel, Stage, tasks_for
 from codegen.simd.loops import Blocking, Box, Loop, Point, block_loops, ceil_divide, nest, walk
-from codegen.target import Target
+from codegen.targets.target import Target
 from codegen.tensor import lanes as lane_ops
 from codegen.tensor.analysis import Body, compose, reads, simplify_axes
 from codegen.tensor.expression import Expression, Read

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from codegen.ir import I32, POINTER, Builder, Function, Module, Type, Value
 from codegen.simd.loops import ceil_divide
 from codegen.simd.register_tile import CACHE_LINE, RegisterTile, most_rows
-from codegen.target import Target
+from codegen.targets.target import Target
 
 _FMA_LATENCY = 4
 _NEARLY_AS_GOOD = 1.035

@@ -19,7 +19,7 @@ from codegen.simd.microkernel import Microkernel
 from codegen.simd.product_plan import Matrix, ProductPlan
 from codegen.simd.reduce import combining_stage, schedule_reduce
 from codegen.simd.thin_product import is_thin, schedule_thin_product
-from codegen.target import Target
+from codegen.targets.target import Target
 from codegen.tensor.analysis import Body, compose, simplify_axes
 from codegen.tensor.expression import zero
 from codegen.tensor.index import ZERO, by_stride, delinearize, volume

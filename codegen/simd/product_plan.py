@@ -10,7 +10,7 @@ from codegen.simd.kernel import splits_for, tasks_for
 from codegen.simd.loops import Blocking, ceil_divide, round_up
 from codegen.simd.map import MapPlan
 from codegen.simd.microkernel import choose_tile
-from codegen.target import Target
+from codegen.targets.target import Target
 from codegen.tensor.analysis import Body
 from codegen.tensor.expression import Buffer, Expression, Placeholder, Read, moving_view, scratch_for
 from codegen.tensor.index import Axis, Index, flatten, volume

@@ -11,7 +11,7 @@ from codegen.simd import vectorize
 from codegen.simd.kernel import Kernel, Stage, parts_for, tasks_for
 from codegen.simd.loops import Blocking, Box, Loop, Point, block_loops, ceil_divide, nest, share, walk
 from codegen.simd.map import map_stage
-from codegen.target import Target
+from codegen.targets.target import Target
 from codegen.tensor import lanes as lane_ops
 from codegen.tensor.analysis import Body, simplify_axes
 from codegen.tensor.expression import Buffer, read_as, scratch_for

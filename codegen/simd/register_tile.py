@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from codegen.ir import Builder, Type, Value
-from codegen.target import Target
+from codegen.targets.target import Target
 
 MOST_ROWS = 8
 """Each row of the left operand takes an address register."""

@@ -9,7 +9,7 @@ from codegen.ir import BOOL, Value
 from codegen.simd import vectorize
 from codegen.simd.kernel import Kernel, Stage, tasks_for
 from codegen.simd.loops import Loop, block_loops, ceil_divide, nest, walk
-from codegen.target import Target
+from codegen.targets.target import Target
 from codegen.tensor.analysis import Body, simplify_axes
 from codegen.tensor.index import volume
 from codegen.tensor.problems import Combine, Scan

@@ -6,7 +6,7 @@ from codegen.ir import Value
 from codegen.simd.kernel import Kernel, Stage, tasks_for
 from codegen.simd.loops import Blocking, ceil_divide, nest, share, walk
 from codegen.simd.map import MapPlan
-from codegen.target import Target
+from codegen.targets.target import Target
 from codegen.tensor.analysis import Body
 from codegen.tensor.expression import Position
 from codegen.tensor.index import volume

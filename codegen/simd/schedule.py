@@ -16,7 +16,7 @@ from codegen.simd.reduce import schedule_reduce
 from codegen.simd.scan import schedule_scan
 from codegen.simd.scatter import schedule_scatter
 from codegen.simd.sort import schedule_argsort
-from codegen.target import Target
+from codegen.targets.target import Target
 from codegen.tensor.convolution import Convolution
 from codegen.tensor.expression import Buffer
 from codegen.tensor.problems import Argsort, Fourier, Map, Problem, Product, Reduce, Scan, Scatter

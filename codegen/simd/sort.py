@@ -8,7 +8,7 @@ from codegen.ir import BOOL, I32, U32, U64, Builder, Value
 from codegen.simd.kernel import Kernel, Stage, tasks_for
 from codegen.simd.loops import Blocking, ceil_divide, nest, walk
 from codegen.simd.map import MapPlan
-from codegen.target import Target
+from codegen.targets.target import Target
 from codegen.tensor.analysis import Body
 from codegen.tensor.expression import Buffer, scratch_for
 from codegen.tensor.index import flatten, volume

@@ -8,7 +8,7 @@ from __future__ import annotations
 from codegen.simd.kernel import Kernel
 from codegen.simd.map import map_stage
 from codegen.simd.reduce import schedule_reduce
-from codegen.target import Target
+from codegen.targets.target import Target
 from codegen.tensor.analysis import Body, reads
 from codegen.tensor.expression import Placeholder, Read, scratch_for, zero
 from codegen.tensor.index import flatten, volume

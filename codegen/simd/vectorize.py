@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Iterator, Sequence
 
 from codegen.simd.loops import Loop, ceil_divide
-from codegen.target import Target
+from codegen.targets.target import Target
 from codegen.tensor import lanes as lane_ops
 from codegen.tensor.analysis import Body, compose, reads
 from codegen.tensor.expression import Expression, Read, Step

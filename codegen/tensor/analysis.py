@@ -6,7 +6,7 @@ import collections
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
-from codegen.target import Target
+from codegen.targets.target import Target
 from codegen.tensor.expression import Expression, Read, Step, specialize, total_cost
 from codegen.tensor.index import ZERO, Axis, Index
 from codegen.tensor.problems import Store

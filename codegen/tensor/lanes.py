@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from codegen.ir import Type, Value
-from codegen.target import Target
+from codegen.targets.target import Target
 from codegen.tensor.index import Index, lane_axis
 from codegen.tensor.problems import Combine
 

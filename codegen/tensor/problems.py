@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, TypeAlias
 
@@ -143,3 +143,19 @@ class Fourier:
 
 
 Problem: TypeAlias = "Fourier | Map | Reduce | Product | Scatter | Scan | Argsort | Convolution"
+
+
+@dataclass(frozen=True, kw_only=True)
+class RowChain:
+    """Problems that run in order, each of which reads the earlier ones' results only in its own row.
+
+    `codegen.grid.rows.can_run` says whether they do.
+    """
+
+    rows: int
+    columns: int
+    problems: Sequence[Problem]
+    sources: Mapping[Buffer, Buffer]
+    """For each operand that is an earlier result, that result."""
+    outputs: Sequence[Buffer]
+    """The results that are stored."""

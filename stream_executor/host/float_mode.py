@@ -10,8 +10,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from codegen.ir import I32, I64, POINTER, U32, U64, VOID, Builder, Module, Value
-from codegen.llvm.host import host_target
 from codegen.llvm.jit import load_module
+from codegen.targets.host import host_target
 from stream_executor.host.native import call_c, once
 
 _DEFAULT_MXCSR = 0x1F80

@@ -16,8 +16,8 @@ import numpy as np
 
 from codegen.ir import I32, I64, POINTER, U64, VOID, Builder, Function, Module, Value
 from codegen.ir.record import Record
-from codegen.llvm.host import host_target
 from codegen.llvm.jit import load_module
+from codegen.targets.host import host_target
 from stream_executor.host.native import call_c, never_free, once, pointer
 from stream_executor.host.resources import available_memory
 from stream_executor.memory import MemoryStats

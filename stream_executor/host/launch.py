@@ -6,9 +6,9 @@ import ctypes
 
 from codegen.ir import I32, I64, POINTER, U8, U64, VOID, Builder, Function, Module, Value
 from codegen.ir.record import Record
-from codegen.llvm.host import host_target
 from codegen.llvm.jit import load_module
 from codegen.simd.context import CONTEXT
+from codegen.targets.host import host_target
 from stream_executor.host import signals
 from stream_executor.host.float_mode import default_float_mode
 from stream_executor.host.heap import host_heap

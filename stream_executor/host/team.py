@@ -14,9 +14,9 @@ import numpy as np
 
 from codegen.ir import BOOL, I32, I64, POINTER, U8, VOID, Builder, Function, Module, Value
 from codegen.ir.record import Record
-from codegen.llvm.host import host_target
 from codegen.llvm.jit import Library, load_module
 from codegen.simd.context import Status
+from codegen.targets.host import host_target
 from stream_executor.host.heap import host_heap
 from stream_executor.host.launch import OUT_OF_MEMORY, PROGRAM, launcher, take_run_id
 from stream_executor.host.native import call_c, never_free, once, pointer

@@ -13,9 +13,9 @@ import numpy as np
 
 from codegen.ir import F32, F64, I32, I64, POINTER, U32, U64, VOID, Builder, Function, Module, Type, Value
 from codegen.ir.record import Record
-from codegen.llvm.host import host_target
 from codegen.llvm.jit import Library, load_module
 from codegen.simd.context import CONTEXT
+from codegen.targets.host import host_target
 from stream_executor.collectives import KINDS, SMALL_SUM_BYTES, Collective
 from stream_executor.host.native import call_c, once
 from stream_executor.host.team import JOB, MEMBER, TEAM, blame, is_set, member_of, wait_until, wake

@@ -14,8 +14,8 @@ import threading
 import numpy as np
 
 from codegen.ir import I32, I64, POINTER, VOID, Builder, Function, Module, Value
-from codegen.llvm.host import host_target
 from codegen.llvm.jit import Library, load_module
+from codegen.targets.host import host_target
 from stream_executor.host.float_mode import set_default_float_mode
 from stream_executor.host.native import call_c, never_free, once, pointer
 from stream_executor.host.resources import available_threads

@@ -1,15 +1,15 @@
 """Runs the examples of convolutions as their user would. They need the `examples` extra."""
 
 import re
-from pathlib import Path
 
 import numpy as np
 from safetensors.numpy import save_file
 
+from tests.support.repository import ROOT
 from tests.support.xb_cpu_process import run_on_xb_cpu
-from xla_backend import cli
+from xla_backend.tools import cli
 
-EXAMPLES = Path(__file__).parents[2] / "examples"
+EXAMPLES = ROOT / "examples"
 
 
 def test_mnist():

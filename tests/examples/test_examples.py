@@ -2,16 +2,16 @@
 
 import json
 import re
-from pathlib import Path
 
 import numpy as np
 from safetensors.numpy import save_file
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 from tests.support.public_interface import internal_uses
+from tests.support.repository import ROOT
 from tests.support.xb_cpu_process import run_on_xb_cpu
 
-EXAMPLES = Path(__file__).parents[2] / "examples"
+EXAMPLES = ROOT / "examples"
 
 
 def run(name, *arguments):

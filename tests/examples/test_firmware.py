@@ -1,12 +1,12 @@
 """Runs the firmware examples as their user would."""
 
 import re
-from pathlib import Path
 
 from tests.support.aot.machines import tool
+from tests.support.repository import ROOT
 from tests.support.xb_cpu_process import run_on_xb_cpu
 
-FIRMWARE = Path(__file__).parents[2] / "examples" / "firmware"
+FIRMWARE = ROOT / "examples" / "firmware"
 
 
 def run(name, folder):

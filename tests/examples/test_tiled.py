@@ -16,7 +16,7 @@ from tests.support.process import run_python
 from tests.support.public_interface import internal_uses
 from tests.support.tiled_example import EXAMPLE, installed_folder, tiled_backend
 from transfer import Layout, Literal
-from xla_backend.registry import get_devices
+from xla_backend.runtime.registry import get_devices
 
 
 def test_it_uses_only_the_public_interface():

@@ -10,7 +10,7 @@ import pytest
 from jax.interpreters import mlir
 
 from tests.support.ffi_library import ffi_library
-from xla_backend.custom_calls import register_custom_call
+from xla_backend.runtime.call_registry import register_custom_call
 
 X = np.arange(6, dtype=np.float32).reshape(2, 3)
 

@@ -7,7 +7,6 @@ import signal
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -23,6 +22,7 @@ from jaxlib.mlir import ir
 from numpy.testing import assert_array_equal
 
 import xla_backend as xb
+from tests.support.repository import ROOT
 from xla_backend.importer.sharding import program, shardy
 from xla_backend.pjrt import ensemble
 
@@ -389,7 +389,7 @@ def test_the_shardings_of_gspmd_are_an_error():
 
 
 def test_the_examples_of_the_manual():
-    manual = (Path(__file__).parents[2] / "docs" / "devices.md").read_text()
+    manual = (ROOT / "docs" / "devices.md").read_text()
     examples = re.findall(r"```python\n(.*?)```", manual, re.DOTALL)
     assert examples
     exec("\n".join(examples), {"__name__": "manual"})

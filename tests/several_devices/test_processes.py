@@ -8,8 +8,9 @@ import pytest
 
 from tests.support.process import run_python
 from tests.support.ranks import LOCAL_ONLY, run_ranks
+from tests.support.repository import ROOT
 
-EXAMPLE = Path(__file__).parents[2] / "examples" / "data_parallel.py"
+EXAMPLE = ROOT / "examples" / "data_parallel.py"
 RANKS = Path(__file__).with_name("ranks.py")
 
 

@@ -13,7 +13,7 @@ from tests.support.process import run_python
 PRELUDE = """
 import ctypes, os, signal, threading, warnings
 from codegen.ir import I32, POINTER, Builder, Module
-from codegen.llvm.host import host_target
+from codegen.targets.host import host_target
 from codegen.llvm.jit import load_module
 from codegen.simd.context import CONTEXT
 from stream_executor.host.launch import PROGRAM, launcher

@@ -3,9 +3,9 @@ import threading
 import time
 
 from codegen.ir import POINTER, Builder, Module
-from codegen.llvm.host import host_target
 from codegen.llvm.jit import load_module
 from codegen.simd.context import CONTEXT, Status
+from codegen.targets.host import host_target
 from stream_executor.collectives import Collective
 from stream_executor.host.launch import PROGRAM
 from stream_executor.host.team import JOB, MEMBER, blame, shared_team, team_symbols

@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 from codegen.ir import I64, POINTER, Builder, Module
-from codegen.llvm.host import host_target
 from codegen.llvm.jit import load_module
+from codegen.targets.host import host_target
 from stream_executor.host.thread_pool import shared_thread_pool
 
 

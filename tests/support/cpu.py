@@ -4,10 +4,10 @@ import dataclasses
 
 import numpy as np
 
-from codegen.llvm.host import host_target
+from codegen.targets.host import host_target
 from tests.support.guard_pages import WholeWorkspace, run_guarded
 from tests.support.programs import module_of, run
-from xla_backend.backends.cpu.pipeline import cpu_passes
+from xla_backend.backends.native.pipeline import cpu_passes
 from xla_backend.buffers.verifier import verify_buffers
 from xla_backend.passes.pipeline import Pipeline
 

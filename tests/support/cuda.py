@@ -7,7 +7,7 @@ import pytest
 
 import xla_backend as xb
 from tests.support.programs import module_of
-from xla_backend.registry import absent_device, get_devices
+from xla_backend.runtime.registry import absent_device, get_devices
 
 
 @functools.cache

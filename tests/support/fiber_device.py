@@ -13,8 +13,8 @@ from pathlib import Path
 import numpy as np
 
 import xla_backend as xb
-from codegen.llvm.host import host_target
 from codegen.llvm.jit import Library
+from codegen.targets.host import host_target
 from stream_executor import StreamExecutor
 
 _ARGUMENT_COUNT = 16

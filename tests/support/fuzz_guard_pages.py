@@ -9,16 +9,16 @@ from unittest import mock
 
 from tests.support.cpu import TARGETS, execute, optimize
 from tests.support.guard_pages import SplitWorkspace, WholeWorkspace
-from xla_backend.backends.cpu import backend
-from xla_backend.testing.comparison import mismatch
-from xla_backend.testing.differential import Checker
-from xla_backend.testing.random_programs import generate, generate_twins
+from xla_backend.backends.native import compiler
+from xla_backend.tools.testing.comparison import mismatch
+from xla_backend.tools.testing.differential import Checker
+from xla_backend.tools.testing.random_programs import generate, generate_twins
 
 
 def check_guarded(program, target):
     module = optimize(program.module, target)
     # The reference takes approximate ops from the backend, and their last bit depends on the target.
-    with mock.patch.object(backend, "host_target", lambda: target):
+    with mock.patch.object(compiler, "host_target", lambda: target):
         expected = Checker("cpu").reference(program.module.entry, program.arguments)
     for workspace in (WholeWorkspace, SplitWorkspace):
         results = execute(module, program.arguments, target, workspace)

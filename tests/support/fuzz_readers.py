@@ -19,9 +19,9 @@ import numpy as np
 from jaxlib import xla_client
 
 import xla_backend as xb
-from codegen.llvm.target_table import TargetError, built_in_targets, find_target
-from xla_backend.aot import container
+from codegen.targets.table import TargetError, built_in_targets, find_target
 from xla_backend.pjrt.compile_options import read_placement
+from xla_backend.saved import container
 
 X = np.float32([1, 2, 3])
 _ODD_VALUES = [

@@ -18,8 +18,8 @@ from codegen.simd.loops import round_up
 from codegen.simd.schedule import KernelCode
 from codegen.tensor.scope import Scope
 from stream_executor.host.thread_pool import shared_thread_pool
-from xla_backend.backends.cpu import program as cpu_program
-from xla_backend.backends.cpu.steps import StepEmitter
+from xla_backend.backends.native import program as cpu_program
+from xla_backend.backends.native.steps import StepEmitter
 
 _PATTERN = 0xA5
 _NO_ACCESS = 0

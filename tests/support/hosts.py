@@ -1,6 +1,6 @@
 """Processors that the JIT could find itself on. Any machine can compile for them."""
 
-from codegen.llvm.host import describe_cpu
+from codegen.targets.host import describe_cpu
 
 _X86 = "x86_64-unknown-linux-gnu"
 _AVX2 = "+avx2,+fma,+f16c,+sse4.1"

@@ -6,8 +6,8 @@ import dataclasses
 import numpy as np
 
 from codegen.ir import BOOL, POINTER, U8, Builder, Module
-from codegen.llvm.host import host_target
 from codegen.llvm.jit import load_module
+from codegen.targets.host import host_target
 from transfer.element_type import ElementType
 from xla_backend.lowering.types import memory_type, register_type
 

@@ -9,8 +9,8 @@ import xla_backend as xb
 from tests.support.programs import module_of, run
 from transfer import Literal, TransferManager
 from xla_backend.backends.opencl import OpenClCompiler
-from xla_backend.device import Device
-from xla_backend.registry import get_devices
+from xla_backend.runtime.device import Device
+from xla_backend.runtime.registry import get_devices
 
 
 def device_with(compiler_class=OpenClCompiler, **changes) -> Device:

@@ -5,24 +5,24 @@ import ast
 import dataclasses
 import inspect
 import re
-from pathlib import Path
 
 import stream_executor
 import transfer
 import xla_backend as xb
 from stream_executor import dnn
-from xla_backend import cli
+from tests.support.repository import ROOT
 from xla_backend.hlo.ir import Computation, Module
-from xla_backend.profiling.profile import KernelProfile
+from xla_backend.runtime.profiling.profile import KernelProfile
+from xla_backend.tools import cli
 
-_MANUAL = Path(__file__).parents[2] / "docs" / "api.md"
+_MANUAL = ROOT / "docs" / "api.md"
 _PUBLIC_PACKAGES = {package.__name__: package for package in (stream_executor, transfer, xb)}
 _SUBPACKAGES = {"stream_executor": ["dnn"], "stream_executor.cuda": ["CudaExecutor"]}
 _OURS = ("codegen", *_PUBLIC_PACKAGES)
 _UNNAMED = {"a module": Module, "a computation": Computation, "a profiled kernel": KernelProfile}
 """Classes whose members are public, but not their names."""
 _NAMESAKES = {
-    "Compiler": {"compile_ahead_of_time", "platform"},
+    "Compiler": {"platform"},
     "ElementType": {"kind"},
     "Executable": {"compile_seconds"},
     "Group": {"__init__"},

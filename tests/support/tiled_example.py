@@ -13,8 +13,9 @@ from pathlib import Path
 import pytest
 
 from tests.support.c_compiler import STRICT
+from tests.support.repository import ROOT
 
-EXAMPLE = Path(__file__).parents[2] / "examples" / "tiled"
+EXAMPLE = ROOT / "examples" / "tiled"
 
 
 @functools.cache

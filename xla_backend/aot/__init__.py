@@ -1,1 +1,1 @@
-"""Programs that outlive this process: objects with headers, saved executables and the disk cache."""
+"""Builds programs ahead of time, as an object and a header that need no runtime."""

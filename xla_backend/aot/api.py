@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
+from xla_backend.aot.build import build
 from xla_backend.aot.functions import AotFunction
 from xla_backend.aot.names import check_identifier
 from xla_backend.aot.options import AotCompilationOptions
 from xla_backend.aot.result import AotCompilationResult
-from xla_backend.errors import InvalidArgumentError
-from xla_backend.frontend import read_program
-from xla_backend.registry import get_backend
-from xla_backend.validation import require
+from xla_backend.frontend.programs import read_program
+from xla_backend.support.errors import InvalidArgumentError
+from xla_backend.support.validation import require
 
 
 def _by_prefix(functions: Mapping[str, Any], name: str) -> dict[str, tuple[Any, ...]]:
@@ -45,4 +45,4 @@ def compile_ahead_of_time(
         AotFunction.of_program(prefix, read_program(source, examples, "cpu"))
         for prefix, (source, *examples) in requests.items()
     ]
-    return get_backend("cpu").compiler().compile_ahead_of_time(functions, options)
+    return build(functions, options)

@@ -8,11 +8,11 @@ from collections.abc import Sequence
 from codegen.c import C_TARGET, emit_c
 from codegen.llvm.cross_compiler import cross_compile
 from codegen.llvm.freestanding import freestanding_llvm, freestanding_object
-from codegen.llvm.host import host_target
 from codegen.llvm.object_file import summarize_object
 from codegen.llvm.probe import probe_target
-from codegen.llvm.target_table import TargetDescription, TargetError, find_target
-from codegen.target import Target
+from codegen.targets.host import host_target
+from codegen.targets.table import TargetDescription, TargetError, find_target
+from codegen.targets.target import Target
 from xla_backend.aot import entries
 from xla_backend.aot.functions import AotFunction
 from xla_backend.aot.header import write_header
@@ -20,14 +20,14 @@ from xla_backend.aot.linking import link_library
 from xla_backend.aot.memory import MemoryUse, TooLargeError, check_element_counts, deepest_stack
 from xla_backend.aot.options import AotCompilationOptions
 from xla_backend.aot.result import AotCompilationResult
-from xla_backend.backends.cpu.pipeline import cpu_passes
-from xla_backend.backends.cpu.program import emit_freestanding_programs
-from xla_backend.compiler import Compiler
-from xla_backend.errors import InvalidArgumentError, UnsupportedError
+from xla_backend.backends.native.pipeline import cpu_passes
+from xla_backend.backends.native.program import emit_freestanding_programs
 from xla_backend.hlo.ir import Instruction, Module
 from xla_backend.hlo.random_seeds import is_seed
-from xla_backend.options import Options
 from xla_backend.passes.result_accuracy import ResultAccuracy
+from xla_backend.runtime.compiler import Compiler
+from xla_backend.support.errors import InvalidArgumentError, UnsupportedError
+from xla_backend.support.options import Options
 
 _MOST_WEIGHT_BYTES = 2**31 - 2**26
 """Code reaches its data by 32-bit offsets."""

@@ -10,12 +10,12 @@ from typing import Any
 
 import numpy as np
 
-from xla_backend.convention import TreeConvention, leaf_paths, physical
-from xla_backend.frontend import Program, shape_of
+from xla_backend.frontend.convention import TreeConvention, leaf_paths, physical
+from xla_backend.frontend.programs import Program, shape_of
 from xla_backend.hlo import ops
 from xla_backend.hlo.ir import Computation, Module
 from xla_backend.hlo.rewrite import clone
-from xla_backend.pjrt.jax_internals import stages
+from xla_backend.runtime.jax_internals import stages
 
 _HEAD = re.compile(r"\w*")
 _FIRST_KEY = re.compile(r"result(\[[^\]]*\]|\.\w+)")

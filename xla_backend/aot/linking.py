@@ -9,9 +9,9 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from codegen.llvm.host import host_target
-from codegen.llvm.target_table import TargetDescription
-from xla_backend.errors import UnsupportedError
+from codegen.targets.host import host_target
+from codegen.targets.table import TargetDescription
+from xla_backend.support.errors import UnsupportedError
 
 _LINKERS = {
     "elf": ("lib{}.so", "ld.lld"),

@@ -8,12 +8,12 @@ from dataclasses import dataclass
 
 from codegen import ir
 from codegen.c.liveness import walk
-from codegen.target import Target
+from codegen.targets.target import Target
 from xla_backend.aot.functions import AotFunction
 from xla_backend.buffers.assignment import assign_buffers
 from xla_backend.buffers.plan import Run, all_steps
-from xla_backend.errors import InvalidArgumentError, UnsupportedError
 from xla_backend.hlo.ir import Module
+from xla_backend.support.errors import InvalidArgumentError, UnsupportedError
 
 _RETURN_ADDRESS_BYTES = {"x86_64": 8}
 """What a call puts on the stack outside the frames that LLVM counts."""

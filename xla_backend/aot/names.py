@@ -5,8 +5,8 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable
 
-from xla_backend.errors import InvalidArgumentError
-from xla_backend.validation import require
+from xla_backend.support.errors import InvalidArgumentError
+from xla_backend.support.validation import require
 
 _KEYWORDS = """
     alignas alignof and and_eq asm auto bitand bitor bool break case catch char char8_t char16_t char32_t

@@ -6,10 +6,10 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from codegen.llvm.target_table import is_cpu_name, is_feature_list
+from codegen.targets.table import is_cpu_name, is_feature_list
 from xla_backend.aot.names import check_library_name
-from xla_backend.options import MOST_THREADS
-from xla_backend.validation import as_count, as_switch, require
+from xla_backend.support.options import MOST_THREADS
+from xla_backend.support.validation import as_count, as_switch, require
 
 EXTRAS = ("asm", "llvm", "library")
 

@@ -7,9 +7,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from xla_backend.errors import InvalidArgumentError
-from xla_backend.files import write_atomically
-from xla_backend.validation import as_path
+from xla_backend.support.errors import InvalidArgumentError
+from xla_backend.support.files import write_atomically
+from xla_backend.support.validation import as_path
 
 
 @dataclass(frozen=True, kw_only=True)

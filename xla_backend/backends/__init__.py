@@ -1,1 +1,1 @@
-"""The built-in backends."""
+"""The three bases of backends (`native`, `grid` and `library`), and the built-in backends on them."""

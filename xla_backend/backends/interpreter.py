@@ -11,11 +11,11 @@ from stream_executor import DeviceMemory, Stream, StreamExecutor
 from stream_executor.runs import in_current_run
 from stream_executor.stream import Bytes
 from transfer import ShapedBuffer
-from xla_backend.compiler import Compiler
-from xla_backend.executable import Executable
 from xla_backend.hlo.ir import Instruction, Module
-from xla_backend.options import Options, cpu_device_count
-from xla_backend.registry import Backend
+from xla_backend.runtime.compiler import Compiler
+from xla_backend.runtime.executable import Executable
+from xla_backend.runtime.registry import Backend
+from xla_backend.support.options import Options, cpu_device_count
 
 Array = np.ndarray[Any, Any]
 
@@ -60,7 +60,7 @@ def _view(buffer: ShapedBuffer) -> Array:
 
 class InterpreterExecutable(Executable):
     def __init__(self, module: Module) -> None:
-        from xla_backend.custom_calls import bind
+        from xla_backend.runtime.call_registry import bind
 
         super().__init__(module)
         calls = {instruction for instruction in module.entry.walk() if instruction.opcode == "custom_call"}

@@ -1,4 +1,7 @@
-"""The opencl backend. It uses only the public interface, so it is also an example of one."""
+"""The opencl backend. It uses only public names, so it is also an example of a backend.
+
+One that lives outside this package imports them from `xla_backend` itself.
+"""
 
 from __future__ import annotations
 
@@ -7,9 +10,17 @@ import warnings
 from collections.abc import Sequence
 from typing import Any
 
-import xla_backend as xb
 from stream_executor import DeviceMemory
 from stream_executor.opencl.executor import OpenClExecutor, cl
+from xla_backend.backends.grid.capabilities import Capabilities
+from xla_backend.backends.grid.compiler import KernelCompiler
+from xla_backend.backends.grid.executable import KernelExecutable
+from xla_backend.backends.grid.program import Kernel, KernelProgram
+from xla_backend.runtime.executable import Executable
+from xla_backend.runtime.registry import Backend
+from xla_backend.runtime.tolerances import Tolerances
+from xla_backend.support.errors import InternalError, UnsupportedError
+from xla_backend.support.options import Options
 
 _ITEMS_PER_UNIT = 1024
 _ITEMS_ON_CPU = 4096
@@ -25,20 +36,20 @@ def _rounds_correctly(device: cl.Device) -> bool:
     return bool(device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT)
 
 
-class _GroupTooLargeError(xb.UnsupportedError):
+class _GroupTooLargeError(UnsupportedError):
     """A built kernel runs only in smaller groups than its device does, as when it needs many registers."""
 
-    def __init__(self, kernel: xb.Kernel, limit: int) -> None:
+    def __init__(self, kernel: Kernel, limit: int) -> None:
         super().__init__(
             f"the kernel {kernel.name} has groups of {kernel.group_size}, but at most {limit} fit"
         )
         self.limit = limit
 
 
-class OpenClExecutable(xb.KernelExecutable):
+class OpenClExecutable(KernelExecutable):
     executor: OpenClExecutor
 
-    def __init__(self, program: xb.KernelProgram, executor: OpenClExecutor, built: Any) -> None:
+    def __init__(self, program: KernelProgram, executor: OpenClExecutor, built: Any) -> None:
         super().__init__(program, executor)
         self._kernels = {kernel: cl.Kernel(built, kernel.name) for kernel in program.kernels}
         for kernel, loaded in self._kernels.items():
@@ -46,7 +57,7 @@ class OpenClExecutable(xb.KernelExecutable):
             if limit < kernel.group_size:
                 raise _GroupTooLargeError(kernel, limit)
 
-    def launch(self, kernel: xb.Kernel, arguments: Sequence[DeviceMemory]) -> None:
+    def launch(self, kernel: Kernel, arguments: Sequence[DeviceMemory]) -> None:
         items = kernel.group_count * kernel.group_size
         self.executor.launch(self._kernels[kernel], items, kernel.group_size, arguments)
 
@@ -54,17 +65,17 @@ class OpenClExecutable(xb.KernelExecutable):
         self.executor.synchronize()
 
 
-class OpenClCompiler(xb.KernelCompiler):
+class OpenClCompiler(KernelCompiler):
     _group_limit: int | None = None
     """In a copy that compiles one program again, the groups that its kernels turned out to allow."""
 
-    def capabilities(self, executor: Any) -> xb.Capabilities:
+    def capabilities(self, executor: Any) -> Capabilities:
         device, extensions = executor.device, executor.device.extensions.split()
         is_cpu = bool(device.type & cl.device_type.CPU)
         largest_group = min(self._group_limit or device.max_work_group_size, device.max_work_item_sizes[0])
         # Other drivers choose a subgroup's size and members anew for each kernel.
         subgroup_size = device.warp_size_nv if "cl_nv_device_attribute_query" in extensions else 1
-        return xb.Capabilities(
+        return Capabilities(
             has_f64="cl_khr_fp64" in extensions,
             has_64_bit_integers=device.profile == "FULL_PROFILE" or "cles_khr_int64" in extensions,
             has_fma=bool(device.single_fp_config & cl.device_fp_config.FMA),
@@ -80,11 +91,11 @@ class OpenClCompiler(xb.KernelCompiler):
             parallel_items=_ITEMS_ON_CPU if is_cpu else _ITEMS_PER_UNIT * device.max_compute_units,
         )
 
-    def tolerances(self, executor: Any) -> xb.Tolerances:
+    def tolerances(self, executor: Any) -> Tolerances:
         """OpenCL's own bounds hold where the driver cannot be asked to round correctly."""
-        return xb.Tolerances(ulps={} if _rounds_correctly(executor.device) else {"divide": 3, "sqrt": 3})
+        return Tolerances(ulps={} if _rounds_correctly(executor.device) else {"divide": 3, "sqrt": 3})
 
-    def run_backend(self, module: Any, executor: Any, options: xb.Options) -> xb.Executable:
+    def run_backend(self, module: Any, executor: Any, options: Options) -> Executable:
         try:
             return super().run_backend(module, executor, options)
         except _GroupTooLargeError as error:
@@ -94,7 +105,7 @@ class OpenClCompiler(xb.KernelCompiler):
                 raise
         return smaller.run_backend(module, executor, options)
 
-    def build(self, program: xb.KernelProgram, executor: Any) -> xb.Executable:
+    def build(self, program: KernelProgram, executor: Any) -> Executable:
         if not program.kernels:
             return OpenClExecutable(program, executor, None)
         options = ["-w"]
@@ -106,8 +117,8 @@ class OpenClCompiler(xb.KernelCompiler):
                 warnings.simplefilter("ignore", cl.CompilerWarning)
                 built = cl.Program(executor.context, program.source).build(options)
         except cl.Error as error:
-            raise xb.InternalError(f"the OpenCL driver cannot build {program.module.name}: {error}") from None
+            raise InternalError(f"the OpenCL driver cannot build {program.module.name}: {error}") from None
         return OpenClExecutable(program, executor, built)
 
 
-BACKEND = xb.Backend(executor=OpenClExecutor, compiler=OpenClCompiler, executable=OpenClExecutable)
+BACKEND = Backend(executor=OpenClExecutor, compiler=OpenClCompiler, executable=OpenClExecutable)

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from xla_backend.buffers.assignment import assign_buffers
 from xla_backend.buffers.liveness import Array, Liveness
 from xla_backend.buffers.plan import Case, Copy, Plan, Run, Slot, Step, While
-from xla_backend.errors import InternalError
 from xla_backend.hlo.ir import Computation, Instruction, Module
+from xla_backend.support.errors import InternalError
 
 
 def _overlap(first: Slot, second: Slot) -> bool:

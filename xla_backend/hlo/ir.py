@@ -12,7 +12,7 @@ from typing import Any
 
 from transfer.element_type import ElementType
 from transfer.shape import Shape
-from xla_backend.errors import InvalidArgumentError
+from xla_backend.support.errors import InvalidArgumentError
 
 
 class Instruction:

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from xla_backend.errors import InternalError
 from xla_backend.hlo import opcodes
 from xla_backend.hlo.ir import Computation, Instruction, Module
 from xla_backend.hlo.op_checks import CHECKS, Violation, require
+from xla_backend.support.errors import InternalError
 
 
 def verify(module: Module) -> None:

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from xla_backend.garbage_collection import collection_paused
-from xla_backend.profiling.stages import stage
+from xla_backend.support.compile_times import stage
+from xla_backend.support.garbage_collection import collection_paused
 
 if TYPE_CHECKING:
     from transfer.shape import Shape

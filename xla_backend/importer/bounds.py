@@ -9,9 +9,9 @@ from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import stablehlo
 
 from transfer.shape import Shape
-from xla_backend.errors import InvalidArgumentError, UnsupportedError
 from xla_backend.importer import parsing
 from xla_backend.importer.scope import items
+from xla_backend.support.errors import InvalidArgumentError, UnsupportedError
 
 REFUSAL = (
     "the module's bounded dimensions can have only sizes that follow from its arguments' shapes, and these "

@@ -6,8 +6,8 @@ import numpy as np
 from jaxlib.mlir import ir
 
 from transfer.shape import Shape
-from xla_backend.errors import UnsupportedError
 from xla_backend.importer.parsing import bytecode_of
+from xla_backend.support.errors import UnsupportedError
 
 # Numbers that MLIR's bytecode format fixes.
 _ATTRIBUTE_SECTION, _ATTRIBUTE_SIZE_SECTION, _RESOURCE_SECTION = 2, 3, 5

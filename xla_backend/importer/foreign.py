@@ -6,7 +6,7 @@ import contextlib
 import re
 from collections.abc import Iterator
 
-from xla_backend.errors import InvalidArgumentError, UnsupportedError
+from xla_backend.support.errors import InvalidArgumentError, UnsupportedError
 
 _CONVERT = "convert it to StableHLO"
 _FROM_ONNX = f"{_CONVERT}, as onnx-mlir can, or export StableHLO from the framework that made it"

@@ -8,9 +8,9 @@ from collections.abc import Iterator
 
 from jaxlib.mlir import ir
 
-from xla_backend.errors import UnsupportedError
 from xla_backend.importer.types import DynamicShapeError, read_shape
-from xla_backend.protobuf import (
+from xla_backend.support.errors import UnsupportedError
+from xla_backend.support.protobuf import (
     integer_field,
     map_messages,
     message_field,

@@ -7,7 +7,7 @@ import re
 from jaxlib.mlir import ir
 
 from xla_backend.importer import hlo_proto
-from xla_backend.protobuf import read_message
+from xla_backend.support.protobuf import read_message
 
 _TEXT = re.compile(rb"(?:\s|//[^\n]*\n|/\*.*?\*/)*+(?:HloModule|ENTRY)\b", re.DOTALL)
 _MODULE_PROTO = re.compile(rb"\n[\x01-\x7f][\w.-]+\x12")

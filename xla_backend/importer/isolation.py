@@ -10,7 +10,7 @@ import os
 import subprocess
 import sys
 
-from xla_backend.errors import InvalidArgumentError, UnsupportedError
+from xla_backend.support.errors import InvalidArgumentError, UnsupportedError
 
 _ERRORS_BY_EXIT_CODE = {64: InvalidArgumentError, 65: UnsupportedError}
 _MOST_CHARACTERS_SHOWN = 1000

@@ -7,9 +7,9 @@ from collections.abc import Callable, Sequence
 
 from jaxlib.mlir import ir
 
-from xla_backend.errors import UnsupportedError
 from xla_backend.importer import parsing
 from xla_backend.importer.hlo_proto import ACCURACY_KEY
+from xla_backend.support.errors import UnsupportedError
 
 _FRONTEND_ATTRIBUTES = "mhlo.frontend_attributes"
 

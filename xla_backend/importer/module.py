@@ -11,13 +11,13 @@ from jaxlib.mlir import ir
 
 from transfer.element_type import TOKEN
 from transfer.shape import Shape
-from xla_backend import limits
-from xla_backend.errors import InvalidArgumentError, UnsupportedError
 from xla_backend.hlo.ir import Computation, Module
 from xla_backend.importer import made_up, parsing, specialization
 from xla_backend.importer.rules import RULES
 from xla_backend.importer.scope import Importer, NeedsChloExpansion, flatten_shapes, functions_of, items
 from xla_backend.importer.types import DynamicShapeError
+from xla_backend.support import limits
+from xla_backend.support.errors import InvalidArgumentError, UnsupportedError
 
 _KNOWN_ATTRIBUTES = ("tf.aliasing_output", "jax.buffer_donor", "mhlo.memory_kind", "jax.global_constant")
 Annotations = dict[str, dict[int, Any]]
@@ -52,7 +52,7 @@ def read_module(
                 module = import_partitioned(mlir, devices)
             else:
                 module = convert_fully(mlir, functools.partial(convert, devices=devices), argument_shapes)
-            limits.check_size(module.entry)
+            _check_size(module.entry)
         except RecursionError:
             raise limits.too_deep() from None
     if argument_shapes is not None:
@@ -185,3 +185,24 @@ def _check_arguments(module: Module, shapes: Sequence[Shape]) -> None:
             raise InvalidArgumentError(
                 f"argument {number} has the shape {shape}, but the module takes {parameter.shape}"
             )
+
+
+def _check_size(entry: Computation) -> None:
+    """Refuse a program that is nested too deeply, or too large once its calls are inlined."""
+    measured: dict[Computation, tuple[int, int]] = {}
+
+    def measure(computation: Computation) -> tuple[int, int]:
+        """Its instructions with those nested in them, and the levels below it."""
+        if computation not in measured:
+            inner = [measure(body) for x in computation.instructions for body in x.computations]
+            size = len(computation.instructions) + sum(size for size, _ in inner)
+            measured[computation] = size, max((depth + 1 for _, depth in inner), default=0)
+        return measured[computation]
+
+    size, depth = measure(entry)
+    if depth > limits.DEEPEST_NESTING:
+        raise limits.too_deep()
+    if size > limits.MOST_INSTRUCTIONS:
+        raise UnsupportedError(
+            f"the module has {size} ops once its calls are inlined: the limit is {limits.MOST_INSTRUCTIONS}"
+        )

@@ -14,10 +14,11 @@ from typing import Any
 from jaxlib.mlir import ir
 from jaxlib.mlir._mlir_libs import _chlo, _jax_mlir_ext, _mlirHlo, _sdy, _stablehlo
 
-from xla_backend import limits
-from xla_backend.errors import Error, InvalidArgumentError, UnsupportedError
-from xla_backend.importer import foreign, hlo_source, old_text
+from xla_backend.importer import foreign, hlo_source
+from xla_backend.importer.older_jax import dense_attributes
 from xla_backend.importer.types import LocationCache
+from xla_backend.support import limits
+from xla_backend.support.errors import Error, InvalidArgumentError, UnsupportedError
 
 _BYTECODE_MAGIC = b"ML\xefR"
 _PORTABLE_PRODUCER = b"StableHLO_v"
@@ -179,9 +180,9 @@ def _parse_text(text: str) -> ir.Module:
     try:
         return ir.Module.parse(text)
     except ir.MLIRError as error:
-        if old_text.COMPLAINT not in str(error):
+        if dense_attributes.COMPLAINT not in str(error):
             raise
-    return ir.Module.parse(old_text.upgraded(text))
+    return ir.Module.parse(dense_attributes.upgraded(text))
 
 
 def _producer(bytecode: bytes) -> str:

@@ -5,8 +5,8 @@ from __future__ import annotations
 from jaxlib import _jax
 from jaxlib.mlir.dialects import stablehlo
 
-from xla_backend.errors import UnsupportedError
 from xla_backend.importer import parsing
+from xla_backend.support.errors import UnsupportedError
 
 
 def portable_artifact(source: str | bytes, is_trusted: bool) -> bytes:

@@ -13,8 +13,8 @@ from pathlib import Path
 
 import jaxlib
 
-from xla_backend.errors import UnsupportedError
-from xla_backend.protobuf import message_field, read_fields, read_integer, read_message, read_messages
+from xla_backend.support.errors import UnsupportedError
+from xla_backend.support.protobuf import message_field, read_fields, read_integer, read_message, read_messages
 
 _FILES = (b"xla/service/hlo.proto", b"xla/xla_data.proto")
 _MOST_DESCRIPTOR_BYTES = 1 << 20

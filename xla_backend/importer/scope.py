@@ -9,10 +9,10 @@ import numpy as np
 from jaxlib.mlir import ir
 
 from transfer.shape import Shape
-from xla_backend.errors import InvalidArgumentError, UnsupportedError
 from xla_backend.hlo import ops
 from xla_backend.hlo.ir import Computation, Instruction, post_order
 from xla_backend.importer.types import LocationCache, ShapeCache
+from xla_backend.support.errors import InvalidArgumentError, UnsupportedError
 
 if TYPE_CHECKING:
     from xla_backend.importer.sharding.gathering import Gathering

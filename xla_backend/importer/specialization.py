@@ -8,13 +8,13 @@ from collections.abc import Sequence
 from jaxlib.mlir import ir
 
 from transfer.shape import Shape
-from xla_backend.errors import InvalidArgumentError, UnsupportedError
 from xla_backend.importer import bounds
 from xla_backend.importer.parsing import reporting
 from xla_backend.importer.refinement import refine
 from xla_backend.importer.rules import RULES
 from xla_backend.importer.scope import Importer, NeedsChloExpansion, items, only_block
 from xla_backend.importer.types import SPELLINGS, read_element_type
+from xla_backend.support.errors import InvalidArgumentError, UnsupportedError
 
 
 def _is_dynamic(mlir_type: ir.Type) -> bool:

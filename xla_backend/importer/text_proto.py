@@ -9,7 +9,7 @@ from collections.abc import Callable
 import numpy as np
 
 from xla_backend.importer.proto_schema import Field, FieldType, Schema
-from xla_backend.protobuf import fixed_field, integer_field, message_field
+from xla_backend.support.protobuf import fixed_field, integer_field, message_field
 
 _TOKEN = re.compile(
     rb"""(?:\s|\#[^\n]*+)*+("(?:[^"\\\n]++|\\.)*+"|'(?:[^'\\\n]++|\\.)*+'|[\w.+/-]++|.|\Z)""", re.DOTALL

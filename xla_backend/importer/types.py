@@ -6,7 +6,7 @@ from jaxlib.mlir import ir
 
 from transfer.element_type import C64, C128, ELEMENT_TYPES, PRED, S64, ElementType, Kind
 from transfer.shape import TOKEN_SHAPE, Shape
-from xla_backend.errors import InvalidArgumentError, UnsupportedError
+from xla_backend.support.errors import InvalidArgumentError, UnsupportedError
 
 _LARGEST_BYTE_SIZE = 2**62
 

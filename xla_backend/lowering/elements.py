@@ -15,11 +15,11 @@ from codegen.tensor.index import ZERO, Axis, Index, delinearize, linearize
 from codegen.tensor.scope import Scope
 from transfer import element_type as elements
 from transfer.element_type import ElementType
-from xla_backend.errors import UnsupportedError
 from xla_backend.hlo import opcodes, traits
 from xla_backend.hlo.ir import Computation, Instruction
 from xla_backend.lowering import conversions, types
 from xla_backend.lowering.elementwise import elementwise_cost, lower_elementwise
+from xla_backend.support.errors import UnsupportedError
 
 Point = tuple[Index, ...]
 Steps = Generator[tuple[Instruction, Point], Expression, Expression]

@@ -10,10 +10,10 @@ from codegen.ir import Value
 from codegen.math import exponential, fused, logarithm, power, rounding, square_root, trigonometric
 from codegen.math.primitives import copy_sign, select, to_bits
 from transfer.element_type import ElementType, Kind
-from xla_backend.errors import UnsupportedError
 from xla_backend.hlo.ir import Instruction
 from xla_backend.lowering import conversions, integers
 from xla_backend.lowering.types import NARROW_FLOATS, low_bits, narrow, widen
+from xla_backend.support.errors import UnsupportedError
 
 Rule = Callable[..., Value]
 

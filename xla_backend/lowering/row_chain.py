@@ -4,10 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from codegen.grid.rows import RowChain
 from codegen.tensor.expression import Buffer
 from codegen.tensor.index import volume
-from codegen.tensor.problems import Reduce
+from codegen.tensor.problems import Reduce, RowChain
 from xla_backend.hlo.ir import Instruction
 from xla_backend.lowering.fusion import FusionLowering
 

@@ -19,7 +19,7 @@ from codegen.math import narrow_floats
 from codegen.math.narrow_floats import FloatFormat, Specials
 from transfer import element_type as elements
 from transfer.element_type import ElementType, Kind
-from xla_backend.errors import UnsupportedError
+from xla_backend.support.errors import UnsupportedError
 
 NARROW_FLOATS = {
     elements.F4E2M1FN: FloatFormat(2, 1, 1, Specials.NONE),

@@ -14,11 +14,11 @@ import numpy as np
 
 from transfer.element_type import C128, F32, F64, S32, U32, U64
 from transfer.shape import Shape
-from xla_backend.errors import UnsupportedError
 from xla_backend.hlo import ops
+from xla_backend.hlo.arrays import Array, apply, where
 from xla_backend.hlo.ir import Computation, Instruction, Module, post_order
 from xla_backend.passes.base import HloPass
-from xla_backend.passes.expanders.arrays import Array, apply, where
+from xla_backend.support.errors import UnsupportedError
 
 _EXTRA_BITS = 52 - 23
 _EXTRA_BIAS = 1023 - 127

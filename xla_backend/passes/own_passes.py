@@ -6,11 +6,11 @@ import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
-from xla_backend.errors import InvalidArgumentError
 from xla_backend.hlo import opcodes
 from xla_backend.hlo.ir import Computation, Instruction, post_order
 from xla_backend.hlo.rewrite import rewrite
 from xla_backend.passes.base import ComputationPass, HloPass
+from xla_backend.support.errors import InvalidArgumentError
 
 PassFunction = Callable[[Instruction], Instruction | None]
 

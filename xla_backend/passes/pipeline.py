@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
-from xla_backend.errors import InternalError
 from xla_backend.hlo.ir import Module
 from xla_backend.passes.base import HloPass
-from xla_backend.profiling.stages import stage
+from xla_backend.support.compile_times import stage
+from xla_backend.support.errors import InternalError
 
 
 @dataclass(frozen=True)

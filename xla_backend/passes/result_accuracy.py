@@ -13,11 +13,11 @@ from typing import Any, ClassVar
 import ml_dtypes
 
 from transfer.element_type import C64, C128, F32, F64, ElementType
-from xla_backend.errors import UnsupportedError
 from xla_backend.hlo import ops
 from xla_backend.hlo.accuracy import ATTRIBUTE, AccuracyRequest
 from xla_backend.hlo.ir import Instruction, Module
 from xla_backend.passes.base import RewritePass
+from xla_backend.support.errors import UnsupportedError
 
 REAL_ULPS = {
     "acos": (3, 3),

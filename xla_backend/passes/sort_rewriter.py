@@ -6,12 +6,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from transfer.element_type import ELEMENT_TYPES, F32, S8, U8, Kind
-from xla_backend.errors import UnsupportedError
 from xla_backend.hlo import ops
 from xla_backend.hlo.ir import Computation, Instruction
 from xla_backend.hlo.rewrite import inline_elementwise
 from xla_backend.hlo.traits import attribute_key
 from xla_backend.passes.base import RewritePass
+from xla_backend.support.errors import UnsupportedError
 
 
 def _ordered_bits(key: Instruction) -> Instruction:

@@ -11,11 +11,11 @@ import numpy as np
 
 from transfer import Literal, Shape, ShapedBuffer
 from transfer.element_type import TOKEN
-from xla_backend.device import DeviceArray
 from xla_backend.pjrt import api
 from xla_backend.pjrt.answers import Arena, object_at, read_words
 from xla_backend.pjrt.client import Memory
 from xla_backend.pjrt.core import SUCCEEDED, core, describe, element_type, host_buffer, memory_of
+from xla_backend.runtime.device import DeviceArray
 
 
 def _new_buffer(shape: Shape, memory: Memory, fill: Callable[[ShapedBuffer], DeviceArray]) -> int:

@@ -5,12 +5,12 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from stream_executor.host.native import never_free
-from xla_backend import __version__
-from xla_backend.device import Device
-from xla_backend.host_executable import HostExecutable
+from xla_backend.backends.native.launching import HostExecutable
 from xla_backend.pjrt.answers import ApiObject, int32, words
 from xla_backend.pjrt.native.records import MEMORY
-from xla_backend.registry import get_backend, get_devices
+from xla_backend.runtime.device import Device
+from xla_backend.runtime.registry import get_backend, get_devices
+from xla_backend.support.version import VERSION
 
 if TYPE_CHECKING:
     from stream_executor.mpi import Link
@@ -119,7 +119,7 @@ class Client(ApiObject):
                 self.devices.append(device)
         self.own_devices = [device for device in self.devices if isinstance(device, ClientDevice)]
         memories = [memory.address for device in self.devices for memory in device.memories.values()]
-        name, version = (words(*self.text(text)) for text in (jax_name, f"xla-backend {__version__}"))
+        name, version = (words(*self.text(text)) for text in (jax_name, f"xla-backend {VERSION}"))
         self.topology = Topology(self, name, version)
         self.set_answers(
             Client_PlatformName=name,

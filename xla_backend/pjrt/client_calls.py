@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import ctypes
 
-from xla_backend.errors import InvalidArgumentError
 from xla_backend.pjrt import api
 from xla_backend.pjrt.answers import object_at
 from xla_backend.pjrt.client import AnyDevice, Client
+from xla_backend.support.errors import InvalidArgumentError
 
 
 def create(address: int, interrupted: bool) -> None:

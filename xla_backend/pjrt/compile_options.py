@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from xla_backend.errors import InvalidArgumentError
-from xla_backend.protobuf import read_integers, read_message, read_messages
+from xla_backend.support.errors import InvalidArgumentError
+from xla_backend.support.protobuf import read_integers, read_message, read_messages
 
 _BUILD_OPTIONS = 3
 _REPLICAS, _PARTITIONS, _ASSIGNMENT = 4, 5, 9

@@ -17,8 +17,6 @@ from stream_executor.host.launch import launcher
 from stream_executor.host.native import once
 from transfer import Shape, ShapedBuffer
 from transfer.element_type import ELEMENT_TYPES, PRED, TOKEN, ElementType
-from xla_backend.device import DeviceArray
-from xla_backend.errors import ExecutionError, InvalidArgumentError, UnsupportedError
 from xla_backend.pjrt import api
 from xla_backend.pjrt.answers import Arena, object_at, read_words, words
 from xla_backend.pjrt.client import Memory
@@ -26,6 +24,8 @@ from xla_backend.pjrt.native import buffers, events, execute, transfers
 from xla_backend.pjrt.native.library import NativeLibrary
 from xla_backend.pjrt.native.records import BUFFER, READ, SLOT
 from xla_backend.pjrt.table import HANDLER_NUMBERS, api_table
+from xla_backend.runtime.device import DeviceArray
+from xla_backend.support.errors import ExecutionError, InvalidArgumentError, UnsupportedError
 
 SUCCEEDED = ctypes.addressof(events.SUCCEEDED)
 _free = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(("free", ctypes.CDLL(None)))

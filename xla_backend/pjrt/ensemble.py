@@ -22,15 +22,15 @@ from stream_executor.host.team import JOB, member_pool, shared_team
 from stream_executor.meeting import Meeting, Seat, seated
 from stream_executor.runs import new_run_id
 from stream_executor.stream import ThreadStream
-from xla_backend.device import Device, Outcome, PreparedCall
-from xla_backend.errors import ExecutionError
-from xla_backend.executable import Executable
-from xla_backend.host_executable import HostExecutable
-from xla_backend.options import Options
+from xla_backend.backends.native.launching import HostExecutable
 from xla_backend.pjrt.answers import object_at
 from xla_backend.pjrt.core import core
 from xla_backend.pjrt.native.execute_team import LAUNCH, load_execute_team
 from xla_backend.pjrt.site import Site
+from xla_backend.runtime.device import Device, Outcome, PreparedCall
+from xla_backend.runtime.executable import Executable
+from xla_backend.support.errors import ExecutionError
+from xla_backend.support.options import Options
 
 Result = TypeVar("Result")
 

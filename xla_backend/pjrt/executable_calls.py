@@ -12,8 +12,6 @@ from typing import Any
 from stream_executor import Event
 from stream_executor.host.native import add_reference
 from stream_executor.runs import new_run_id
-from xla_backend.device import DeviceArray, Outcome, PreparedCall, check_arguments
-from xla_backend.errors import InternalError, InvalidArgumentError
 from xla_backend.hlo.ir import Module
 from xla_backend.pjrt import api
 from xla_backend.pjrt.abandoned_work import ended_at_exit
@@ -24,7 +22,10 @@ from xla_backend.pjrt.core import Uses, core
 from xla_backend.pjrt.loaded_program import LoadedProgram
 from xla_backend.pjrt.site import Site
 from xla_backend.pjrt.table import Interrupted
-from xla_backend.source import Source
+from xla_backend.runtime.device import DeviceArray, Outcome, PreparedCall, check_arguments
+from xla_backend.runtime.source import Source
+from xla_backend.saved.cache import compile_cached
+from xla_backend.support.errors import InternalError, InvalidArgumentError
 
 
 def read_bytes(address: int, size: int) -> bytes:
@@ -51,7 +52,9 @@ def compile_program(address: int, interrupted: bool) -> None:
     code = read_bytes(program.code, program.code_size)
     source = _ReadOnce(content=code, devices=(site.placement.replicas, site.placement.partitions))
     with ended_at_exit():
-        call.executable = publish(LoadedProgram(site.compile(source.compile), site, code))
+        call.executable = publish(
+            LoadedProgram(site.compile(functools.partial(compile_cached, source)), site, code)
+        )
 
 
 def publish(loaded: LoadedProgram) -> int:
@@ -193,7 +196,7 @@ def program_text(address: int, interrupted: bool) -> None:
 
 
 def cost_analysis(address: int, interrupted: bool) -> None:
-    from xla_backend.cost_analysis import estimate_cost
+    from xla_backend.hlo.cost_analysis import estimate_cost
 
     call = api.COST_ANALYSIS.structure.from_address(address)
     loaded = object_at(call.executable)

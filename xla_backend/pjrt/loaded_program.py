@@ -11,15 +11,15 @@ from typing import TYPE_CHECKING
 
 from stream_executor.host.native import once
 from transfer import Shape
-from xla_backend.errors import UnsupportedError
-from xla_backend.executable import Executable
-from xla_backend.host_executable import HostExecutable
+from xla_backend.backends.native.launching import HostExecutable
 from xla_backend.pjrt.answers import ApiObject, int32, words
 from xla_backend.pjrt.core import core, describe
 from xla_backend.pjrt.native.basics import row_major
 from xla_backend.pjrt.native.execute_donating import load_execute_donating
 from xla_backend.pjrt.native.records import EXECUTABLE, SLOT
 from xla_backend.pjrt.site import Site
+from xla_backend.runtime.executable import Executable
+from xla_backend.support.errors import UnsupportedError
 
 if TYPE_CHECKING:
     from xla_backend.pjrt.ensemble import Ensemble

@@ -5,8 +5,8 @@ from __future__ import annotations
 import functools
 from typing import Any
 
-from xla_backend.name_clashes import check_package_names
-from xla_backend.pjrt.jax_internals import ffi_registrations, registration
+from xla_backend.runtime.jax_internals import ffi_registrations, registration
+from xla_backend.support.name_clashes import check_package_names
 
 PREFIX = "xb_"
 _ALWAYS_STARTED = "xb_cpu"
@@ -35,8 +35,8 @@ def _join_processes(name: str) -> Any:
     process, process_count = registration.process_place()
     if process_count == 1 or name not in registration.named_platforms():
         return None
-    from xla_backend.options import Options
-    from xla_backend.registry import get_devices
+    from xla_backend.runtime.registry import get_devices
+    from xla_backend.support.options import Options
 
     try:
         from stream_executor.mpi import Link
@@ -53,8 +53,8 @@ def _start(name: str) -> Any:
         raise RuntimeError(f"{name} starts only when JAX_PLATFORMS names it")
     check_package_names()
     from xla_backend.pjrt.client import Client
-    from xla_backend.pjrt.jax_internals import compiled_text, lowerings, persistent_cache
     from xla_backend.pjrt.table import api_table
+    from xla_backend.runtime.jax_internals import compiled_text, lowerings, persistent_cache
 
     platform, table = name.removeprefix(PREFIX), api_table()
     client = Client(platform, name, table.symbols["do_nothing"], _join_processes(name))

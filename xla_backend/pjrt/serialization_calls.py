@@ -6,8 +6,6 @@ import ctypes
 import functools
 import hashlib
 
-from xla_backend.aot import container, machine_code, saved
-from xla_backend.options import Options
 from xla_backend.pjrt import api
 from xla_backend.pjrt.answers import object_at
 from xla_backend.pjrt.compile_options import Placement, read_placement
@@ -15,7 +13,9 @@ from xla_backend.pjrt.executable_calls import publish, read_bytes
 from xla_backend.pjrt.loaded_program import LoadedProgram
 from xla_backend.pjrt.site import Site
 from xla_backend.pjrt.table import Interrupted
-from xla_backend.source import Source
+from xla_backend.runtime.source import Source
+from xla_backend.saved import container, executables, machine_code
+from xla_backend.support.options import Options
 
 _NAME = "the serialised executable"
 
@@ -26,8 +26,9 @@ def serialize(address: int, interrupted: bool) -> None:
     loaded: LoadedProgram = object_at(call.executable)
     placement = loaded.site.placement
     source = Source(content=loaded.source, devices=(placement.replicas, placement.partitions))
-    stored = {"assignment": placement.assignment.hex()}
-    image = saved.serialize(source, loaded.executable, loaded.owner.device, pjrt=stored)
+    saved = executables.container_of(source, loaded.executable, loaded.owner.device)
+    saved.manifest["pjrt"] = {"assignment": placement.assignment.hex()}
+    image = container.pack(saved)
     libc = ctypes.CDLL(None)
     memory = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_size_t)(("malloc", libc))(len(image))
     if not memory:
@@ -43,16 +44,16 @@ def deserialize(address: int, interrupted: bool) -> None:
     call = api.DESERIALIZE.structure.from_address(address)
     client = object_at(call.client)
     content = container.unpack(memoryview(read_bytes(call.data, call.size)), _NAME)
-    source, assignment = saved.source_of(content), bytes.fromhex(content.manifest["pjrt"]["assignment"])
+    source, assignment = executables.source_of(content), bytes.fromhex(content.manifest["pjrt"]["assignment"])
     if call.options:
         assignment = read_placement(read_bytes(call.options, call.options_size)).assignment or assignment
     site = Site(
         client, Placement(replicas=source.devices[0], partitions=source.devices[1], assignment=assignment)
     )
-    executables = site.compile(functools.partial(saved.executable_of, content, _NAME))
+    compiled = site.compile(functools.partial(executables.executable_of, content, _NAME))
     code = source.joined()
     assert isinstance(code, bytes)
-    call.executable = publish(LoadedProgram(executables, site, code))
+    call.executable = publish(LoadedProgram(compiled, site, code))
 
 
 def topology_fingerprint(address: int, interrupted: bool) -> None:

@@ -5,13 +5,13 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Callable
 
-from xla_backend.device import Device
-from xla_backend.errors import InvalidArgumentError
-from xla_backend.executable import Executable
-from xla_backend.options import Options
 from xla_backend.pjrt.client import Client, ClientDevice
 from xla_backend.pjrt.client_calls import find_device
 from xla_backend.pjrt.compile_options import Placement
+from xla_backend.runtime.device import Device
+from xla_backend.runtime.executable import Executable
+from xla_backend.support.errors import InvalidArgumentError
+from xla_backend.support.options import Options
 
 
 class Site:

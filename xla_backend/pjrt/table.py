@@ -13,15 +13,15 @@ from collections.abc import Callable, Mapping
 
 from codegen.ir import Builder, Value
 from stream_executor.host.native import once
-from xla_backend.errors import ExecutionError, InvalidArgumentError, UnsupportedError
 from xla_backend.pjrt import api
 from xla_backend.pjrt.answers import QUESTIONS, Arena, int32, words
 from xla_backend.pjrt.api import Code
-from xla_backend.pjrt.jax_internals.registration import stablehlo_version
 from xla_backend.pjrt.native import basics
 from xla_backend.pjrt.native.library import NativeLibrary
 from xla_backend.pjrt.native.records import FRAME
 from xla_backend.pjrt.native.trampoline import call_python, define_trampoline
+from xla_backend.runtime.jax_internals.registration import stablehlo_version
+from xla_backend.support.errors import ExecutionError, InvalidArgumentError, UnsupportedError
 
 _HANDLERS = {
     "Client_Create": "client_calls:create",

@@ -15,7 +15,7 @@ from codegen.simd.kernel import Kernel
 from codegen.simd.loops import ceil_divide
 from codegen.simd.map import schedule_map
 from codegen.simd.product import schedule_product
-from codegen.target import Target
+from codegen.targets.target import Target
 from codegen.tensor.convolution import Convolution, Direction, Geometry, Part, parts
 from codegen.tensor.index import by_stride, volume
 from codegen.tensor.problems import Map

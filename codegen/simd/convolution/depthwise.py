@@ -11,7 +11,7 @@ from codegen.simd.kernel import Kernel
 from codegen.simd.map import schedule_map
 from codegen.simd.product import as_reduction
 from codegen.simd.reduce import schedule_reduce
-from codegen.target import Target
+from codegen.targets.target import Target
 from codegen.tensor.convolution import Convolution, Part
 from codegen.tensor.expression import Apply, Expression, Read
 from codegen.tensor.index import ZERO, by_stride, volume

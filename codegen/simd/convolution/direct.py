@@ -19,7 +19,7 @@ from codegen.simd.loops import Blocking, Box, ceil_divide, share
 from codegen.simd.map import MapPlan
 from codegen.simd.product import as_reduction
 from codegen.simd.reduce import combining_stage, schedule_reduce
-from codegen.target import Target
+from codegen.targets.target import Target
 from codegen.tensor.convolution import Convolution, Part
 from codegen.tensor.expression import Expression, Placeholder, Read, moving_view, scratch_for
 from codegen.tensor.index import ZERO, Axis, Index, delinearize, flatten, volume

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from codegen.ir import I32, POINTER, Builder, Function, Module, Type
 from codegen.simd.loops import ceil_divide
 from codegen.simd.register_tile import CACHE_LINE, MOST_ROWS, RegisterTile, most_rows
-from codegen.target import Target
+from codegen.targets.target import Target
 
 
 def panel_width(columns: int, type: Type, target: Target) -> int:

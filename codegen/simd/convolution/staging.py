@@ -8,7 +8,7 @@ from codegen.ir import BOOL, POINTER, Builder, Function, Module, Type, Value
 from codegen.simd.kernel import Kernel, Stage, tasks_for
 from codegen.simd.loops import ceil_divide, share
 from codegen.simd.map import MapPlan, map_stage
-from codegen.target import Target
+from codegen.targets.target import Target
 from codegen.tensor.analysis import reads
 from codegen.tensor.convolution import Convolution, Loader, Point
 from codegen.tensor.expression import Expression, Read, scratch_for, specialize

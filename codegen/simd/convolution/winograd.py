@@ -15,7 +15,7 @@ from codegen.simd.convolution.direct import schedule_in_place
 from codegen.simd.kernel import Kernel
 from codegen.simd.loops import ceil_divide
 from codegen.simd.map import map_stage, schedule_map
-from codegen.target import Target
+from codegen.targets.target import Target
 from codegen.tensor.convolution import Convolution, Part
 from codegen.tensor.expression import Apply, Buffer, Expression, Placeholder, Read, scratch_for
 from codegen.tensor.index import ZERO, Axis, Index, by_stride, flatten, linearize, volume

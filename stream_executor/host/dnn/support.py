@@ -10,11 +10,11 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from codegen.ir import I32, POINTER, VOID, Builder, Module
-from codegen.llvm.host import host_target
 from codegen.llvm.jit import Library, load_module
 from codegen.simd.context import CONTEXT, Status
 from codegen.simd.convolution import rank_algorithms
 from codegen.simd.schedule import KernelCode, schedule
+from codegen.targets.host import host_target
 from stream_executor.dnn import AlgorithmResult, DnnSupport, Operation
 from stream_executor.dnn.errors import require
 from stream_executor.host.dnn import values

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 from codegen.ir import F32, I32, I64, POINTER, Builder, Module
-from codegen.llvm.host import host_target
 from codegen.llvm.jit import load_module
+from codegen.targets.host import host_target
 
 
 def start(parameter_types, result_type=I64):

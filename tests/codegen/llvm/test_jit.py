@@ -7,11 +7,11 @@ import pytest
 
 from codegen.ir import F64, POINTER, Builder, Module
 from codegen.llvm.emitter import emit_llvm_part
-from codegen.llvm.host import host_target
 from codegen.llvm.jit import Library
 from codegen.llvm.machine_code import ObjectJob
+from codegen.targets.host import host_target
 from tests.support.address_space import scattered_holes
-from xla_backend.scaffold.template.xb_acme.driver import Code
+from xla_backend.tools.scaffold.template.xb_acme.driver import Code
 
 
 def object_of(builder):

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 from codegen.ir import F32, F64, I16, I64, POINTER, Builder, Module
-from codegen.llvm.host import host_target
 from codegen.llvm.jit import Library
 from codegen.llvm.parallel_compiler import ParallelCompiler
+from codegen.targets.host import host_target
 from tests.support.elf import undefined_symbols
 from tests.support.hosts import HOSTS
 

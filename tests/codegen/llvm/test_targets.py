@@ -3,7 +3,7 @@ import dataclasses
 import pytest
 
 from codegen.llvm.probe import probe_target
-from codegen.llvm.target_table import TargetError, built_in_targets, find_target
+from codegen.targets.table import TargetError, built_in_targets, find_target
 
 SPELLINGS = {
     "aarch64-linux-gnu": "aarch64-unknown-linux-gnu",

@@ -4,7 +4,7 @@ import pytest
 from codegen.ir import F32, Builder, Module
 from codegen.llvm.emitter import emit_llvm
 from codegen.llvm.machine_code import ObjectJob
-from codegen.target import Target
+from codegen.targets.target import Target
 from tests.support.elf import undefined_symbols
 from tests.support.hosts import HOSTS
 from tests.support.math_module import add_math_library

@@ -7,10 +7,10 @@ import pytest
 
 from codegen.ir import F32, F64, I64, POINTER, Builder, Module
 from codegen.llvm.emitter import emit_llvm
-from codegen.llvm.host import host_target
 from codegen.llvm.jit import load_module
 from codegen.math.square_root import sqrt
-from xla_backend.testing.comparison import mismatch
+from codegen.targets.host import host_target
+from xla_backend.tools.testing.comparison import mismatch
 
 
 @pytest.mark.parametrize(("type", "dtype"), [(F32, np.float32), (F64, np.float64)])

@@ -14,7 +14,7 @@ from tests.support.programs import module_of
 from xla_backend.aot.build import build
 from xla_backend.aot.functions import AotFunction
 from xla_backend.aot.options import AotCompilationOptions
-from xla_backend.backends.cpu.program import emit_program
+from xla_backend.backends.native.program import emit_program
 
 
 def indices(high, *shape):

@@ -2,7 +2,7 @@
 
 import pytest
 
-from xla_backend import registry
+from xla_backend.runtime import registry
 
 
 @pytest.fixture

@@ -6,7 +6,7 @@ import pytest
 
 import xla_backend as xb
 from tests.support.process import run_python
-from xla_backend import registry
+from xla_backend.runtime import registry
 
 cu = pytest.importorskip("cuda.bindings.driver")
 Status = cu.CUresult

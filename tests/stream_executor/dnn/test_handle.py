@@ -7,7 +7,6 @@ import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -18,8 +17,8 @@ from stream_executor.host.executor import HostExecutor
 from stream_executor.stream import ThreadStream
 from tests.support.cpu import whole_numbers
 from tests.support.dnn import describe, download, run, upload
+from tests.support.repository import ROOT
 
-ROOT = Path(__file__).parents[3]
 ARRAYS = {"x": whole_numbers(1, 8, 6, 6), "w": whole_numbers(16, 8, 3, 3), "y": whole_numbers(1, 16, 6, 6)}
 FORWARD = dnn.Operation(
     kind="forward",

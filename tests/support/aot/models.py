@@ -8,9 +8,9 @@ import numpy as np
 from jax import lax
 
 from xla_backend.aot.functions import AotFunction
-from xla_backend.custom_calls import call_on_arrays
-from xla_backend.frontend import read_program
+from xla_backend.frontend.programs import read_program
 from xla_backend.hlo.evaluator import evaluate
+from xla_backend.runtime.call_registry import call_on_arrays
 
 f32, i32 = np.float32, np.int32
 

@@ -8,8 +8,8 @@ import sys
 
 from tests.support.aot.emulated_platform import register
 from tests.support.aot.machines import MACHINES
-from xla_backend.testing.differential import Checker
-from xla_backend.testing.random_programs import generate
+from xla_backend.tools.testing.differential import Checker
+from xla_backend.tools.testing.random_programs import generate
 
 
 def main():

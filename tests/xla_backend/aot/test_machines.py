@@ -8,7 +8,7 @@ import pytest
 from tests.support.aot.machines import MACHINES, run_tool, tool
 from tests.support.aot.models import EXACT, MODELS, case
 from xla_backend.aot.build import build
-from xla_backend.testing.comparison import mismatch
+from xla_backend.tools.testing.comparison import mismatch
 
 DIVISION = {
     "armv7": {"__aeabi_idiv", "__aeabi_idivmod", "__aeabi_uidiv", "__aeabi_uidivmod"},

@@ -5,8 +5,9 @@ from pathlib import Path
 
 import xla_backend as xb
 from tests.support.aot.machines import run_tool
+from tests.support.repository import ROOT
 
-MANUAL = Path(__file__).parents[3] / "docs" / "aot.md"
+MANUAL = ROOT / "docs" / "aot.md"
 
 
 def blocks(language):

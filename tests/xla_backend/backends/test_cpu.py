@@ -1,6 +1,5 @@
 import ctypes
 import signal
-from pathlib import Path
 
 import jax.numpy as jnp
 import numpy as np
@@ -16,8 +15,9 @@ from tests.support.fuzz_guard_pages import check_guarded, target_of
 from tests.support.hosts import HOSTS
 from tests.support.process import run_python
 from tests.support.programs import module_of, run
-from xla_backend.backends.cpu.program import emit_program
-from xla_backend.testing.random_programs import generate, generate_twins
+from tests.support.repository import ROOT
+from xla_backend.backends.native.program import emit_program
+from xla_backend.tools.testing.random_programs import generate, generate_twins
 
 X = np.linspace(-3, 3, 7 * 45, dtype=np.float32).reshape(7, 45)
 KERNELS = {"fused": lambda x: jnp.tanh(x) * jnp.exp(x[::-1]) + 1, "reduction": lambda x: (x * x).sum(1)}
@@ -91,5 +91,5 @@ execute(module, [x], workspace=guard_pages.SplitWorkspace)
 
 @pytest.mark.parametrize(("kind", "distance"), [("temporary", 100), ("constant", -1)])
 def test_the_guard_pages_catch_a_read_that_is_one_byte_off(kind, distance):
-    process = run_python("-c", STRAY_READ, kind, distance, PYTHONPATH=str(Path(__file__).parents[3]))
+    process = run_python("-c", STRAY_READ, kind, distance, PYTHONPATH=str(ROOT))
     assert (process.stdout, process.returncode) == ("compiled\n", -signal.SIGSEGV), process.stderr

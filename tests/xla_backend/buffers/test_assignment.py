@@ -11,7 +11,7 @@ from tests.support.programs import module_of
 from xla_backend.buffers.assignment import assign_buffers
 from xla_backend.buffers.plan import Copy, While, all_steps
 from xla_backend.buffers.verifier import verify_plan
-from xla_backend.errors import InternalError
+from xla_backend.support.errors import InternalError
 
 X = whole_numbers(30, 40)
 

@@ -9,11 +9,11 @@ from jax import lax
 from tests.support.programs import module_of, run
 from transfer.element_type import BF16, ELEMENT_TYPES, F32, S32
 from transfer.shape import Shape
-from xla_backend.errors import InvalidArgumentError, UnsupportedError
 from xla_backend.hlo import ops
 from xla_backend.hlo.evaluator import evaluate
 from xla_backend.hlo.ir import Instruction
-from xla_backend.testing.comparison import mismatch
+from xla_backend.support.errors import InvalidArgumentError, UnsupportedError
+from xla_backend.tools.testing.comparison import mismatch
 
 INF, NAN, LOWEST = np.inf, np.nan, -(2**31)
 

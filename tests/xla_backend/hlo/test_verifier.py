@@ -2,13 +2,13 @@ import pytest
 
 from transfer.element_type import F32, PRED, S32
 from transfer.shape import Shape
-from xla_backend.errors import InternalError
 from xla_backend.hlo import opcodes, ops
 from xla_backend.hlo.evaluator.interpreter import RULES
 from xla_backend.hlo.ir import Computation, Instruction, Module
 from xla_backend.hlo.op_checks import CHECKS
 from xla_backend.hlo.verifier import verify, verify_instruction
-from xla_backend.testing.random_programs import generate
+from xla_backend.support.errors import InternalError
+from xla_backend.tools.testing.random_programs import generate
 
 MATRIX = Shape(F32, (2, 3))
 NEVER = ops.trace(lambda x: ops.constant(False, PRED), [MATRIX])

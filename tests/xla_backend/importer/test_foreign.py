@@ -11,7 +11,7 @@ from jaxlib.mlir import ir
 
 import xla_backend as xb
 from xla_backend.importer import parsing
-from xla_backend.protobuf import integer_field, message_field
+from xla_backend.support.protobuf import integer_field, message_field
 
 WEIGHTS = np.random.default_rng(0).bytes(1000) + b"(" * 2000
 

@@ -8,7 +8,7 @@ import xla_backend as xb
 from tests.support.aot.host import call_object
 from tests.support.programs import run
 from xla_backend.importer import import_module, proto_schema, text_proto
-from xla_backend.protobuf import message_field
+from xla_backend.support.protobuf import message_field
 
 X = np.float32([1, 2])
 SHAPE = "element_type: F32 dimensions: 2 layout { minor_to_major: [0] } is_dynamic_dimension: false"

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 from jax.lax import linalg
 
-from xla_backend.errors import InvalidArgumentError
 from xla_backend.importer import import_module
+from xla_backend.support.errors import InvalidArgumentError
 
 CALLS = {
     "gees": lambda tall, square: linalg.schur(square),

@@ -5,8 +5,8 @@ import pytest
 
 import xla_backend as xb
 from tests.support.programs import run
-from xla_backend.cli import main
 from xla_backend.importer import import_module
+from xla_backend.tools.cli import main
 
 ELIDED_HLO = """HloModule m
 ENTRY main {
@@ -71,7 +71,7 @@ def test_each_constant_of_hlo_gets_values_of_its_own(caplog):
 @pytest.mark.parametrize("command", ["show --stage hlo", "show", "profile --runs 1"])
 def test_show_and_profile_say_so_and_cache_nothing(command, tmp_path, monkeypatch, caplog):
     monkeypatch.setenv("XLA_BACKEND_CACHE_DIR", str(tmp_path / "cache"))
-    monkeypatch.setattr("xla_backend.aot.cache.compile_cached", lambda *_: pytest.fail("the cache was used"))
+    monkeypatch.setattr("xla_backend.saved.cache._entry_name", lambda *_: pytest.fail("the cache was used"))
     assert main([*command.split(), "elided.mlir"]) == 0
     assert "elided constants are made up" in caplog.text
 

@@ -9,7 +9,8 @@ import pytest
 import xla_backend as xb
 from tests.support.programs import run
 from tests.xla_backend.importer.old_modules import programs
-from xla_backend.importer import import_module, old_text
+from xla_backend.importer import import_module
+from xla_backend.importer.older_jax import dense_attributes
 
 FOLDER = Path(programs.__file__).parent
 ARGUMENTS = programs.REAL, programs.COMPLEX
@@ -120,4 +121,4 @@ def test_refusals(message):
     ],
 )
 def test_lists_of_dimensions_in_old_text(old, new):
-    assert old_text.upgraded(old) == (new or old)
+    assert dense_attributes.upgraded(old) == (new or old)

@@ -10,14 +10,14 @@ from jax.sharding import NamedSharding, PartitionSpec
 from tests.support.programs import module_of, run
 from transfer.element_type import S32
 from transfer.shape import TOKEN_SHAPE, Shape
-from xla_backend.custom_calls import call_on_arrays
-from xla_backend.errors import InvalidArgumentError, UnsupportedError
 from xla_backend.hlo import ops
 from xla_backend.hlo.evaluator import evaluate
 from xla_backend.hlo.ir import ArrayAttribute
 from xla_backend.importer import import_module
 from xla_backend.importer.rules.derived_math import log2
 from xla_backend.importer.types import SPELLINGS
+from xla_backend.runtime.call_registry import call_on_arrays
+from xla_backend.support.errors import InvalidArgumentError, UnsupportedError
 
 X = np.arange(6, dtype=np.float32).reshape(2, 3)
 Y = np.random.default_rng(0).standard_normal((4, 3, 2)).astype(np.float32)

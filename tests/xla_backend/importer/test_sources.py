@@ -12,10 +12,10 @@ from jaxlib.mlir import ir
 from tests.support.programs import module_of, run, text_of
 from transfer.element_type import ELEMENT_TYPES, F32, S32
 from transfer.shape import Shape
-from xla_backend.errors import InvalidArgumentError, UnsupportedError
 from xla_backend.importer import import_module, parsing
 from xla_backend.importer.types import SPELLINGS
-from xla_backend.testing.random_programs.dice import ALL_TYPES
+from xla_backend.support.errors import InvalidArgumentError, UnsupportedError
+from xla_backend.tools.testing.random_programs.dice import ALL_TYPES
 
 X = np.arange(6, dtype=np.float32).reshape(2, 3)
 

@@ -10,11 +10,11 @@ from tests.support.accuracy import any_floats, special_values
 from tests.support.lanewise import HOST, PLAIN, assert_same_bits, run_map
 from transfer.element_type import BF16, ELEMENT_TYPES, F16, F32, F64, PRED, S32, S64, U8, U32, U64, Kind
 from transfer.shape import Shape
-from xla_backend.errors import UnsupportedError
 from xla_backend.hlo import opcodes, ops
 from xla_backend.hlo.evaluator import evaluate
 from xla_backend.lowering.elementwise import elementwise_cost, lower_elementwise
 from xla_backend.lowering.types import NARROW_FLOATS, constant, register_type
+from xla_backend.support.errors import UnsupportedError
 
 INTEGERS = [type for type in ELEMENT_TYPES.values() if type.is_integer]
 FLOATS = [type for type in ELEMENT_TYPES.values() if type.is_float]

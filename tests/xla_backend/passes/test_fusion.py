@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from tests.support.cpu import HOST, TARGETS, check, kernels_of, whole_numbers
-from xla_backend.backends.cpu.program import emit_program
+from xla_backend.backends.native.program import emit_program
 from xla_backend.hlo.traits import attribute_key
 
 X, Y = whole_numbers(40, 40), whole_numbers(40, 40, seed=1)

@@ -4,11 +4,11 @@ import pytest
 
 from transfer.element_type import F32
 from transfer.shape import Shape
-from xla_backend.errors import InternalError
 from xla_backend.hlo import ops
 from xla_backend.hlo.ir import Instruction, Module
 from xla_backend.passes.base import HloPass, RewritePass
 from xla_backend.passes.pipeline import Pipeline
+from xla_backend.support.errors import InternalError
 
 MODULE = Module(name="negation", entry=ops.trace(lambda x: ops.elementwise("negate", x), [Shape(F32)]))
 

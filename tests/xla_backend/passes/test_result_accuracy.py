@@ -17,7 +17,7 @@ from tests.support.opencl_devices import device_with
 from tests.support.programs import module_of
 from xla_backend.backends.interpreter import InterpreterCompiler
 from xla_backend.passes.result_accuracy import COMPLEX_ULPS, REAL_ULPS
-from xla_backend.registry import get_devices
+from xla_backend.runtime.registry import get_devices
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 

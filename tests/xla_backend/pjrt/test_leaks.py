@@ -12,7 +12,7 @@ import pytest
 
 import xla_backend as xb
 from codegen.llvm.jit import Library
-from xla_backend.executable import Executable
+from xla_backend.runtime.executable import Executable
 
 VECTOR = np.arange(8, dtype=np.float32)
 REPEATS = 100

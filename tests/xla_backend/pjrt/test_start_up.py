@@ -47,7 +47,7 @@ def test_threads_that_race_to_be_the_first_prepare_jax_once():
     check("""
 import time
 from concurrent.futures import ThreadPoolExecutor
-from xla_backend.pjrt.jax_internals import callbacks, lowerings
+from xla_backend.runtime.jax_internals import callbacks, lowerings
 calls = []
 callbacks.install = lambda names: calls.append(time.sleep(0.05))
 with ThreadPoolExecutor(4) as pool:

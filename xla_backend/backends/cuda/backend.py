@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 
 from codegen.llvm.grid_target import LlvmTarget
 from codegen.llvm.ptx import ptx_spelling, ptx_target
-from codegen.target import Target
+from codegen.targets.target import Target
 from stream_executor import Stream, StreamExecutor
 from stream_executor.cuda.assembler import assemble, nearest_architecture
 from stream_executor.cuda.driver import CudaError
@@ -20,17 +20,17 @@ from transfer import Literal, ShapedBuffer, TransferManager
 from xla_backend.backends.cuda.code import CudaCode, from_plain_data
 from xla_backend.backends.cuda.executable import CudaExecutable, UnloadedExecutable
 from xla_backend.backends.cuda.pipeline import early_passes, library_passes
-from xla_backend.errors import InvalidArgumentError, UnsupportedError
-from xla_backend.executable import Executable
+from xla_backend.backends.grid.capabilities import Capabilities
+from xla_backend.backends.grid.llvm_compiler import LlvmCompiler
+from xla_backend.backends.grid.program import KernelProgram
 from xla_backend.hlo.ir import Module
-from xla_backend.kernels.capabilities import Capabilities
-from xla_backend.kernels.llvm_compiler import LlvmCompiler
-from xla_backend.kernels.program import KernelProgram
-from xla_backend.options import Options
 from xla_backend.passes.base import HloPass
-from xla_backend.profiling.stages import stage
-from xla_backend.registry import Backend
-from xla_backend.tolerances import Tolerances
+from xla_backend.runtime.executable import Executable
+from xla_backend.runtime.registry import Backend
+from xla_backend.runtime.tolerances import Tolerances
+from xla_backend.support.compile_times import stage
+from xla_backend.support.errors import InvalidArgumentError, UnsupportedError
+from xla_backend.support.options import Options
 
 _CAPABILITIES = Capabilities(
     max_group_size=GRID.group_size,

@@ -16,8 +16,17 @@ from stream_executor.cuda.gemm import Gemm, Matrix
 from stream_executor.cuda.solver import Routine
 from transfer.element_type import ElementType
 from xla_backend.backends.cuda.library_calls import DnnCall, library_call_of, native_form
+from xla_backend.backends.grid.program import (
+    Branch,
+    Call,
+    DeviceStep,
+    Kernel,
+    KernelProgram,
+    Launch,
+    Loop,
+    Swap,
+)
 from xla_backend.hlo.ir import Module
-from xla_backend.kernels.program import Branch, Call, DeviceStep, Kernel, KernelProgram, Launch, Loop, Swap
 
 _RECORDS = {
     record.__name__: record
@@ -78,7 +87,7 @@ def _rebuilt(value: Any, platform: str) -> Any:
     site, operands, results = fields["numbers"]
     if kind == "library call":
         return Call(site, native_form(*fields["op"]), operands, results, None)
-    from xla_backend.custom_calls import bind
+    from xla_backend.runtime.call_registry import bind
 
     return Call(site, fields["op"], operands, results, bind(fields["op"], platform))
 

@@ -10,9 +10,9 @@ import numpy as np
 from stream_executor import dnn
 from transfer import Shape
 from xla_backend.backends.cuda.library_calls import DnnCall, call_library
-from xla_backend.cost_analysis import flops_of
 from xla_backend.hlo import convolution_calls as calls
 from xla_backend.hlo import ops
+from xla_backend.hlo.cost_analysis import flops_of
 from xla_backend.hlo.ir import Instruction
 from xla_backend.passes.base import RewritePass
 

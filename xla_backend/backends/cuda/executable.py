@@ -21,12 +21,12 @@ from xla_backend.backends.cuda.code import CudaCode, as_plain_data, nested_steps
 from xla_backend.backends.cuda.library_calls import DnnCall, LibraryCall, library_call_of
 from xla_backend.backends.cuda.plans import FORWARD_COMPATIBILITY_IS_OFF, ConvolutionPlan, make_plans
 from xla_backend.backends.cuda.replay import Replay, own_workspace_bytes
-from xla_backend.errors import UnsupportedError
-from xla_backend.executable import Executable
+from xla_backend.backends.grid.executable import KernelExecutable
+from xla_backend.backends.grid.program import Branch, Call, DeviceStep, Kernel, KernelProgram, Loop
 from xla_backend.hlo.ir import Instruction
-from xla_backend.kernels.executable import KernelExecutable
-from xla_backend.kernels.program import Branch, Call, DeviceStep, Kernel, KernelProgram, Loop
-from xla_backend.options import Options
+from xla_backend.runtime.executable import Executable
+from xla_backend.support.errors import UnsupportedError
+from xla_backend.support.options import Options
 
 _logger = logging.getLogger("xla_backend")
 _RECORDING_ATTEMPTS = 3

@@ -10,8 +10,8 @@ from stream_executor.cuda.solver import Routine
 from transfer import Shape
 from transfer.element_type import S32
 from xla_backend.backends.cuda.library_calls import call_library
+from xla_backend.hlo.arrays import Array, where
 from xla_backend.passes.expanders import matrices
-from xla_backend.passes.expanders.arrays import Array, where
 from xla_backend.passes.expanders.linear_algebra_calls import PORTABLE, Algorithms
 
 _LARGEST_UNROLLED = 4

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 
 from stream_executor.cuda.fft import Transform
 from xla_backend.backends.cuda.library_calls import call_library
+from xla_backend.hlo.arrays import Array, apply, concatenate, iota, where
 from xla_backend.hlo.ir import Instruction
 from xla_backend.passes.base import RewritePass
-from xla_backend.passes.expanders.arrays import Array, apply, concatenate, iota, where
 
 _FEWEST_ELEMENTS = 1 << 12
 """Smaller transforms gain more from sharing a kernel with their neighbours."""

@@ -13,8 +13,8 @@ from stream_executor.cuda.gemm import Gemm, Matrix
 from transfer import Shape
 from transfer.element_type import BF16, F16, F32, F64, S8, S32
 from xla_backend.backends.cuda.library_calls import MATMUL, call_library
-from xla_backend.cost_analysis import flops_of
 from xla_backend.hlo import opcodes, ops
+from xla_backend.hlo.cost_analysis import flops_of
 from xla_backend.hlo.ir import Computation, Instruction
 from xla_backend.hlo.rewrite import rewrite
 from xla_backend.passes.base import ComputationPass

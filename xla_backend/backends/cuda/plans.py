@@ -14,10 +14,10 @@ from stream_executor.cuda.gemm import Gemm
 from stream_executor.cuda.solver import Routine
 from xla_backend.backends.cuda.code import CudaCode, nested_steps
 from xla_backend.backends.cuda.library_calls import DnnCall, LibraryCall, library_call_of
-from xla_backend.errors import UnsupportedError
-from xla_backend.kernels.program import Call
-from xla_backend.nested_work import nested_work
-from xla_backend.options import Options
+from xla_backend.backends.grid.program import Call
+from xla_backend.runtime.nested_work import nested_work
+from xla_backend.support.errors import UnsupportedError
+from xla_backend.support.options import Options
 
 if TYPE_CHECKING:
     from stream_executor.cuda.dnn.runner import Runner

@@ -13,7 +13,7 @@ from stream_executor.cuda.kernels import Function, places_in
 from xla_backend.backends.cuda.code import nested_steps
 from xla_backend.backends.cuda.library_calls import LibraryCall, library_call_of
 from xla_backend.backends.cuda.plans import Plan
-from xla_backend.kernels.program import Branch, Call, DeviceStep, Launch, Loop
+from xla_backend.backends.grid.program import Branch, Call, DeviceStep, Launch, Loop
 
 _ALIGNMENT = 256
 _FEWEST_GRAPH_NODES = 4

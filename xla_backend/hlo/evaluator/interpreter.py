@@ -7,9 +7,9 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from xla_backend.errors import InvalidArgumentError, UnsupportedError
 from xla_backend.hlo import convolution_calls, opcodes, ops
 from xla_backend.hlo.ir import Computation, Instruction
+from xla_backend.support.errors import InvalidArgumentError, UnsupportedError
 
 Arrays = Sequence[np.ndarray]
 CustomCall = Callable[[Instruction, list[np.ndarray]], Arrays]

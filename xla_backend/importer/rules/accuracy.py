@@ -8,12 +8,12 @@ from collections.abc import Callable, Sequence
 from jaxlib.mlir.dialects import stablehlo
 
 from transfer.shape import Shape
-from xla_backend.errors import UnsupportedError
 from xla_backend.hlo import accuracy, ops
 from xla_backend.hlo.ir import Instruction
 from xla_backend.importer.parsing import accuracy_of
 from xla_backend.importer.rules import derived_math
 from xla_backend.importer.scope import Op, Rule, Value, read_enum
+from xla_backend.support.errors import UnsupportedError
 
 _OPCODES = (
     "cbrt cosine erf exponential exponential_minus_one log log_plus_one logistic rsqrt sine sqrt tan tanh"

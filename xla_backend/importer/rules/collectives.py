@@ -11,7 +11,6 @@ from jaxlib.mlir._mlir_libs import _sdy
 from jaxlib.mlir.dialects import stablehlo
 
 from transfer.element_type import U32
-from xla_backend.errors import InvalidArgumentError, UnsupportedError
 from xla_backend.hlo import collective_calls, ops
 from xla_backend.hlo.ir import Instruction
 from xla_backend.importer.rules.control_flow import inline_region
@@ -19,6 +18,7 @@ from xla_backend.importer.rules.reductions import scalar_body
 from xla_backend.importer.scope import Op, Rule, Value, flatten, items
 from xla_backend.importer.sharding import exchanges
 from xla_backend.importer.sharding.mesh import Meshes, Sharding, per_value
+from xla_backend.support.errors import InvalidArgumentError, UnsupportedError
 
 Rows = list[list[int]]
 

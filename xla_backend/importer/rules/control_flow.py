@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from typing import Any
 
 from transfer.element_type import S32
-from xla_backend.errors import InvalidArgumentError
 from xla_backend.hlo import ops
 from xla_backend.hlo.ir import Computation, Instruction, post_order
 from xla_backend.importer.scope import (
@@ -21,6 +20,7 @@ from xla_backend.importer.scope import (
     only_block,
     unflatten,
 )
+from xla_backend.support.errors import InvalidArgumentError
 
 
 def call_function(op: Op, name: str) -> list[Value]:

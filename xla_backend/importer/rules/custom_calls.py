@@ -12,14 +12,13 @@ from jaxlib.mlir.dialects import stablehlo
 
 from transfer.element_type import F32, F64, PRED, S8, S16, S32, S64
 from transfer.shape import Shape
-from xla_backend.errors import InvalidArgumentError, UnsupportedError
 from xla_backend.hlo import ops
 from xla_backend.hlo.ir import ArrayAttribute, Instruction
+from xla_backend.importer.call_layouts import call_on_stored, from_stored, layouts_of
+from xla_backend.importer.lapack_shapes import check_lapack_shapes
+from xla_backend.importer.older_jax import ducc_calls, lapack_calls
 from xla_backend.importer.parsing import CHLO_TARGETS
-from xla_backend.importer.rules import old_fft, old_lapack
 from xla_backend.importer.rules.control_flow import erf, top_k
-from xla_backend.importer.rules.lapack_shapes import check_lapack_shapes
-from xla_backend.importer.rules.layouts import call_on_stored, from_stored, layouts_of
 from xla_backend.importer.scope import (
     NeedsChloExpansion,
     Op,
@@ -34,6 +33,7 @@ from xla_backend.importer.scope import (
 from xla_backend.importer.sharding.exchanges import on_one_device
 from xla_backend.importer.sharding.mesh import ONLY_DEVICE
 from xla_backend.importer.types import read_element_type
+from xla_backend.support.errors import InvalidArgumentError, UnsupportedError
 
 _TYPED_API_VERSION = 4
 _TRIANGULAR_SOLVE = re.compile(r"lapack_[sdcz]trsm_ffi")
@@ -121,14 +121,14 @@ def _call_target(op: Op) -> list[Value]:
     config = op.decode("backend_config", _config_value, b"")
     typed_config = op.decode("mhlo.backend_config", _config_value, config)
     is_typed = isinstance(typed_config, tuple)
-    if name in old_lapack.NEEDING_OPTIONS and not typed_config:
+    if name in lapack_calls.NEEDING_OPTIONS and not typed_config:
         raise InvalidArgumentError(
             f"the module was printed without the backend_config of {name}, as older versions of JAX print "
             "HLO: save it as StableHLO or as a proto"
         )
     operands = flatten(op.operands)
     if len(operands) == 3 and _TRIANGULAR_SOLVE.fullmatch(name):
-        old_lapack.require_one(operands.pop())
+        lapack_calls.require_one(operands.pop())
         layouts = layouts[0][:2], layouts[1]
     attributes, shapes = typed_config if is_typed else (), flatten_shapes(op.shapes)
     check_lapack_shapes(name, dict(attributes), [operand.shape for operand in operands], shapes)
@@ -180,8 +180,8 @@ def _refuse_old_callback(op: Op) -> NoReturn:
 
 
 _SETTLED_TARGETS: dict[str, Rule] = {
-    **old_fft.TARGETS,
-    **old_lapack.TARGETS,
+    **ducc_calls.TARGETS,
+    **lapack_calls.TARGETS,
     **dict.fromkeys(CHLO_TARGETS, _expand_as_chlo),
     **dict.fromkeys(MARKERS, lambda op: op.operands),
     "AllocateBuffer": lambda op: ops.full(op.shape, 0),

@@ -6,9 +6,9 @@ import math
 
 from transfer.element_type import F32, F64, S32, S64
 from xla_backend.hlo import ops
+from xla_backend.hlo.arrays import Array, apply, where
 from xla_backend.hlo.ir import Instruction
 from xla_backend.importer.scope import Rule
-from xla_backend.passes.expanders.arrays import Array, apply, where
 
 _BIAS, _MANTISSA_BITS = 1023, 52
 _SQRT_HALF_BITS = 0x3F3504F3

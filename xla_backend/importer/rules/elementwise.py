@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from transfer.element_type import ELEMENT_TYPES, PRED, ElementType
 from transfer.shape import Shape
-from xla_backend.errors import UnsupportedError
 from xla_backend.hlo import opcodes, ops
 from xla_backend.hlo.ir import Instruction
 from xla_backend.importer.constants import read_constant
 from xla_backend.importer.scope import Op, Rule
+from xla_backend.support.errors import UnsupportedError
 
 
 def _same_op(opcode: str) -> Rule:

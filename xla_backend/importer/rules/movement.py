@@ -9,10 +9,10 @@ from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import stablehlo
 
 from transfer.element_type import S32
-from xla_backend.errors import InvalidArgumentError
 from xla_backend.hlo import ops
 from xla_backend.hlo.ir import Instruction
 from xla_backend.importer.scope import Op, Rule, checked
+from xla_backend.support.errors import InvalidArgumentError
 
 
 def _broadcast_in_dim(op: Op) -> Instruction:

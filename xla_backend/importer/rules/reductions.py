@@ -9,11 +9,11 @@ from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import stablehlo
 
 from transfer.shape import Shape
-from xla_backend.errors import UnsupportedError
 from xla_backend.hlo import opcodes, ops
 from xla_backend.hlo.ir import Computation, Instruction
 from xla_backend.hlo.rewrite import inline
 from xla_backend.importer.scope import Op, Rule, Scope, flatten, known_value
+from xla_backend.support.errors import UnsupportedError
 
 
 def _open_body(op: Op, region: int) -> tuple[Computation, Scope]:

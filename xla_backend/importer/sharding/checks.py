@@ -7,12 +7,12 @@ from __future__ import annotations
 
 from jaxlib.mlir import ir
 
-from xla_backend.errors import UnsupportedError
 from xla_backend.importer.parsing import operations_of
 from xla_backend.importer.scope import items
 from xla_backend.importer.sharding.factors import RULE, arrays_of, factors_of, rule_of
 from xla_backend.importer.sharding.mesh import Axes, Meshes
 from xla_backend.importer.sharding.values import read_sharding
+from xla_backend.support.errors import UnsupportedError
 
 
 def _splits(operation: ir.Operation, meshes: Meshes) -> dict[int, Axes] | None:

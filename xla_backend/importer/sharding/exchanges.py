@@ -9,12 +9,12 @@ import numpy as np
 
 from stream_executor.collectives import SUMMED_TYPES
 from transfer.element_type import F32, S32
-from xla_backend.errors import UnsupportedError
 from xla_backend.hlo import collective_calls, ops, traits
 from xla_backend.hlo.collective_calls import Groups
 from xla_backend.hlo.ir import Computation, Instruction
 from xla_backend.hlo.rewrite import inline_elementwise
 from xla_backend.importer.sharding.mesh import Sharding, count_of
+from xla_backend.support.errors import UnsupportedError
 
 
 def lookup(values: Sequence[int], number: Instruction) -> Instruction:

@@ -11,12 +11,12 @@ from typing import TypeAlias
 
 from jaxlib.mlir import ir
 
-from xla_backend.errors import UnsupportedError
 from xla_backend.hlo import opcodes
 from xla_backend.hlo.ir import Computation, Instruction
 from xla_backend.importer.scope import Importer, Scope, flatten, items, only_block
 from xla_backend.importer.sharding import exchanges
 from xla_backend.importer.sharding.mesh import Meshes, Sharding, declared_shardings, per_value
+from xla_backend.support.errors import UnsupportedError
 
 Known: TypeAlias = "ir.Attribute | None"
 """A value's sharding, if the program says or suggests one."""

@@ -12,8 +12,8 @@ from jaxlib.mlir import ir
 from jaxlib.mlir._mlir_libs import _sdy, _stablehlo
 
 from transfer.shape import Shape
-from xla_backend.errors import InvalidArgumentError
 from xla_backend.importer.scope import items, read_integers
+from xla_backend.support.errors import InvalidArgumentError
 
 ONLY_DEVICE = "xb.only_device"
 """The attribute of a custom call that one device makes for all."""

@@ -8,7 +8,6 @@ import logging
 
 from jaxlib.mlir import ir
 
-from xla_backend.errors import UnsupportedError
 from xla_backend.hlo.ir import Module
 from xla_backend.importer import parsing
 from xla_backend.importer.module import convert, convert_fully, entry_function, module_of
@@ -18,6 +17,7 @@ from xla_backend.importer.sharding import shardy
 from xla_backend.importer.sharding.gathering import Gathering
 from xla_backend.importer.sharding.mesh import ONLY_DEVICE, Meshes, per_value
 from xla_backend.importer.sharding.random_draws import mark_random_draws
+from xla_backend.support.errors import UnsupportedError
 
 _logger = logging.getLogger("xla_backend")
 _CONSEQUENCE = "every device gathers whole arrays and computes on them, which is right but saves nothing"

@@ -8,9 +8,9 @@ from __future__ import annotations
 from jaxlib.mlir import ir
 from jaxlib.mlir._mlir_libs import _sdy
 
-from xla_backend.errors import UnsupportedError
 from xla_backend.importer.scope import functions_of, items
 from xla_backend.importer.sharding.mesh import Meshes, per_value
+from xla_backend.support.errors import UnsupportedError
 
 SEEDED_BY = "xb.seeded_by"
 """The attribute that lists, for each device, the one whose seed it takes."""

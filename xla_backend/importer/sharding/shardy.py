@@ -114,9 +114,9 @@ def partition(bytecode: bytes, device_count: int) -> Partitioned:
 def _serve() -> None:
     import resource
 
-    from xla_backend.errors import Error
     from xla_backend.importer import parsing
     from xla_backend.importer.sharding.shardy_passes import run_passes
+    from xla_backend.support.errors import Error
 
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     while True:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from jaxlib.mlir import ir
 
-from xla_backend.errors import UnsupportedError
 from xla_backend.importer import parsing
 from xla_backend.importer.refinement import refine
 from xla_backend.importer.sharding.checks import check_splits
@@ -16,6 +15,7 @@ from xla_backend.importer.sharding.permutes import gather_for_permutes
 from xla_backend.importer.sharding.reshapes import repair_reshapes
 from xla_backend.importer.sharding.signature import settle_signature
 from xla_backend.importer.sharding.uneven import drop_uneven_axes
+from xla_backend.support.errors import UnsupportedError
 
 _FAILURE = "a pass failed"
 _ADD_RULES = "func.func(sdy-populate-op-sharding-rules)"

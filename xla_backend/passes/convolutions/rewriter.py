@@ -6,10 +6,10 @@ import math
 from dataclasses import dataclass
 
 from transfer.element_type import F32, F64, S32, ElementType
-from xla_backend.cost_analysis import flops_of
 from xla_backend.hlo import convolution_calls as calls
 from xla_backend.hlo import ops
 from xla_backend.hlo.convolution_calls import ConvolutionConfig, swapped
+from xla_backend.hlo.cost_analysis import flops_of
 from xla_backend.hlo.ir import Instruction
 from xla_backend.passes.base import RewritePass
 

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from xla_backend.errors import InvalidArgumentError
 from xla_backend.hlo import ops
+from xla_backend.hlo.arrays import Array, make_tuple, unpack
 from xla_backend.hlo.ir import Instruction
-from xla_backend.passes.expanders.arrays import Array, make_tuple, unpack
+from xla_backend.support.errors import InvalidArgumentError
 
 
 def expand(instruction: Instruction) -> Instruction:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+from xla_backend.hlo.arrays import Array, sqrt, where
 from xla_backend.passes.expanders import matrices
-from xla_backend.passes.expanders.arrays import Array, sqrt, where
 from xla_backend.passes.expanders.loops import Index, for_loop, window, with_window
 from xla_backend.passes.expanders.matrices import BLOCK, COLUMNS, ROWS, column_numbers, row_numbers
 

@@ -7,12 +7,12 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 from transfer.shape import Shape
-from xla_backend.errors import UnsupportedError
 from xla_backend.hlo import opcodes, ops
+from xla_backend.hlo.arrays import Array, stack
 from xla_backend.hlo.ir import Computation, Instruction, Module, post_order
 from xla_backend.passes.base import HloPass
 from xla_backend.passes.expanders import complex_math
-from xla_backend.passes.expanders.arrays import Array, stack
+from xla_backend.support.errors import UnsupportedError
 
 Pieces = list[Instruction]
 """What stands for one value: its real and imaginary parts if it is a complex array, otherwise itself."""

@@ -11,17 +11,7 @@ import numpy as np
 
 from transfer.element_type import F64
 from xla_backend.hlo import ops
-from xla_backend.passes.expanders.arrays import (
-    Array,
-    apply,
-    constant,
-    copysign,
-    is_infinite,
-    is_nan,
-    maximum,
-    sqrt,
-    where,
-)
+from xla_backend.hlo.arrays import Array, apply, constant, copysign, is_infinite, is_nan, maximum, sqrt, where
 
 Parts = tuple[Array, Array]
 """A complex array's real and imaginary parts."""

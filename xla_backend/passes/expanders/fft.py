@@ -15,8 +15,8 @@ import numpy as np
 
 from transfer.element_type import ElementType
 from xla_backend.hlo import ops
+from xla_backend.hlo.arrays import Array, apply, concatenate, constant, iota, where
 from xla_backend.hlo.ir import Instruction
-from xla_backend.passes.expanders.arrays import Array, apply, concatenate, constant, iota, where
 from xla_backend.passes.expanders.complex_math import multiply
 
 _LARGEST_DIRECT_PRIME = 127

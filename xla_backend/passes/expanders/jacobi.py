@@ -15,8 +15,7 @@ import numpy as np
 from transfer.element_type import PRED, S32
 from transfer.shape import Shape
 from xla_backend.hlo import ops
-from xla_backend.passes.expanders import matrices
-from xla_backend.passes.expanders.arrays import (
+from xla_backend.hlo.arrays import (
     Array,
     apply,
     concatenate,
@@ -28,6 +27,7 @@ from xla_backend.passes.expanders.arrays import (
     unpack,
     where,
 )
+from xla_backend.passes.expanders import matrices
 from xla_backend.passes.expanders.loops import Index, for_loop, while_loop
 from xla_backend.passes.expanders.matrices import COLUMNS, ROWS, column_numbers, row_numbers
 from xla_backend.passes.expanders.qr import householder_product, qr

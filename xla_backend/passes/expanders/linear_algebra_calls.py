@@ -11,17 +11,17 @@ import numpy as np
 
 from transfer.element_type import F32
 from transfer.shape import Shape
-from xla_backend.errors import InvalidArgumentError
 from xla_backend.hlo import ops
+from xla_backend.hlo.arrays import Array, where
 from xla_backend.hlo.ir import Instruction
 from xla_backend.passes.expanders import jacobi
-from xla_backend.passes.expanders.arrays import Array, where
 from xla_backend.passes.expanders.cholesky import cholesky
 from xla_backend.passes.expanders.expansion import lapack_routine
 from xla_backend.passes.expanders.lu import lu
 from xla_backend.passes.expanders.matrices import column_numbers, row_numbers
 from xla_backend.passes.expanders.qr import householder_product, qr
 from xla_backend.passes.expanders.triangular_solve import triangular_solve
+from xla_backend.support.errors import InvalidArgumentError
 
 Algorithm = Callable[..., Sequence[Array | None]]
 """From stacks of matrices or vectors to the same. None stands for a result that holds nothing."""

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 
 from transfer.element_type import S32
 from xla_backend.hlo import ops
-from xla_backend.passes.expanders.arrays import Array, constant, unpack
+from xla_backend.hlo.arrays import Array, constant, unpack
 
 Index = Array | int
 """A number in an unrolled loop, and otherwise an s32 scalar."""

@@ -5,8 +5,8 @@ from __future__ import annotations
 import numpy as np
 
 from transfer.element_type import S32
+from xla_backend.hlo.arrays import Array, full, iota, is_nan, where
 from xla_backend.passes.expanders import matrices
-from xla_backend.passes.expanders.arrays import Array, full, iota, is_nan, where
 from xla_backend.passes.expanders.loops import Index, for_loop, window, with_window
 from xla_backend.passes.expanders.matrices import BLOCK, COLUMNS, ROWS, column_numbers, row_numbers
 from xla_backend.passes.expanders.triangular_solve import solve_lower

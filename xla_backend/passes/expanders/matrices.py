@@ -11,7 +11,7 @@ from collections.abc import Sequence
 
 from transfer.element_type import S32
 from xla_backend.hlo import ops
-from xla_backend.passes.expanders.arrays import Array, apply, constant, iota, where
+from xla_backend.hlo.arrays import Array, apply, constant, iota, where
 from xla_backend.passes.expanders.loops import Body, Index, for_loop
 
 ROWS, COLUMNS = 1, 2

@@ -5,9 +5,9 @@ from __future__ import annotations
 import numpy as np
 
 from xla_backend.hlo import ops
+from xla_backend.hlo.arrays import Array, map_body
 from xla_backend.hlo.ir import Computation, Instruction, post_order
 from xla_backend.hlo.traits import is_elementwise
-from xla_backend.passes.expanders.arrays import Array, map_body
 
 
 def expand(instruction: Instruction) -> Instruction | None:

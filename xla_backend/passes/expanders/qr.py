@@ -5,8 +5,8 @@ Reflector `j` is I - tau v v^H, where v is 0 above row `j`, 1 in it, and the pac
 
 from __future__ import annotations
 
+from xla_backend.hlo.arrays import Array, copysign, full, sqrt, where
 from xla_backend.passes.expanders import matrices
-from xla_backend.passes.expanders.arrays import Array, copysign, full, sqrt, where
 from xla_backend.passes.expanders.loops import Index, for_loop, window, with_window
 from xla_backend.passes.expanders.matrices import BLOCK, COLUMNS, ROWS, column_numbers, row_numbers
 from xla_backend.passes.expanders.triangular_solve import solve_lower

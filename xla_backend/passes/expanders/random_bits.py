@@ -10,10 +10,10 @@ import math
 
 from transfer.element_type import ELEMENT_TYPES, U32, U64
 from transfer.shape import Shape
-from xla_backend.errors import UnsupportedError
 from xla_backend.hlo import ops
+from xla_backend.hlo.arrays import Array, concatenate, iota, stack
 from xla_backend.hlo.ir import Instruction
-from xla_backend.passes.expanders.arrays import Array, concatenate, iota, stack
+from xla_backend.support.errors import UnsupportedError
 
 _THREEFRY_ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
 _THREEFRY_PARITY = 0x1BD11BDA

@@ -11,10 +11,10 @@ import math
 
 from transfer.element_type import S32, S64
 from xla_backend.hlo import ops
+from xla_backend.hlo.arrays import Array, constant, iota, map_body, unpack, where
 from xla_backend.hlo.ir import Instruction
 from xla_backend.hlo.rewrite import inline
 from xla_backend.hlo.traits import is_elementwise
-from xla_backend.passes.expanders.arrays import Array, constant, iota, map_body, unpack, where
 
 _MOST_UNROLLED_TERMS = 32
 _NOWHERE = -1

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import functools
 
+from xla_backend.hlo.arrays import Array, where
 from xla_backend.passes.expanders import matrices
-from xla_backend.passes.expanders.arrays import Array, where
 from xla_backend.passes.expanders.loops import Index, for_loop, window, with_window
 from xla_backend.passes.expanders.matrices import BLOCK, COLUMNS, ROWS, column_numbers, row_numbers
 

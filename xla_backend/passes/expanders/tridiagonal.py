@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from transfer.element_type import S32
 from xla_backend.hlo import ops
+from xla_backend.hlo.arrays import Array, constant, iota, where
 from xla_backend.hlo.ir import Instruction
-from xla_backend.passes.expanders.arrays import Array, constant, iota, where
 from xla_backend.passes.expanders.loops import Index, for_loop, window
 
 

@@ -8,8 +8,8 @@ from typing import Any
 
 from codegen.ir import I64, POINTER, VOID, Builder, Function, Module, Operand, Type, Value
 from codegen.ir.record import Record, ctype
-from codegen.llvm.host import host_target
 from codegen.llvm.jit import load_module
+from codegen.targets.host import host_target
 from stream_executor.host.native import call_c, never_free, pointer
 from xla_backend.pjrt.api import SUBJECT, Code
 from xla_backend.pjrt.native.records import NODE

@@ -10,12 +10,12 @@ from codegen.ir import BOOL, I64, POINTER, U8, VOID, Builder, Value
 from stream_executor.host.native import call_c, pointer
 from transfer.element_type import PRED
 from xla_backend.pjrt.api import FROM_HOST, MEMORY_LAYOUT, TO_HOST, TYPE_NAMES, TYPE_NUMBERS, Code
-from xla_backend.pjrt.jax_internals.registration import value_reader_globals
 from xla_backend.pjrt.native.buffers import new_buffer, pin
 from xla_backend.pjrt.native.events import succeeded, wait
 from xla_backend.pjrt.native.library import NativeLibrary, error, free, new, static
 from xla_backend.pjrt.native.records import ARRAY, BUFFER, MEMORY, READ
 from xla_backend.pjrt.native.trampoline import call_python, call_with_address, holding_gil, out_of_stack
+from xla_backend.runtime.jax_internals.registration import value_reader_globals
 
 ONLY_ROW_MAJOR = "arrays can only have the default, row-major layout"
 

@@ -16,8 +16,8 @@ from tests.support.cuda import absent_gpu
 from tests.support.library_cases import CONVOLUTIONS, operands
 from tests.support.process import run_python
 from tests.support.programs import module_of, text_of
-from xla_backend.aot import saved
-from xla_backend.cli import main
+from xla_backend.saved import executables
+from xla_backend.tools.cli import main
 
 RESIDUAL, SHAPES, _ = CONVOLUTIONS["residual"]
 
@@ -46,7 +46,9 @@ def test_a_saved_executable_restores_on_its_own_and_newer_architectures(tmp_path
     assert main(["compile", str(source), "--platform", "cuda", "--arch", "sm_86", "-o", str(path)]) == 0
 
     def restored(architecture):
-        return saved.executable_of(saved.read(path), "program", absent_gpu(architecture), xb.Options()).code
+        return executables.executable_of(
+            executables.read(path), "program", absent_gpu(architecture), xb.Options()
+        ).code
 
     compiled = absent_gpu("sm_86").compile(module_of(program, *arguments), xb.Options()).code
     for code in map(restored, ("sm_86", "sm_90")):
@@ -88,7 +90,7 @@ def test_every_architecture_that_the_assembler_knows():
 import jax.numpy as jnp, numpy as np, xla_backend as xb
 from stream_executor.cuda.assembler import nearest_architecture
 from tests.support.programs import module_of
-from xla_backend.registry import absent_device
+from xla_backend.runtime.registry import absent_device
 
 module = module_of(lambda x: (x * x).sum(), np.ones(99, jnp.bfloat16))
 known = [f"sm_{number}" for number in range(80, 200) if nearest_architecture(number) == number]

@@ -2,10 +2,10 @@
 
 import pytest
 
-from xla_backend.errors import UnsupportedError
 from xla_backend.importer import parsing
 from xla_backend.importer.sharding.checks import check_splits
 from xla_backend.importer.sharding.mesh import Meshes
+from xla_backend.support.errors import UnsupportedError
 
 PRODUCT = """
 sdy.mesh @mesh = <["x"=2, "y"=2]>

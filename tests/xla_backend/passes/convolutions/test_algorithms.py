@@ -15,9 +15,9 @@ from tests.support.cpu import HOST, TARGETS, check, execute, optimize, whole_num
 from tests.support.programs import module_of, run
 from xla_backend.aot.build import build
 from xla_backend.aot.functions import AotFunction
-from xla_backend.backends.cpu.pipeline import cpu_passes
-from xla_backend.backends.cpu.program import emit_program
-from xla_backend.frontend import read_program
+from xla_backend.backends.native.pipeline import cpu_passes
+from xla_backend.backends.native.program import emit_program
+from xla_backend.frontend.programs import read_program
 from xla_backend.hlo import convolution_calls as calls
 from xla_backend.lowering.convolution import geometry_of
 from xla_backend.passes.convolutions import AlgorithmPicker

@@ -13,15 +13,16 @@ from codegen.simd.schedule import schedule
 from stream_executor import dnn
 from tests.support.cpu import HOST, check, execute, kernels_of, optimize, whole_numbers
 from tests.support.programs import module_of, run
-from xla_backend.backends.cpu.pipeline import cpu_passes
-from xla_backend.errors import InternalError
+from xla_backend.backends.native import algorithm_picker
+from xla_backend.backends.native.pipeline import cpu_passes
 from xla_backend.hlo import convolution_calls as calls
 from xla_backend.hlo.verifier import verify_instruction
 from xla_backend.lowering.fusion import FusionLowering
-from xla_backend.passes.convolutions import IfConvolutions, algorithm_picker
+from xla_backend.passes.convolutions import IfConvolutions
 from xla_backend.passes.convolutions.padding_legalization import ConvolutionPaddingLegalization
 from xla_backend.passes.convolutions.rewriter import ConvolutionRewriter
 from xla_backend.passes.pipeline import Pipeline
+from xla_backend.support.errors import InternalError
 
 X, W, BIAS = whole_numbers(2, 6, 6, 16), whole_numbers(3, 3, 16, 16), whole_numbers(16)
 

@@ -8,7 +8,7 @@ from jax import lax
 from codegen.llvm.emitter import emit_llvm
 from tests.support.cpu import HOST, check, execute, optimize, whole_numbers
 from tests.support.programs import module_of
-from xla_backend.backends.cpu.program import emit_program
+from xla_backend.backends.native.program import emit_program
 
 
 def pooling(layout, kind, window, stride, padding):

@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 from tests.support.expansion import random_array, run_expanded, traced
-from xla_backend.errors import UnsupportedError
 from xla_backend.hlo import ops
+from xla_backend.support.errors import UnsupportedError
 
 TYPES = [np.complex64, np.complex128]
 EXACT = {

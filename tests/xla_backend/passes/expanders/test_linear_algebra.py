@@ -18,9 +18,9 @@ from tests.support.expansion import (
 )
 from transfer.element_type import S32
 from transfer.shape import Shape
-from xla_backend.errors import InvalidArgumentError
 from xla_backend.hlo import ops
 from xla_backend.passes.expanders import prefers_lapack
+from xla_backend.support.errors import InvalidArgumentError
 
 SQUARE = [((), 1), ((2,), 3), ((), 8), ((2, 1), 11), ((2,), 45), ((0,), 3), ((), 0)]
 RECTANGULAR = [(1, 1), (2, 3, 3), (5, 2), (2, 5), (12, 3), (2, 10, 13), (2, 40, 35), (33, 66), (0, 3, 2)]

@@ -5,8 +5,8 @@ from jax import lax
 from tests.support.expansion import run_expanded, run_jax, run_on_xla, traced
 from transfer.element_type import U32
 from transfer.shape import Shape
-from xla_backend.errors import UnsupportedError
 from xla_backend.hlo import ops
+from xla_backend.support.errors import UnsupportedError
 
 SHAPES = [(), (1,), (7,), (3, 4, 2), (3, 5, 5), (2, 0)]
 TYPES = [np.uint8, np.uint16, np.uint32, np.uint64]

@@ -1,0 +1,55 @@
+import json
+import os
+import subprocess
+import sys
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+
+import xla_backend as xb
+from tests.support.programs import text_of
+from xla_backend.tools.cli import main
+
+X = np.ones((48, 48), np.float32)
+
+
+def program(x):
+    y = lax.fori_loop(0, 7, lambda _, y: jnp.tanh(y @ x), x)
+    return lax.fori_loop(0, 100, lambda _, total: total * 0.5 + 1, y[0, 0])
+
+
+def test_kernels_are_counted_and_traced(tmp_path):
+    profile = xb.profile(program, X, runs=2)
+    (product,) = (kernel for kernel in profile.kernels if "dot_general" in kernel.ops)
+    assert (product.calls, product.flops) == (14, 14 * (2 * 48**3 + 48**2))
+    assert product.bytes_accessed == 14 * 3 * X.nbytes
+    assert product.source_lines[0].endswith(f"test_profile.py:{program.__code__.co_firstlineno + 1}")
+    (inlined,) = (kernel for kernel in profile.kernels if "multiply" in kernel.ops)
+    assert inlined.name.startswith("while") and inlined.flops >= 2 * 100 * 2
+    assert {"import", "fusion", "kernels", "llvm"} <= set(profile.compile_seconds)
+    profile.write_trace(tmp_path / "trace.json")
+    events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
+    assert sum(event["name"] == product.name for event in events) == 14
+
+
+def test_the_command_prints_a_table(tmp_path, capsys):
+    (tmp_path / "program.mlir").write_text(text_of(program, X))
+    assert main(["profile", str(tmp_path / "program.mlir"), "--trace", str(tmp_path / "trace.json")]) == 0
+    assert "dot_general f32[48,48] [dot_general tanh] test_profile.py:" in capsys.readouterr().out
+    assert json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
+
+
+def test_a_jax_program_is_profiled_through_the_environment(tmp_path):
+    code = "import jax, numpy; jax.jit(jax.nn.softmax)(numpy.ones((9, 99), 'f'))"
+    environment = {**os.environ, "JAX_PLATFORMS": "xb_cpu", "XLA_BACKEND_PROFILE_DIR": str(tmp_path)}
+    subprocess.run([sys.executable, "-c", code], env=environment, check=True)
+    (table,) = tmp_path.glob("*softmax.txt")
+    assert "exponential" in table.read_text()
+    assert len(json.loads(table.with_suffix(".json").read_text())["traceEvents"]) == 3
+
+
+def test_a_platform_without_timings_says_so():
+    with pytest.raises(xb.UnsupportedError, match="does not time its kernels"):
+        xb.profile(jnp.abs, X, platform="interpreter")

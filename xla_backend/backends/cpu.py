@@ -1,0 +1,17 @@
+"""The cpu backend: the native base, on as many host devices as the user asks for."""
+
+from __future__ import annotations
+
+from stream_executor.host.executor import HostExecutor
+from xla_backend.backends.native.compiler import NativeCompiler, NativeExecutable
+from xla_backend.runtime.registry import Backend
+from xla_backend.support.options import cpu_device_count
+
+
+class CpuExecutor(HostExecutor):
+    @classmethod
+    def device_count(cls) -> int:
+        return cpu_device_count()
+
+
+BACKEND = Backend(executor=CpuExecutor, compiler=NativeCompiler, executable=NativeExecutable)

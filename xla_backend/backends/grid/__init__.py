@@ -1,0 +1,1 @@
+"""The base of backends whose devices run generated kernels on grids of work items."""

@@ -1,0 +1,151 @@
+"""The compiler of a device that takes finished kernels. Passes and schedules load when first used."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from codegen.targets.target import Target
+from stream_executor import StreamExecutor
+from transfer import Layout
+from xla_backend.backends.grid.capabilities import Capabilities
+from xla_backend.backends.grid.program import KernelProgram
+from xla_backend.hlo.ir import Module
+from xla_backend.passes.base import HloPass
+from xla_backend.passes.own_passes import PassFunction, own_passes
+from xla_backend.runtime.compiler import Compiler
+from xla_backend.runtime.executable import Executable
+from xla_backend.support.compile_times import stage
+from xla_backend.support.errors import InvalidArgumentError, UnsupportedError
+from xla_backend.support.options import Options
+
+if TYPE_CHECKING:
+    from codegen import ir
+    from codegen.grid.kernel import Grid
+
+_LARGEST_GROUP = 256
+_MOST_NARROWLY_INDEXED = 1 << 29
+"""Up to this many elements, with what schedules pad them by, 32 bits hold every offset."""
+
+
+def _grid(capabilities: Capabilities) -> Grid:
+    from codegen.grid.kernel import Grid, power_below
+
+    return Grid(
+        group_size=power_below(min(capabilities.max_group_size, _LARGEST_GROUP)),
+        shared_bytes=capabilities.shared_memory_bytes,
+        subgroup_size=capabilities.subgroup_size,
+        parallel_items=capabilities.parallel_items,
+        has_cheap_barriers=capabilities.has_cheap_barriers,
+    )
+
+
+def _index_bits(module: Module, capabilities: Capabilities) -> int:
+    largest = max(module.entry.walk(), key=lambda x: x.shape.element_count, default=None)
+    if largest is None or largest.shape.element_count <= _MOST_NARROWLY_INDEXED:
+        return 32
+    if not capabilities.has_64_bit_integers:
+        raise UnsupportedError(f"{largest!r} is too large for a device without 64-bit integers")
+    return 64
+
+
+class KernelCompiler(Compiler):
+    """Optimises, fuses and schedules a module, and prints its kernels as OpenCL C 1.2."""
+
+    @abstractmethod
+    def capabilities(self, executor: StreamExecutor) -> Capabilities:
+        """What the device can do. The answer must never change."""
+
+    @abstractmethod
+    def build(self, program: KernelProgram, executor: StreamExecutor) -> Executable:
+        """Compile the source, and return a `KernelExecutable`. A program may have no kernels.
+
+        Division and square root must be correctly rounded, and no other float op may be fused or reordered.
+        """
+
+    def passes(self, executor: StreamExecutor) -> Sequence[PassFunction | HloPass]:
+        """The device's own passes, which run first. The ops that they make up go to `run_native`."""
+        return ()
+
+    def library_passes(self, executor: StreamExecutor) -> Sequence[HloPass]:
+        """Internal. They follow expansion, and see products and convolutions in their own types."""
+        return ()
+
+    def dnn_passes(self, executor: StreamExecutor) -> Sequence[HloPass]:
+        """Internal. They follow simplification, and hand convolutions to the executor's `DnnSupport`."""
+        from xla_backend.backends.grid.dnn_calls import DnnCalls
+
+        return [DnnCalls(executor)]
+
+    def widens_for_accuracy(self, executor: StreamExecutor) -> bool:
+        return self.capabilities(executor).has_f64
+
+    def run_hlo_passes(self, module: Module, executor: StreamExecutor, options: Options) -> Module:
+        from xla_backend.backends.grid.pipeline import kernel_passes
+
+        capabilities = self.capabilities(executor)
+        own, dnn = own_passes(self.passes(executor)), self.dnn_passes(executor)
+        libraries = self.library_passes(executor)
+        passes = kernel_passes(capabilities, _grid(capabilities), own, dnn, options, libraries)
+        return self.run_pipeline(passes, module, options)
+
+    def run_backend(self, module: Module, executor: StreamExecutor, options: Options) -> Executable:
+        program = self.emit_program(module, executor, options)
+        with stage("build"):
+            return self.build(program, executor)
+
+    def emit_program(self, module: Module, executor: StreamExecutor, options: Options) -> KernelProgram:
+        """Internal. It only passes the executor on, so a stand-in for an absent device will do."""
+        from codegen import ir
+        from xla_backend.backends.grid.planner import Planner
+        from xla_backend.buffers.verifier import verify_buffers
+
+        for value in (*module.entry.parameters, *module.entry.results):
+            if self.transfers.choose_layout(value.shape) != Layout():
+                raise InvalidArgumentError(
+                    f"kernels need the default Layout, but choose_layout gives {value.shape} another"
+                )
+        if options.verify:
+            verify_buffers(module)
+        capabilities = self.capabilities(executor)
+        code = ir.Module(self.kernel_target(executor, _index_bits(module, capabilities)))
+        with stage("kernels"):
+            planner = Planner(
+                module, code, _grid(capabilities), capabilities.max_kernel_arguments, self.platform
+            )
+            _check_shared_memory(code, capabilities)
+            if not capabilities.has_64_bit_integers:
+                from codegen.emulation import emulate_64_bit_integers
+
+                code = emulate_64_bit_integers(code)
+            source = self.print_kernels(code, executor)
+        return KernelProgram(
+            module=module,
+            source=source,
+            kernels=planner.kernels,
+            steps=planner.steps,
+            constants=planner.memories.constants,
+            temporaries=planner.memories.temporaries,
+            sites=planner.sites if options.is_profiled else None,
+        )
+
+    def kernel_target(self, executor: StreamExecutor, index_bits: int) -> Target:
+        """Internal, like `print_kernels`: the two that a base class for another language overrides."""
+        triple, has_fma = "spir64-unknown-unknown-unknown", self.capabilities(executor).has_fma
+        return Target(triple=triple, index_bits=index_bits, has_fma=has_fma, has_rounding=True)
+
+    def print_kernels(self, code: ir.Module, executor: StreamExecutor) -> str:
+        """Internal."""
+        from codegen.c.opencl import emit_opencl
+
+        return emit_opencl(code)
+
+
+def _check_shared_memory(code: ir.Module, capabilities: Capabilities) -> None:
+    for function in code.functions:
+        if function.shared_bytes > capabilities.shared_memory_bytes:
+            raise UnsupportedError(
+                f"the kernel {function.name} needs {function.shared_bytes} bytes of shared memory, "
+                f"and the device has {capabilities.shared_memory_bytes}"
+            )

@@ -1,0 +1,235 @@
+"""Runs a program's steps: launches, native ops, calls on the host, loops and branches."""
+
+from __future__ import annotations
+
+import threading
+import time
+import weakref
+from abc import abstractmethod
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from stream_executor import DeviceMemory, Stream, StreamExecutor
+from stream_executor.runs import in_current_run
+from transfer import Shape, ShapedBuffer
+from transfer.element_type import PRED, U32
+from xla_backend.backends.grid.dnn_calls import DNN_OPCODE
+from xla_backend.backends.grid.program import Branch, Call, DeviceStep, Kernel, KernelProgram, Launch, Loop
+from xla_backend.hlo.ir import Instruction
+from xla_backend.runtime.executable import Executable
+from xla_backend.runtime.nested_work import nested_work
+from xla_backend.runtime.timings import Timings
+from xla_backend.support.errors import UnsupportedError
+
+_MOST_EVENTS = 100_000
+_TRIPS_IN_FLIGHT = 256
+"""A counted loop waits this often, so that the driver's queue stays short."""
+
+
+class _Temporaries:
+    """The memory that a call needs beside its arguments and results. It lasts while any call waits for it."""
+
+    def __init__(self, executor: StreamExecutor, sizes: Mapping[int, int]) -> None:
+        self.memories = {number: executor.allocate(size) for number, size in sizes.items()}
+        self.in_use = threading.Lock()
+
+
+class KernelExecutable(Executable):
+    """Each call is one piece of work on the stream, which calls the methods below on its own thread.
+
+    Arrays are dense and row-major, and allocations are aligned to 16 bytes.
+    """
+
+    def __init__(self, program: KernelProgram, executor: StreamExecutor) -> None:
+        """Copies the program's constants to the device."""
+        super().__init__(program.module)
+        self.program = program
+        self.executor = executor
+        self.workspace_bytes = sum(program.temporaries.values())
+        self._temporary_sizes = dict(program.temporaries)
+        self._reserved: weakref.WeakValueDictionary[Stream, _Temporaries] = weakref.WeakValueDictionary()
+        self._constants = {number: executor.allocate(x.nbytes) for number, x in program.constants.items()}
+        for number, memory in self._constants.items():
+            executor.copy_to_device(memory, _bytes_of(program.constants[number]))
+        self._stopwatch = None if program.sites is None else _Stopwatch(len(program.sites))
+
+    @abstractmethod
+    def launch(self, kernel: Kernel, arguments: Sequence[DeviceMemory]) -> None:
+        """Run a kernel after all that was launched before it. It need not have ended, or begun, on return."""
+
+    @abstractmethod
+    def synchronize(self) -> None:
+        """Wait for all that was launched, and raise if any of it failed. Copies then see its results."""
+
+    def run_native(
+        self, instruction: Instruction, operands: Sequence[ShapedBuffer], results: Sequence[ShapedBuffer]
+    ) -> None:
+        """Launch one of the device's `native_ops`. Only a custom call's aliases share memory."""
+        raise UnsupportedError(f"{type(self).__name__} lacks run_native, which {instruction!r} needs")
+
+    def run_whole(self, step: Loop | Branch, table: Mapping[int, DeviceMemory]) -> bool:
+        """Internal. Launch a loop or branch that the device can steer itself, and return whether it can."""
+        return False
+
+    def reserve(self, stream: Stream) -> object:
+        """The calls that wait on a stream run one after another, so they share their temporaries."""
+        temporaries = self._reserved.get(stream)
+        if temporaries is None:
+            temporaries = self._reserved[stream] = _Temporaries(self.executor, self._temporary_sizes)
+        return temporaries
+
+    def execute(
+        self, stream: Stream, arguments: Sequence[ShapedBuffer], results: Sequence[ShapedBuffer]
+    ) -> None:
+        given = [buffer.memory for buffer in (*arguments, *results)]
+        stream.enqueue(in_current_run(self._run, stream, given))
+
+    def _run(self, stream: Stream, given: Sequence[DeviceMemory]) -> None:
+        temporaries = self._reserved.get(stream)
+        # A callback may call the program that it is part of, and some streams run on each caller's thread.
+        while temporaries is None or not temporaries.in_use.acquire(blocking=False):
+            temporaries = _Temporaries(self.executor, self._temporary_sizes)
+        try:
+            self._run_steps(dict(enumerate(given)) | self._constants | temporaries.memories)
+        finally:
+            temporaries.in_use.release()
+
+    def _run_steps(self, table: dict[int, DeviceMemory]) -> None:
+        try:
+            _Call(self, table, self._stopwatch).run(self.program.steps)
+        finally:
+            self.synchronize()
+
+    def timings(self, reset: bool = False) -> Timings | None:
+        watch, sites = self._stopwatch, self.program.sites
+        if watch is None or sites is None:
+            return None
+        if reset:
+            self._stopwatch = _Stopwatch(len(sites))
+        return Timings(sites=sites, calls=watch.calls, seconds=watch.seconds, events=watch.events)
+
+    def text(self, stage: str) -> str:
+        """The stage `kernel` is the source."""
+        return self.program.source if stage == "kernel" else super().text(stage)
+
+
+def _bytes_of(array: np.ndarray) -> Any:
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+
+
+def _run_dnn_call(executor: StreamExecutor, op: Instruction, buffers: Sequence[ShapedBuffer]) -> None:
+    """Run a native op that `DnnCalls` made, on its operands and result, and wait."""
+    from stream_executor import dnn
+
+    operation = op.attributes["operation"]
+    memories = {name: buffer.memory for name, buffer in zip(operation.tensors, buffers, strict=True)}
+    with nested_work(executor) as stream, dnn.Handle(stream) as handle:
+        handle.run(operation, alpha=1.0, beta=0.0, algorithm=op.attributes["algorithm"], **memories)
+
+
+class _Stopwatch:
+    def __init__(self, site_count: int) -> None:
+        self.calls, self.seconds = [0] * site_count, [0.0] * site_count
+        self.events: list[tuple[int, float, float]] = []
+
+    def record(self, site: int, start: float, end: float) -> None:
+        self.calls[site] += 1
+        self.seconds[site] += end - start
+        if len(self.events) < _MOST_EVENTS:
+            self.events.append((site, start, end))
+
+
+class _Call:
+    """One run of an executable."""
+
+    def __init__(
+        self, executable: KernelExecutable, table: dict[int, DeviceMemory], stopwatch: _Stopwatch | None
+    ) -> None:
+        self.executable, self.table, self.stopwatch = executable, table, stopwatch
+        self.executor = executable.executor
+
+    def run(self, steps: Sequence[DeviceStep]) -> None:
+        for step in steps:
+            start = time.perf_counter() if self.stopwatch else 0
+            _ACTIONS[type(step)](self, step)
+            if self.stopwatch:
+                self.executable.synchronize()
+                self.stopwatch.record(step.site, start, time.perf_counter())
+
+    def _buffer(self, number: int, shape: Shape) -> ShapedBuffer:
+        """An allocation may be longer than the array that it holds for now."""
+        handle = self.table[number].handle if shape.byte_size else None
+        return ShapedBuffer(shape=shape, memory=DeviceMemory(handle=handle, size=shape.byte_size))
+
+    def _read(self, buffers: Sequence[ShapedBuffer]) -> list[np.ndarray]:
+        self.executable.synchronize()
+        arrays = [np.empty(x.shape.dimensions, x.shape.element_type.dtype) for x in buffers]
+        for array, buffer in zip(arrays, buffers, strict=True):
+            if array.size:
+                self.executor.copy_to_host(_bytes_of(array), buffer.memory)
+        return arrays
+
+    def _scalar(self, number: int, shape: Shape) -> int:
+        return int(self._read([self._buffer(number, shape)])[0])
+
+    def _launch(self, step: Launch) -> None:
+        arguments = [self.table[number] for number in step.memories]
+        for kernel in step.kernels:
+            self.executable.launch(kernel, arguments)
+
+    def _call(self, step: Call) -> None:
+        op = step.instruction
+        operands = list(map(self._buffer, step.operands, [operand.shape for operand in op.operands]))
+        results = list(map(self._buffer, step.results, op.shape.tuple_shapes or [op.shape]))
+        if op.opcode == DNN_OPCODE:
+            self.executable.synchronize()
+            _run_dnn_call(self.executor, op, [*operands, *results])
+            return
+        if step.target is None:
+            self.executable.run_native(op, operands, results)
+            return
+        if step.target.run_on_device(self.executor, operands, results, self.executable.synchronize):
+            return
+        for array, buffer in zip(step.target(self._read(operands)), results, strict=True):
+            if array.size:
+                self.executor.copy_to_device(buffer.memory, _bytes_of(array))
+
+    def _branch(self, step: Branch) -> None:
+        """A negative index counts as huge, and so picks the last branch."""
+        if not self.executable.run_whole(step, self.table):
+            self.run(step.branches[min(self._scalar(step.index, Shape(U32)), len(step.branches) - 1)])
+
+    def _goes_on(self, step: Loop, trips: int) -> bool:
+        if step.trip_count is None:
+            self.run(step.condition)
+            return bool(self._scalar(step.predicate, Shape(PRED)))
+        if trips % _TRIPS_IN_FLIGHT == _TRIPS_IN_FLIGHT - 1:
+            self.executable.synchronize()
+        return trips < step.trip_count
+
+    def _swap(self, step: Loop) -> None:
+        table = self.table
+        for swap in step.swaps:
+            table[swap.carry], table[swap.spare] = table[swap.spare], table[swap.carry]
+
+    def _loop(self, step: Loop) -> None:
+        if self.executable.run_whole(step, self.table):
+            return
+        trips = 0
+        while self._goes_on(step, trips):
+            self.run(step.body)
+            self._swap(step)
+            trips += 1
+        if trips % 2:
+            self._swap(step)
+            self.run([swap.copy_back for swap in step.swaps])
+
+
+_ACTIONS: dict[type, Any] = {
+    Launch: _Call._launch,
+    Call: _Call._call,
+    Loop: _Call._loop,
+    Branch: _Call._branch,
+}

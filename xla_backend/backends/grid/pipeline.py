@@ -1,0 +1,54 @@
+"""The HLO passes of a device that runs grid kernels, in order."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from codegen.grid.kernel import Grid
+from xla_backend.backends.grid.capabilities import Capabilities
+from xla_backend.backends.grid.planner import MOST_MERGED_POINTS
+from xla_backend.backends.grid.row_chaining import RowChaining
+from xla_backend.backends.grid.scatter_sorting import ScatterSorting
+from xla_backend.passes.base import HloPass
+from xla_backend.passes.call_inliner import CallInliner
+from xla_backend.passes.expanders import expansion_passes
+from xla_backend.passes.f64_demotion import F64Demotion
+from xla_backend.passes.fusion import Fusion
+from xla_backend.passes.native_ops import NativeOps
+from xla_backend.passes.scheduler import Scheduler
+from xla_backend.passes.standard import simplification_passes
+from xla_backend.passes.tridiagonal_rewriter import TridiagonalRewriter
+from xla_backend.passes.trip_counting import TripCounting
+from xla_backend.support.options import Options
+
+_STORING_COST = 40
+"""On a GPU. A device without cheap barriers is a CPU."""
+
+
+def kernel_passes(
+    capabilities: Capabilities,
+    grid: Grid,
+    own: Sequence[HloPass],
+    dnn: Sequence[HloPass],
+    options: Options,
+    libraries: Sequence[HloPass] = (),
+) -> list[HloPass]:
+    # Expansions make ops of their own, such as products, that the device may want too.
+    native = [NativeOps(capabilities.native_ops)] if capabilities.native_ops or own else []
+    return [
+        CallInliner(),
+        *own,
+        *native,
+        TridiagonalRewriter(),
+        *expansion_passes(),
+        *([] if capabilities.has_f64 else [F64Demotion(is_allowed=options.demote_f64)]),
+        *native,
+        *libraries,
+        *simplification_passes(),
+        ScatterSorting(grid),
+        *dnn,
+        TripCounting(),
+        Fusion(storing_cost=_STORING_COST if grid.has_cheap_barriers else 0),
+        Scheduler(),
+        RowChaining(grid, fewest_elements=MOST_MERGED_POINTS + 1),
+    ]

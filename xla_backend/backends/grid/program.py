@@ -1,0 +1,94 @@
+"""A program as kernels, and the steps that launch them.
+
+Steps name memory by its number in a call's table, which starts with the arguments and then the results.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from xla_backend.hlo.ir import Instruction, Module
+
+if TYPE_CHECKING:
+    from xla_backend.runtime.custom_calls.bound_call import BoundCall
+    from xla_backend.runtime.timings import Site
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Kernel:
+    """A function of a program's source. Its arguments are pointers to the starts of allocations."""
+
+    name: str
+    argument_count: int
+    group_count: int
+    group_size: int
+    """It runs on `group_count` groups of this many work items, in one dimension."""
+
+
+@dataclass(frozen=True)
+class Launch:
+    site: int
+    kernels: Sequence[Kernel]
+    memories: Sequence[int]
+    """The arguments of each of the kernels."""
+
+
+@dataclass(frozen=True)
+class Call:
+    """A native op, or with a `target` a custom call on the host."""
+
+    site: int
+    instruction: Instruction
+    operands: Sequence[int]
+    results: Sequence[int]
+    target: BoundCall | None
+
+
+@dataclass(frozen=True)
+class Swap:
+    """Two memories that trade places after each trip of a loop."""
+
+    carry: int
+    spare: int
+    copy_back: Launch
+
+
+@dataclass(frozen=True)
+class Loop:
+    site: int
+    trip_count: int | None
+    """Where this is known, there is no condition."""
+    condition: Sequence[DeviceStep]
+    predicate: int
+    body: Sequence[DeviceStep]
+    swaps: Sequence[Swap]
+
+
+@dataclass(frozen=True)
+class Branch:
+    site: int
+    index: int
+    branches: Sequence[Sequence[DeviceStep]]
+
+
+DeviceStep = Launch | Call | Loop | Branch
+
+
+@dataclass(frozen=True, kw_only=True)
+class KernelProgram:
+    """What a backend builds. Only `module`, `source` and `kernels` are public."""
+
+    module: Module
+    source: str
+    """One translation unit with all the kernels."""
+    kernels: Sequence[Kernel]
+    steps: Sequence[DeviceStep]
+    constants: Mapping[int, np.ndarray]
+    temporaries: Mapping[int, int]
+    """Their sizes in bytes."""
+    sites: Sequence[Site] | None
+    """What the steps stand for, if they are to be timed."""

@@ -1,0 +1,139 @@
+"""Turns placed computations into blocks of steps, and compiles their parts."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Mapping, Sequence
+
+from transfer import Literal, ShapedBuffer
+from xla_backend.backends.library.batching import batches
+from xla_backend.backends.library.placement import CPU, DEVICE, Placement
+from xla_backend.backends.library.sides import Side
+from xla_backend.backends.library.steps import Block, Part, Slot, Steering, Transfer
+from xla_backend.hlo import ops
+from xla_backend.hlo.ir import Computation, Instruction, Module
+from xla_backend.passes.common_subexpression_elimination import CommonSubexpressionElimination
+
+_HOST_STEERS = "steering"
+_OTHER = {CPU: DEVICE, DEVICE: CPU}
+
+
+class Planner:
+    def __init__(self, name: str, placement: Placement, sides: Mapping[str, Side]) -> None:
+        self.placement, self.sides = placement, sides
+        self._names = (f"{name}.{number}" for number in itertools.count())
+        self._constants: dict[tuple[int, str], ShapedBuffer] = {}
+
+    def plan(self, computation: Computation, result_sides: Sequence[str]) -> Block:
+        builder = _BlockBuilder(self, computation)
+        for kind, batch in batches(computation, self._kind):
+            if kind != _HOST_STEERS:
+                builder.add_part(batch, kind)
+                continue
+            for op in batch:
+                if op.opcode != "get_tuple_element":
+                    builder.add_steering(op)
+        return builder.finish(list(zip(computation.results, result_sides, strict=True)))
+
+    def _kind(self, op: Instruction) -> str:
+        maker = op.operands[0] if op.opcode == "get_tuple_element" else op
+        return _HOST_STEERS if maker in self.placement.result_sides else self.placement.sides[op]
+
+    def module(self, entry: Computation) -> Module:
+        return Module(name=next(self._names), entry=entry)
+
+    def constant(self, value: Instruction, side: str) -> ShapedBuffer:
+        """It is copied there now, once."""
+        array = value.attributes["value"]
+        if (id(array), side) not in self._constants:
+            buffer = self._constants[id(array), side] = self.sides[side].allocate(value.shape)
+            self.sides[side].write([buffer], [Literal(shape=value.shape, value=array)])
+        return self._constants[id(array), side]
+
+
+class _BlockBuilder:
+    def __init__(self, planner: Planner, computation: Computation) -> None:
+        self.planner, self.block = planner, Block()
+        self.users, self.results = computation.users(), set(computation.results)
+        self.numbers = {parameter: number for number, parameter in enumerate(computation.parameters)}
+        self.present: set[Slot] = set()
+
+    def _append(self, step: Part | Transfer | Steering) -> None:
+        self.block.steps.append(step)
+        self.present.update(step.outputs)
+
+    def _provide(self, slots: Sequence[Slot]) -> None:
+        """Have each value on its side, by a transfer unless it is a constant or the caller has it there."""
+        moved: dict[str, list[Instruction]] = {CPU: [], DEVICE: []}
+        for value, side in dict.fromkeys(slots):
+            if (value, side) in self.present:
+                continue
+            if value.opcode == "constant":
+                self.block.constants[value, side] = self.planner.constant(value, side)
+                continue
+            home = self.planner.placement.sides.get(value, side)
+            if value.opcode == "parameter":
+                self.block.parameters[value, home] = self.numbers[value], home
+            if home != side:
+                moved[side].append(value)
+        for side, values in moved.items():
+            if values:
+                self._append(
+                    Transfer(
+                        inputs=[(value, _OTHER[side]) for value in values],
+                        outputs=[(value, side) for value in values],
+                        side=self.planner.sides[side],
+                        source=self.planner.sides[_OTHER[side]],
+                    )
+                )
+
+    def add_part(self, batch: Sequence[Instruction], side: str) -> None:
+        members = set(batch)
+        outside = list(dict.fromkeys(x for op in batch for x in op.operands if x not in members))
+        inputs = [x for x in outside if side == DEVICE or x.opcode != "constant"]
+        outputs = [op for op in batch if op in self.results or not members.issuperset(self.users[op])]
+        copies = {x: x for x in outside} | {x: ops.parameter(x.shape) for x in inputs}
+        for op in batch:
+            copies[op] = op.with_operands([copies[operand] for operand in op.operands])
+        entry = Computation(*([copies[x] for x in values] for values in (inputs, outputs, batch)))
+        # Filled arrays were copied for each use. Two results must not become one, though.
+        merged = CommonSubexpressionElimination().run_on(entry)
+        if len(set(merged.results)) == len(outputs):
+            entry = merged
+        self._provide([(x, side) for x in inputs])
+        self._append(
+            Part(
+                inputs=[(x, side) for x in inputs],
+                outputs=[(x, side) for x in outputs],
+                side=self.planner.sides[side],
+                ops=batch,
+                executable=self.planner.sides[side].build(self.planner.module(entry)),
+            )
+        )
+
+    def add_steering(self, op: Instruction) -> None:
+        sides, is_branch = self.planner.placement.result_sides[op], op.opcode == "case"
+        wanted = [sides] * len(op.computations) if op.opcode != "while" else [[CPU], sides]
+        blocks = list(map(self.planner.plan, op.computations, wanted))
+        read = [port for block in blocks for port in block.parameters.values()]
+        ports = list(dict.fromkeys(read if is_branch else [*enumerate(sides), *read]))
+        operands = op.operands[1:] if is_branch else op.operands
+        inputs = [(operands[number], side) for number, side in ports]
+        inputs += [(op.operands[0], CPU)] if is_branch else []
+        picks = [user.attributes["index"] for user in self.users[op]]
+        outputs = [(user, sides[number]) for user, number in zip(self.users[op], picks, strict=True)]
+        self._provide(inputs)
+        cpu = self.planner.sides[CPU]
+        self._append(
+            Steering(op=op, inputs=inputs, outputs=outputs, picks=picks, ports=ports, blocks=blocks, cpu=cpu)
+        )
+
+    def finish(self, results: list[Slot]) -> Block:
+        self._provide(results)
+        self.block.results, needed = results, set(results)
+        for step in reversed(self.block.steps):
+            dying = [slot for slot in dict.fromkeys([*step.inputs, *step.outputs]) if slot not in needed]
+            self.block.dying.append(dying)
+            needed.update(dying)
+        self.block.dying.reverse()
+        return self.block

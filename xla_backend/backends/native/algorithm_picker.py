@@ -1,0 +1,68 @@
+"""Picks each convolution call's algorithm for a CPU: by the heuristic, or on request by timing."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import hashlib
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from codegen.simd.convolution import rank_algorithms
+from codegen.targets.target import Target
+from stream_executor import StreamExecutor, dnn
+from xla_backend.backends.dnn_operations import operation_of
+from xla_backend.hlo import convolution_calls as calls
+from xla_backend.hlo.ir import Instruction
+from xla_backend.lowering import types
+from xla_backend.lowering.convolution import geometry_of
+from xla_backend.passes.base import RewritePass
+from xla_backend.support.files import private_folder, write_privately
+
+
+@functools.cache
+def _fastest(
+    executor: StreamExecutor, operation: dnn.Operation, excluded: tuple[str, ...], folder: Path | None
+) -> str:
+    """Each convolution is timed once in a process, and with a folder once for all that share it."""
+    with dnn.Handle(executor.stream_class(executor)) as handle:
+        key = repr((operation, excluded, handle.version, handle.newest_device))
+        name = f"convolution-{hashlib.sha256(key.encode()).hexdigest()}"
+        if folder:
+            with contextlib.suppress(OSError, UnicodeError), private_folder(folder) as private:
+                with open(name, opener=functools.partial(os.open, dir_fd=private)) as file:
+                    return handle.choose_algorithm(operation, file.read(), excluded_notes=excluded).algorithm
+        fastest = handle.find_algorithms(operation, excluded_notes=excluded)[0].algorithm
+    if folder:
+        with contextlib.suppress(OSError), private_folder(folder) as private:
+            write_privately(private, name, fastest.encode())
+    return fastest
+
+
+@dataclass(frozen=True)
+class AlgorithmPicker(RewritePass):
+    target: Target
+    allows_winograd: bool = False
+    """Even then, a convolution that asks for more than the default precision does without."""
+    timed_on: StreamExecutor | None = None
+    """The device on which to time the candidates. Integer convolutions always go by the heuristic."""
+    cache_dir: Path | str | None = None
+
+    def rewrite(self, instruction: Instruction) -> Instruction | None:
+        if not calls.is_call(instruction) or calls.config_of(instruction).algorithm:
+            return None
+        config, element_type = calls.config_of(instruction), instruction.operands[0].element_type
+        excluded = [] if self.allows_winograd and config.precision == "DEFAULT" else ["winograd"]
+        if self.timed_on is not None and element_type.is_float:
+            folder = Path(self.cache_dir) if self.cache_dir else None
+            fastest = _fastest(self.timed_on, operation_of(instruction), tuple(excluded), folder)
+            return calls.changed(instruction, algorithm=fastest)
+        data = "x" if calls.target_of(instruction) == calls.BACKWARD_INPUT else "y"
+        is_channels_last = config.order(data)[1] == len(config.x_order) - 1
+        type = types.register_type(element_type)
+        if self.target.saves_memory and instruction.operands[1].opcode not in ("constant", "parameter"):
+            # It would decode the whole filter into the workspace.
+            excluded.append("direct")
+        ranked = rank_algorithms(geometry_of(instruction), type, is_channels_last, self.target)
+        return calls.changed(instruction, algorithm=next(x for x in ranked if x not in excluded))

@@ -1,1 +1,0 @@
-"""Where a program's time goes, when it compiles and when it runs. Internal but for `Profile`."""

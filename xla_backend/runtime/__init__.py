@@ -1,0 +1,1 @@
+"""What every backend plugs into: compilers, executables, devices, the registry and custom calls."""

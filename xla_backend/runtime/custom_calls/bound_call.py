@@ -1,0 +1,103 @@
+"""A custom call's instruction joined to its target."""
+
+from __future__ import annotations
+
+import abc
+import ctypes
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from codegen.simd.context import CONTEXT
+from stream_executor import StreamExecutor
+from stream_executor.runs import current_run
+from transfer import Shape, ShapedBuffer
+from transfer.element_type import PRED, TOKEN
+from xla_backend.hlo.ir import Instruction
+from xla_backend.support.errors import ExecutionError, UnsupportedError
+
+_CALL = ctypes.CFUNCTYPE(ctypes.c_int32, *[ctypes.c_void_p] * 4)
+
+
+class BoundCall(abc.ABC):
+    """One call site. Its addresses are valid while it lives, and any number of threads may call it at once.
+
+    A failing `function` returns non-zero and leaves a malloc'd message in the context's `error`.
+    """
+
+    data: int
+    """The `data` of a `CUSTOM_CALL` entry."""
+
+    def __init__(self, instruction: Instruction) -> None:
+        self.instruction = instruction
+        self.description = describe(instruction)
+        self.operand_shapes = [operand.shape for operand in instruction.operands]
+        self.result_shapes = instruction.shape.tuple_shapes
+        self.operand_axes = _axes(self.operand_shapes, instruction.attributes.get("operand_layouts"))
+        self.result_axes = _axes(self.result_shapes, instruction.attributes.get("result_layouts"))
+        """Per array, the transposition that turns what is in memory into what the target expects."""
+
+    @property
+    @abc.abstractmethod
+    def function(self) -> int:
+        """The `function` of a `CUSTOM_CALL` entry."""
+
+    def __call__(self, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
+        """Run on NumPy arrays, which stay as they are."""
+        operands = [np.require(array, requirements=["C", "A"]) for array in arrays]
+        results = [np.zeros(shape.dimensions, shape.element_type.dtype) for shape in self.result_shapes]
+        for result, operand in self.instruction.attributes["aliases"]:
+            ctypes.memmove(results[result].ctypes.data, operands[operand].ctypes.data, results[result].nbytes)
+            operands[operand] = results[result]
+        run = current_run()
+        context = CONTEXT.structure(run_id=run.id, device_id=run.device_ordinal)
+        if _CALL(self.function)(self.data, _addresses(operands), _addresses(results), ctypes.byref(context)):
+            raise ExecutionError(take_message(context.error))
+        return results
+
+    def run_on_device(
+        self,
+        executor: StreamExecutor,
+        operands: Sequence[ShapedBuffer],
+        results: Sequence[ShapedBuffer],
+        synchronize: Callable[[], None],
+    ) -> bool:
+        """Run on dense arrays in a device's memory and return True, if the target can, as collectives do."""
+        return False
+
+    def require_whole_bytes(self) -> None:
+        """Native code written for XLA expects several narrow elements in a byte, where we keep one."""
+        for shape in [*self.operand_shapes, *self.result_shapes]:
+            if shape.element_type.bits < 8 and shape.element_type not in (PRED, TOKEN):
+                raise UnsupportedError(
+                    f"{self.description} is native, and cannot take {shape.element_type} arrays: "
+                    "convert them to an 8-bit type around the call"
+                )
+
+
+Target = Callable[[Instruction], BoundCall]
+"""What a name stands for: it binds each instruction that calls it."""
+
+
+def describe(instruction: Instruction) -> str:
+    """Names the target, its types and its source line."""
+    return f"the custom call {instruction.attributes['call_target_name']!r} ({instruction!r})"
+
+
+def take_message(address: int) -> str:
+    """Read and free a malloc'd message."""
+    message = ctypes.string_at(address).decode(errors="replace")
+    ctypes.CDLL(None).free(ctypes.c_void_p(address))
+    return message
+
+
+def _axes(shapes: Sequence[Shape], layouts: Sequence[Sequence[int]] | None) -> list[list[int]]:
+    axes = []
+    for shape, layout in zip(shapes, layouts or [()] * len(shapes), strict=True):
+        major_to_minor = list(reversed(layout)) if layout else list(range(shape.rank))
+        axes.append([major_to_minor.index(axis) for axis in range(shape.rank)])
+    return axes
+
+
+def _addresses(arrays: Sequence[np.ndarray]) -> ctypes.Array[ctypes.c_void_p]:
+    return (ctypes.c_void_p * len(arrays))(*[array.ctypes.data for array in arrays])

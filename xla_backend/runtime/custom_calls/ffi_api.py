@@ -1,0 +1,243 @@
+"""The functions that XLA's typed FFI offers to handlers, in native code.
+
+Each takes one structure of arguments, and most return an error or null.
+"""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Callable
+from typing import Any
+
+from codegen.ir import I32, I64, POINTER, VOID, Builder, Module, Value
+from codegen.ir.record import Record
+from codegen.llvm.jit import Library
+from codegen.simd.context import CONTEXT
+from xla_backend.runtime.custom_calls import ffi_records as ffi
+from xla_backend.runtime.custom_calls.ffi_records import ErrorCode, versioned
+from xla_backend.runtime.custom_calls.native import call_c, is_set, join, null, text
+
+_ERROR_ARGUMENTS = versioned(error=POINTER, message=POINTER, code=I32)
+_FUTURE_ARGUMENTS = versioned(future=POINTER, error=POINTER)
+_STATE_ARGUMENTS = versioned(invocation=POINTER, stage=I32, type_id=POINTER, value=POINTER)
+_QUERY_ARGUMENTS = versioned(invocation=POINTER, answer=POINTER)
+_TASK = Record(function=POINTER, data=POINTER)
+
+_running_tasks = ctypes.c_int64()
+_no_options = ffi.ATTRIBUTES.structure(ffi.ATTRIBUTES.byte_size)
+
+Body = Callable[[Builder, Value], None]
+
+
+def _address_of(builder: Builder, storage: Any) -> Value:
+    """The address of a ctypes object, which is never freed afterwards."""
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(storage))
+    return builder.offset(null(builder), ctypes.addressof(storage))
+
+
+def _new_error(message: Value, code: Value) -> Value:
+    builder = message.builder
+    error = call_c(builder, "malloc", ffi.ERROR.byte_size)
+    ffi.ERROR.store(error, "message", join(message, text(builder, "")))
+    ffi.ERROR.store(error, "code", code)
+    return error
+
+
+def _fail(builder: Builder, code: ErrorCode, message: str) -> None:
+    builder.return_(builder.call_outlined(_new_error, text(builder, message), builder.constant(code, I32)))
+
+
+def _refuse(message: str) -> Body:
+    return lambda builder, _: _fail(builder, ErrorCode.UNIMPLEMENTED, message)
+
+
+def destroy_error(error: Value) -> None:
+    call_c(error.builder, "free", ffi.ERROR.load(error, "message"))
+    call_c(error.builder, "free", error)
+
+
+def _create_error(builder: Builder, arguments: Value) -> None:
+    record = versioned(message=POINTER, code=I32)
+    message, code = record.load(arguments, "message"), record.load(arguments, "code")
+    builder.return_(builder.call_outlined(_new_error, message, code))
+
+
+def _describe_error(builder: Builder, arguments: Value) -> None:
+    error = _ERROR_ARGUMENTS.load(arguments, "error")
+    _ERROR_ARGUMENTS.store(arguments, "message", ffi.ERROR.load(error, "message"))
+    has_code = _ERROR_ARGUMENTS.load(arguments, "struct_size") > _ERROR_ARGUMENTS.structure.code.offset
+    with builder.if_(has_code):
+        _ERROR_ARGUMENTS.store(arguments, "code", ffi.ERROR.load(error, "code"))
+
+
+def _destroy_error(builder: Builder, arguments: Value) -> None:
+    error = _ERROR_ARGUMENTS.load(arguments, "error")
+    with builder.if_(is_set(error)):
+        destroy_error(error)
+
+
+def _site(arguments: Value) -> Value:
+    return ffi.INVOCATION.load(_QUERY_ARGUMENTS.load(arguments, "invocation"), "site")
+
+
+def _state(builder: Builder, arguments: Value) -> Value:
+    """The `STATE` of the stage that the arguments name."""
+    stage = _STATE_ARGUMENTS.load(arguments, "stage")
+    with builder.if_((stage < 0) | (stage >= ffi.Stage.EXECUTE)):
+        _fail(builder, ErrorCode.UNIMPLEMENTED, "no such stage has state: rebuild with this jaxlib's headers")
+    states = ffi.INVOCATION.load(_STATE_ARGUMENTS.load(arguments, "invocation"), "states")
+    of_call = builder.offset(states, (stage - 1) * ffi.STATE.byte_size)
+    return builder.select(stage.eq(ffi.Stage.INSTANTIATE), ffi.SITE.load(_site(arguments), "state"), of_call)
+
+
+def _set_state(builder: Builder, arguments: Value) -> None:
+    state, type_id = _state(builder, arguments), _STATE_ARGUMENTS.load(arguments, "type_id")
+    with builder.if_(is_set(ffi.STATE.load(state, "type_id"))):
+        _fail(builder, ErrorCode.FAILED_PRECONDITION, "its state is already set")
+    ffi.STATE.store(state, "type_id", type_id)
+    ffi.STATE.store(state, "value", _STATE_ARGUMENTS.load(arguments, "value"))
+    site = _site(arguments)
+    with builder.loop(0, ffi.SITE.load(site, "state_type_count")) as number:
+        known = builder.offset(ffi.SITE.load(site, "state_types"), number * ffi.STATE_TYPE.byte_size)
+        with builder.if_(ffi.STATE_TYPE.load(known, "type_id").convert(I64).eq(type_id.convert(I64))):
+            ffi.STATE.store(state, "deleter", ffi.STATE_TYPE.load(known, "deleter"))
+
+
+def _get_state(builder: Builder, arguments: Value) -> None:
+    state, type_id = _state(builder, arguments), _STATE_ARGUMENTS.load(arguments, "type_id")
+    with builder.if_(ffi.STATE.load(state, "type_id").convert(I64).ne(type_id.convert(I64))):
+        _fail(builder, ErrorCode.NOT_FOUND, "no state of that type is set")
+    _STATE_ARGUMENTS.store(arguments, "value", ffi.STATE.load(state, "value"))
+
+
+def _allocate(builder: Builder, arguments: Value) -> None:
+    record = versioned(invocation=POINTER, size=I64, alignment=I64, data=POINTER)
+    alignment = builder.maximum(record.load(arguments, "alignment"), 64)
+    data, size = record.address(arguments, "data"), record.load(arguments, "size")
+    with builder.if_(call_c(builder, "posix_memalign", data, alignment, size).ne(0)):
+        _fail(builder, ErrorCode.RESOURCE_EXHAUSTED, "its scratch memory cannot be allocated")
+
+
+def _free(builder: Builder, arguments: Value) -> None:
+    call_c(builder, "free", versioned(invocation=POINTER, size=I64, data=POINTER).load(arguments, "data"))
+
+
+def _count_task(builder: Builder, change: int) -> Value:
+    return builder.atomic_update("add", _address_of(builder, _running_tasks), builder.constant(change, I64))
+
+
+def _run_task(task: Value) -> None:
+    task.builder.call_indirect(_TASK.load(task, "function"), VOID, _TASK.load(task, "data"))
+
+
+def _schedule(builder: Builder, arguments: Value) -> None:
+    """A handler may block until its tasks end, which our fork-join pool cannot serve. So a task gets a
+    thread of its own while processors are free, and otherwise runs in the caller, as the FFI allows."""
+    worker = Builder(builder.module, "task_thread", [POINTER], POINTER)
+    _run_task(worker.parameters[0])
+    call_c(worker, "free", worker.parameters[0])
+    _count_task(worker, -1)
+    worker.return_(null(worker))
+
+    task = versioned(invocation=POINTER, task=POINTER).address(arguments, "task")
+    with builder.if_(_count_task(builder, 1) + 1 < ffi.SITE.load(_site(arguments), "thread_count")):
+        copy, thread = call_c(builder, "malloc", _TASK.byte_size), builder.local(I64, 1)
+        builder.copy(copy, task, _TASK.byte_size)
+        start = builder.address_of(worker.function)
+        with builder.if_(call_c(builder, "pthread_create", thread, null(builder), start, copy).eq(0)):
+            call_c(builder, "pthread_detach", builder.load(POINTER, thread))
+            builder.return_(null(builder))
+        call_c(builder, "free", copy)
+    _count_task(builder, -1)
+    _run_task(task)
+
+
+def _get_thread_count(builder: Builder, arguments: Value) -> None:
+    builder.store(ffi.SITE.load(_site(arguments), "thread_count"), _QUERY_ARGUMENTS.load(arguments, "answer"))
+
+
+def _create_future(builder: Builder, arguments: Value) -> None:
+    _FUTURE_ARGUMENTS.store(arguments, "future", call_c(builder, "calloc", 1, ffi.FUTURE.byte_size))
+
+
+def _complete_future(builder: Builder, arguments: Value) -> None:
+    future = _FUTURE_ARGUMENTS.load(arguments, "future")
+    builder.atomic_store(builder.constant(1, I32), ffi.FUTURE.address(future, "is_done"))
+
+
+def _fail_future(builder: Builder, arguments: Value) -> None:
+    future = _FUTURE_ARGUMENTS.load(arguments, "future")
+    ffi.FUTURE.store(future, "error", _FUTURE_ARGUMENTS.load(arguments, "error"))
+    _complete_future(builder, arguments)
+
+
+def _context(arguments: Value) -> Value:
+    return ffi.INVOCATION.load(_QUERY_ARGUMENTS.load(arguments, "invocation"), "context")
+
+
+def _get_run_id(builder: Builder, arguments: Value) -> None:
+    builder.store(CONTEXT.load(_context(arguments), "run_id"), _QUERY_ARGUMENTS.address(arguments, "answer"))
+
+
+def _get_device_ordinal(builder: Builder, arguments: Value) -> None:
+    builder.store(
+        CONTEXT.load(_context(arguments), "device_id"), _QUERY_ARGUMENTS.address(arguments, "answer")
+    )
+
+
+def _find_extension(builder: Builder, arguments: Value) -> None:
+    versioned(invocation=POINTER, kind=I64, extension=POINTER).store(arguments, "extension", null(builder))
+
+
+def _get_custom_options(builder: Builder, arguments: Value) -> None:
+    _QUERY_ARGUMENTS.store(arguments, "answer", _address_of(builder, _no_options))
+
+
+_FUNCTIONS: dict[str, Body] = {
+    "create_error": _create_error,
+    "describe_error": _describe_error,
+    "destroy_error": _destroy_error,
+    "register_handler": _refuse("register handlers from Python, with jax.ffi.register_ffi_target"),
+    "get_stream": _refuse("a CPU has no stream"),
+    "register_type": _refuse("register types from Python, with jax.ffi.register_ffi_type"),
+    "get_user_data": _refuse("executions carry no user data: pass it as an attribute or an operand"),
+    "set_state": _set_state,
+    "get_state": _get_state,
+    "allocate_scratch": _allocate,
+    "free_scratch": _free,
+    "schedule": _schedule,
+    "get_thread_count": _get_thread_count,
+    "create_future": _create_future,
+    "complete_future": _complete_future,
+    "fail_future": _fail_future,
+    "get_run_id": _get_run_id,
+    "get_device_ordinal": _get_device_ordinal,
+    "find_extension": _find_extension,
+    "get_custom_options": _get_custom_options,
+}
+"""In the order of `XLA_FFI_Api`."""
+
+
+def build_api(module: Module) -> None:
+    """Add the functions to a module. Those that C declares void return a null that nobody reads."""
+    for name, body in _FUNCTIONS.items():
+        builder = Builder(module, name, [POINTER], POINTER, exported=True)
+        body(builder, builder.parameters[0])
+        builder.return_(null(builder))
+
+
+class ApiTable(ctypes.Structure):
+    """`XLA_FFI_Api`. The internal API serves only handlers that are linked into XLA, and stays null."""
+
+    _fields_ = (
+        ("struct_size", ctypes.c_size_t),
+        ("extensions", ctypes.c_void_p),
+        ("version", ffi.VERSION.structure),
+        ("internal_api", ctypes.c_void_p),
+        ("functions", ctypes.c_void_p * len(_FUNCTIONS)),
+    )
+
+    def __init__(self, library: Library) -> None:
+        super().__init__(struct_size=ctypes.sizeof(self))
+        self.version = ffi.VERSION.structure(ffi.VERSION.byte_size, None, *ffi.API_VERSION)
+        self.functions[:] = [library.address(name) for name in _FUNCTIONS]

@@ -1,0 +1,160 @@
+"""Native targets that use XLA's typed FFI."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import weakref
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from codegen.simd.context import CONTEXT
+from stream_executor.host.resources import available_threads
+from transfer.element_type import TOKEN, ElementType
+from transfer.shape import Shape
+from xla_backend.hlo.ir import ArrayAttribute, Instruction
+from xla_backend.runtime.custom_calls import ffi_records as ffi
+from xla_backend.runtime.custom_calls import native
+from xla_backend.runtime.custom_calls.bound_call import BoundCall, take_message
+from xla_backend.runtime.custom_calls.ffi_trampoline import ffi_runtime
+from xla_backend.support.errors import InvalidArgumentError, UnsupportedError
+from xla_backend.support.options import Options
+
+_RUN_STAGE = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_void_p, ctypes.c_void_p)
+_DELETER = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
+
+
+@functools.cache
+def _thread_count() -> int:
+    return Options.from_environment().threads or available_threads()
+
+
+class FfiCall(BoundCall):
+    """`handlers` has a function's address per stage; `deleters` has one per address of a state's type id."""
+
+    def __init__(
+        self, handlers: Mapping[ffi.Stage, int], deleters: Mapping[int, int], instruction: Instruction
+    ) -> None:
+        super().__init__(instruction)
+        self.require_whole_bytes()
+        self._memory: list[Any] = []
+        self._frame = self._make_frame()
+        shapes, axes = [*self.operand_shapes, *self.result_shapes], self.operand_axes + self.result_axes
+        state = ffi.STATE.structure()
+        site = ffi.SITE.structure(
+            frame=ctypes.addressof(self._frame),
+            buffers=self._keep_array(ffi.BUFFER.structure, map(self._buffer, shapes, axes)),
+            prefix=self._keep(native.failure_prefix(self.description)),
+            handlers=self._keep_array(ctypes.c_void_p, map(handlers.get, ffi.Stage)),
+            state=self._keep(state),
+            state_types=self._keep_array(ffi.STATE_TYPE.structure, deleters.items()),
+            state_type_count=len(deleters),
+            thread_count=_thread_count(),
+        )
+        self.data = self._keep(site)
+        self._check_version(handlers[ffi.Stage.EXECUTE])
+        if ffi.Stage.INSTANTIATE in handlers:
+            self._instantiate(handlers[ffi.Stage.INSTANTIATE], site.buffers)
+        if state.deleter:
+            # At exit another thread may still be running with the state.
+            weakref.finalize(self, _DELETER(state.deleter), state.value).atexit = False
+
+    @property
+    def function(self) -> int:
+        return ffi_runtime().call
+
+    def _keep(self, storage: Any) -> int:
+        self._memory.append(storage)
+        return ctypes.addressof(storage)
+
+    def _keep_array(self, item_type: Any, items: Iterable[Any]) -> int:
+        items = list(items)
+        return self._keep((item_type * len(items))(*items))
+
+    def _keep_bytes(self, data: bytes) -> int:
+        return self._keep(ctypes.create_string_buffer(data))
+
+    def _buffer(self, shape: Shape, axes: Sequence[int]) -> Any:
+        dimensions = [] if shape.element_type is TOKEN else [shape.dimensions[axis] for axis in axes]
+        return ffi.BUFFER.structure(
+            struct_size=ffi.BUFFER.byte_size,
+            data_type=ffi.DATA_TYPES[shape.element_type.name],
+            rank=len(dimensions),
+            dimensions=self._keep_array(ctypes.c_int64, dimensions),
+        )
+
+    def _string(self, data: bytes) -> int:
+        return self._keep(ffi.STRING.structure(self._keep_bytes(data), len(data)))
+
+    def _attribute(self, value: Any) -> tuple[ffi.AttributeKind, int]:
+        if isinstance(value, bytes):
+            return ffi.AttributeKind.STRING, self._string(value)
+        if isinstance(value, tuple):
+            dictionary = ffi.ATTRIBUTES.structure(**self._dictionary(value))
+            return ffi.AttributeKind.DICTIONARY, self._keep(dictionary)
+        if isinstance(value, ArrayAttribute):
+            data_type, count = ffi.DATA_TYPES[value.element_type.name], len(value.data)
+            array = ffi.ARRAY.structure(data_type, count // value.element_type.byte_size)
+            array.data = self._keep_bytes(value.data)
+            return ffi.AttributeKind.ARRAY, self._keep(array)
+        number = np.asarray(value)
+        data_type = ffi.DATA_TYPES[ElementType.from_dtype(number.dtype).name]
+        scalar = ffi.SCALAR.structure(data_type, self._keep_bytes(number.tobytes()))
+        return ffi.AttributeKind.SCALAR, self._keep(scalar)
+
+    def _dictionary(self, pairs: Sequence[tuple[str, Any]]) -> dict[str, int]:
+        """The fields of an `ATTRIBUTES`."""
+        attributes = [self._attribute(value) for _, value in pairs]
+        return {
+            "struct_size": ffi.ATTRIBUTES.byte_size,
+            "count": len(pairs),
+            "kinds": self._keep_array(ctypes.c_int32, [kind for kind, _ in attributes]),
+            "names": self._keep_array(ctypes.c_void_p, [self._string(name.encode()) for name, _ in pairs]),
+            "items": self._keep_array(ctypes.c_void_p, [address for _, address in attributes]),
+        }
+
+    def _make_frame(self) -> Any:
+        attributes = self._dictionary(self.instruction.attributes["config"])
+        fields = {f"attributes_{name}": value for name, value in attributes.items()}
+        for name, count in (("operands", len(self.operand_shapes)), ("results", len(self.result_shapes))):
+            fields[f"{name}_struct_size"] = ffi.BUFFER_LIST.byte_size
+            fields[f"{name}_count"] = count
+            fields[f"{name}_kinds"] = self._keep_array(ctypes.c_int32, [ffi.BUFFER_KIND] * count)
+        return ffi.FRAME.structure(struct_size=ffi.FRAME_STRUCT_SIZE, api=ffi_runtime().api, **fields)
+
+    def _run_stage(self, handler: int, **frame_fields: int) -> None:
+        """Run a handler now, outside any program."""
+        context, states = CONTEXT.structure(), (ffi.STATE.structure * 2)()
+        invocation = ffi.INVOCATION.structure(self.data, ctypes.addressof(context), ctypes.addressof(states))
+        frame = ffi.FRAME.structure.from_buffer_copy(self._frame)
+        frame.invocation = ctypes.addressof(invocation)
+        for name, value in frame_fields.items():
+            setattr(frame, name, value)
+        if _RUN_STAGE(ffi_runtime().run_stage)(handler, ctypes.byref(frame)):
+            raise InvalidArgumentError(take_message(context.error))
+
+    def _check_version(self, handler: int) -> None:
+        metadata = ffi.METADATA.structure(struct_size=ffi.METADATA.byte_size)
+        extension = ffi.METADATA_EXTENSION.structure(
+            ffi.METADATA_EXTENSION.byte_size, ffi.METADATA_EXTENSION_KIND, None, ctypes.addressof(metadata)
+        )
+        self._run_stage(handler, extensions=ctypes.addressof(extension), operands_count=0, results_count=0)
+        if (metadata.version_major, metadata.version_minor) > ffi.API_VERSION:
+            raise UnsupportedError(
+                f"{self.description} was built for version {metadata.version_major}.{metadata.version_minor} "
+                "of XLA's FFI, which is newer than ours: rebuild it with this jaxlib's headers"
+            )
+
+    def _instantiate(self, handler: int, buffers: int) -> None:
+        """The handler sees the buffers' types and dimensions, and no data."""
+        operand_count = len(self.operand_shapes)
+        count = operand_count + len(self.result_shapes)
+        items = [buffers + number * ffi.BUFFER.byte_size for number in range(count)]
+        self._run_stage(
+            handler,
+            stage=ffi.Stage.INSTANTIATE,
+            operands_items=self._keep_array(ctypes.c_void_p, items[:operand_count]),
+            results_items=self._keep_array(ctypes.c_void_p, items[operand_count:]),
+        )

@@ -1,0 +1,117 @@
+"""The native code between a program and a typed FFI handler. One copy serves every call site."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+from dataclasses import dataclass
+
+from codegen.ir import I32, I64, POINTER, VOID, Builder, Function, Module, Value
+from codegen.ir.record import Record
+from xla_backend.runtime.custom_calls import ffi_records as ffi
+from xla_backend.runtime.custom_calls import native
+from xla_backend.runtime.custom_calls.ffi_api import ApiTable, build_api, destroy_error
+from xla_backend.runtime.custom_calls.native import call_c, is_set, null
+
+_CALL_STAGES = (ffi.Stage.PREPARE, ffi.Stage.INITIALIZE, ffi.Stage.EXECUTE)
+_POLL_MICROSECONDS = 20
+
+
+@dataclass(frozen=True)
+class FfiRuntime:
+    api: int
+    """The address of an `XLA_FFI_Api`."""
+    call: int
+    """A `CUSTOM_CALL` function whose data is a `SITE`."""
+    run_stage: int
+    """`int32 (handler, FRAME *)`, which fails as `call` does."""
+
+
+@functools.cache
+def ffi_runtime() -> FfiRuntime:
+    builder = native.start_foreign_trampoline()
+    build_api(builder.module)
+    _build_call(builder, _build_run_stage(builder.module))
+    library = native.load_for_good(builder.module)
+    table = ApiTable(library)
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(table))
+    return FfiRuntime(ctypes.addressof(table), library.address("call"), library.address("run_stage"))
+
+
+def _build_run_stage(module: Module) -> Function:
+    builder = Builder(module, "run_stage", [POINTER, POINTER], I32, exported=True)
+    handler, frame = builder.parameters
+    ffi.FRAME.store(frame, "future", null(builder))
+    error = builder.variable(builder.call_indirect(handler, POINTER, frame))
+    future = ffi.FRAME.load(frame, "future")
+    with builder.if_(is_set(future) & ~is_set(error.value)):
+        with builder.forever():
+            builder.break_if(builder.atomic_load(I32, ffi.FUTURE.address(future, "is_done")).ne(0))
+            call_c(builder, "usleep", _POLL_MICROSECONDS)
+        error.set(ffi.FUTURE.load(future, "error"))
+        call_c(builder, "free", future)
+    with builder.if_(is_set(error.value)):
+        invocation = ffi.FRAME.load(frame, "invocation")
+        prefix = ffi.SITE.load(ffi.INVOCATION.load(invocation, "site"), "prefix")
+        native.report(
+            ffi.INVOCATION.load(invocation, "context"), prefix, ffi.ERROR.load(error.value, "message")
+        )
+        destroy_error(error.value)
+        builder.return_(1)
+    builder.return_(0)
+    return builder.function
+
+
+def _on_stack(builder: Builder, record: Record, count: int = 1) -> Value:
+    return builder.local(I64, count * record.byte_size // 8)
+
+
+def _describe_buffers(frame: Value, site: Value, operands: Value, results: Value) -> Value:
+    """Point the frame at this call's own copies of the site's buffers; returns the memory to free."""
+    builder = frame.builder
+    operand_count = ffi.FRAME.load(frame, "operands_count")
+    count = operand_count + ffi.FRAME.load(frame, "results_count")
+    buffers = call_c(builder, "malloc", count * (ffi.BUFFER.byte_size + 8))
+    builder.copy(buffers, ffi.SITE.load(site, "buffers"), count * ffi.BUFFER.byte_size)
+    items = builder.offset(buffers, count * ffi.BUFFER.byte_size)
+    for name, first, addresses in (
+        ("operands", builder.index(0), operands),
+        ("results", operand_count, results),
+    ):
+        ffi.FRAME.store(frame, f"{name}_items", builder.offset(items, first, POINTER))
+        with builder.loop(0, ffi.FRAME.load(frame, f"{name}_count")) as number:
+            buffer = builder.offset(buffers, (first + number) * ffi.BUFFER.byte_size)
+            ffi.BUFFER.store(buffer, "data", builder.load(POINTER, addresses, number))
+            builder.store(buffer, items, first + number)
+    return buffers
+
+
+def _build_call(builder: Builder, run_stage: Function) -> None:
+    site, operands, results, context = builder.parameters
+    state_count = len(_CALL_STAGES) - 1
+    first_state = _on_stack(builder, ffi.STATE, state_count)
+    states = [builder.offset(first_state, number * ffi.STATE.byte_size) for number in range(state_count)]
+    for state in states:
+        ffi.STATE.store(state, "type_id", null(builder))
+        ffi.STATE.store(state, "deleter", null(builder))
+    invocation = _on_stack(builder, ffi.INVOCATION)
+    for name, value in {"site": site, "context": context, "states": first_state}.items():
+        ffi.INVOCATION.store(invocation, name, value)
+    frame = _on_stack(builder, ffi.FRAME)
+    builder.copy(frame, ffi.SITE.load(site, "frame"), ffi.FRAME.byte_size)
+    ffi.FRAME.store(frame, "invocation", invocation)
+    buffers = _describe_buffers(frame, site, operands, results)
+
+    status = builder.variable(0, I32)
+    for stage in _CALL_STAGES:
+        handler = builder.load(POINTER, ffi.SITE.load(site, "handlers"), stage.value)
+        with builder.if_(is_set(handler) & status.value.eq(0)):
+            ffi.FRAME.store(frame, "stage", stage.value)
+            status.set(builder.call(run_stage, handler, frame))
+
+    for state in reversed(states):
+        deleter = ffi.STATE.load(state, "deleter")
+        with builder.if_(is_set(deleter)):
+            builder.call_indirect(deleter, VOID, ffi.STATE.load(state, "value"))
+    call_c(builder, "free", buffers)
+    builder.return_(status.value)

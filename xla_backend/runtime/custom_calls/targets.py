@@ -1,0 +1,51 @@
+"""Turns what users and libraries register into targets."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+from xla_backend.runtime.custom_calls.bound_call import Target
+from xla_backend.support.errors import InvalidArgumentError
+
+_CAPSULE_NAME = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetName", ctypes.pythonapi))
+_CAPSULE_POINTER = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
+
+
+def is_native(function: Any) -> bool:
+    return type(function).__name__ == "PyCapsule" or isinstance(function, ctypes._CFuncPtr)  # type: ignore[attr-defined]
+
+
+def address_of(pointer: Any) -> int:
+    """The address in a capsule or a ctypes function pointer."""
+    if not is_native(pointer):
+        raise InvalidArgumentError(f"expected a capsule or a ctypes function pointer, got {pointer!r}")
+    if not callable(pointer):
+        return _CAPSULE_POINTER(pointer, _CAPSULE_NAME(pointer))
+    address = ctypes.cast(pointer, ctypes.c_void_p).value
+    if address is None:
+        raise InvalidArgumentError("a custom call's target cannot be a null pointer")
+    return address
+
+
+def native_target(function: Any, typed: bool, deleters: Mapping[int, int]) -> Target:
+    """The target for a native function, or for a mapping from the FFI's stage names to functions."""
+    from xla_backend.runtime.custom_calls.ffi_call import FfiCall
+    from xla_backend.runtime.custom_calls.ffi_records import Stage
+    from xla_backend.runtime.custom_calls.untyped_call import LegacyCall
+
+    if not typed:
+        return functools.partial(LegacyCall, address_of(function))
+    bundle = function if isinstance(function, Mapping) else {"execute": function}
+    stages = {stage.name.lower(): stage for stage in Stage}
+    # Only GPUs record calls into command buffers.
+    if "execute" not in bundle or not bundle.keys() <= {*stages, "record"}:
+        raise InvalidArgumentError(
+            f"a bundle of handlers needs 'execute' and may have {list(stages)[:-1]}, but has {list(bundle)}"
+        )
+    handlers = {stage: address_of(bundle[name]) for name, stage in stages.items() if name in bundle}
+    return functools.partial(FfiCall, handlers, deleters)

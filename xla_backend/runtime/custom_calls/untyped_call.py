@@ -1,0 +1,82 @@
+"""Native targets with XLA's untyped CPU conventions, which the instruction's `api_version` chooses among.
+
+    1: void target(void *out, const void **in)
+    2: void target(void *out, const void **in, XlaCustomCallStatus *status)
+    3: void target(void *out, const void **in, const char *opaque, size_t length, XlaCustomCallStatus *status)
+
+`out` is the result, or with several an array of pointers to them.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+
+from codegen.ir import I32, I64, POINTER, U8, VOID
+from codegen.ir.record import Record
+from xla_backend.hlo.ir import Instruction
+from xla_backend.runtime.custom_calls import native
+from xla_backend.runtime.custom_calls.bound_call import BoundCall
+from xla_backend.support.errors import InvalidArgumentError
+
+_SITE = Record(
+    target=POINTER, prefix=POINTER, opaque=POINTER, opaque_length=I64, api_version=I32, result_count=I32
+)
+
+_STATUS = Record(message=POINTER, length=I64, short_message=I64, libcxx_failed=I64, failed=U8)
+"""A status is a `std::optional<std::string>` that the target's own code fills; this is libstdc++'s layout."""
+
+
+class LegacyCall(BoundCall):
+    def __init__(self, target: int, instruction: Instruction) -> None:
+        super().__init__(instruction)
+        self.require_whole_bytes()
+        api_version, opaque = instruction.attributes["api_version"], instruction.attributes["backend_config"]
+        if api_version not in (0, 1, 2, 3):
+            raise InvalidArgumentError(
+                f"{self.description} has api_version {api_version}, but its target was registered as untyped"
+            )
+        self._prefix = native.failure_prefix(self.description)
+        self._opaque = ctypes.create_string_buffer(opaque)
+        self._site = _SITE.structure(
+            target=target,
+            prefix=ctypes.addressof(self._prefix),
+            opaque=ctypes.addressof(self._opaque),
+            opaque_length=len(opaque),
+            api_version=api_version,
+            result_count=len(self.result_shapes),
+        )
+        self.data = ctypes.addressof(self._site)
+
+    @property
+    def function(self) -> int:
+        return _trampoline()
+
+
+@functools.cache
+def _trampoline() -> int:
+    builder = native.start_foreign_trampoline()
+    site, operands, results, context = builder.parameters
+    target, prefix = _SITE.load(site, "target"), _SITE.load(site, "prefix")
+    out = builder.variable(results)
+    with builder.if_(_SITE.load(site, "result_count").eq(1)):
+        out.set(builder.load(POINTER, results))
+    status = builder.local(I64, _STATUS.byte_size // 8)
+    for name in ("libcxx_failed", "failed"):
+        _STATUS.store(status, name, 0)
+    with builder.if_(_SITE.load(site, "api_version").eq(3)):
+        opaque = _SITE.load(site, "opaque"), _SITE.load(site, "opaque_length")
+        builder.call_indirect(target, VOID, out.value, operands, *opaque, status)
+    with builder.else_():
+        builder.call_indirect(target, VOID, out.value, operands, status)
+    with builder.if_(_STATUS.load(status, "failed").ne(0)):
+        message = _STATUS.load(status, "message")
+        native.report(context, prefix, message)
+        with builder.if_(message.convert(I64).ne(_STATUS.address(status, "short_message").convert(I64))):
+            native.call_c(builder, "free", message)
+        builder.return_(1)
+    with builder.if_((_STATUS.load(status, "libcxx_failed") & 0xFF).ne(0)):
+        native.report(context, prefix, native.text(builder, "it set a failure status"))
+        builder.return_(1)
+    builder.return_(0)
+    return native.load_for_good(builder.module).address("call")

@@ -1,0 +1,160 @@
+"""Makes JAX lower for our platforms as it does for `cpu`, except where the generic form suits us better."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from jax._src import core
+from jax._src.interpreters import mlir
+
+from xla_backend.runtime.jax_internals import callbacks, tolerances
+
+_PREFER_GENERIC = frozenset(
+    {
+        # The rule for `cpu` rolls the rounds into a loop, which does not fuse.
+        "threefry2x32",
+        # It is the generic rule, but would bring that loop along.
+        "random_gamma",
+        # It multiplies complex numbers with three real convolutions, which loses accuracy.
+        "conv_general_dilated",
+        # It rejects most dot algorithms, whose rounding of the operands we honour.
+        "dot_general",
+        # It pads the operand first, to avoid a crash of XLA's.
+        "select_and_scatter_add",
+        # It loops over the elements, and so does not vectorise.
+        "random_gamma_grad",
+    }
+)
+"""Primitives by name. Most of the rules for `cpu` that remain call LAPACK, sparse kernels or Python."""
+
+_PLAIN_ON_CPU = frozenset({"erfc"})
+"""It avoids `exp2`. The primitives that it is made of are lowered by our rules, not by those for `cpu`."""
+
+_PREFER_GPU = frozenset({"logistic", "lgamma", "digamma"})
+"""Where JAX has a rule of plain ops that keeps subnormals, as we do, it registers that for GPUs alone."""
+
+_ONLY_GPU = frozenset({"pbroadcast"})
+"""Their one rule is plain StableHLO, which XLA runs only on GPUs."""
+
+_PLAIN_GPU = "oneapi"
+"""The GPU platform for which no library call replaces those rules."""
+
+_jax_platform_names: set[str] = set()
+"""Those that are fully prepared."""
+_lock = threading.Lock()
+
+
+def install(jax_platform_name: str) -> None:
+    """Prepare JAX for a platform. Nothing changes for any other, and a second call does nothing.
+
+    Custom calls need no preparation: `call_targets` looks them up when a program is compiled.
+    """
+    with _lock:
+        if jax_platform_name in _jax_platform_names:
+            return
+        if not _jax_platform_names:
+            callbacks.install(_jax_platform_names)
+            _extend_rules_chosen_while_lowering()
+        tables = mlir._platform_specific_lowerings
+        tables[jax_platform_name] = _Rules(jax_platform_name, tables[jax_platform_name])
+        tolerances.install(tables[jax_platform_name])
+        mlir._platforms_with_donation.append(jax_platform_name)
+        _jax_platform_names.add(jax_platform_name)
+
+
+class _Rules(dict[Any, Any]):
+    """A platform's own lowering rules by primitive. JAX also sees through it those that `cpu` has by then."""
+
+    def __init__(self, platform: str, own_rules: dict[Any, Any]) -> None:
+        super().__init__(own_rules)
+        self._platform = platform
+
+    def get(self, primitive: Any, default: Any = None) -> Any:
+        entry = super().get(primitive)
+        if entry is None:
+            entry = self._inherited(primitive)
+        return default if entry is None else entry
+
+    def _inherited(self, primitive: Any) -> Any:
+        generic, tables = mlir._lowerings.get(primitive), mlir._platform_specific_lowerings
+        if generic is not None and primitive.name in _PREFER_GENERIC:
+            return None
+        if (generic is not None and primitive.name in _PREFER_GPU) or primitive.name in _ONLY_GPU:
+            return tables[_PLAIN_GPU].get(primitive)
+        if primitive.name in _PLAIN_ON_CPU:
+            return tables["cpu"].get(primitive)
+        if primitive in tables["cpu"]:
+            return self._adapted(tables["cpu"][primitive], _lower_as_cpu)
+        if generic is not None and primitive.name in _ADAPTERS:
+            return self._adapted(generic, _ADAPTERS[primitive.name])
+        return None
+
+    def _adapted(self, entry: Any, adapter: Callable[..., Any]) -> Any:
+        return dataclasses.replace(entry, rule=functools.partial(adapter, entry.rule, self._platform))
+
+    def __contains__(self, primitive: object) -> bool:
+        return self.get(primitive) is not None
+
+    def __missing__(self, primitive: Any) -> Any:
+        entry = self._inherited(primitive)
+        if entry is None:
+            raise KeyError(primitive)
+        return entry
+
+
+def _extend_rules_chosen_while_lowering() -> None:
+    """Some generic rules, such as those of `platform_dependent` and Pallas, hold a table of platforms."""
+    lower = mlir.lower_per_platform
+
+    @functools.wraps(lower)
+    def lower_per_platform(ctx: Any, description: str, platform_rules: Any, *rest: Any, **params: Any) -> Any:
+        if "cpu" in platform_rules:
+            platform_rules = dict.fromkeys(_jax_platform_names, platform_rules["cpu"]) | platform_rules
+        return lower(ctx, description, platform_rules, *rest, **params)
+
+    mlir.lower_per_platform = lower_per_platform
+
+
+def _lower_cond(rule: Callable[..., Any], platform: str, ctx: Any, /, *operands: Any, **params: Any) -> Any:
+    """`platform_dependent` takes the branch for `cpu` unless one names the platform."""
+    branches = params.get("branches_platforms")
+    if branches and not any(platform in names for names in branches if names):
+        params["branches_platforms"] = tuple(
+            (*names, platform) if names and "cpu" in names else names for names in branches
+        )
+    return rule(ctx, *operands, **params)
+
+
+def _lower_exported(rule: Callable[..., Any], platform: str, ctx: Any, *operands: Any, exported: Any) -> Any:
+    """A module that was exported for `cpu` runs on the platform."""
+    if platform not in exported.platforms and "cpu" in exported.platforms:
+        platforms = tuple(platform if name == "cpu" else name for name in exported.platforms)
+        exported = dataclasses.replace(exported, platforms=platforms)
+    return rule(ctx, *operands, exported=exported)
+
+
+def _lower_unpartitioned(_: Callable[..., Any], __: str, ctx: Any, /, *operands: Any, **params: Any) -> Any:
+    """Only XLA can call the rules of a `custom_partitioning`. Its function means the same."""
+    return mlir.lower_fun(core.jaxpr_as_fun(params["call"]), multiple_results=True)(ctx, *operands)
+
+
+def _lower_as_cpu(rule: Callable[..., Any], _: str, ctx: Any, /, *operands: Any, **params: Any) -> Any:
+    """A rule that serves several platforms may read the platform's name to choose its target."""
+    cpu_ctx = callbacks.as_cpu(ctx)
+    results = rule(cpu_ctx, *operands, **params)
+    if cpu_ctx.tokens_out is not ctx.tokens_out:
+        ctx.set_tokens_out(cpu_ctx.tokens_out)
+    return results
+
+
+_ADAPTERS: dict[str, Callable[..., Any]] = {
+    "cond": _lower_cond,
+    "call_exported": _lower_exported,
+    "buffer_callback": _lower_as_cpu,
+    "custom_partitioning": _lower_unpartitioned,
+}
+"""Wrappers for the generic rules that look at the platform's name or need XLA, by primitive."""

@@ -1,0 +1,1 @@
+"""Turns the timings of a profiled executable into a report."""

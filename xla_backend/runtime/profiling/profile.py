@@ -1,0 +1,159 @@
+"""A profile as a table for people and a trace for Perfetto."""
+
+from __future__ import annotations
+
+import collections
+import json
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from xla_backend.hlo.cost_analysis import instruction_cost
+from xla_backend.hlo.traits import is_hero
+from xla_backend.runtime.executable import Executable
+from xla_backend.runtime.timings import Site, Timings
+from xla_backend.support.files import write_file
+
+_UNINFORMATIVE = frozenset(
+    {"broadcast_in_dim", "constant", "fusion", "get_tuple_element", "parameter", "reshape"}
+)
+_SHOWN_ROWS, _SHOWN_OPS, _SHOWN_LINES = 30, 5, 2
+
+
+@dataclass(frozen=True, kw_only=True)
+class KernelProfile:
+    """Totals over all profiled runs. A loop's row covers the kernels that were inlined into it."""
+
+    name: str
+    ops: tuple[str, ...]
+    source_lines: tuple[str, ...]
+    calls: int
+    seconds: float
+    flops: float
+    bytes_accessed: float
+
+
+def _name(site: Site) -> str:
+    if site.instruction is None:
+        return f"copy {site.copied_bytes} bytes"
+    instruction = site.instruction
+    if instruction.opcode == "fusion":
+        instruction = next(filter(is_hero, instruction.computations[0].instructions), instruction)
+    kind = instruction.attributes.get("call_target_name", instruction.opcode)
+    return f"{kind} {max(site.instruction.shape.tuple_shapes, key=lambda shape: shape.byte_size, default='')}"
+
+
+def _rows(timings: Timings) -> list[KernelProfile]:
+    seconds = list(timings.seconds)
+    costs = [collections.Counter[str]() for _ in timings.sites]
+    members: list[list[Site]] = [[] for _ in timings.sites]
+    for number, site in enumerate(timings.sites):
+        if site.parent is not None:
+            seconds[site.parent] -= timings.seconds[number]
+        if site.instruction is None or site.instruction.opcode != "while":
+            row = number if site.is_timed or site.parent is None else site.parent
+            cost = (
+                instruction_cost(site.instruction)
+                if site.instruction
+                else {"bytes accessed": 2 * site.copied_bytes}
+            )
+            costs[row].update({name: amount * timings.calls[number] for name, amount in cost.items()})
+            members[row].append(site)
+    rows = []
+    for number, site in enumerate(timings.sites):
+        if site.is_timed and timings.calls[number]:
+            outer = [member.instruction for member in members[number] if member.instruction]
+            inner = [
+                x for instruction in outer for body in instruction.computations for x in body.walk()
+            ] or outer
+            informative = sorted(
+                (x for x in inner if x.opcode not in _UNINFORMATIVE), key=is_hero, reverse=True
+            )
+            row_of_site = KernelProfile(
+                name=_name(site),
+                ops=tuple(dict.fromkeys(x.opcode for x in informative)),
+                source_lines=tuple(dict.fromkeys(x.location for x in informative if x.location)),
+                calls=timings.calls[number],
+                seconds=seconds[number],
+                flops=costs[number]["flops"] + costs[number]["transcendentals"],
+                bytes_accessed=costs[number]["bytes accessed"],
+            )
+            rows.append(row_of_site)
+    return sorted(rows, key=lambda row: -row.seconds)
+
+
+def _printable(text: str) -> str:
+    return text if text.isprintable() else repr(text)
+
+
+class Profile:
+    """What the runs of an executable took. `str` gives a table."""
+
+    def __init__(
+        self, executable: Executable, compile_seconds: Mapping[str, float], ceilings: tuple[float, float]
+    ) -> None:
+        timings = executable.timings()
+        assert timings is not None
+        module = executable.module
+        self._timings, self._name = timings, module.name
+        self.kernels = _rows(timings)
+        """The slowest first."""
+        self.compile_seconds = dict(compile_seconds)
+        self.peak_flops, self.peak_bandwidth = ceilings
+        own_results = [x for number, x in enumerate(module.entry.results) if number not in module.aliases]
+        self.peak_bytes = executable.workspace_bytes + sum(
+            x.shape.byte_size for x in (*module.entry.parameters, *own_results)
+        )
+
+    def _line(self, row: KernelProfile, total: float) -> str:
+        flops, traffic = (amount / max(row.seconds, 1e-9) for amount in (row.flops, row.bytes_accessed))
+        lines = " ".join(os.path.basename(line) for line in row.source_lines[:_SHOWN_LINES])
+        ops = " ".join(row.ops[:_SHOWN_OPS]) + (" ..." if len(row.ops) > _SHOWN_OPS else "")
+        return (
+            f"{row.seconds / total:6.1%} {row.calls:7} {row.seconds / row.calls * 1e6:10.1f} "
+            f"{flops / 1e9:8.1f} {flops / self.peak_flops:5.0%} "
+            f"{traffic / 1e9:7.1f} {traffic / self.peak_bandwidth:5.0%}  "
+            + _printable(f"{row.name} [{ops}] {lines}")
+        )
+
+    def __str__(self) -> str:
+        total = sum(row.seconds for row in self.kernels)
+        rest = self.kernels[_SHOWN_ROWS:]
+        stages = ", ".join(f"{name} {seconds * 1e3:.1f}" for name, seconds in self.compile_seconds.items())
+        return "\n".join(
+            [
+                f"{_printable(self._name)}: {total * 1e3:.3f} ms in kernels, "
+                f"peak memory {self.peak_bytes / 2**20:.2f} MiB",
+                f"ceilings: {self.peak_flops / 1e9:.1f} GFLOP/s in f32, "
+                f"{self.peak_bandwidth / 1e9:.1f} GB/s beyond the caches",
+                "  time   calls    us/call  GFLOP/s  peak    GB/s  peak  kernel [ops] source",
+                *(self._line(row, total or 1) for row in self.kernels[:_SHOWN_ROWS]),
+                *(
+                    [f"{sum(row.seconds for row in rest) / total:6.1%} in {len(rest)} more kernels"]
+                    if rest
+                    else []
+                ),
+                f"compile: {sum(self.compile_seconds.values()) * 1e3:.1f} ms ({stages})",
+            ]
+        )
+
+    def write_trace(self, path: str | os.PathLike[str]) -> None:
+        """Write the first calls of the kernels as a Chrome trace, which Perfetto opens."""
+        sites, events = self._timings.sites, self._timings.events
+        origin = min((start for _, start, _ in events), default=0)
+        described = [
+            {"name": _name(site), "args": {"source": site.instruction.location if site.instruction else ""}}
+            for site in sites
+        ]
+        slices = [
+            {
+                **described[site],
+                "ph": "X",
+                "pid": 1,
+                "tid": 1,
+                "ts": (start - origin) * 1e6,
+                "dur": (end - start) * 1e6,
+            }
+            for site, start, end in sorted(events, key=lambda event: (event[1], -event[2]))
+        ]
+        write_file(path, json.dumps({"traceEvents": slices, "displayTimeUnit": "ns"}).encode())

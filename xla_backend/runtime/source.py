@@ -1,0 +1,52 @@
+"""A program as it arrives, before any work is done on it. Internal."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from transfer import Shape
+from xla_backend.hlo.ir import Module
+from xla_backend.importer import import_module
+from xla_backend.passes.result_accuracy import IgnoreAccuracy
+from xla_backend.runtime.device import Device
+from xla_backend.runtime.executable import Executable
+from xla_backend.support.options import Options
+
+
+@dataclass(frozen=True, kw_only=True)
+class Source:
+    """A module, and how to read it. `import_module` explains most fields."""
+
+    content: str | bytes | tuple[memoryview, ...]
+    """A saved file gives it in pieces, which are joined only if it is read."""
+    argument_shapes: Sequence[Shape] | None = None
+    platform_index: int = 0
+    is_trusted: bool = True
+    devices: tuple[int, int] = (1, 1)
+    makes_up: bool = False
+    checks_accuracy: bool = True
+    """False for a file that was saved while every `result_accuracy` was ignored. It must still load."""
+
+    def joined(self) -> str | bytes:
+        return b"".join(self.content) if isinstance(self.content, tuple) else self.content
+
+    def read(self) -> Module:
+        module = import_module(
+            self.joined(),
+            self.argument_shapes,
+            platform_index=self.platform_index,
+            is_trusted=self.is_trusted,
+            devices=self.devices,
+            makes_up=self.makes_up,
+        )
+        return module if self.checks_accuracy else IgnoreAccuracy().run(module)
+
+    def compile(self, device: Device, options: Options) -> Executable:
+        """Read and compile it. With a `profile_dir`, the executable is reported on at exit."""
+        executable = device.compile(self.read(), options)
+        if options.profile_dir is not None:
+            from xla_backend.runtime.profiling.reports import watch
+
+            watch(device, executable, options)
+        return executable

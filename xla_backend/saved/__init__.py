@@ -1,0 +1,1 @@
+"""Compiled programs that outlive their process: saved executables and the disk cache."""

@@ -1,0 +1,108 @@
+"""The part of a saved executable that only the same build of this package, on the same device, can use."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import hashlib
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import jaxlib.version
+import llvmlite
+
+from transfer import Shape
+from xla_backend.hlo import ops
+from xla_backend.hlo.ir import Computation, Instruction, Module
+from xla_backend.runtime.device import Device
+from xla_backend.runtime.executable import Executable
+from xla_backend.runtime.source import Source
+from xla_backend.saved import codec
+from xla_backend.support.name_clashes import PACKAGES
+from xla_backend.support.options import Options
+from xla_backend.support.version import VERSION
+
+
+@functools.cache
+def _source_digest() -> str:
+    """Checkouts between two releases share a version number, but perhaps not a calling convention."""
+    digest = hashlib.sha256()
+    for package in PACKAGES:
+        for folder, subfolders, names in os.walk(Path(__file__).parents[2] / package):
+            subfolders[:] = sorted(set(subfolders) - {"__pycache__"})
+            for name in sorted(name for name in names if name.endswith(".py")):
+                with open(os.path.join(folder, name), "rb", buffering=0) as file:
+                    digest.update(file.read())
+    return digest.hexdigest()[:32]
+
+
+def fingerprint(device: Device) -> dict[str, str]:
+    """All that decides whether machine code can be used, in the order in which to report a difference."""
+    return {
+        "platform": device.platform,
+        "release": VERSION,
+        **device.compiler.describe_device(device.executor),
+        "llvmlite": llvmlite.__version__,
+        "jaxlib": jaxlib.version.__version__,
+        "build": _source_digest(),
+    }
+
+
+def cache_key(device: Device, options: Options) -> str:
+    """All but the program that a compile's result depends on. By default the threads follow the cores."""
+    from stream_executor.host.thread_pool import shared_thread_pool
+
+    threads = shared_thread_pool(options.threads).thread_count
+    return repr(
+        (fingerprint(device), dataclasses.replace(options, threads=threads, cache_dir=None, verify=False))
+    )
+
+
+def calls_python(executable: Executable) -> bool:
+    """Whether the program has one of JAX's callbacks, which only this process holds."""
+    calls = (x for x in executable.module.entry.walk() if x.opcode == "custom_call")
+    return any("python_cpu_callback" in call.attributes["call_target_name"] for call in calls)
+
+
+def store(executable: Executable, device: Device, sections: list[memoryview]) -> dict[str, Any] | None:
+    """The manifest's entry for the machine code, if the platform can give that."""
+    code, module = executable.machine_code(), executable.module
+    if code is None:
+        return None
+    shapes = [[value.shape for value in values] for values in (module.entry.parameters, module.entry.results)]
+    content = codec.encode([{**vars(module), "entry": shapes}, code], sections)
+    return {"fingerprint": fingerprint(device), "content": content}
+
+
+def difference(stored: dict[str, Any] | None, device: Device) -> str:
+    """Why the machine code cannot be used here, or nothing if it can."""
+    if stored is None:
+        return "it holds no machine code"
+    there, here = device.compiler.as_usable(stored["fingerprint"], device.executor), fingerprint(device)
+    for key in [*here, *there]:
+        if there.get(key) != here.get(key):
+            values = f" ({there.get(key)}, not {here.get(key)})" if key != "features" else ""
+            return f"its machine code is for another {key.replace('features', 'set of CPU features')}{values}"
+    return ""
+
+
+def _signature(parameters: Sequence[Shape], results: Sequence[Shape]) -> Computation:
+    arguments = list(map(ops.parameter, parameters))
+    return Computation(arguments, ops.unpack(Instruction("machine_code", Shape.tuple_of(results), arguments)))
+
+
+def restore(
+    stored: dict[str, Any], sections: Sequence[memoryview], source: Source, device: Device, options: Options
+) -> Executable:
+    """For machine code with no `difference`. The source is read only if somebody asks to see the program."""
+    fields, code = codec.decode(stored["content"], sections)
+    signature = Module(**{**fields, "entry": _signature(*fields["entry"])})
+    executable = device.compiler.restore(signature, code, device.executor, options)
+    executable.recover_module = functools.cache(
+        lambda: device.compiler.optimized_module(
+            device.with_usable_aliases(source.read()), device.executor, options
+        )
+    )
+    return executable

@@ -1,0 +1,1 @@
+"""What every layer may use: errors, options, limits, files and child processes."""

@@ -1,1 +1,0 @@
-"""Tools that check a backend against the evaluator."""

@@ -1,6 +1,0 @@
-"""The cases of every op that a backend can be given. To add one, call `add` in the module of its family."""
-
-from xla_backend.testing.kit.catalog import control_flow, elementwise, movement, products, reductions
-from xla_backend.testing.kit.catalog.operands import VARIANTS, Variant
-
-__all__ = ["VARIANTS", "Variant", "control_flow", "elementwise", "movement", "products", "reductions"]

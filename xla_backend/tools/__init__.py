@@ -1,0 +1,1 @@
+"""What people run around programs and backends: the command line, the profiler, the scaffold and the kit."""

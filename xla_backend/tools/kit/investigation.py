@@ -1,0 +1,166 @@
+"""Runs a batch of cases on one worker, finds those at fault, and makes each as small as it still fails."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from transfer import Shape
+from xla_backend.hlo import opcodes, ops
+from xla_backend.hlo.ir import Computation
+from xla_backend.support.options import Options
+from xla_backend.tools.kit.cases import Case
+from xla_backend.tools.kit.serving import run_probe
+from xla_backend.tools.kit.trials import UNSUPPORTED, run_trials
+from xla_backend.tools.kit.verdicts import Trial
+from xla_backend.tools.kit.worker import HANG, LOSSES, Worker
+from xla_backend.tools.testing.differential import Failure
+from xla_backend.tools.testing.random_programs import Program
+from xla_backend.tools.testing.shrinking import shrink
+
+_LIMITS = (1, 2, 3, 5, 9, 17, 65, 257)
+_SHRINK_SECONDS = 20
+
+
+@dataclass(frozen=True, kw_only=True)
+class Outcome:
+    case: Case
+    was_run: bool = True
+    failure: Failure | None = None
+    trials: Sequence[Trial] = ()
+    """The smallest programs that fail so, in one module."""
+    settings: Sequence[Any] = ()
+    """Or the probe's smallest settings that do."""
+
+    @property
+    def is_unsupported(self) -> bool:
+        return self.failure is not None and self.failure.kind == UNSUPPORTED
+
+    @property
+    def has_failed(self) -> bool:
+        return self.failure is not None and not self.is_unsupported
+
+    @property
+    def has_lost_worker(self) -> bool:
+        return self.failure is not None and self.failure.kind in LOSSES
+
+
+def _one_element(program: Program, place: int) -> Program:
+    """An elementwise op's program for the element at this flat index alone."""
+    (op,) = program.module.entry.results
+    arguments = [np.array(argument.ravel()[place : place + 1]) for argument in program.arguments]
+    parameters = [ops.parameter(Shape.of(argument)) for argument in arguments]
+    result = op.replace(operands=parameters, shape=Shape(op.element_type, (1,)))
+    return Program(dataclasses.replace(program.module, entry=Computation(parameters, [result])), arguments)
+
+
+def _smaller_programs(case: Case, program: Program, failure: Failure) -> Iterator[Program]:
+    """For an op, the smallest first."""
+    assert case.build is not None
+    if case.row in opcodes.ELEMENTWISE and failure.place is not None:
+        yield _one_element(program, failure.place)
+    yield from map(case.build, _LIMITS)
+
+
+class Investigator:
+    def __init__(self, worker: Worker, options: Options, abandoned: set[str]) -> None:
+        """`abandoned` is shared: the names of cells that have failed, and of rows that lost a worker."""
+        self._worker, self._options, self._abandoned = worker, options, abandoned
+
+    def settle(self, cases: Sequence[Case]) -> list[Outcome]:
+        """A probe comes alone."""
+        if cases[0].probe is not None:
+            return [self._noted(self._probe(cases[0]))]
+        trials = {x: Trial(program=x.build(), is_approximate=x.is_approximate) for x in cases if x.build}
+        return self._settle(trials)
+
+    def _is_abandoned(self, case: Case) -> bool:
+        return bool(self._abandoned & {case.name, case.row})
+
+    def _noted(self, outcome: Outcome) -> Outcome:
+        """One failure is enough for a cell; a crash or hang would cost much to see again for each type."""
+        if outcome.has_failed:
+            self._abandoned.add(outcome.case.row if outcome.has_lost_worker else outcome.case.name)
+        return outcome
+
+    def _probe(self, case: Case) -> Outcome:
+        assert case.probe is not None
+        if self._is_abandoned(case):
+            return Outcome(case=case, was_run=False)
+        for setting in case.probe.settings:
+            settings = [setting, case.type.name] if case.type else [setting]
+            if failure := self._worker.call(run_probe, case.probe.function, settings):
+                return Outcome(case=case, failure=failure, settings=settings)
+        return Outcome(case=case)
+
+    def _settle(self, trials: dict[Case, Trial]) -> list[Outcome]:
+        skipped = [Outcome(case=case, was_run=False) for case in trials if self._is_abandoned(case)]
+        trials = {case: trial for case, trial in trials.items() if case not in [x.case for x in skipped]}
+        if not trials:
+            return skipped
+        cases = list(trials)
+        answer = self._worker.call(run_trials, list(trials.values()), self._options)
+        if len(cases) == 1:
+            failure = answer if isinstance(answer, Failure) else answer[0]
+            return [*skipped, self._noted(self._conclude(cases[0], trials[cases[0]], failure))]
+        if isinstance(answer, Failure):
+            # Halving would wait for a hang once at each level.
+            step = 1 if answer.kind == HANG else (len(cases) + 1) // 2
+            groups = [cases[start : start + step] for start in range(0, len(cases), step)]
+            failure, outcomes = answer, []
+        else:
+            groups = [[case] for case, verdict in zip(cases, answer, strict=True) if verdict]
+            failure = next(filter(None, answer), None)
+            outcomes = [
+                Outcome(case=case) for case, verdict in zip(cases, answer, strict=True) if not verdict
+            ]
+        suspects = [x for group in groups for x in self._settle({case: trials[case] for case in group})]
+        is_explained = any(x.has_failed or not x.was_run for x in suspects)
+        if failure is not None and failure.kind != UNSUPPORTED and not is_explained:
+            together = self._together(trials, failure)
+            suspects = [x for x in [*outcomes, *suspects] if x.case is not together.case]
+            return [*skipped, *suspects, self._noted(together)]
+        return [*skipped, *outcomes, *suspects]
+
+    def _repeat(self, trials: Sequence[Trial], failure: Failure) -> Failure | None:
+        """How these fail, if it is in the same way."""
+        answer = self._worker.call(run_trials, trials, self._options)
+        verdicts = [answer] if isinstance(answer, Failure) else answer
+        return next((x for x in verdicts if x is not None and x.kind == failure.kind), None)
+
+    def _together(self, trials: dict[Case, Trial], failure: Failure) -> Outcome:
+        """For ops that fail only in company: drops each that the failure does not need, then shrinks."""
+        for case in list(trials) if failure.kind != HANG else []:
+            rest = {other: trial for other, trial in trials.items() if other is not case}
+            if rest and (again := self._repeat(list(rest.values()), failure)):
+                trials, failure = rest, again
+        for limit in _LIMITS if failure.kind != HANG else ():
+            smaller = {case: Trial(program=case.build(limit)) for case in trials if case.build}
+            if again := self._repeat(list(smaller.values()), failure):
+                trials, failure = smaller, again
+                break
+        names = ", ".join(dict.fromkeys(case.name for case in trials))
+        failure = Failure(failure.kind, f"not alone, but in one module of {names}: {failure.detail}")
+        return Outcome(case=next(iter(trials)), failure=failure, trials=list(trials.values()))
+
+    def _conclude(self, case: Case, trial: Trial, failure: Failure | None) -> Outcome:
+        if failure is None or failure.kind == UNSUPPORTED:
+            return Outcome(case=case, failure=failure)
+        smallest = Outcome(case=case, failure=failure, trials=[trial])
+
+        def fails(program: Program) -> bool:
+            nonlocal smallest
+            trials = [dataclasses.replace(trial, program=program)]
+            if again := self._repeat(trials, failure):
+                smallest = Outcome(case=case, failure=again, trials=trials)
+            return again is not None
+
+        if case.part == "ops":
+            any(map(fails, _smaller_programs(case, trial.program, failure)))
+        elif failure.kind != HANG:  # Each step of a hang's shrinking would cost a timeout.
+            shrink(trial.program, fails, _SHRINK_SECONDS)
+        return smallest

@@ -1,0 +1,43 @@
+"""What reproducers call. The backend runs in this process, where a debugger can stop it."""
+
+from __future__ import annotations
+
+import faulthandler
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from xla_backend.support.options import Options
+from xla_backend.tools.kit.serving import open_devices, run_probe
+from xla_backend.tools.kit.trials import UNSUPPORTED, run_trials
+from xla_backend.tools.kit.verdicts import Trial
+from xla_backend.tools.testing.differential import Failure
+from xla_backend.tools.testing.random_programs import Program
+
+
+def _replay(platform: str, timeout: float, function: Callable[..., Any], *arguments: Any) -> None:
+    faulthandler.enable()
+    devices = open_devices(platform)
+    faulthandler.dump_traceback_later(timeout, exit=True)
+    answer = function(devices, *arguments)
+    failure: Failure | None = next(filter(None, answer), None) if isinstance(answer, list) else answer
+    print(f"{failure.kind}: {failure.detail}" if failure else "passed", flush=True)
+    sys.exit(failure is not None and failure.kind != UNSUPPORTED)
+
+
+def probe(platform: str, function: Callable[..., None], settings: Sequence[Any], *, timeout: float) -> None:
+    """Call `function(device, *settings)`, print the verdict, and exit."""
+    _replay(platform, timeout, run_probe, function, settings)
+
+
+def programs(
+    platform: str, sources: Sequence[Sequence[Any]], options: Options, *, is_approximate: bool, timeout: float
+) -> None:
+    """Run the programs as one module, print the verdict, and exit. Each is StableHLO, then arguments."""
+    from xla_backend.importer import import_module
+
+    trials = [
+        Trial(program=Program(import_module(text, is_trusted=True), arguments), is_approximate=is_approximate)
+        for text, *arguments in sources
+    ]
+    _replay(platform, timeout, run_trials, trials, options)

@@ -1,0 +1,1 @@
+"""What the kit and the fuzzer share: random programs, and their comparison with the evaluator."""

@@ -1,0 +1,81 @@
+"""Seeded random programs whose results are specified to the bit, approximate elementwise ops apart.
+
+Wherever an implementation has a choice, the generator removes its effect. Sums of floats add whole
+numbers small enough to be exact in f32 in any order, and no op sees the sign or payload of a NaN. Such sums
+cannot drift, so the long folds are a kind of program apart, judged against f64.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from transfer.element_type import S32
+from xla_backend.hlo.ir import Computation, Instruction, Module
+from xla_backend.tools.testing.random_programs import control_flow, elementwise, movement, reductions
+from xla_backend.tools.testing.random_programs.builder import Builder, Style
+from xla_backend.tools.testing.random_programs.dice import Dice
+from xla_backend.tools.testing.random_programs.long_folds import long_fold
+from xla_backend.tools.testing.random_programs.twins import grow_twins
+
+_FAMILIES = (elementwise, movement, reductions, control_flow)
+
+
+@dataclass(frozen=True)
+class Program:
+    module: Module
+    arguments: list[np.ndarray]
+    exact: np.ndarray | None = None
+    """If the program's one result depends on how a sum is grouped: its value in f64."""
+
+
+def generate(seed: int) -> Program:
+    dice = Dice(seed)
+    steps = dict(elementwise.STEPS)
+    if dice.chance(0.85):
+        # Leaving some ops out of each program makes the others meet more often.
+        steps |= {step: x for family in _FAMILIES for step, x in family.STEPS.items() if dice.chance(0.6)}
+    style = Style(dice.element_types(), dice.weighted({40: 3, 2_000: 5, 30_000: 3, 300_000: 2}), steps)
+    builder = Builder(dice, style)
+    builder.values.append(builder.leaf(builder.shape()))
+    builder.grow(dice.between(1, dice.choice([4, 10, 20])))
+    read = {
+        operand
+        for x in Computation(builder.parameters, builder.values).instructions
+        for operand in x.operands
+    }
+    results = [x for x in builder.values if x not in read and x.opcode != "parameter"][-5:]
+    results += [dice.choice(builder.values + results) for _ in range(dice.between(not results, 2))]
+    return _program(seed, builder, results)
+
+
+def generate_twins(seed: int, element_count: int) -> Program:
+    """Nearly equal stacks of layers, on arrays of at least so many elements."""
+    builder = Builder(Dice(seed), Style([S32], element_count, {}))
+    return _program(seed, builder, grow_twins(builder))
+
+
+def generate_long_fold(seed: int) -> Program:
+    """One long reduction or scan, whose terms do round."""
+    entry, argument, exact = long_fold(Dice(seed))
+    return Program(Module(name=f"seed_{seed}", entry=entry), [argument], exact)
+
+
+def _program(seed: int, builder: Builder, results: list[Instruction]) -> Program:
+    dice = builder.dice
+    aliases = _donations(dice, builder.parameters, results) if dice.chance(0.5) else {}
+    entry = Computation(builder.parameters, results)
+    module = Module(
+        name=f"seed_{seed}", entry=entry, aliases=aliases, donated_parameters=frozenset(aliases.values())
+    )
+    return Program(module, builder.arguments)
+
+
+def _donations(dice: Dice, parameters: list[Instruction], results: list[Instruction]) -> dict[int, int]:
+    aliases: dict[int, int] = {}
+    for number, result in enumerate(results):
+        fitting = [i for i, x in enumerate(parameters) if x.shape.byte_size == result.shape.byte_size]
+        if free := [i for i in fitting if i not in aliases.values()]:
+            aliases[number] = dice.choice(free)
+    return aliases
