@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from codegen.c.dialect import Dialect
 from codegen.c.expressions import ExpressionPrinter
 from codegen.c.liveness import has_effect, needed_values
-from codegen.ir.nodes import Block, Data, Function, Module, Value
+from codegen.ir.nodes import Block, Data, Function, KernelModule, Value
 from codegen.ir.types import Type
 
 
@@ -25,7 +25,7 @@ class Emitter(ExpressionPrinter):
         self.exits: list[str | None] = []
         """For each open `forever`, the label after it, once something jumps there."""
 
-    def module(self, module: Module) -> str:
+    def module(self, module: KernelModule) -> str:
         """The exported functions and all that they reach."""
         self.symbols += [function for function in module.functions if function.exported]
         texts: dict[Function | Data, str] = {}
@@ -168,7 +168,7 @@ class Emitter(ExpressionPrinter):
         self._line("/* Spinning. */")
 
 
-def emit_c(module: Module) -> str:
+def emit_c(module: KernelModule) -> str:
     """One C99 translation unit. Every value must be a scalar.
 
     It suits either byte order if the module does, and pointers wider than the target's if the module keeps

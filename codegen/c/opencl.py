@@ -7,7 +7,7 @@ import math
 from codegen.c.dialect import Dialect
 from codegen.c.emitter import Emitter
 from codegen.ir.grid import WIDEST_ACCESS, address_space
-from codegen.ir.nodes import Data, Function, Module, Value
+from codegen.ir.nodes import Data, Function, KernelModule, Value
 from codegen.ir.types import U8, Type
 
 _PRELUDE = """\
@@ -143,6 +143,6 @@ class _OpenClEmitter(Emitter):
         return f"kernel_shuffle({', '.join(self.operands(value))})"
 
 
-def emit_opencl(module: Module) -> str:
+def emit_opencl(module: KernelModule) -> str:
     """One program with the module's kernels."""
     return _OpenClEmitter(_OpenClDialect(module.target)).module(module)

@@ -8,7 +8,7 @@ from typing import Any
 
 from codegen.emulation import pairs
 from codegen.emulation.pairs import Pair
-from codegen.ir import U32, Builder, Function, Module, Type, Value, Variable
+from codegen.ir import U32, Builder, Function, KernelModule, Type, Value, Variable
 from codegen.ir.nodes import Block
 
 
@@ -19,7 +19,7 @@ def _is_wide(type: Type) -> bool:
 class _FunctionRewriter:
     """A wide scalar becomes a `Pair`, and a vector of them a list of pairs."""
 
-    def __init__(self, function: Function, module: Module) -> None:
+    def __init__(self, function: Function, module: KernelModule) -> None:
         if any(map(_is_wide, (*function.parameter_types, function.result_type))):
             raise TypeError(f"{function.name} passes a 64-bit integer, which cannot be emulated")
         self.builder = builder = Builder(module, "", function.parameter_types)
@@ -132,9 +132,9 @@ def _convert(value: Any, source: Type, result: Type) -> Value | Pair:
     return pairs.to_float(value, source.kind == "signed") if result.is_float else value.low.convert(result)
 
 
-def emulate_64_bit_integers(module: Module) -> Module:
+def emulate_64_bit_integers(module: KernelModule) -> KernelModule:
     """The module's index type has 32 bits, and it has no f64."""
-    result = Module(module.target, data=module.data)
+    result = KernelModule(module.target, data=module.data)
     rewriters = {function: _FunctionRewriter(function, result) for function in module.functions}
     functions = {function: rewriter.builder.function for function, rewriter in rewriters.items()}
     for function, rewriter in rewriters.items():

@@ -4,19 +4,19 @@ from __future__ import annotations
 
 import functools
 
-from codegen.grid.kernel import Grid, Schedule
 from codegen.grid.map import schedule_map
 from codegen.grid.product import schedule_product
-from codegen.tensor.convolution import Convolution, Part, parts
+from codegen.grid.sweeps import Grid, GridSchedule
+from codegen.tensor.convolution import Convolution, ResultPart, parts
 from codegen.tensor.problems import Map
 
 
-def schedule_convolution(problem: Convolution, grid: Grid) -> Schedule:
-    def schedule_part(part: Part) -> Schedule:
+def schedule_convolution(problem: Convolution, grid: Grid) -> GridSchedule:
+    def schedule_part(part: ResultPart) -> GridSchedule:
         if part.weight is None:
             return schedule_map(
                 Map(axes=part.axes, stores=problem.epilogue(part.result, problem.zero())), grid
             )
         return schedule_product(problem.product(part, problem.padded_source(part.source)), grid)
 
-    return functools.reduce(Schedule.then, map(schedule_part, parts(problem.geometry)))
+    return functools.reduce(GridSchedule.then, map(schedule_part, parts(problem.geometry)))

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from codegen.grid.access import Accesses, locate, most_lanes
-from codegen.grid.kernel import Grid, Schedule, Stage, ceil_divide, for_each
 from codegen.grid.scope import GridScope
+from codegen.grid.sweeps import Grid, GridSchedule, GridSweep, ceil_divide, for_each
 from codegen.tensor.analysis import Body, compose, reads, simplify_axes
 from codegen.tensor.expression import Read
 from codegen.tensor.index import Axis, Index, volume
@@ -20,10 +20,10 @@ _SHORTEST_SIDE = 16
 _NEARLY_ALL = 0.9
 
 
-def schedule_map(problem: Map, grid: Grid) -> Schedule:
+def schedule_map(problem: Map, grid: Grid) -> GridSchedule:
     body = Body(problem.stores)
     (axes,), at = simplify_axes([problem.axes], body.indices({}))
-    return Schedule([_transposing(body, axes, at, grid) or _direct(body, axes, at, grid)])
+    return GridSchedule([_transposing(body, axes, at, grid) or _direct(body, axes, at, grid)])
 
 
 def _runs(body: Body, axes: Sequence[Axis], at: Place, grid: Grid) -> tuple[Sequence[Axis], Place, Axis]:
@@ -42,7 +42,7 @@ def _runs(body: Body, axes: Sequence[Axis], at: Place, grid: Grid) -> tuple[Sequ
     return axes, at, lane
 
 
-def _direct(body: Body, axes: Sequence[Axis], at: Place, grid: Grid) -> Stage:
+def _direct(body: Body, axes: Sequence[Axis], at: Place, grid: Grid) -> GridSweep:
     axes, at, lane = _runs(body, axes, at, grid)
 
     def emit(scope: GridScope, position: Index) -> None:
@@ -62,7 +62,7 @@ def _crossing_reads(body: Body, axes: Sequence[Axis], at: Place) -> dict[Axis, l
     return crossing
 
 
-def _transposing(body: Body, axes: Sequence[Axis], at: Place, grid: Grid) -> Stage | None:
+def _transposing(body: Body, axes: Sequence[Axis], at: Place, grid: Grid) -> GridSweep | None:
     """Reads tiles into shared memory along their own rows, and uses them along the results' rows."""
     if len(axes) < 2 or axes[-1].extent < _SHORTEST_SIDE or grid.group_size < _SIDE:
         return None
@@ -97,4 +97,4 @@ def _transposing(body: Body, axes: Sequence[Axis], at: Place, grid: Grid) -> Sta
                     place = compose(outer, {row: i, column: j})
                     scope.perform(body.stores, place, dict(zip(staged, values, strict=True)))
 
-    return Stage(volume(others) * down * across, emit)
+    return GridSweep(volume(others) * down * across, emit)

@@ -9,9 +9,9 @@ import itertools
 from collections.abc import Sequence
 
 from codegen.grid.access import Accesses, locate
-from codegen.grid.kernel import Grid, Schedule, Stage, ceil_divide, power_above
 from codegen.grid.reduce import Partials, bounded_parts, schedule_reduce
 from codegen.grid.scope import GridScope
+from codegen.grid.sweeps import Grid, GridSchedule, GridSweep, ceil_divide, power_above
 from codegen.grid.teams import add
 from codegen.ir import Value, Variable
 from codegen.tensor.analysis import Body, simplify_axes
@@ -81,7 +81,9 @@ class _Side:
 class _TileLoader:
     """Moves one operand's tiles to shared memory, by way of registers, a tile ahead of their use."""
 
-    def __init__(self, scope: GridScope, plan: _ProductPlan, side: _Side, at: Place, block: Index) -> None:
+    def __init__(
+        self, scope: GridScope, plan: _ProductScheduler, side: _Side, at: Place, block: Index
+    ) -> None:
         self.scope, self.plan, self.side, self.at, self.block = scope, plan, side, at, block
         self.tile = scope.shared(plan.type, plan.depth * side.pitch)
         self.along_depth = side.accesses.prefers(plan.reduced, side.axes)
@@ -124,7 +126,7 @@ class _TileLoader:
                 self.scope.write(self.tile, (depth * width + lane) * pitch + free, value)
 
 
-class _ProductPlan:
+class _ProductScheduler:
     def __init__(self, problem: Product, grid: Grid) -> None:
         self.problem, self.grid, self.type = problem, grid, problem.total.type
         self.axes = [*problem.batch, *problem.rows, *problem.columns]
@@ -166,7 +168,7 @@ class _ProductPlan:
         tiles = self.depth * (self.rows.pitch + self.columns.pitch) * self.type.element_bytes
         return tiles <= self.grid.shared_bytes
 
-    def stage(self, stores: Sequence[Store], part_axis: Axis) -> Stage:
+    def sweep(self, stores: Sequence[Store], part_axis: Axis) -> GridSweep:
         rows, columns = self.rows, self.columns
         steps = ceil_divide(self.terms, self.depth * self.parts)
 
@@ -198,7 +200,7 @@ class _ProductPlan:
             corner = row_block * rows.tile, column_block * columns.tile
             self._finish(scope, Body(stores), at | {part_axis: part}, corner, [x.value for x in sums])
 
-        return Stage(self.tile_count * self.parts, emit)
+        return GridSweep(self.tile_count * self.parts, emit)
 
     def _finish(
         self, scope: GridScope, body: Body, at: Place, corner: tuple[Index, Index], sums: Sequence[Value]
@@ -222,16 +224,16 @@ class _ProductPlan:
                     scope.run_lanes(body, place, lane, given)
 
 
-def schedule_product(problem: Product, grid: Grid) -> Schedule:
+def schedule_product(problem: Product, grid: Grid) -> GridSchedule:
     sides = volume(problem.rows), volume(problem.columns)
     terms = volume([*problem.batch, *problem.rows, *problem.columns, *problem.reduced])
     if min(sides) < _SHORTEST_SIDE or terms < _FEWEST_TERMS or not 64 <= grid.group_size <= 256:
         return schedule_reduce(_as_reduction(problem), grid)
-    plan = _ProductPlan(problem, grid)
+    plan = _ProductScheduler(problem, grid)
     if not plan.fits():
         return schedule_reduce(_as_reduction(problem), grid)
     if plan.parts == 1:
-        return Schedule([plan.stage(problem.stores, Axis(1))])
+        return GridSchedule([plan.sweep(problem.stores, Axis(1))])
     partials = Partials(plan.axes, [problem.total], plan.parts)
-    first = plan.stage(partials.stores, partials.part)
+    first = plan.sweep(partials.stores, partials.part)
     return partials.finish(first, [zero(problem.total.type)], add, problem.stores, grid)

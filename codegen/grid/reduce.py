@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 
 from codegen.grid import teams
 from codegen.grid.access import MOST_UNROLLED_COST, Accesses, locate, most_lanes
-from codegen.grid.kernel import Grid, Schedule, Stage, ceil_divide, power_above, power_below
 from codegen.grid.scope import GridScope
+from codegen.grid.sweeps import Grid, GridSchedule, GridSweep, ceil_divide, power_above, power_below
 from codegen.grid.teams import Teams
 from codegen.ir import Value, Variable
 from codegen.tensor.analysis import Body, simplify_axes
@@ -17,7 +17,7 @@ from codegen.tensor.problems import MOST_RUNNING_TERMS, Combine, Reduce, Store
 from codegen.tensor.scope import Place
 
 _FEWEST_TRIPS = 16
-"""A part with fewer steps for each item is not worth another stage."""
+"""A part with fewer steps for each item is not worth another sweep."""
 _MOST_UNROLLED_TRIPS = 9
 _RUN = 32
 """How many neighbouring items should read neighbouring memory."""
@@ -30,7 +30,7 @@ def bounded_parts(parts: int, results: int) -> int:
     return max(1, min(parts, _MOST_PARTIAL_TOTALS // results))
 
 
-class ReducePlan:
+class ReduceScheduler:
     """Along rows, a team's members and an item's lanes walk the reduced axes; down columns, the teams and
     the lanes walk the kept ones."""
 
@@ -116,7 +116,7 @@ class ReducePlan:
         for total, value in zip(totals, (x for values in sums for x in values), strict=True):
             total.set(value)
 
-    def stage(self, stores: Sequence[Store], part_axis: Axis) -> Stage:
+    def sweep(self, stores: Sequence[Store], part_axis: Axis) -> GridSweep:
         """The stores read the totals of the part that `part_axis` names."""
         problem, kept_lane, size = self.problem, self.kept_lane, self.teams.size
         blocks, trips = (
@@ -141,7 +141,7 @@ class ReducePlan:
             with scope.when(is_real & scope.is_below(member, 1)):
                 scope.run_lanes(Body(stores), at | {part_axis: part}, kept_lane, given)
 
-        return Stage(blocks * self.parts, emit)
+        return GridSweep(blocks * self.parts, emit)
 
 
 class Partials:
@@ -155,14 +155,14 @@ class Partials:
 
     def finish(
         self,
-        first: Stage,
+        first: GridSweep,
         initial: Sequence[Expression],
         combine: Combine,
         stores: Sequence[Store],
         grid: Grid,
         is_ordered: bool = False,
-    ) -> Schedule:
-        """The stage that makes the parts, and then those that combine them for the stores."""
+    ) -> GridSchedule:
+        """The sweep that makes the parts, and then those that combine them for the stores."""
         pairs = zip(self.totals, self.buffers, strict=True)
         rest = Reduce(
             axes=self.axes,
@@ -175,14 +175,14 @@ class Partials:
             stores=stores,
             is_ordered=is_ordered,
         )
-        return Schedule([first], self.buffers).then(schedule_reduce(rest, grid))
+        return GridSchedule([first], self.buffers).then(schedule_reduce(rest, grid))
 
 
-def schedule_reduce(problem: Reduce, grid: Grid) -> Schedule:
-    plan = ReducePlan(problem, grid)
+def schedule_reduce(problem: Reduce, grid: Grid) -> GridSchedule:
+    plan = ReduceScheduler(problem, grid)
     if plan.parts == 1:
-        return Schedule([plan.stage(problem.stores, Axis(1))])
+        return GridSchedule([plan.sweep(problem.stores, Axis(1))])
     assert problem.combine
     partials = Partials(problem.axes, problem.totals, plan.parts)
-    first = plan.stage(partials.stores, partials.part)
+    first = plan.sweep(partials.stores, partials.part)
     return partials.finish(first, problem.initial, problem.combine, problem.stores, grid, problem.is_ordered)

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 from codegen.grid import teams
 from codegen.grid.access import Accesses, locate
-from codegen.grid.kernel import Grid, Schedule, Stage, ceil_divide, power_above
 from codegen.grid.scope import GridScope
+from codegen.grid.sweeps import Grid, GridSchedule, GridSweep, ceil_divide, power_above
 from codegen.grid.teams import Teams
 from codegen.ir import Value
 from codegen.tensor.analysis import Body, compose, reads
@@ -35,7 +35,7 @@ class _Link:
     reduction: Reduce | None = None
 
 
-class _ChainPlan:
+class _ChainScheduler:
     def __init__(self, chain: RowChain, grid: Grid) -> None:
         self.chain, self.grid = chain, grid
         self.row, self.column = Axis(chain.rows), Axis(chain.columns)
@@ -149,9 +149,9 @@ class _ChainPlan:
 
 
 def can_run(chain: RowChain, grid: Grid) -> bool:
-    return chain.columns >= _SHORTEST_ROW and _ChainPlan(chain, grid).is_valid()
+    return chain.columns >= _SHORTEST_ROW and _ChainScheduler(chain, grid).is_valid()
 
 
-def schedule_row_chain(chain: RowChain, grid: Grid) -> Schedule:
-    plan = _ChainPlan(chain, grid)
-    return Schedule([Stage(ceil_divide(chain.rows, plan.teams.count), plan.emit)])
+def schedule_row_chain(chain: RowChain, grid: Grid) -> GridSchedule:
+    plan = _ChainScheduler(chain, grid)
+    return GridSchedule([GridSweep(ceil_divide(chain.rows, plan.teams.count), plan.emit)])

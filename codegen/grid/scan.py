@@ -8,8 +8,8 @@ from collections.abc import Sequence
 
 from codegen.grid import teams
 from codegen.grid.access import Accesses, locate, most_lanes
-from codegen.grid.kernel import Grid, Schedule, Stage, ceil_divide, power_above
 from codegen.grid.scope import GridScope
+from codegen.grid.sweeps import Grid, GridSchedule, GridSweep, ceil_divide, power_above
 from codegen.ir import Value
 from codegen.tensor.analysis import Body, compose, simplify_axes
 from codegen.tensor.expression import Buffer, read_as, scratch_for
@@ -23,7 +23,7 @@ _FEWEST_TRIPS = 8
 """A shorter chunk is not worth reading twice."""
 
 
-class _ScanPlan:
+class _ScanScheduler:
     def __init__(self, problem: Scan, grid: Grid) -> None:
         self.problem, self.grid, self.types = problem, grid, [total.type for total in problem.totals]
         body, scanned = Body(problem.stores, problem.inputs), problem.scanned
@@ -55,7 +55,7 @@ class _ScanPlan:
         after = teams.exchange(scope, upto, item | (self.size - 1), self.size)
         return choose(is_first, carry, before), has_carry | ~is_first, after
 
-    def stage(self, starts: Sequence[Buffer] = (), ends: Sequence[Buffer] = ()) -> Stage:
+    def sweep(self, starts: Sequence[Buffer] = (), ends: Sequence[Buffer] = ()) -> GridSweep:
         """Do the stores, going on from the totals in `starts`; or only leave each chunk's in `ends`."""
         problem, lane, count = self.problem, self.lane, self.rows * self.chunks
 
@@ -90,13 +90,13 @@ class _ScanPlan:
                     for buffer, value in zip(ends, prefix.whole(prefix.block.values), strict=True):
                         scope.write(buffer, row * self.chunks + chunk, value)
 
-        return Stage(ceil_divide(count * self.size, self.grid.group_size), emit)
+        return GridSweep(ceil_divide(count * self.size, self.grid.group_size), emit)
 
 
-def schedule_scan(problem: Scan, grid: Grid) -> Schedule:
-    plan = _ScanPlan(problem, grid)
+def schedule_scan(problem: Scan, grid: Grid) -> GridSchedule:
+    plan = _ScanScheduler(problem, grid)
     if plan.chunks == 1:
-        return Schedule([plan.stage()])
+        return GridSchedule([plan.sweep()])
     row, chunk = Axis(plan.rows), Axis(plan.chunks)
     offset = row.index * plan.chunks + chunk.index
     ends, starts = ([scratch_for(type, offset.high + 1) for type in plan.types] for _ in range(2))
@@ -109,5 +109,5 @@ def schedule_scan(problem: Scan, grid: Grid) -> Schedule:
         rounds=problem.rounds,
         stores=[Store(buffer, offset, total) for buffer, total in zip(starts, problem.totals, strict=True)],
     )
-    first = Schedule([plan.stage(ends=ends)], [*ends, *starts])
-    return first.then(schedule_scan(across_chunks, grid)).then(Schedule([plan.stage(starts=starts)]))
+    first = GridSchedule([plan.sweep(ends=ends)], [*ends, *starts])
+    return first.then(schedule_scan(across_chunks, grid)).then(GridSchedule([plan.sweep(starts=starts)]))

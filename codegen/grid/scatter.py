@@ -9,10 +9,10 @@ import math
 from collections.abc import Mapping, Sequence
 
 from codegen.grid.access import Accesses, locate, most_lanes
-from codegen.grid.kernel import Grid, Schedule, Stage, ceil_divide, for_each, power_below
 from codegen.grid.scope import GridScope
 from codegen.grid.sort import schedule_sort
 from codegen.grid.sort.request import SortRequest
+from codegen.grid.sweeps import Grid, GridSchedule, GridSweep, ceil_divide, for_each, power_below
 from codegen.ir import I32, U32, U64, Builder, Value, Variable
 from codegen.tensor.analysis import Body, reads
 from codegen.tensor.expression import (
@@ -41,7 +41,7 @@ _Held = Sequence[Mapping[Buffer, Variable]]
 """For each of an item's lanes, its element of each result."""
 
 
-class _ScatterPlan:
+class _ScatterScheduler:
     """Along the `parallel` axes of the window, no two updates meet. They may along the `serial` ones."""
 
     def __init__(self, problem: Scatter, grid: Grid) -> None:
@@ -66,7 +66,7 @@ class _ScatterPlan:
     def place(self, row: Index, column: Index, update: Index) -> Place:
         return locate(locate(locate({}, self.problem.batch, row), self.parallel, column), self.serial, update)
 
-    def in_order(self) -> Schedule:
+    def in_order(self) -> GridSchedule:
         lane, width = self.lane, volume(self.parallel) // self.lane.extent
 
         def emit(scope: GridScope, position: Index) -> None:
@@ -76,7 +76,7 @@ class _ScatterPlan:
                 with scope.when(*scope.evaluate([self.problem.guard], at)):
                     scope.run_lanes(self.body, at, lane)
 
-        return Schedule([for_each(self.rows * width, emit, self.grid)])
+        return GridSchedule([for_each(self.rows * width, emit, self.grid)])
 
 
 class _Runs:
@@ -85,16 +85,16 @@ class _Runs:
     There is a run for each target if those are few, and otherwise one for each rank in the sorted order.
     """
 
-    def __init__(self, plan: _ScatterPlan) -> None:
+    def __init__(self, plan: _ScatterScheduler) -> None:
         self.plan, self.are_by_target = plan, plan.most_runs == plan.target_count
         self.order = scratch_for(I32, plan.rows * plan.updates)
         self.targets = scratch_for(U32 if plan.target_count < 2**31 else U64, self.order.size)
         self.bounds = scratch_for(I32, 2 * plan.rows * plan.most_runs)
 
-    def schedule(self) -> Schedule:
+    def schedule(self) -> GridSchedule:
         plan = self.plan
         finding = for_each(plan.rows * plan.most_runs, self._find, plan.grid)
-        return self._sort().then(Schedule([finding], [self.bounds]))
+        return self._sort().then(GridSchedule([finding], [self.bounds]))
 
     def _key(self) -> Expression:
         """An update that is skipped comes after all targets."""
@@ -105,7 +105,7 @@ class _Runs:
 
         return Apply(type, key, [self.plan.problem.guard, Position(self.plan.target)])
 
-    def _sort(self) -> Schedule:
+    def _sort(self) -> GridSchedule:
         plan, update = self.plan, Axis(self.plan.updates)
         problem = Argsort(
             axes=plan.problem.batch,
@@ -122,7 +122,7 @@ class _Runs:
             key_bits=plan.target_count.bit_length(),
             sorted_keys=self.targets,
         )
-        return schedule_sort(request, plan.grid).then(Schedule([], [self.order, self.targets]))
+        return schedule_sort(request, plan.grid).then(GridSchedule([], [self.order, self.targets]))
 
     def _target_at(self, scope: GridScope, row: Index, rank: Index) -> Value:
         return scope.read(self.targets, row * self.plan.updates + rank)
@@ -167,8 +167,8 @@ class _Runs:
 class _GivenRuns(_Runs):
     """The runs of updates that are sorted already."""
 
-    def _sort(self) -> Schedule:
-        return Schedule([])
+    def _sort(self) -> GridSchedule:
+        return GridSchedule([])
 
     def _target_at(self, scope: GridScope, row: Index, rank: Index) -> Value:
         return scope.evaluate([self._key()], self.plan.place(row, ZERO, rank))[0]
@@ -189,7 +189,7 @@ class _Walk:
         steps = specialize(self.body.values, {}, dict.fromkeys(self.old_reads))
         self.other_reads, self.cost = [node for node, _ in reads(steps)], total_cost(steps)
 
-    def short_runs(self, limit: int) -> Stage:
+    def short_runs(self, limit: int) -> GridSweep:
         """Those below the limit, with lean code, so that the device holds many items at once."""
         plan = self.plan
 
@@ -202,7 +202,7 @@ class _Walk:
 
         return for_each(plan.rows * plan.most_runs * self.width, emit, plan.grid)
 
-    def long_runs(self) -> Stage:
+    def long_runs(self) -> GridSweep:
         """Each holds a multiple of `_LONG_RUN`, and goes to the items of its first."""
         plan, marks = self.plan, ceil_divide(self.plan.updates, _LONG_RUN)
         affordable = _MOST_BATCH_COST // max(self.cost, 1)
@@ -263,15 +263,15 @@ def needs_sorting(updates: int, independent: int, grid: Grid) -> bool:
     return updates > _MOST_UNSORTED and 4 * independent < max(grid.parallel_items, 128)
 
 
-def schedule_scatter(problem: Scatter, grid: Grid) -> Schedule:
-    plan = _ScatterPlan(problem, grid)
+def schedule_scatter(problem: Scatter, grid: Grid) -> GridSchedule:
+    plan = _ScatterScheduler(problem, grid)
     if not needs_sorting(plan.updates, plan.independent, grid):
         return plan.in_order()
     if plan.updates >= 2**31:
         raise OverflowError("2^31 updates or more cannot be sorted by their targets")
     runs = _GivenRuns(plan) if problem.is_sorted else _Runs(plan)
     has_long_runs = plan.updates >= _FEWEST_FOR_LONG_RUNS
-    stages = [_Walk(runs, plan.lane).short_runs(_LONG_RUN if has_long_runs else plan.updates + 1)]
+    sweeps = [_Walk(runs, plan.lane).short_runs(_LONG_RUN if has_long_runs else plan.updates + 1)]
     if has_long_runs:
-        stages.append(_Walk(runs, Axis(1)).long_runs())
-    return runs.schedule().then(Schedule(stages))
+        sweeps.append(_Walk(runs, Axis(1)).long_runs())
+    return runs.schedule().then(GridSchedule(sweeps))

@@ -1,4 +1,4 @@
-"""Picks the grid schedule for a problem, and emits its stages."""
+"""Picks the grid schedule for a problem, and emits its sweeps."""
 
 from __future__ import annotations
 
@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from codegen.grid.convolution import schedule_convolution
-from codegen.grid.kernel import Grid, Schedule, Stage
 from codegen.grid.map import schedule_map
 from codegen.grid.product import schedule_product
 from codegen.grid.reduce import schedule_reduce
@@ -15,6 +14,7 @@ from codegen.grid.scan import schedule_scan
 from codegen.grid.scatter import schedule_scatter
 from codegen.grid.scope import GridScope, aligned
 from codegen.grid.sort import schedule_argsort
+from codegen.grid.sweeps import Grid, GridSchedule, GridSweep
 from codegen.ir import Value
 from codegen.ir.grid import GridBuilder
 from codegen.tensor.convolution import Convolution
@@ -25,7 +25,7 @@ from codegen.tensor.problems import Argsort, Map, Problem, Product, Reduce, RowC
 _LONGEST_OFFSET = 1 << 30
 """In bytes. Any index type holds it."""
 
-_SCHEDULES: dict[type, Callable[[Any, Grid], Schedule]] = {
+_SCHEDULES: dict[type, Callable[[Any, Grid], GridSchedule]] = {
     Argsort: schedule_argsort,
     Convolution: schedule_convolution,
     Map: schedule_map,
@@ -47,7 +47,7 @@ _POINT_COUNTS: dict[type, Callable[[Any], int]] = {
 }
 
 
-def schedule(problem: Problem | RowChain, grid: Grid) -> Schedule:
+def schedule(problem: Problem | RowChain, grid: Grid) -> GridSchedule:
     return _SCHEDULES[type(problem)](problem, grid)
 
 
@@ -76,20 +76,20 @@ def _far_offset(pointer: Value, byte_count: int) -> Value:
     return pointer.builder.offset(pointer, byte_count % _LONGEST_OFFSET)
 
 
-def emit_stage(builder: GridBuilder, stage: Stage, pointers: Mapping[Buffer, Value], grid: Grid) -> None:
-    """As part of a kernel that has the stage's groups."""
+def emit_sweep(builder: GridBuilder, sweep: GridSweep, pointers: Mapping[Buffer, Value], grid: Grid) -> None:
+    """As part of a kernel that has the sweep's groups."""
     scope = GridScope(builder, pointers, grid)
-    scope.group = scope.bind(builder.group, stage.group_count)
-    stage.emit(scope)
+    scope.group = scope.bind(builder.group, sweep.group_count)
+    sweep.emit(scope)
 
 
-def emit_stage_in_one_group(
-    builder: GridBuilder, stage: Stage, pointers: Mapping[Buffer, Value], grid: Grid, shared_start: int
+def emit_sweep_in_one_group(
+    builder: GridBuilder, sweep: GridSweep, pointers: Mapping[Buffer, Value], grid: Grid, shared_start: int
 ) -> None:
     """The kernel's only group does the work of all. Later code sees the results."""
     scope = GridScope(builder, pointers, grid, shared_start)
-    with scope.loop(stage.group_count) as scope.group:
-        stage.emit(scope)
+    with scope.loop(sweep.group_count) as scope.group:
+        sweep.emit(scope)
         if scope.holds_shared_memory:
             builder.barrier()
     if not scope.holds_shared_memory:

@@ -6,7 +6,7 @@ import functools
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 
-from codegen.grid.kernel import Grid, ceil_divide
+from codegen.grid.sweeps import Grid, ceil_divide
 from codegen.ir import BOOL, Type, Value
 from codegen.ir.arithmetic import known
 from codegen.ir.grid import WIDEST_ACCESS, GridBuilder
@@ -38,7 +38,7 @@ class GridScope(Scope):
     def __init__(
         self, builder: GridBuilder, pointers: Mapping[Buffer, Value], grid: Grid, shared_start: int = 0
     ) -> None:
-        """The stage may use the shared memory from `shared_start` on."""
+        """The sweep may use the shared memory from `shared_start` on."""
         super().__init__(builder, pointers)
         self.grid = grid
         self.item = self.bind(builder.item, grid.group_size)

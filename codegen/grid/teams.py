@@ -8,8 +8,8 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from codegen.grid.kernel import Grid
 from codegen.grid.scope import GridScope, aligned
+from codegen.grid.sweeps import Grid
 from codegen.ir import Type, Value
 from codegen.tensor.expression import Buffer
 from codegen.tensor.index import ZERO, Index

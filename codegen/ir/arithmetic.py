@@ -6,7 +6,7 @@ from collections.abc import Hashable, Sequence
 from typing import TYPE_CHECKING, Any, cast
 
 from codegen.ir import folding
-from codegen.ir.nodes import Block, Function, Module, Operand, Value
+from codegen.ir.nodes import Block, Function, KernelModule, Operand, Value
 from codegen.ir.types import BOOL, F32, I32, U16, Type
 
 if TYPE_CHECKING:
@@ -23,7 +23,7 @@ class ArithmeticBuilder:
 
     function: Function
 
-    def __init__(self, module: Module) -> None:
+    def __init__(self, module: KernelModule) -> None:
         self.module = module
         self.target = module.target
         self.index_type = module.index_type

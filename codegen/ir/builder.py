@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 from codegen.ir.arithmetic import ArithmeticBuilder, known
-from codegen.ir.nodes import Block, Data, Function, Module, Operand, Value, Variable
+from codegen.ir.nodes import Block, Data, Function, KernelModule, Operand, Value, Variable
 from codegen.ir.types import BOOL, POINTER, U8, VOID, Type
 
 
@@ -28,7 +28,7 @@ class Builder(ArithmeticBuilder):
 
     def __init__(
         self,
-        module: Module,
+        module: KernelModule,
         name: str,
         parameter_types: Sequence[Type],
         result_type: Type = VOID,

@@ -9,7 +9,7 @@ from __future__ import annotations
 from typing import Literal
 
 from codegen.ir.builder import Builder
-from codegen.ir.nodes import Module, Value
+from codegen.ir.nodes import KernelModule, Value
 from codegen.ir.types import I32, POINTER, U32, VOID
 
 AddressSpace = Literal["global", "shared", "private", "constant"]
@@ -28,7 +28,7 @@ def address_space(pointer: Value) -> AddressSpace:
 
 
 class GridBuilder(Builder):
-    def __init__(self, module: Module, name: str, pointer_count: int, group_size: int) -> None:
+    def __init__(self, module: KernelModule, name: str, pointer_count: int, group_size: int) -> None:
         super().__init__(module, name, [POINTER] * pointer_count, exported=True)
         self.function.group_size = group_size
         self.item = self.index(self.emit("item_id", I32) if group_size > 1 else 0)

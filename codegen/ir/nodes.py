@@ -192,7 +192,7 @@ class Data:
 
 
 @dataclass(eq=False)
-class Module:
+class KernelModule:
     target: Target
     functions: list[Function] = field(default_factory=list)
     data: list[Data] = field(default_factory=list)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from codegen.ir.nodes import Block, Data, Function, Module, Value, Variable
+from codegen.ir.nodes import Block, Data, Function, KernelModule, Value, Variable
 
 
 class _Printer:
@@ -51,5 +51,5 @@ class _Printer:
             yield ""
 
 
-def print_kernels(module: Module) -> str:
+def print_kernels(module: KernelModule) -> str:
     return "\n".join(line for function in module.functions for line in _Printer().function(function))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterable
 
-from codegen.ir.nodes import Block, Data, Function, Module, Value, Variable
+from codegen.ir.nodes import Block, Data, Function, KernelModule, Value, Variable
 from codegen.ir.types import Type
 from codegen.llvm import spelling
 from codegen.llvm.instructions import InstructionEmitter
@@ -202,14 +202,14 @@ def _definition(data: Data) -> str:
     return f"@{data.name} = private constant [{len(content)} x i8] {spelling.byte_string(content)}, align 64"
 
 
-def emit_llvm(module: Module) -> str:
+def emit_llvm(module: KernelModule) -> str:
     """The module's text, with its data."""
     parts = [f'target triple = "{module.target.triple}"', *map(_definition, module.data)]
     parts += [FunctionEmitter(module.target).function(x, x.exported) for x in module.functions]
     return "\n\n".join(parts) + "\n"
 
 
-def emit_llvm_part(module: Module, functions: Collection[Function], is_quick: bool = False) -> str:
+def emit_llvm_part(module: KernelModule, functions: Collection[Function], is_quick: bool = False) -> str:
     """Some of a module's functions, to be linked with the other parts and with its data.
 
     `is_quick` says that a quick `target_machine` will compile them.

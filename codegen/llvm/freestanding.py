@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from codegen.ir.nodes import Data, Module
+from codegen.ir.nodes import Data, KernelModule
 from codegen.llvm import spelling
 from codegen.llvm.cross_compiler import REPORTS_FRAME, cross_compile, module_header
 from codegen.llvm.emitter import FunctionEmitter
@@ -50,7 +50,7 @@ def _definition(data: Data, target: Target, placeholder: int | None) -> str:
 
 
 def freestanding_llvm(
-    module: Module, description: TargetDescription, placeholders: dict[Data, int] | None = None
+    module: KernelModule, description: TargetDescription, placeholders: dict[Data, int] | None = None
 ) -> str:
     """The module as LLVM IR, which is complete unless some of the data has placeholders."""
     target = module.target
@@ -63,7 +63,7 @@ def freestanding_llvm(
     return "\n\n".join(parts) + "\n"
 
 
-def freestanding_object(module: Module, description: TargetDescription) -> ObjectCode:
+def freestanding_object(module: KernelModule, description: TargetDescription) -> ObjectCode:
     large = [data for data in module.data if memoryview(data.content).nbytes > _LARGEST_PRINTED_DATA]
     text = freestanding_llvm(module, description, {data: number for number, data in enumerate(large)})
     output = cross_compile(description, text, "obj")

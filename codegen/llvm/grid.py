@@ -7,7 +7,7 @@ instructions, and for AMDGPU only in its optimiser.
 from __future__ import annotations
 
 from codegen.ir.grid import WIDEST_ACCESS
-from codegen.ir.nodes import Function, Module, Value
+from codegen.ir.nodes import Function, KernelModule, Value
 from codegen.ir.types import Type
 from codegen.llvm import spelling
 from codegen.llvm.emitter import FunctionEmitter
@@ -26,7 +26,7 @@ def _filled(text: str, **words: object) -> str:
 
 
 class _GridEmitter(FunctionEmitter):
-    def __init__(self, module: Module, function: Function, words: LlvmTarget) -> None:
+    def __init__(self, module: KernelModule, function: Function, words: LlvmTarget) -> None:
         super().__init__(module.target)
         self.words, self.shared_name = words, f"@{function.name}.shared"
 
@@ -85,7 +85,7 @@ class _GridEmitter(FunctionEmitter):
         return super().emit_regular(value)
 
 
-def emit_grid_llvm(module: Module, words: LlvmTarget) -> str:
+def emit_grid_llvm(module: KernelModule, words: LlvmTarget) -> str:
     parts = [f'target triple = "{module.target.triple}"', words.declarations]
     for data in module.data:
         content = bytes(data.content)

@@ -9,7 +9,7 @@ from typing import Any
 import llvmlite.binding as llvm
 import numpy as np
 
-from codegen.ir.nodes import Function, Module
+from codegen.ir.nodes import Function, KernelModule
 from codegen.ir.record import ctype
 from codegen.llvm.machine_code import target_machine
 from codegen.llvm.parallel_compiler import ParallelCompiler
@@ -28,7 +28,7 @@ def _aligned(content: Any) -> np.ndarray[Any, Any]:
     return aligned
 
 
-class Library:
+class LoadedCode:
     """Machine code in executable memory. Its addresses are valid for as long as this object lives.
 
     Undefined symbols resolve to `data`, then to `symbols`, then to the process's own.
@@ -70,10 +70,10 @@ class Library:
 
 
 def load_module(
-    module: Module, symbols: Mapping[str, int] | None = None, promote_locals: bool = False
-) -> Library:
+    module: KernelModule, symbols: Mapping[str, int] | None = None, promote_locals: bool = False
+) -> LoadedCode:
     """Compile a module for this machine and load it. Its data is linked by address, and never printed."""
     exports = [function.name for function in module.functions if function.exported]
     data = {data.name: data.content for data in module.data}
     with ParallelCompiler(module) as compiler:
-        return Library(compiler.finish(promote_locals), exports, data, symbols)
+        return LoadedCode(compiler.finish(promote_locals), exports, data, symbols)

@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterable, Sequence
 from concurrent import futures
 
-from codegen.ir.nodes import Function, Module
+from codegen.ir.nodes import Function, KernelModule
 from codegen.llvm.emitter import emit_llvm_part
 from codegen.llvm.machine_code import ObjectJob
 
@@ -34,7 +34,7 @@ def _balanced(functions: Sequence[Function], count: int) -> list[list[Function]]
 class ParallelCompiler:
     """A context manager. Its threads do nothing but LLVM's own work, so they rarely wait for the GIL."""
 
-    def __init__(self, module: Module) -> None:
+    def __init__(self, module: KernelModule) -> None:
         self._module = module
         self._thread_count = module.target.thread_count
         self._threads = futures.ThreadPoolExecutor(self._thread_count)

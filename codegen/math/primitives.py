@@ -16,7 +16,7 @@ HALF_PI = Fraction(0x1921FB54442D18469898CC51701B839A252049C1114CF98E804177D4C76
 
 
 @dataclass(frozen=True)
-class Layout:
+class FloatFields:
     """The fields of an IEEE 754 binary format."""
 
     mantissa_bits: int
@@ -37,10 +37,10 @@ class Layout:
         return 1.5 * 2.0**self.mantissa_bits
 
 
-_LAYOUTS = {32: Layout(23, 127), 64: Layout(52, 1023)}
+_LAYOUTS = {32: FloatFields(23, 127), 64: FloatFields(52, 1023)}
 
 
-def layout(x: Value) -> Layout:
+def layout(x: Value) -> FloatFields:
     return _LAYOUTS[x.type.bits]
 
 

@@ -10,10 +10,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from codegen.ir import POINTER, Builder, Data, Function, Module, Type, Value
-from codegen.simd.kernel import Kernel, Stage, tasks_for
+from codegen.ir import POINTER, Builder, Data, Function, KernelModule, Type, Value
 from codegen.simd.loops import Blocking, share
-from codegen.simd.map import MapPlan
+from codegen.simd.map import MapLoops
+from codegen.simd.sweeps import SimdSchedule, TaskSweep, tasks_for
 from codegen.targets.target import Target
 from codegen.tensor.analysis import Body, simplify_axes
 from codegen.tensor.expression import Read, moving_view, scratch_for
@@ -72,7 +72,7 @@ def _butterfly(terms: Sequence[Complex]) -> list[Complex]:
     return results
 
 
-def _pass(module: Module, vector: Type, radix: int) -> Function:
+def _pass(module: KernelModule, vector: Type, radix: int) -> Function:
     """`f(source, destination, twiddles, groups, run)`: `run` counts the elements that share a twiddle."""
     key = "fourier pass", vector, radix
     if key in module.shared:
@@ -102,7 +102,7 @@ def _pass(module: Module, vector: Type, radix: int) -> Function:
     return builder.function
 
 
-def _twiddles(module: Module, type: Type, length: int, radix: int) -> Data:
+def _twiddles(module: KernelModule, type: Type, length: int, radix: int) -> Data:
     key = "twiddles", type, length, radix
     if key not in module.shared:
         roots = np.exp(-2j * np.pi * np.outer(np.arange(length // radix), np.arange(1, radix)) / length)
@@ -110,7 +110,7 @@ def _twiddles(module: Module, type: Type, length: int, radix: int) -> Data:
     return module.shared[key]
 
 
-def schedule_fourier(problem: Fourier, target: Target) -> Kernel:
+def schedule_fourier(problem: Fourier, target: Target) -> SimdSchedule:
     """An inverse transform is a forward one with the real and imaginary parts exchanged, before and after."""
     type, length = problem.totals[0].type, problem.source.extent
     lanes, radices = target.lanes(type.element_bytes), _radices(length)
@@ -125,8 +125,8 @@ def schedule_fourier(problem: Fourier, target: Target) -> Kernel:
     ]
     for part, total in zip(parts, problem.totals, strict=True):
         total.define(Read(last, problem.result.index * (2 * lanes) + part))
-    load = MapPlan([problem.source, *axes], stores, target, at, blocks.granules)
-    store = MapPlan([problem.result, *axes], problem.stores, target, at, blocks.granules)
+    load = MapLoops([problem.source, *axes], stores, target, at, blocks.granules)
+    store = MapLoops([problem.result, *axes], problem.stores, target, at, blocks.granules)
     tasks = min(blocks.count, tasks_for(blocks.count * length * (20 + 10 * len(radices)), target))
 
     def emit(scope: Scope, task: Value) -> None:
@@ -150,4 +150,4 @@ def schedule_fourier(problem: Fourier, target: Target) -> Kernel:
                 remaining //= radix
             store.emit(scope, box)
 
-    return Kernel([Stage(tasks, emit)], private=halves)
+    return SimdSchedule([TaskSweep(tasks, emit)], private=halves)

@@ -86,7 +86,7 @@ class Blocking:
 
 
 @dataclass(frozen=True)
-class Loop:
+class AxisLoop:
     """Walks `axis`, `step` positions at a time. A vector loop's lanes hold those, times all of `inner`."""
 
     axis: Axis
@@ -107,14 +107,17 @@ class Loop:
         return {self.axis: start + along, **dict(zip(self.inner, inner, strict=True))}
 
 
-def nest(axes: Sequence[Axis], vector: Loop | None) -> list[Loop]:
+def nest(axes: Sequence[Axis], vector: AxisLoop | None) -> list[AxisLoop]:
     """Scalar loops in the axes' order, and innermost the vector loop."""
     if vector is None:
-        return [Loop(axis) for axis in axes]
-    return [*(Loop(axis) for axis in axes if axis is not vector.axis and axis not in vector.inner), vector]
+        return [AxisLoop(axis) for axis in axes]
+    return [
+        *(AxisLoop(axis) for axis in axes if axis is not vector.axis and axis not in vector.inner),
+        vector,
+    ]
 
 
-def block_loops(loops: Sequence[Loop], limit: int) -> Blocking:
+def block_loops(loops: Sequence[AxisLoop], limit: int) -> Blocking:
     """Blocks of about `limit` points that hold whole trips of the loops."""
     axes = [axis for loop in loops for axis in (loop.axis, *loop.inner)]
     return Blocking(axes, limit, {loop.axis: loop.step for loop in loops if loop.step > 1 or loop.inner})
@@ -181,7 +184,12 @@ def _trips(
 
 
 def walk(
-    scope: Scope, loops: Sequence[Loop], body: Body, at: Place, box: Box | None = None, unroll: bool = True
+    scope: Scope,
+    loops: Sequence[AxisLoop],
+    body: Body,
+    at: Place,
+    box: Box | None = None,
+    unroll: bool = True,
 ) -> Iterator[Point]:
     """Open the loops, and yield inside them once for each copy of the body that must be emitted."""
     box = box or {}

@@ -6,10 +6,10 @@ import dataclasses
 import math
 from collections.abc import Mapping, Sequence
 
-from codegen.ir import POINTER, Builder, Function, Module, Type, Value
+from codegen.ir import POINTER, Builder, Function, KernelModule, Type, Value
 from codegen.simd import vectorize
-from codegen.simd.kernel import Kernel, Stage, tasks_for
-from codegen.simd.loops import Blocking, Box, Loop, Point, block_loops, ceil_divide, nest, walk
+from codegen.simd.loops import AxisLoop, Blocking, Box, Point, block_loops, ceil_divide, nest, walk
+from codegen.simd.sweeps import SimdSchedule, TaskSweep, tasks_for
 from codegen.targets.target import Target
 from codegen.tensor import lanes as lane_ops
 from codegen.tensor.analysis import Body, compose, reads, simplify_axes
@@ -21,7 +21,7 @@ from codegen.tensor.scope import Place, Scope
 _LARGEST_SQUARE = 16
 
 
-def _tile_transposer(module: Module, type: Type, side: int, rows: int, columns: int) -> Function:
+def _tile_transposer(module: KernelModule, type: Type, side: int, rows: int, columns: int) -> Function:
     """`f(source, stride, tile)` writes the transpose of a `rows` by `columns` block into a square tile."""
     key = "transpose", type, side, rows, columns
     if key not in module.shared:
@@ -35,7 +35,7 @@ def _tile_transposer(module: Module, type: Type, side: int, rows: int, columns: 
     return module.shared[key]
 
 
-class MapPlan:
+class MapLoops:
     """Loops for some stores. Other schedules use it for their packing and their epilogues.
 
     Boxes may come from `blocking`, or limit the axes of `granules` exactly, at multiples of those.
@@ -58,7 +58,7 @@ class MapPlan:
         self.transposed: list[Read] = []
         self.loops = self._choose_loops()
 
-    def _transposed_reads(self, loop: Loop) -> tuple[Axis, list[Read]]:
+    def _transposed_reads(self, loop: AxisLoop) -> tuple[Axis, list[Read]]:
         """The axis across which the most reads are contiguous but not along the loop, and those reads."""
         accesses = [] if loop.inner else reads(self.body.steps(self.at))
 
@@ -69,13 +69,13 @@ class MapPlan:
 
         return max(((axis, across(axis)) for axis in self.axes), key=lambda option: len(option[1]))
 
-    def _fitted(self, loop: Loop) -> Loop:
+    def _fitted(self, loop: AxisLoop) -> AxisLoop:
         if loop.axis not in self.granules:
             return loop
         step = math.gcd(loop.step, self.granules[loop.axis])
         return dataclasses.replace(loop, step=step, is_aligned=step > 1)
 
-    def _choose_loops(self) -> list[Loop]:
+    def _choose_loops(self) -> list[AxisLoop]:
         body, at, axes, width = self.body, self.at, self.axes, self.width
         self.element_cost = float(body.cost(at))
         if not axes or width == 1:
@@ -84,9 +84,9 @@ class MapPlan:
         fills_vectors = last.extent >= width or len(axes) == 1
         if fills_vectors and vectorize.is_contiguous(body.steps(at), body.offsets(at), last):
             self.element_cost /= min(width, last.extent)
-            return nest(axes, self._fitted(Loop(last, min(width, last.extent), is_vector=True)))
+            return nest(axes, self._fitted(AxisLoop(last, min(width, last.extent), is_vector=True)))
         candidates = vectorize.candidates(axes, width, set(axes) - set(self.granules))
-        options = [Loop(last), *map(self._fitted, candidates)]
+        options = [AxisLoop(last), *map(self._fitted, candidates)]
         costs = [
             vectorize.element_cost(body, at, loop, width, self._transposed_reads(loop)[1]) for loop in options
         ]
@@ -98,10 +98,12 @@ class MapPlan:
         if not self.transposed:
             return nest(axes, vector)
         self.side = min(width, _LARGEST_SQUARE)
-        outer = [Loop(axis) for axis in axes if axis not in (across, vector.axis)]
+        outer = [AxisLoop(axis) for axis in axes if axis not in (across, vector.axis)]
         return [
             *outer,
-            *map(self._fitted, [Loop(across, self.side), Loop(vector.axis, self.side, is_vector=True)]),
+            *map(
+                self._fitted, [AxisLoop(across, self.side), AxisLoop(vector.axis, self.side, is_vector=True)]
+            ),
         ]
 
     def blocking(self, tasks: int) -> Blocking:
@@ -139,12 +141,12 @@ class MapPlan:
             scope.perform(self.body.stores, compose(point.at, {row: scope.bind(counter, row.extent)}), given)
 
 
-def map_stage(problem: Map, target: Target) -> Stage:
-    plan = MapPlan(problem.axes, problem.stores, target)
+def map_sweep(problem: Map, target: Target) -> TaskSweep:
+    plan = MapLoops(problem.axes, problem.stores, target)
     work = plan.element_cost * volume(problem.axes)
     blocking = plan.blocking(tasks_for(work, target))
-    return Stage(blocking.count, lambda scope, task: plan.emit(scope, blocking.box(scope, task)), work)
+    return TaskSweep(blocking.count, lambda scope, task: plan.emit(scope, blocking.box(scope, task)), work)
 
 
-def schedule_map(problem: Map, target: Target) -> Kernel:
-    return Kernel([map_stage(problem, target)])
+def schedule_map(problem: Map, target: Target) -> SimdSchedule:
+    return SimdSchedule([map_sweep(problem, target)])

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from codegen.ir import I32, POINTER, Builder, Function, Module, Type, Value
+from codegen.ir import I32, POINTER, Builder, Function, KernelModule, Type, Value
 from codegen.simd.loops import ceil_divide
 from codegen.simd.register_tile import CACHE_LINE, RegisterTile, most_rows
 from codegen.targets.target import Target
@@ -61,7 +61,7 @@ class Microkernel:
     """The elements between one term of the sum and the next."""
     is_paired: bool
 
-    def function(self, module: Module) -> Function:
+    def function(self, module: KernelModule) -> Function:
         if self not in module.shared:
             index = module.index_type
             builder = Builder(module, "microkernel", [*[POINTER, index] * 3, index, index, index, I32])

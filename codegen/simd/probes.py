@@ -10,13 +10,13 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from codegen.ir import I32, I64, POINTER, Builder, Function, Module, Value
+from codegen.ir import I32, I64, POINTER, Builder, Function, KernelModule, Value
 
 MOST_EVENTS = 1 << 15
 FIRST_SITE = 1 + 3 * MOST_EVENTS
 
 
-def _clock(module: Module) -> Function:
+def _clock(module: KernelModule) -> Function:
     if "clock" not in module.shared:
         builder = Builder(module, "clock", [], I64)
         now = builder.local(I64, 2)
@@ -26,7 +26,7 @@ def _clock(module: Module) -> Function:
     return module.shared["clock"]
 
 
-def _recorder(module: Module) -> Function:
+def _recorder(module: KernelModule) -> Function:
     if "record" not in module.shared:
         builder = Builder(module, "record", [POINTER, I64, I64])
         profile, site, start = builder.parameters

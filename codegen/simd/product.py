@@ -13,11 +13,11 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from codegen.ir import I32, Value
-from codegen.simd.kernel import Kernel, Stage
 from codegen.simd.loops import Blocking, Box, share
 from codegen.simd.microkernel import Microkernel
-from codegen.simd.product_plan import Matrix, ProductPlan
-from codegen.simd.reduce import combining_stage, schedule_reduce
+from codegen.simd.product_blocking import ProductBlocking, StridedMatrix
+from codegen.simd.reduce import combining_sweep, schedule_reduce
+from codegen.simd.sweeps import SimdSchedule, TaskSweep
 from codegen.simd.thin_product import is_thin, schedule_thin_product
 from codegen.targets.target import Target
 from codegen.tensor.analysis import Body, compose, simplify_axes
@@ -50,9 +50,9 @@ class _Operand(NamedTuple):
 
 @dataclass(frozen=True)
 class _ProductEmitter:
-    plan: ProductPlan
+    plan: ProductBlocking
 
-    def _corner(self, scope: Scope, matrix: Matrix, place: Place, row: Value, column: Value) -> Value:
+    def _corner(self, scope: Scope, matrix: StridedMatrix, place: Place, row: Value, column: Value) -> Value:
         plan = self.plan
         problem = plan.problem
         origin = dict.fromkeys([*problem.rows, *problem.columns, *problem.reduced], ZERO)
@@ -182,7 +182,7 @@ def _oriented(problem: Product, target: Target) -> Product:
     return problem
 
 
-def schedule_product(problem: Product, target: Target) -> Kernel:
+def schedule_product(problem: Product, target: Target) -> SimdSchedule:
     if target.saves_memory or not _suits_tiles(problem):
         reduction = as_reduction(problem)
         in_memory_order = by_stride(reduction.axes, problem.stores[0].offset)
@@ -197,9 +197,9 @@ def schedule_product(problem: Product, target: Target) -> Kernel:
     groups = [problem.batch, problem.rows, problem.columns, problem.reduced]
     (batch, rows, columns, reduced), at = simplify_axes(groups, indices)
     simple = dataclasses.replace(problem, batch=batch, rows=rows, columns=columns, reduced=reduced)
-    plan = ProductPlan(simple, at, target)
-    stage = Stage(plan.tasks, _ProductEmitter(plan).emit)
+    plan = ProductBlocking(simple, at, target)
+    sweep = TaskSweep(plan.tasks, _ProductEmitter(plan).emit)
     if plan.splits == 1:
-        return Kernel([stage], private=plan.private)
-    final = combining_stage(as_reduction(problem), [plan.partials], plan.splits, target)
-    return Kernel([stage, final], [plan.partials], plan.private)
+        return SimdSchedule([sweep], private=plan.private)
+    final = combining_sweep(as_reduction(problem), [plan.partials], plan.splits, target)
+    return SimdSchedule([sweep, final], [plan.partials], plan.private)

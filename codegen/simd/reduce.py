@@ -8,9 +8,9 @@ from collections.abc import Iterable, Sequence
 
 from codegen.ir import Value, Variable
 from codegen.simd import vectorize
-from codegen.simd.kernel import Kernel, Stage, parts_for, tasks_for
-from codegen.simd.loops import Blocking, Box, Loop, Point, block_loops, ceil_divide, nest, share, walk
-from codegen.simd.map import map_stage
+from codegen.simd.loops import AxisLoop, Blocking, Box, Point, block_loops, ceil_divide, nest, share, walk
+from codegen.simd.map import map_sweep
+from codegen.simd.sweeps import SimdSchedule, TaskSweep, parts_for, tasks_for
 from codegen.targets.target import Target
 from codegen.tensor import lanes as lane_ops
 from codegen.tensor.analysis import Body, simplify_axes
@@ -30,7 +30,7 @@ _FEWEST_PART_TRIPS = 32
 """The least that one accumulator takes in each part of a split reduction."""
 
 
-class ReducePlan:
+class ReduceLoops:
     def __init__(self, problem: Reduce, target: Target) -> None:
         self.problem = problem
         self.target = target
@@ -50,11 +50,11 @@ class ReducePlan:
         """Otherwise each lane along a row has a total of its own, which takes elements far apart."""
         self.rounds = any(total.type.is_float for total in problem.totals)
 
-    def _choose_vector(self) -> tuple[Loop | None, float]:
+    def _choose_vector(self) -> tuple[AxisLoop | None, float]:
         body, at, width, length = self.body, self.at, self.width, volume(self.reduced)
         join = self.problem.join_cost
         finish = self.epilogue.cost(at)
-        costs: dict[Loop | None, float] = {None: body.cost(at) + join + finish / length}
+        costs: dict[AxisLoop | None, float] = {None: body.cost(at) + join + finish / length}
         for loop in vectorize.candidates(self.kept, width, self.kept):
             costs[loop] = vectorize.element_cost(body, at, loop, width) + join / min(loop.lanes, width)
             costs[loop] += vectorize.element_cost(self.epilogue, at, loop, width) / length
@@ -68,7 +68,7 @@ class ReducePlan:
         extra = join * (len(self.problem.totals) > 1 + self.problem.is_ordered)
         return vectorize.widened(best, body, at, self.target, extra), costs[best]
 
-    def _row_vectors(self) -> Iterable[Loop]:
+    def _row_vectors(self) -> Iterable[AxisLoop]:
         if not self.problem.is_ordered:
             return vectorize.candidates(
                 self.reduced if self.problem.combine else (), self.width, self.reduced
@@ -76,7 +76,7 @@ class ReducePlan:
         if self.width == 1 or self.target.saves_code:
             return ()
         lanes = _ORDERED_REGISTERS * self.width
-        return [Loop(axis, min(axis.extent, lanes), is_vector=True) for axis in self.reduced[-1:]]
+        return [AxisLoop(axis, min(axis.extent, lanes), is_vector=True) for axis in self.reduced[-1:]]
 
     # Code
 
@@ -124,7 +124,7 @@ class ReducePlan:
         tasks = ceil_divide(tasks_for(self.work, self.target), parts)
         return block_loops(self.kept_loops, ceil_divide(volume(self.kept), tasks))
 
-    def one_stage(self) -> Kernel:
+    def one_sweep(self) -> SimdSchedule:
         blocks, kept_blocks = self._blocks(1), self._kept_blocks(1)
 
         def emit(scope: Scope, task: Value) -> None:
@@ -134,9 +134,9 @@ class ReducePlan:
                 totals = dict(zip(self.problem.totals, self._fold(scope, point, blocks, span), strict=True))
                 scope.perform(self.problem.stores, point.at, totals)
 
-        return Kernel([Stage(kept_blocks.count, emit, self.work)])
+        return SimdSchedule([TaskSweep(kept_blocks.count, emit, self.work)])
 
-    def two_stages(self, parts: int, is_streamed: bool) -> Kernel:
+    def two_sweeps(self, parts: int, is_streamed: bool) -> SimdSchedule:
         """Write the totals of each part to scratch, then combine those and do the stores."""
         problem, size = self.problem, volume(self.kept)
         blocks = block_loops(self.reduced_loops, _STREAMED_ROWS) if is_streamed else self._blocks(parts)
@@ -157,8 +157,8 @@ class ReducePlan:
                 for buffer, value in zip(partials, totals, strict=True):
                     scope.write(buffer, offset.substitute(point.at), value)
 
-        first = Stage(parts * kept_blocks.count, emit)
-        return Kernel([first, combining_stage(problem, partials, parts, self.target)], shared=partials)
+        first = TaskSweep(parts * kept_blocks.count, emit)
+        return SimdSchedule([first, combining_sweep(problem, partials, parts, self.target)], shared=partials)
 
     def _sweep(
         self,
@@ -188,10 +188,10 @@ class ReducePlan:
                 for buffer, total in zip(partials, totals, strict=True):
                     scope.write(buffer, offset.substitute(point.at), total.value)
 
-    def kernel(self) -> Kernel:
+    def kernel(self) -> SimdSchedule:
         length, vector = volume(self.reduced), self.vector
         if self.problem.combine is None:
-            return self.one_stage()
+            return self.one_sweep()
         columns = vector.axis.extent if vector and not self.along_rows else 0
         is_streamed = bool(vector and columns > 2 * vector.step and length >= _SHORTEST_STREAMED_COLUMN)
         is_streamed &= 4 * columns * length > 2 * self.target.l1_bytes
@@ -201,14 +201,14 @@ class ReducePlan:
         if self.rounds:
             blocks = ceil_divide(length, _STREAMED_ROWS) if is_streamed else self._blocks(1).count
             parts = max(parts, ceil_divide(blocks, MOST_RUNNING_TERMS))
-        # After a row's lanes are folded the stores would be scalar; a stage of their own vectorises them.
+        # After a row's lanes are folded the stores would be scalar; a sweep of their own vectorises them.
         has_costly_stores = self.along_rows and volume(self.kept) >= 8 and self.epilogue.cost(self.at) > 16
         if parts > 1 or is_streamed or has_costly_stores:
-            return self.two_stages(parts, is_streamed)
-        return self.one_stage()
+            return self.two_sweeps(parts, is_streamed)
+        return self.one_sweep()
 
 
-def combining_stage(problem: Reduce, partials: Sequence[Buffer], parts: int, target: Target) -> Stage:
+def combining_sweep(problem: Reduce, partials: Sequence[Buffer], parts: int, target: Target) -> TaskSweep:
     """Combine partial totals, laid out as [part, *axes], and do the problem's stores."""
     assert problem.combine
     part = Axis(parts)
@@ -219,12 +219,12 @@ def combining_stage(problem: Reduce, partials: Sequence[Buffer], parts: int, tar
     if parts == 1:
         for total, value in zip(problem.totals, inputs, strict=True):
             total.define(value)
-        return map_stage(Map(axes=problem.axes, stores=problem.stores), target)
+        return map_sweep(Map(axes=problem.axes, stores=problem.stores), target)
     rest = dataclasses.replace(
         problem, reduced=[part], inputs=inputs, accumulate=problem.combine, inner_stores=()
     )
-    return ReducePlan(rest, target).one_stage().stages[0]
+    return ReduceLoops(rest, target).one_sweep().sweeps[0]
 
 
-def schedule_reduce(problem: Reduce, target: Target) -> Kernel:
-    return ReducePlan(problem, target).kernel()
+def schedule_reduce(problem: Reduce, target: Target) -> SimdSchedule:
+    return ReduceLoops(problem, target).kernel()

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 
 from codegen.ir import BOOL, Value
 from codegen.simd import vectorize
-from codegen.simd.kernel import Kernel, Stage, tasks_for
-from codegen.simd.loops import Loop, block_loops, ceil_divide, nest, walk
+from codegen.simd.loops import AxisLoop, block_loops, ceil_divide, nest, walk
+from codegen.simd.sweeps import SimdSchedule, TaskSweep, tasks_for
 from codegen.targets.target import Target
 from codegen.tensor.analysis import Body, simplify_axes
 from codegen.tensor.index import volume
@@ -31,11 +31,11 @@ def _scan_lanes(values: Sequence[Value], combine: Combine) -> Sequence[Value]:
     return values
 
 
-def schedule_scan(problem: Scan, target: Target) -> Kernel:
+def schedule_scan(problem: Scan, target: Target) -> SimdSchedule:
     body, scanned = Body(problem.stores, problem.inputs), problem.scanned
     (axes,), at = simplify_axes([problem.axes], body.indices({}))
     width = body.natural_lanes(target)
-    along = Loop(scanned, min(width, scanned.extent), is_vector=True)
+    along = AxisLoop(scanned, min(width, scanned.extent), is_vector=True)
     costs = {
         loop: vectorize.element_cost(body, at, loop, width)
         for loop in vectorize.candidates(axes, width, axes)
@@ -46,7 +46,7 @@ def schedule_scan(problem: Scan, target: Target) -> Kernel:
     work = costs[vector] * volume(axes) * scanned.extent
     tasks = tasks_for(work, target)
     blocks = block_loops(loops, ceil_divide(volume(axes), tasks))
-    step = along if vector is along else Loop(scanned)
+    step = along if vector is along else AxisLoop(scanned)
     trips = ceil_divide(scanned.extent, step.step)
 
     def emit(scope: Scope, task: Value) -> None:
@@ -69,4 +69,4 @@ def schedule_scan(problem: Scan, target: Target) -> Kernel:
                 totals = dict(zip(problem.totals, prefix.whole(values), strict=True))
                 scope.perform(problem.stores, point.at, totals)
 
-    return Kernel([Stage(blocks.count, emit, work)])
+    return SimdSchedule([TaskSweep(blocks.count, emit, work)])

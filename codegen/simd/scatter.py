@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from codegen.ir import Value
-from codegen.simd.kernel import Kernel, Stage, tasks_for
 from codegen.simd.loops import Blocking, ceil_divide, nest, share, walk
-from codegen.simd.map import MapPlan
+from codegen.simd.map import MapLoops
+from codegen.simd.sweeps import SimdSchedule, TaskSweep, tasks_for
 from codegen.targets.target import Target
 from codegen.tensor.analysis import Body
 from codegen.tensor.expression import Position
@@ -17,8 +17,8 @@ _OWNED_WINDOW_WORK = 16
 """Each owner reads all the indices, which only pays where a window takes this many instructions."""
 
 
-def schedule_scatter(problem: Scatter, target: Target) -> Kernel:
-    window = MapPlan(problem.window, problem.stores, target)
+def schedule_scatter(problem: Scatter, target: Target) -> SimdSchedule:
+    window = MapLoops(problem.window, problem.stores, target)
     window_work = window.element_cost * volume(problem.window)
     work = (window_work + 8) * volume(problem.batch) * volume(problem.ordered)
     tasks = tasks_for(work, target)
@@ -46,4 +46,4 @@ def schedule_scatter(problem: Scatter, target: Target) -> Kernel:
             with builder.if_(applies):
                 window.emit(scope, window_blocks.box(scope, task), point.at)
 
-    return Kernel([Stage(batches.count * owners * window_blocks.count, emit, work)])
+    return SimdSchedule([TaskSweep(batches.count * owners * window_blocks.count, emit, work)])

@@ -5,10 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from codegen.ir import POINTER, Builder, Function, Module, Value
+from codegen.ir import POINTER, Builder, Function, KernelModule, Value
 from codegen.simd.convolution import schedule_convolution
 from codegen.simd.fourier import schedule_fourier
-from codegen.simd.kernel import Kernel, Stage
 from codegen.simd.loops import round_up
 from codegen.simd.map import schedule_map
 from codegen.simd.product import schedule_product
@@ -16,13 +15,14 @@ from codegen.simd.reduce import schedule_reduce
 from codegen.simd.scan import schedule_scan
 from codegen.simd.scatter import schedule_scatter
 from codegen.simd.sort import schedule_argsort
+from codegen.simd.sweeps import SimdSchedule, TaskSweep
 from codegen.targets.target import Target
 from codegen.tensor.convolution import Convolution
 from codegen.tensor.expression import Buffer
 from codegen.tensor.problems import Argsort, Fourier, Map, Problem, Product, Reduce, Scan, Scatter
 from codegen.tensor.scope import Scope
 
-_SCHEDULES: dict[type, Callable[[Any, Target], Kernel]] = {
+_SCHEDULES: dict[type, Callable[[Any, Target], SimdSchedule]] = {
     Argsort: schedule_argsort,
     Convolution: schedule_convolution,
     Fourier: schedule_fourier,
@@ -34,7 +34,7 @@ _SCHEDULES: dict[type, Callable[[Any, Target], Kernel]] = {
 }
 
 
-def schedule(problem: Problem, target: Target) -> Kernel:
+def schedule(problem: Problem, target: Target) -> SimdSchedule:
     return _SCHEDULES[type(problem)](problem, target)
 
 
@@ -52,13 +52,15 @@ class KernelCode:
     """A kernel's code in one module. Its pointers are those of `buffers`, and then, if it `needs_scratch`,
     one to `shared_bytes` plus `private_bytes` for each worker, aligned to 64."""
 
-    def __init__(self, name: str, kernel: Kernel, buffers: Sequence[Buffer], module: Module) -> None:
-        self.name, self.stages, self.buffers, self.module = name, kernel.stages, buffers, module
+    def __init__(
+        self, name: str, kernel: SimdSchedule, buffers: Sequence[Buffer], module: KernelModule
+    ) -> None:
+        self.name, self.sweeps, self.buffers, self.module = name, kernel.sweeps, buffers, module
         self._shared, self.shared_bytes = _lay_out(kernel.shared, 0)
         self._private, end = _lay_out(kernel.private, self.shared_bytes)
         self.private_bytes = end - self.shared_bytes
         self.needs_scratch = bool(kernel.shared or kernel.private)
-        self._functions: dict[Stage, Function] = {}
+        self._functions: dict[TaskSweep, Function] = {}
 
     def _scope(self, builder: Builder, pointers: Sequence[Value], worker: Value) -> Scope:
         def within(base: Value, offsets: Mapping[Buffer, int]) -> dict[Buffer, Value]:
@@ -70,12 +72,12 @@ class KernelCode:
             addresses |= within(builder.offset(pointers[-1], worker * self.private_bytes), self._private)
         return Scope(builder, addresses)
 
-    def task(self, stage: Stage, is_cold: bool = False) -> Function:
-        """A stage as a task of `parallel_for`, whose closure is an array of the pointers.
+    def task(self, sweep: TaskSweep, is_cold: bool = False) -> Function:
+        """A sweep as a task of `parallel_for`, whose closure is an array of the pointers.
 
         It is cold only if all its callers say so.
         """
-        if stage not in self._functions:
+        if sweep not in self._functions:
             index = self.module.index_type
             builder = Builder(self.module, self.name, [POINTER, index, index])
             builder.function.is_cold = True
@@ -83,15 +85,15 @@ class KernelCode:
             pointers = [
                 builder.load(POINTER, closure, n) for n in range(len(self.buffers) + self.needs_scratch)
             ]
-            stage.emit(
-                self._scope(builder, pointers, worker), task if stage.task_count > 1 else builder.index(0)
+            sweep.emit(
+                self._scope(builder, pointers, worker), task if sweep.task_count > 1 else builder.index(0)
             )
-            self._functions[stage] = builder.function
-        self._functions[stage].is_cold &= is_cold
-        return self._functions[stage]
+            self._functions[sweep] = builder.function
+        self._functions[sweep].is_cold &= is_cold
+        return self._functions[sweep]
 
     def emit_inline(self, builder: Builder, pointers: Sequence[Value]) -> None:
         """Run all tasks on this thread, in the function being built."""
-        for stage in self.stages:
-            with builder.loop(0, stage.task_count) as task:
-                stage.emit(self._scope(builder, pointers, builder.index(0)), task)
+        for sweep in self.sweeps:
+            with builder.loop(0, sweep.task_count) as task:
+                sweep.emit(self._scope(builder, pointers, builder.index(0)), task)

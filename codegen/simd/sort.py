@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from codegen.ir import BOOL, I32, U32, U64, Builder, Value
-from codegen.simd.kernel import Kernel, Stage, tasks_for
 from codegen.simd.loops import Blocking, ceil_divide, nest, walk
-from codegen.simd.map import MapPlan
+from codegen.simd.map import MapLoops
+from codegen.simd.sweeps import SimdSchedule, TaskSweep, tasks_for
 from codegen.targets.target import Target
 from codegen.tensor.analysis import Body
 from codegen.tensor.expression import Buffer, scratch_for
@@ -178,13 +178,13 @@ def _distribute(
     return differ
 
 
-def schedule_argsort(problem: Argsort, target: Target) -> Kernel:
+def schedule_argsort(problem: Argsort, target: Target) -> SimdSchedule:
     sorter = RowSorter(problem, target)
     stores = [
         Store(buffer, problem.sorted.index, key)
         for buffer, key in zip(sorter.keys, problem.keys, strict=True)
     ]
-    load_keys = MapPlan([problem.sorted], stores, target)
+    load_keys = MapLoops([problem.sorted], stores, target)
     rows = volume(problem.axes)
     work = 16 * rows * sorter.length
     blocks = Blocking(problem.axes, ceil_divide(rows, tasks_for(work, target)))
@@ -195,4 +195,4 @@ def schedule_argsort(problem: Argsort, target: Target) -> Kernel:
             sorter.sort(scope, scope.address(problem.output, flatten(problem.axes) * problem.count, row.at))
 
     private: list[Buffer] = [*sorter.keys, *sorter.scratch]
-    return Kernel([Stage(blocks.count, emit, work)], private=private)
+    return SimdSchedule([TaskSweep(blocks.count, emit, work)], private=private)

@@ -5,9 +5,9 @@ That operand is read once, in the order in which it lies, by a reduction with on
 
 from __future__ import annotations
 
-from codegen.simd.kernel import Kernel
-from codegen.simd.map import map_stage
+from codegen.simd.map import map_sweep
 from codegen.simd.reduce import schedule_reduce
+from codegen.simd.sweeps import SimdSchedule
 from codegen.targets.target import Target
 from codegen.tensor.analysis import Body, reads
 from codegen.tensor.expression import Placeholder, Read, scratch_for, zero
@@ -29,7 +29,7 @@ def is_thin(problem: Product, target: Target) -> bool:
     return offsets[0].stride(problem.columns[-1]) == 1
 
 
-def schedule_thin_product(problem: Product, target: Target) -> Kernel:
+def schedule_thin_product(problem: Product, target: Target) -> SimdSchedule:
     type, count = problem.total.type, volume(problem.rows)
     inner, outer = [*problem.batch, *problem.reduced], [*problem.batch, *problem.columns]
     packed, sums = (scratch_for(type, count * volume(axes)) for axes in (inner, outer))
@@ -53,5 +53,5 @@ def schedule_thin_product(problem: Product, target: Target) -> Kernel:
     middle = schedule_reduce(reduction, target)
     problem.total.define(Read(sums, flatten([*problem.rows, *outer])))
     epilogue = Map(axes=[*problem.batch, *problem.rows, *problem.columns], stores=problem.stores)
-    stages = [map_stage(pack, target), *middle.stages, map_stage(epilogue, target)]
-    return Kernel(stages, shared=[packed, sums, *middle.shared])
+    sweeps = [map_sweep(pack, target), *middle.sweeps, map_sweep(epilogue, target)]
+    return SimdSchedule(sweeps, shared=[packed, sums, *middle.shared])

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Sequence
 
-from codegen.simd.loops import Loop, ceil_divide
+from codegen.simd.loops import AxisLoop, ceil_divide
 from codegen.targets.target import Target
 from codegen.tensor import lanes as lane_ops
 from codegen.tensor.analysis import Body, compose, reads
@@ -47,7 +47,7 @@ def _read_cost(part: Index, lanes: int, width: int) -> float:
 
 
 def trip_cost(
-    body: Body, at: Place, loop: Loop, width: int, transposed: Collection[Expression] = ()
+    body: Body, at: Place, loop: AxisLoop, width: int, transposed: Collection[Expression] = ()
 ) -> float:
     """The instructions in one trip of an innermost loop; `width` lanes fill a register."""
     start = Axis(ceil_divide(loop.axis.extent, loop.step)).index * loop.step
@@ -74,19 +74,19 @@ def trip_cost(
 
 
 def element_cost(
-    body: Body, at: Place, loop: Loop, width: int, transposed: Collection[Expression] = ()
+    body: Body, at: Place, loop: AxisLoop, width: int, transposed: Collection[Expression] = ()
 ) -> float:
     trips = ceil_divide(loop.axis.extent, loop.step)
     return trip_cost(body, at, loop, width, transposed) * trips / (loop.axis.extent * volume(loop.inner))
 
 
-def candidates(axes: Sequence[Axis], width: int, whole: Collection[Axis]) -> Iterator[Loop]:
+def candidates(axes: Sequence[Axis], width: int, whole: Collection[Axis]) -> Iterator[AxisLoop]:
     """Vector loops along each axis, and along the trailing axes together if those are short and `whole`."""
     if width == 1:
         return
     for position in reversed(range(len(axes))):
         axis, inner = axes[position], tuple(axes[position + 1 :])
-        yield Loop(axis, min(axis.extent, width), is_vector=True)
+        yield AxisLoop(axis, min(axis.extent, width), is_vector=True)
         size = volume(inner)
         if inner and size < 2 * width and all(axis in whole for axis in inner):
             step = 1
@@ -94,7 +94,7 @@ def candidates(axes: Sequence[Axis], width: int, whole: Collection[Axis]) -> Ite
                 step *= 2
             if axis.extent * size <= _LARGEST_TILE * width:
                 step = axis.extent
-            yield Loop(axis, min(axis.extent, step), is_vector=True, inner=inner)
+            yield AxisLoop(axis, min(axis.extent, step), is_vector=True, inner=inner)
 
 
 def is_contiguous(steps: Sequence[Step], offsets: Sequence[Index], axis: Axis) -> bool:
@@ -106,7 +106,7 @@ def is_contiguous(steps: Sequence[Step], offsets: Sequence[Index], axis: Axis) -
     return all(offset.stride(axis) in (0, 1) for offset in accesses)
 
 
-def widened(loop: Loop, body: Body, at: Place, target: Target, extra_cost: int = 0) -> Loop:
+def widened(loop: AxisLoop, body: Body, at: Place, target: Target, extra_cost: int = 0) -> AxisLoop:
     """The loop with several registers per value, if the body is short, to hide latency and overhead.
 
     Strided reads stay narrow, since shuffles across registers cost more than they hide.
@@ -116,4 +116,4 @@ def widened(loop: Loop, body: Body, at: Place, target: Target, extra_cost: int =
         return loop
     cost = body.cost(at) + extra_cost
     registers = 4 if cost <= target.vector_registers // 3 else 2 if cost <= target.vector_registers else 1
-    return Loop(loop.axis, min(loop.axis.extent, loop.step * registers), is_vector=True)
+    return AxisLoop(loop.axis, min(loop.axis.extent, loop.step * registers), is_vector=True)

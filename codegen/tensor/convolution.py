@@ -95,7 +95,7 @@ class Geometry:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Part:
+class ResultPart:
     """A sum over `reduced` of source times weight. Each point of the result belongs to one part.
 
     The source's point may lie outside it, where it is zero. `columns` ends with the result's channel.
@@ -137,7 +137,7 @@ class Convolution:
         undecided = [condition for condition in conditions if condition.low < 0]
         return Choose(undecided, self.source(point), self.zero()) if undecided else self.source(point)
 
-    def product(self, part: Part, lhs: Expression) -> Product:
+    def product(self, part: ResultPart, lhs: Expression) -> Product:
         assert part.weight is not None
         total = Placeholder(self.type)
         return Product(
@@ -199,7 +199,7 @@ def _phases(window: Window) -> list[_Phases]:
     return runs
 
 
-def _backward_data_part(geometry: Geometry, runs: Sequence[_Phases]) -> Part:
+def _backward_data_part(geometry: Geometry, runs: Sequence[_Phases]) -> ResultPart:
     image, group, channel, feature = _named_axes(geometry)
     places, phases = [Axis(run.places) for run in runs], [Axis(run.count) for run in runs]
     terms = [Axis(max(run.terms, 1)) for run in runs]
@@ -211,7 +211,7 @@ def _backward_data_part(geometry: Geometry, runs: Sequence[_Phases]) -> Part:
         inputs.append(place.index * window.stride + phase.index + run.first)
     any_feature = group.index * feature.extent + feature.index
     has_terms = all(run.terms for run in runs)
-    return Part(
+    return ResultPart(
         group=group,
         rows=[image, *places],
         columns=[*phases, channel],
@@ -226,7 +226,7 @@ def _named_axes(geometry: Geometry) -> list[Axis]:
     return [Axis(size) for size in (geometry.images, geometry.groups, geometry.channels, geometry.features)]
 
 
-def parts(geometry: Geometry) -> list[Part]:
+def parts(geometry: Geometry) -> list[ResultPart]:
     """A strided backward-data pass has several parts, so that no term is a zero between two outputs."""
     if geometry.direction is Direction.BACKWARD_DATA:
         choices = itertools.product(*map(_phases, geometry.windows))
@@ -246,7 +246,7 @@ def parts(geometry: Geometry) -> list[Part]:
     if geometry.direction is Direction.BACKWARD_FILTER:
         rows, reduced, weight, result = reduced, rows, y, w
     return [
-        Part(
+        ResultPart(
             group=group, rows=rows, columns=[feature], reduced=reduced, source=x, weight=weight, result=result
         )
     ]

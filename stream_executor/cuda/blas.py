@@ -13,7 +13,7 @@ import numpy as np
 
 from stream_executor.cuda.driver import INSTALL_HINT, Context, CudaError
 from stream_executor.cuda.gemm import Gemm, Matrix
-from stream_executor.cuda.library import Library, allows_tf32
+from stream_executor.cuda.library import NvidiaLibrary, allows_tf32
 
 _OLDEST_VERSION = 130000
 _MOST_WORKSPACE_BYTES = 32 << 20
@@ -33,7 +33,7 @@ _REDUCE_IN_COMPUTE_TYPE = 2
 """Of the ways to join the parts of a split sum, the one that neither rounds early nor depends on timing."""
 
 
-class _CublasLt(Library):
+class _CublasLt(NvidiaLibrary):
     name, status_text, out_of_memory = "cublasLt", "cublasLtGetStatusName", (3,)
     signatures = {  # noqa: RUF012
         "cublasLtCreate": "p",

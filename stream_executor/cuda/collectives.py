@@ -12,7 +12,7 @@ import numpy as np
 
 from stream_executor.collectives import Collective, Collectives, Group
 from stream_executor.cuda.driver import CudaError, Status, check, cu, new_stream
-from stream_executor.cuda.library import Library, LibraryError
+from stream_executor.cuda.library import LibraryError, NvidiaLibrary
 from stream_executor.meeting import CollectiveError
 from stream_executor.memory import DeviceMemory
 
@@ -46,7 +46,7 @@ class _Settings(ctypes.Structure):
     )
 
 
-class _Nccl(Library):
+class _Nccl(NvidiaLibrary):
     name, status_text = "nccl", "ncclGetErrorString"
     signatures = {  # noqa: RUF012
         "ncclAllGather": "pplipp",

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from stream_executor.cuda.driver import Context
-from stream_executor.cuda.library import Library
+from stream_executor.cuda.library import NvidiaLibrary
 
 _CACHED_PLANS = 256
 
@@ -32,7 +32,7 @@ class Transform:
     is_double: bool
 
 
-class _Cufft(Library):
+class _Cufft(NvidiaLibrary):
     name, out_of_memory, badly_installed = "cufft", (2,), (0x11,)
     signatures = {  # noqa: RUF012
         "cufftCreate": "p",

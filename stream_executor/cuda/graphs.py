@@ -12,7 +12,7 @@ from codegen.ir import I32, I64, U8, U32, Value
 from codegen.ir.grid import GridBuilder
 from codegen.llvm.ptx import ptx_target
 from stream_executor.cuda.driver import Context, CudaError, check, cu, new_stream
-from stream_executor.cuda.kernels import Function, compile_kernels
+from stream_executor.cuda.kernels import LoadedKernel, compile_kernels
 
 _Kind = cu.CUgraphConditionalNodeType
 _ANY_CALL_MAY_RUN = cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
@@ -44,8 +44,8 @@ _DECISIONS: dict[str, Callable[[GridBuilder, Value, Value], Value]] = {
 
 
 @functools.cache
-def _deciders(context: Context) -> dict[str, Function]:
-    code = ir.Module(ptx_target(context.architecture))
+def _deciders(context: Context) -> dict[str, LoadedKernel]:
+    code = ir.KernelModule(ptx_target(context.architecture))
     # The driver supplies it when it loads the code.
     set_conditional = code.external("cudaGraphSetConditional", [I64, I32])
     for name, decide in _DECISIONS.items():

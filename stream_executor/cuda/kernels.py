@@ -20,7 +20,7 @@ class _Module:
         context.release_with(self, cu.cuModuleUnload, self.handle)
 
 
-class Function:
+class LoadedKernel:
     """A kernel whose arguments have 64 bits each. It must outlive its launches."""
 
     def __init__(self, module: _Module, name: str, group_size: int) -> None:
@@ -47,17 +47,17 @@ def places_in(table: ctypes.Array[ctypes.c_uint64], numbers: Sequence[int]) -> c
 
 def load_kernels(
     binaries: Sequence[Binary], group_sizes: dict[str, int], context: Context, from_ptx: bool = False
-) -> dict[str, Function]:
+) -> dict[str, LoadedKernel]:
     """With `from_ptx` the driver makes the machine code."""
-    functions: dict[str, Function] = {}
+    functions: dict[str, LoadedKernel] = {}
     with context:
         for binary in binaries:
             module = _Module(binary.ptx + b"\0" if from_ptx else binary.machine_code, context)
-            functions |= {name: Function(module, name, group_sizes[name]) for name in binary.names}
+            functions |= {name: LoadedKernel(module, name, group_sizes[name]) for name in binary.names}
     return functions
 
 
-def compile_kernels(code: ir.Module, context: Context) -> dict[str, Function]:
+def compile_kernels(code: ir.KernelModule, context: Context) -> dict[str, LoadedKernel]:
     architecture = nearest_architecture(context.architecture)
     binaries = assemble(emit_grid_llvm(code, ptx_spelling(architecture)), architecture)
     group_sizes = {function.name: function.group_size for function in code.functions}

@@ -21,7 +21,7 @@ def not_loadable(name: str, error: Exception) -> CudaError:
     return CudaError(f"the library {name} cannot be loaded: {INSTALL_HINT} ({reason})")
 
 
-class Library:
+class NvidiaLibrary:
     """Its functions are attributes, which raise unless their status is 0."""
 
     name: ClassVar[str]

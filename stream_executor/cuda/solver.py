@@ -17,8 +17,8 @@ from codegen.ir import I64
 from codegen.ir.grid import GridBuilder
 from codegen.llvm.ptx import ptx_target
 from stream_executor.cuda.driver import Context
-from stream_executor.cuda.kernels import Function, compile_kernels
-from stream_executor.cuda.library import Library
+from stream_executor.cuda.kernels import LoadedKernel, compile_kernels
+from stream_executor.cuda.library import NvidiaLibrary
 
 _LETTERS = {"float32": "S", "float64": "D", "complex64": "C", "complex128": "Z"}
 _COMPLEX_NAMES = {"orgqr": "ungqr", "syevd": "heevd", "syevj": "heevj"}
@@ -82,7 +82,7 @@ _SIZE_ALL = "cusolverDn{}Batched_bufferSize"
 _BLAS, _BLAS_ALL = "cublas{}_v2", "cublas{}Batched"
 
 
-class _Cusolver(Library):
+class _Cusolver(NvidiaLibrary):
     name, out_of_memory = "cusolver", (2,)
     signatures = {
         "cusolverDnCreate": "p",
@@ -107,7 +107,7 @@ class _Cusolver(Library):
     )
 
 
-class _Cublas(Library):
+class _Cublas(NvidiaLibrary):
     name, status_text, out_of_memory = "cublas", "cublasGetStatusName", (3,)
     signatures = {
         "cublasCreate_v2": "p",
@@ -122,7 +122,7 @@ class _Cublas(Library):
     )
 
 
-class _Plan(ABC):
+class _RoutinePlan(ABC):
     workspace_bytes: int
 
     def __init__(self, solver: Solver, routine: Routine) -> None:
@@ -133,7 +133,7 @@ class _Plan(ABC):
     def launch(self, stream: Any, addresses: Sequence[int], workspace: int) -> None:
         """Inside the context. The addresses are of the matrices, any further operand, and all results."""
 
-    def _function(self, library: Library, pattern: str) -> Any:
+    def _function(self, library: NvidiaLibrary, pattern: str) -> Any:
         return getattr(library, _name(pattern, self._routine.name, self._routine.type))
 
     def _each(self, *stacks: tuple[int, int]) -> Iterator[list[int]]:
@@ -148,7 +148,7 @@ class _Plan(ABC):
         return places
 
 
-class _Factorisation(_Plan):
+class _Factorisation(_RoutinePlan):
     """A call of cuSOLVER for each matrix."""
 
     def __init__(self, solver: Solver, routine: Routine) -> None:
@@ -179,7 +179,7 @@ class _Factorisation(_Plan):
                 self._function(library, _SOLVE)(handle, *self._sizes, matrix, self._routine.rows, *rest, info)
 
 
-class _BatchedCholesky(_Plan):
+class _BatchedCholesky(_RoutinePlan):
     def __init__(self, solver: Solver, routine: Routine) -> None:
         super().__init__(solver, routine)
         self._library, self._handle = solver.cusolver
@@ -193,7 +193,7 @@ class _BatchedCholesky(_Plan):
             factor(self._handle, _LOWER, size, matrices, size, addresses[-1], self._routine.batch)
 
 
-class _BatchedJacobi(_Plan):
+class _BatchedJacobi(_RoutinePlan):
     """The default settings sort the eigenvalues, and iterate to the type's precision."""
 
     def __init__(self, solver: Solver, routine: Routine) -> None:
@@ -215,7 +215,7 @@ class _BatchedJacobi(_Plan):
             self._function(library, _SOLVE_ALL)(*self._first, *arrays, *self._last)
 
 
-class _BlasPlan(_Plan):
+class _BlasPlan(_RoutinePlan):
     """The workspace holds the library's own, and then two lists of matrices."""
 
     def __init__(self, solver: Solver, routine: Routine) -> None:
@@ -253,7 +253,7 @@ class _BlasPlan(_Plan):
             solve(triangle, size, matrix, routine.rows)
 
 
-_BATCHED_PLANS: dict[str, Callable[[Solver, Routine], _Plan]] = {
+_BATCHED_PLANS: dict[str, Callable[[Solver, Routine], _RoutinePlan]] = {
     "getrf": _BlasPlan,
     "potrf": _BatchedCholesky,
     "syevj": _BatchedJacobi,
@@ -268,21 +268,21 @@ class Solver:
         self.context, self.lock = context, threading.Lock()
 
     @functools.cached_property
-    def cusolver(self) -> tuple[Library, c_void_p]:
+    def cusolver(self) -> tuple[NvidiaLibrary, c_void_p]:
         library, handle = _Cusolver(), c_void_p()
         library.cusolverDnCreate(byref(handle))
         return library, handle
 
     @functools.cached_property
-    def cublas(self) -> tuple[Library, c_void_p]:
+    def cublas(self) -> tuple[NvidiaLibrary, c_void_p]:
         library, handle = _Cublas(), c_void_p()
         library.cublasCreate_v2(byref(handle))
         return library, handle
 
     @functools.cached_property
-    def lister(self) -> Function:
+    def lister(self) -> LoadedKernel:
         """Writes evenly spaced addresses, which is how the batched routines take a stack."""
-        code = ir.Module(ptx_target(self.context.architecture, 64))
+        code = ir.KernelModule(ptx_target(self.context.architecture, 64))
         builder = GridBuilder(code, "list_matrices", 4, _GROUP_SIZE)
         places, *numbers = builder.parameters
         first, stride, count = (number.convert(I64) for number in numbers)
@@ -291,7 +291,7 @@ class Solver:
             builder.store(first + place * stride, places, place)
         return compile_kernels(code, self.context)["list_matrices"]
 
-    def plan(self, routine: Routine) -> _Plan:
+    def plan(self, routine: Routine) -> _RoutinePlan:
         single = _BlasPlan if routine.name == "trsm" else _Factorisation
         with self.context:
             return (_BATCHED_PLANS[routine.name] if routine.is_batched else single)(self, routine)

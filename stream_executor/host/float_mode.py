@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from codegen.ir import I32, I64, POINTER, U32, U64, VOID, Builder, Module, Value
+from codegen.ir import I32, I64, POINTER, U32, U64, VOID, Builder, KernelModule, Value
 from codegen.llvm.jit import load_module
 from codegen.targets.host import host_target
 from stream_executor.host.native import call_c, once
@@ -62,6 +62,6 @@ def default_float_mode(builder: Builder) -> Iterator[None]:
 @once
 def float_mode_resetter() -> Callable[[], None]:
     """A function that puts the thread which calls it in the default mode for good."""
-    builder = Builder(Module(host_target()), "reset_float_mode", [], exported=True)
+    builder = Builder(KernelModule(host_target()), "reset_float_mode", [], exported=True)
     set_default_float_mode(builder)
     return load_module(builder.module).function(builder.function)

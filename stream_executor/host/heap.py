@@ -14,7 +14,7 @@ from contextlib import contextmanager
 
 import numpy as np
 
-from codegen.ir import I32, I64, POINTER, U64, VOID, Builder, Function, Module, Value
+from codegen.ir import I32, I64, POINTER, U64, VOID, Builder, Function, KernelModule, Value
 from codegen.ir.record import Record
 from codegen.llvm.jit import load_module
 from codegen.targets.host import host_target
@@ -86,7 +86,7 @@ class HostHeap:
         # The heads of the size classes' lists, and last that of the list by age.
         self._heads = np.empty((64 * _CLASSES_PER_SHIFT + 1, 2), np.uintp)
         self._heads[:] = self._heads.ctypes.data + _LINK.byte_size * np.arange(len(self._heads))[:, None]
-        self._module = Module(host_target())
+        self._module = KernelModule(host_target())
         trim = self._build_trim()
         allocate = self._build_allocate(trim, self._build_reserve(), limit_bytes)
         free = self._build_free(trim, cache_limit_bytes)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ctypes
 
-from codegen.ir import I32, I64, POINTER, U8, U64, VOID, Builder, Function, Module, Value
+from codegen.ir import I32, I64, POINTER, U8, U64, VOID, Builder, Function, KernelModule, Value
 from codegen.ir.record import Record
 from codegen.llvm.jit import load_module
 from codegen.simd.context import CONTEXT
@@ -50,7 +50,7 @@ class Launcher:
 
     def __init__(self) -> None:
         enlarge_new_stacks()
-        module = Module(host_target())
+        module = KernelModule(host_target())
         launch = self._build_launch(module)
         signals.build_install(module)
         library = load_module(module, host_heap().symbols)
@@ -60,7 +60,7 @@ class Launcher:
     def cancel_on_interrupt(self) -> None:
         signals.cancel_on_interrupt(self.symbols[signals.INSTALL])
 
-    def _build_launch(self, module: Module) -> Function:
+    def _build_launch(self, module: KernelModule) -> Function:
         builder = Builder(module, "launch", [POINTER] * 4, I32, exported=True)
         program, arguments, results, error = builder.parameters
         builder.store(pointer(builder, 0), error)

@@ -22,7 +22,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from codegen.ir import I32, I64, POINTER, VOID, Builder, Function, Module, Value
+from codegen.ir import I32, I64, POINTER, VOID, Builder, Function, KernelModule, Value
 from codegen.ir.record import Record
 from stream_executor.host.native import call_c, never_free, pointer
 
@@ -179,7 +179,7 @@ def _begin_hold(builder: Builder) -> Value:
     return builder.atomic_update("exchange", has_arrived, builder.index(0))
 
 
-def _build_release(module: Module) -> Function:
+def _build_release(module: KernelModule) -> Function:
     """Unless a call is in progress, end the hold and send again what was held."""
     builder = Builder(module, "release", [])
     builder.function.is_cold = True
@@ -209,7 +209,7 @@ def _set_handler(number: Value, action: Value, handler: Function) -> None:
     call_c(builder, "sigaction", I32, number, action, pointer(builder, 0))
 
 
-def _build_handler(module: Module) -> Function:
+def _build_handler(module: KernelModule) -> Function:
     builder = Builder(module, "handle", [I32, POINTER, POINTER])
     record, now = _signal_record(builder.parameters[0]), _now(builder)
     held_since = _SIGNAL.address(record, "held_since")
@@ -237,7 +237,7 @@ def _build_handler(module: Module) -> Function:
     return builder.function
 
 
-def build_install(module: Module) -> None:
+def build_install(module: KernelModule) -> None:
     """Add our handler, and the function `INSTALL`, which puts it in front of a signal's own."""
     handler = _build_handler(module)
     builder = Builder(module, INSTALL, [I32], exported=True)

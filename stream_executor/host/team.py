@@ -12,9 +12,9 @@ from collections.abc import Callable
 
 import numpy as np
 
-from codegen.ir import BOOL, I32, I64, POINTER, U8, VOID, Builder, Function, Module, Value
+from codegen.ir import BOOL, I32, I64, POINTER, U8, VOID, Builder, Function, KernelModule, Value
 from codegen.ir.record import Record
-from codegen.llvm.jit import Library, load_module
+from codegen.llvm.jit import LoadedCode, load_module
 from codegen.simd.context import Status
 from codegen.targets.host import host_target
 from stream_executor.host.heap import host_heap
@@ -149,7 +149,7 @@ def blame(member: Value) -> None:
     _wake_all(team)
 
 
-def _build_run(module: Module) -> Function:
+def _build_run(module: KernelModule) -> Function:
     builder = Builder(module, "run_member", [POINTER])
     (member,) = builder.parameters
     team, number = (MEMBER.load(member, name) for name in ("team", "number"))
@@ -174,7 +174,7 @@ def _build_run(module: Module) -> Function:
     return builder.function
 
 
-def _build_serve(module: Module, run: Function) -> None:
+def _build_serve(module: KernelModule, run: Function) -> None:
     """The thread of each member but the first, which is the caller."""
     builder = Builder(module, "serve", [POINTER], POINTER, exported=True)
     (member,) = builder.parameters
@@ -219,7 +219,7 @@ def _release(team: Value) -> None:
     builder.atomic_store(builder.index(0), TEAM.address(team, "is_claimed"))
 
 
-def _build_launch(module: Module, run: Function) -> None:
+def _build_launch(module: KernelModule, run: Function) -> None:
     builder = Builder(module, "launch_team", [POINTER], I32, exported=True)
     (job,) = builder.parameters
     team = JOB.load(job, "team")
@@ -250,8 +250,8 @@ def _build_launch(module: Module, run: Function) -> None:
 
 
 @once
-def _library() -> Library:
-    module = Module(host_target())
+def _library() -> LoadedCode:
+    module = KernelModule(host_target())
     run = _build_run(module)
     _build_serve(module, run)
     _build_launch(module, run)

@@ -11,9 +11,23 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from codegen.ir import F32, F64, I32, I64, POINTER, U32, U64, VOID, Builder, Function, Module, Type, Value
+from codegen.ir import (
+    F32,
+    F64,
+    I32,
+    I64,
+    POINTER,
+    U32,
+    U64,
+    VOID,
+    Builder,
+    Function,
+    KernelModule,
+    Type,
+    Value,
+)
 from codegen.ir.record import Record
-from codegen.llvm.jit import Library, load_module
+from codegen.llvm.jit import LoadedCode, load_module
 from codegen.simd.context import CONTEXT
 from codegen.targets.host import host_target
 from stream_executor.collectives import KINDS, SMALL_SUM_BYTES, Collective
@@ -54,7 +68,7 @@ def _signals(sender: Value, receiver: Value) -> Value:
     return sender.builder.offset(counters, MEMBER.load(receiver, "number"), I64)
 
 
-def _build_wait(module: Module) -> Function:
+def _build_wait(module: KernelModule) -> Function:
     """`wait(member, peer)` returns 0 once the peer has sent as many signals as it has got, or a cause."""
     builder = Builder(module, "wait", [POINTER, POINTER], I64)
     member, peer = builder.parameters
@@ -78,7 +92,7 @@ def _peer(member: Value, place: Value, rank: Value | int) -> Value:
     return member_of(MEMBER.load(member, "team"), number)
 
 
-def _build_meet(module: Module, wait: Function) -> Function:
+def _build_meet(module: KernelModule, wait: Function) -> Function:
     """`meet(member, place)` signals the group and waits for its signals. It returns 0 or a cause."""
     builder = Builder(module, "meet", [POINTER, POINTER], I64)
     member, place = builder.parameters
@@ -94,7 +108,7 @@ def _build_meet(module: Module, wait: Function) -> Function:
     return builder.function
 
 
-def _build_give_up(module: Module) -> Function:
+def _build_give_up(module: KernelModule) -> Function:
     """A member's arrays are freed once it returns, so it first lets the others finish reading."""
     builder = Builder(module, "give_up", [POINTER, POINTER, POINTER, I64], I32)
     site, member, context, cause = builder.parameters
@@ -110,7 +124,7 @@ def _build_give_up(module: Module) -> Function:
     return builder.function
 
 
-def _build_add(module: Module, name: str, type: Type) -> None:
+def _build_add(module: KernelModule, name: str, type: Type) -> None:
     """`add_NAME(result, left, right, byte_count)`."""
     builder = Builder(module, f"add_{name}", [POINTER, POINTER, POINTER, I64], exported=True)
     result, left, right, byte_count = builder.parameters
@@ -125,7 +139,7 @@ def _build_add(module: Module, name: str, type: Type) -> None:
 class _Call:
     """Builds the entry, which has the signature of a custom call, with a method for each kind."""
 
-    def __init__(self, module: Module) -> None:
+    def __init__(self, module: KernelModule) -> None:
         self._meet, self._give_up = _build_meet(module, _build_wait(module)), _build_give_up(module)
         self.builder = builder = Builder(module, "collective", [POINTER] * 4, I32, exported=True)
         self.site, operands, results, self.context = builder.parameters
@@ -231,8 +245,8 @@ class _Call:
 
 
 @once
-def _library() -> Library:
-    module = Module(host_target())
+def _library() -> LoadedCode:
+    module = KernelModule(host_target())
     for name, type in _ADDED_TYPES.items():
         _build_add(module, name, type)
     _Call(module)

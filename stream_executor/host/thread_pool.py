@@ -13,8 +13,8 @@ import threading
 
 import numpy as np
 
-from codegen.ir import I32, I64, POINTER, VOID, Builder, Function, Module, Value
-from codegen.llvm.jit import Library, load_module
+from codegen.ir import I32, I64, POINTER, VOID, Builder, Function, KernelModule, Value
+from codegen.llvm.jit import LoadedCode, load_module
 from codegen.targets.host import host_target
 from stream_executor.host.float_mode import set_default_float_mode
 from stream_executor.host.native import call_c, never_free, once, pointer
@@ -55,7 +55,7 @@ def _relax(builder: Builder, spins: Value) -> None:
         call_c(builder, "sched_yield", I32)
 
 
-def _build_work(module: Module) -> Function:
+def _build_work(module: KernelModule) -> Function:
     """Run tasks until none is left. A claim keeps the job alive, so the job is read after it."""
     builder = Builder(module, "work", [POINTER, I64])
     pool, worker = builder.parameters
@@ -75,7 +75,7 @@ def _build_work(module: Module) -> Function:
     return builder.function
 
 
-def _build_parallel_for(module: Module, work: Function) -> None:
+def _build_parallel_for(module: KernelModule, work: Function) -> None:
     builder = Builder(module, "parallel_for", [POINTER, POINTER, POINTER, I64], exported=True)
     pool, function, closure, count = builder.parameters
     job, remaining, mutex = (_field(pool, name) for name in ("job", "remaining", "mutex"))
@@ -106,7 +106,7 @@ def _build_parallel_for(module: Module, work: Function) -> None:
     builder.atomic_store(_word(builder, 0), _field(pool, "is_busy"))
 
 
-def _build_worker(module: Module, work: Function) -> Function:
+def _build_worker(module: KernelModule, work: Function) -> Function:
     builder = Builder(module, "worker", [POINTER], POINTER)
     (pool,) = builder.parameters
     job, sleepers, mutex = (_field(pool, name) for name in ("job", "sleepers", "mutex"))
@@ -130,7 +130,7 @@ def _build_worker(module: Module, work: Function) -> Function:
     return builder.function
 
 
-def _build_start(module: Module, worker: Function) -> None:
+def _build_start(module: KernelModule, worker: Function) -> None:
     """A thread that the system refuses only costs speed: the others take its tasks."""
     builder = Builder(module, "start", [POINTER], exported=True)
     (pool,) = builder.parameters
@@ -142,8 +142,8 @@ def _build_start(module: Module, worker: Function) -> None:
 
 
 @once
-def _library() -> Library:
-    module = Module(host_target())
+def _library() -> LoadedCode:
+    module = KernelModule(host_target())
     work = _build_work(module)
     _build_parallel_for(module, work)
     _build_start(module, _build_worker(module, work))

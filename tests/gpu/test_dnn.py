@@ -98,7 +98,7 @@ def test_no_engine_is_offered_where_it_is_wrong(kind, x, w, fields):
 @pytest.mark.parametrize("dtype", [np.float32, np.float64, np.float16, ml_dtypes.bfloat16])
 def test_a_trial_finds_a_planted_fault(cuda, dtype, fault):
     from stream_executor.cuda.dnn.own_kernels import OwnRunner
-    from stream_executor.cuda.dnn.trial import Trial
+    from stream_executor.cuda.dnn.trial import EngineTrial
     from stream_executor.cuda.driver import check, cu
 
     class Faulty(OwnRunner):
@@ -117,7 +117,7 @@ def test_a_trial_finds_a_planted_fault(cuda, dtype, fault):
     done = operation("convolution" if fault == "flipped" else "cross_correlation")
     with cuda.executor.context:
         runner = Faulty(cuda.executor.context, done, 1, 0)
-        assert Trial(cuda.executor, operation("cross_correlation")).passes(runner) == (fault == "none")
+        assert EngineTrial(cuda.executor, operation("cross_correlation")).passes(runner) == (fault == "none")
 
 
 @pytest.mark.parametrize("dtype", [np.float32, ml_dtypes.bfloat16])

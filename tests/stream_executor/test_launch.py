@@ -2,7 +2,7 @@
 
 import pytest
 
-from codegen.ir import VOID, Builder, Module
+from codegen.ir import VOID, Builder, KernelModule
 from codegen.llvm.emitter import emit_llvm
 from codegen.llvm.machine_code import emit_assembly
 from stream_executor.host.float_mode import default_float_mode
@@ -90,7 +90,7 @@ def test_ctrl_c_reaches_a_program(name):
 
 def test_aarch64_sets_and_restores_its_control_register():
     target = HOSTS["aarch64"]
-    builder = Builder(Module(target), "guarded", [], exported=True)
+    builder = Builder(KernelModule(target), "guarded", [], exported=True)
     with default_float_mode(builder):
         call_c(builder, "body", VOID)
     lines = [line.split() for line in emit_assembly(emit_llvm(builder.module), target).splitlines()]

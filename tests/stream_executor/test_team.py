@@ -2,7 +2,7 @@ import ctypes
 import threading
 import time
 
-from codegen.ir import POINTER, Builder, Module
+from codegen.ir import POINTER, Builder, KernelModule
 from codegen.llvm.jit import load_module
 from codegen.simd.context import CONTEXT, Status
 from codegen.targets.host import host_target
@@ -36,7 +36,7 @@ def meet(context):
 
 def test_blame_wakes_the_others_before_the_culprit_ends():
     """A culprit waits for those who still read its arrays, so it cannot leave waking them until its end."""
-    builder = Builder(Module(host_target()), "blame", [POINTER], exported=True)
+    builder = Builder(KernelModule(host_target()), "blame", [POINTER], exported=True)
     blame(*builder.parameters)
     blame_member = load_module(builder.module).function(builder.function)
     sleepers, has_left, was_woken = [], threading.Event(), []

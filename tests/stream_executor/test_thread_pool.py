@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from codegen.ir import I64, POINTER, Builder, Module
+from codegen.ir import I64, POINTER, Builder, KernelModule
 from codegen.llvm.jit import load_module
 from codegen.targets.host import host_target
 from stream_executor.host.thread_pool import shared_thread_pool
@@ -12,7 +12,7 @@ from stream_executor.host.thread_pool import shared_thread_pool
 
 @pytest.fixture(scope="module")
 def counter():
-    builder = Builder(Module(host_target()), "count", [POINTER, I64, I64], exported=True)
+    builder = Builder(KernelModule(host_target()), "count", [POINTER, I64, I64], exported=True)
     counts, task, _ = builder.parameters
     builder.atomic_update("add", builder.offset(counts, task, I64), builder.constant(1, I64))
     return load_module(builder.module)

@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 
 import xla_backend as xb
-from codegen.llvm.jit import Library
+from codegen.llvm.jit import LoadedCode
 from codegen.targets.host import host_target
 from stream_executor import StreamExecutor
 
@@ -57,7 +57,7 @@ class FiberExecutable(xb.KernelExecutable):
     def __init__(self, program, executor, object_code):
         super().__init__(program, executor)
         self.runtime = runtime()
-        self.library = Library([object_code], [kernel.name for kernel in program.kernels])
+        self.library = LoadedCode([object_code], [kernel.name for kernel in program.kernels])
 
     def launch(self, kernel, arguments):
         addresses = [self.executor.blocks[memory.handle].ctypes.data for memory in arguments]

@@ -11,7 +11,7 @@ from unittest import mock
 import numpy as np
 
 from codegen.ir import POINTER
-from codegen.llvm.jit import Library
+from codegen.llvm.jit import LoadedCode
 from codegen.llvm.parallel_compiler import ParallelCompiler
 from codegen.simd.context import CONTEXT
 from codegen.simd.loops import round_up
@@ -140,7 +140,7 @@ class _SplitKernel(KernelCode):
 
 def _run(module, arguments, workspace, program, objects, fences):
     constants = {data.name: fences.copy_of(data.content).address for data in program.kernels.data}
-    entry = Library(objects, [program.entry.name], symbols=constants).function(program.entry)
+    entry = LoadedCode(objects, [program.entry.name], symbols=constants).function(program.entry)
     inputs = [
         fences.copy_of(np.ravel(argument).view(np.uint8), is_writable=number in module.aliases.values())
         for number, argument in enumerate(arguments)

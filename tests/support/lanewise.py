@@ -5,7 +5,7 @@ import dataclasses
 
 import numpy as np
 
-from codegen.ir import BOOL, POINTER, U8, Builder, Module
+from codegen.ir import BOOL, POINTER, U8, Builder, KernelModule
 from codegen.llvm.jit import load_module
 from codegen.targets.host import host_target
 from transfer.element_type import ElementType
@@ -20,7 +20,7 @@ TARGETS = {"host": HOST, "portable": PORTABLE, "plain": PLAIN}
 
 def add_map(module, name, function, dtypes, lanes):
     """Adds `void name(count, result, *operands)`, for a count that is a multiple of the lanes."""
-    index_type = Builder(Module(module.target), "", []).index_type
+    index_type = Builder(KernelModule(module.target), "", []).index_type
     builder = Builder(module, name, [index_type] + [POINTER] * (len(dtypes) + 1), exported=True)
     count, result, *pointers = builder.parameters
     types = [ElementType.from_dtype(dtype) for dtype in dtypes]
@@ -44,7 +44,7 @@ def call_map(native, lanes, arrays, result_dtype):
 
 def compile_map(function, dtypes, result_dtype=None, target=HOST, lanes=8):
     """`function` as a function of arrays."""
-    module = Module(target)
+    module = KernelModule(target)
     entry = add_map(module, "map", function, dtypes, lanes)
     native = load_module(module).function(entry)
     return lambda *arrays: call_map(native, lanes, arrays, result_dtype or dtypes[0])

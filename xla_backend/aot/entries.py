@@ -10,7 +10,7 @@ from codegen.simd.context import CONTEXT
 from xla_backend.aot.functions import AotFunction
 
 
-def _copier(module: ir.Module) -> Function:
+def _copier(module: ir.KernelModule) -> Function:
     """`f(destination, source, byte_count)`, which does nothing if the two are the same."""
     if _copier not in module.shared:
         builder = Builder(module, "copy_bytes", [POINTER, POINTER, module.index_type])
@@ -21,7 +21,7 @@ def _copier(module: ir.Module) -> Function:
     return module.shared[_copier]
 
 
-def _serial_for(module: ir.Module) -> Function:
+def _serial_for(module: ir.KernelModule) -> Function:
     """A `parallel_for` that uses only its caller's thread."""
     if _serial_for not in module.shared:
         builder = Builder(module, "serial_for", [POINTER, POINTER, POINTER, module.index_type])
@@ -48,7 +48,7 @@ def _call(builder: Builder, function: AotFunction, entry: Function, threading: S
     builder.return_(builder.call(entry, arguments, results, workspace, context))
 
 
-def export(module: ir.Module, function: AotFunction, entry: Function) -> Function:
+def export(module: ir.KernelModule, function: AotFunction, entry: Function) -> Function:
     """Add `PREFIX_run`, which is returned, and if the target has threads `PREFIX_run_parallel`."""
     builder = Builder(module, f"{function.prefix}_run", [POINTER] * 3, I32, exported=True)
     if module.target.thread_count == 1:

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from xla_backend.frontend.convention import TreeConvention, leaf_paths, physical
-from xla_backend.frontend.programs import Program, shape_of
+from xla_backend.frontend.programs import UserProgram, shape_of
 from xla_backend.hlo import ops
 from xla_backend.hlo.ir import Computation, Module
 from xla_backend.hlo.rewrite import clone
@@ -39,7 +39,7 @@ class AotFunction:
         )
 
     @staticmethod
-    def of_program(prefix: str, program: Program) -> AotFunction:
+    def of_program(prefix: str, program: UserProgram) -> AotFunction:
         module, convention = program.source.read(), program.convention
         # A program with tokens has effects, which the build reports.
         if not isinstance(convention, TreeConvention) or len(module.entry.parameters) > len(convention.kept):

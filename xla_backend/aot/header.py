@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from transfer import Shape
 from xla_backend.aot.functions import AotFunction
 from xla_backend.aot.names import parameter_names
-from xla_backend.backends.native.program import Program
+from xla_backend.backends.native.program import NativeProgram
 from xla_backend.support.version import VERSION
 
 _START = """\
@@ -82,7 +82,7 @@ def _pointer_array(type: str, name: str, buffers: Sequence[_Buffer]) -> str:
     return f"    {type} *const {name}[] = {{{', '.join(buffer.name for buffer in buffers) or '0'}}};"
 
 
-def _declarations(function: AotFunction, program: Program, name: str, is_threaded: bool) -> str:
+def _declarations(function: AotFunction, program: NativeProgram, name: str, is_threaded: bool) -> str:
     prefix, upper, entry = function.prefix, function.prefix.upper(), function.module.entry
     paths = [*function.argument_paths, *function.result_paths]
     shapes = [value.shape for value in (*entry.parameters, *entry.results)]
@@ -122,7 +122,11 @@ def _declarations(function: AotFunction, program: Program, name: str, is_threade
 
 
 def write_header(
-    name: str, target: str, functions: Sequence[AotFunction], programs: Sequence[Program], is_threaded: bool
+    name: str,
+    target: str,
+    functions: Sequence[AotFunction],
+    programs: Sequence[NativeProgram],
+    is_threaded: bool,
 ) -> str:
     parts = [_START.format(version=VERSION, target=target, upper=name.upper())]
     if functions[0].prefix != name:

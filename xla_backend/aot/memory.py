@@ -11,7 +11,7 @@ from codegen.c.liveness import walk
 from codegen.targets.target import Target
 from xla_backend.aot.functions import AotFunction
 from xla_backend.buffers.assignment import assign_buffers
-from xla_backend.buffers.plan import Run, all_steps
+from xla_backend.buffers.plan import Compute, all_steps
 from xla_backend.hlo.ir import Module
 from xla_backend.support.errors import InvalidArgumentError, UnsupportedError
 
@@ -20,7 +20,7 @@ _RETURN_ADDRESS_BYTES = {"x86_64": 8}
 _NAMED_BUFFERS = 5
 
 
-def deepest_stack(root: ir.Function, module: ir.Module, frame_bytes: Mapping[str, int]) -> int:
+def deepest_stack(root: ir.Function, module: ir.KernelModule, frame_bytes: Mapping[str, int]) -> int:
     """An indirect call may reach any function whose address is taken, but nothing recurses."""
     code = {function: list(walk(function.body)) for function in module.functions if function.body}
     operands = (operand for values in code.values() for value in values for operand in value.operands)
@@ -58,7 +58,7 @@ class MemoryUse:
 
     def largest_buffers(self) -> str:
         plan, temporaries = assign_buffers(self.optimized), {}
-        for run in [step for step in all_steps(plan.steps) if isinstance(step, Run)]:
+        for run in [step for step in all_steps(plan.steps) if isinstance(step, Compute)]:
             origin = run.instruction.location and f" from {run.instruction.location}"
             for slot in run.results:
                 if slot.kind == "temporary" and slot not in temporaries:

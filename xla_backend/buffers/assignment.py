@@ -12,7 +12,7 @@ from collections.abc import Collection, Sequence
 from transfer.shape import Shape
 from xla_backend.buffers.arena import lay_out
 from xla_backend.buffers.liveness import Array, Liveness
-from xla_backend.buffers.plan import Case, Copy, Plan, Run, Slot, Step, While
+from xla_backend.buffers.plan import BufferPlan, Case, Compute, Copy, Slot, Step, While
 from xla_backend.hlo import traits
 from xla_backend.hlo.ir import Computation, Instruction, Module
 
@@ -176,7 +176,7 @@ class _Assigner:
             ]
             return Case(instruction, operands, results, branches)
         if instruction.opcode != "while":
-            return Run(instruction, operands, results)
+            return Compute(instruction, operands, results)
         start = memory.time
         condition = _Assigner(memory, instruction.computations[0], operands, [], in_loop=True)
         memory.tick(condition.results)
@@ -231,7 +231,7 @@ def _reads_before_writing(instruction: Instruction) -> bool:
     return hero is not None and traits.reads_before_writing(hero)
 
 
-def assign_buffers(module: Module) -> Plan:
+def assign_buffers(module: Module) -> BufferPlan:
     """The module must be fused. An aliased argument and its result are one slot, as the caller promises."""
     entry, memory = module.entry, _Memory()
     results = [Slot("result", result.shape, number) for number, result in enumerate(entry.results)]
@@ -241,4 +241,4 @@ def assign_buffers(module: Module) -> Plan:
     for result, parameter in module.aliases.items():
         arguments[parameter] = results[result]
     steps = _Assigner(memory, entry, arguments, results, in_loop=False).finish()
-    return Plan(steps, lay_out(memory.temporaries), arguments, results)
+    return BufferPlan(steps, lay_out(memory.temporaries), arguments, results)

@@ -31,7 +31,7 @@ class _Operation:
 
 
 @dataclass(frozen=True)
-class Run(_Operation):
+class Compute(_Operation):
     """A fusion, tiled call or custom call."""
 
 
@@ -61,11 +61,11 @@ class Case(_Operation):
         return self.operands[0]
 
 
-Step = Run | Copy | While | Case
+Step = Compute | Copy | While | Case
 
 
 @dataclass(frozen=True)
-class Plan:
+class BufferPlan:
     steps: Sequence[Step]
     arena_bytes: int
     arguments: Sequence[Slot]

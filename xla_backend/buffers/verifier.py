@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from xla_backend.buffers.assignment import assign_buffers
 from xla_backend.buffers.liveness import Array, Liveness
-from xla_backend.buffers.plan import Case, Copy, Plan, Run, Slot, Step, While
+from xla_backend.buffers.plan import BufferPlan, Case, Compute, Copy, Slot, Step, While
 from xla_backend.hlo.ir import Computation, Instruction, Module
 from xla_backend.support.errors import InternalError
 
@@ -78,7 +78,7 @@ class _Machine:
         }
 
 
-def _check_sharing(step: Run) -> None:
+def _check_sharing(step: Compute) -> None:
     """A result shares memory with an operand where the kernel requires it, and only where it allows it."""
     attributes = step.instruction.attributes
     aliases = dict(attributes.get("aliases", ()))
@@ -93,7 +93,7 @@ def _check_sharing(step: Run) -> None:
             raise InternalError(f"the buffer plan misplaces result {result} of {step.instruction!r}")
 
 
-def verify_plan(entry: Computation, plan: Plan) -> None:
+def verify_plan(entry: Computation, plan: BufferPlan) -> None:
     """Raise InternalError if the plan could give other results than the computation."""
     machine = _Machine()
     machine.expect(plan.results, entry.results, machine.enter(entry, plan.arguments, plan.steps))

@@ -41,7 +41,7 @@ _EXPORT_FILE = re.compile(rb".\0\0\0.*?ML\xefR", re.DOTALL)
 
 
 @dataclass(frozen=True, kw_only=True)
-class Program:
+class UserProgram:
     source: Source
     convention: Convention = field(default_factory=Convention)
     leaves: Sequence[Any] = ()
@@ -51,7 +51,7 @@ class Program:
     """What must stay alive for the module's host callbacks to be found."""
 
 
-def read_program(source: Any, examples: Sequence[Any], platform: str) -> Program:
+def read_program(source: Any, examples: Sequence[Any], platform: str) -> UserProgram:
     examples = [_plain_leaves(example) for example in examples]
     for leaf in jax.tree.leaves(examples):
         if isinstance(leaf, jax.ShapeDtypeStruct) and any(map(jax.export.is_symbolic_dim, leaf.shape)):
@@ -60,14 +60,14 @@ def read_program(source: Any, examples: Sequence[Any], platform: str) -> Program
         source = _read_file(as_path("the module", source))
     if isinstance(source, str | bytes | bytearray):
         if not isinstance(source, str) and source.startswith(container.MAGIC):
-            return Program(source=executables.source_in(bytes(source)))
+            return UserProgram(source=executables.source_in(bytes(source)))
         content = source if isinstance(source, str) else bytes(source)
         if isinstance(content, bytes):
             foreign.refuse_other_formats(content)
         shapes = [shape_of(number, example) for number, example in enumerate(examples)] or None
         if isinstance(content, bytes) and _EXPORT_FILE.match(content):
-            return Program(source=_read_export_file(content, shapes, platform))
-        return Program(source=Source(content=content, argument_shapes=shapes, is_trusted=False))
+            return UserProgram(source=_read_export_file(content, shapes, platform))
+        return UserProgram(source=Source(content=content, argument_shapes=shapes, is_trusted=False))
 
     if isinstance(source, jax.export.Exported):
         return _from_exported(source, examples, platform)
@@ -156,7 +156,7 @@ def _snapshot(constant: Any) -> np.ndarray:
     return np.array(physical(constant, jax.typeof(constant).dtype), order="C")
 
 
-def _from_function(function: Callable[..., Any], examples: Sequence[Any], platform: str) -> Program:
+def _from_function(function: Callable[..., Any], examples: Sequence[Any], platform: str) -> UserProgram:
     jitted = function if isinstance(function, jax.stages.Wrapped) else jax.jit(function, keep_unused=True)
     traced = jitted.trace(*examples)
     lowered = stages.lower(traced, platform)
@@ -172,7 +172,7 @@ def _from_function(function: Callable[..., Any], examples: Sequence[Any], platfo
         dropped=_dropped(leaves, {number - len(hidden) for number in kept}),
     )
     source = Source(content=stages.bytecode(lowered))
-    return Program(source=source, convention=convention, leaves=leaves, traced=traced, origin=lowered)
+    return UserProgram(source=source, convention=convention, leaves=leaves, traced=traced, origin=lowered)
 
 
 def _example_for(example: Any, declared: Any) -> Any:
@@ -181,7 +181,7 @@ def _example_for(example: Any, declared: Any) -> Any:
     return example if is_key(example) else physical(example, declared.dtype)
 
 
-def _from_exported(exported: Any, examples: Sequence[Any], platform: str) -> Program:
+def _from_exported(exported: Any, examples: Sequence[Any], platform: str) -> UserProgram:
     if exported.nr_devices != 1:
         raise UnsupportedError(f"{exported.fun_name} was exported for {exported.nr_devices} devices, not one")
     kept, leaves, shapes = exported.module_kept_var_idx, exported.in_avals, None
@@ -202,7 +202,7 @@ def _from_exported(exported: Any, examples: Sequence[Any], platform: str) -> Pro
         kept=kept,
         dropped=_dropped(exported.in_avals, set(kept)),
     )
-    return Program(source=source, convention=convention, leaves=leaves)
+    return UserProgram(source=source, convention=convention, leaves=leaves)
 
 
 def _read_export_file(content: bytes, shapes: Sequence[Shape] | None, platform: str) -> Source:

@@ -104,7 +104,7 @@ class Importer:
                 raise InvalidArgumentError(f"the module has no function @{name}")
             self._computations[name] = None
             block = only_block(self.functions[name].regions[0])
-            scope = Scope(self)
+            scope = ValueScope(self)
             results = scope.run(block, scope.declare(block))
             self._computations[name] = Computation(scope.parameters, flatten(results), scope.order)
         computation = self._computations[name]
@@ -130,10 +130,10 @@ def _located(error: Exception, where: str) -> Exception:
     return InvalidArgumentError(f"{where}: its operands or attributes are not valid ({error!r})")
 
 
-class Scope:
+class ValueScope:
     """A computation under construction."""
 
-    def __init__(self, importer: Importer, parent: Scope | None = None) -> None:
+    def __init__(self, importer: Importer, parent: ValueScope | None = None) -> None:
         self.importer = importer
         self.parent = parent
         self.parameters: list[Instruction] = []
@@ -232,7 +232,7 @@ class Op:
 
     __slots__ = ("mlir", "operands", "scope", "shapes")
 
-    def __init__(self, scope: Scope, mlir: ir.OpView, operands: list[Any], shapes: list[Shape]) -> None:
+    def __init__(self, scope: ValueScope, mlir: ir.OpView, operands: list[Any], shapes: list[Shape]) -> None:
         self.scope = scope
         self.mlir = mlir
         self.operands: list[Instruction] = operands

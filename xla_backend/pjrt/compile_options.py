@@ -14,7 +14,7 @@ _MOST_DEVICES = 1 << 20
 
 
 @dataclass(frozen=True, kw_only=True)
-class Placement:
+class DevicePlacement:
     replicas: int
     partitions: int
     assignment: bytes
@@ -31,10 +31,10 @@ class Placement:
         return assigned or list(range(self.replicas * self.partitions))
 
 
-def read_placement(options: bytes) -> Placement:
+def read_placement(options: bytes) -> DevicePlacement:
     build = read_message(options, _BUILD_OPTIONS)
     replicas, partitions = (max([1, *read_integers(build, field)]) for field in (_REPLICAS, _PARTITIONS))
     if replicas * partitions > _MOST_DEVICES:
         raise InvalidArgumentError(f"{replicas} replicas of {partitions} partitions are too many devices")
     assignment = read_message(build, _ASSIGNMENT)
-    return Placement(replicas=replicas, partitions=partitions, assignment=assignment)
+    return DevicePlacement(replicas=replicas, partitions=partitions, assignment=assignment)

@@ -25,8 +25,8 @@ from stream_executor.stream import ThreadStream
 from xla_backend.backends.native.launching import HostExecutable
 from xla_backend.pjrt.answers import object_at
 from xla_backend.pjrt.core import core
+from xla_backend.pjrt.device_set import DeviceSet
 from xla_backend.pjrt.native.execute_team import LAUNCH, load_execute_team
-from xla_backend.pjrt.site import Site
 from xla_backend.runtime.device import Device, Outcome, PreparedCall
 from xla_backend.runtime.executable import Executable
 from xla_backend.support.errors import ExecutionError
@@ -103,20 +103,20 @@ def _on_threads(tasks: Sequence[Callable[[], Result]], interrupt: Callable[[], o
 
 
 class Ensemble:
-    def __init__(self, site: Site, executables: Sequence[Executable], record: Any) -> None:
+    def __init__(self, device_set: DeviceSet, executables: Sequence[Executable], record: Any) -> None:
         """For a program with a native entry, it fills in the `EXECUTABLE` record."""
-        self._site = site
-        self._processes = {device.id: device.process for device in site.devices}
+        self._site = device_set
+        self._processes = {device.id: device.process for device in device_set.devices}
         self._timeout = Options.from_environment().collective_timeout
-        hosted = [x for x in executables[: len(site.owners)] if isinstance(x, HostExecutable)]
+        hosted = [x for x in executables[: len(device_set.owners)] if isinstance(x, HostExecutable)]
         if not hosted:
             return
         self._programs = (PROGRAM.structure * len(hosted))(*[executable.program for executable in hosted])
-        for member, (program, owner) in enumerate(zip(self._programs, site.owners, strict=True)):
+        for member, (program, owner) in enumerate(zip(self._programs, device_set.owners, strict=True)):
             program.device_id = owner.device.executor.ordinal
             program.pool = member_pool(program.pool, member)
         self._job = JOB.structure(
-            team=shared_team(len(hosted)) if len(hosted) == len(site.devices) else None,
+            team=shared_team(len(hosted)) if len(hosted) == len(device_set.devices) else None,
             programs=ctypes.addressof(self._programs),
             argument_count=record.parameter_count,
             result_count=record.result_count,

@@ -19,8 +19,8 @@ from xla_backend.pjrt.answers import object_at, read_words, words
 from xla_backend.pjrt.client import ClientDevice
 from xla_backend.pjrt.compile_options import read_placement
 from xla_backend.pjrt.core import Uses, core
+from xla_backend.pjrt.device_set import DeviceSet
 from xla_backend.pjrt.loaded_program import LoadedProgram
-from xla_backend.pjrt.site import Site
 from xla_backend.pjrt.table import Interrupted
 from xla_backend.runtime.device import DeviceArray, Outcome, PreparedCall, check_arguments
 from xla_backend.runtime.source import Source
@@ -48,12 +48,12 @@ def compile_program(address: int, interrupted: bool) -> None:
         raise Interrupted("the compilation was interrupted")
     call = api.COMPILE.structure.from_address(address)
     client, program = object_at(call.client), api.PROGRAM.structure.from_address(call.program)
-    site = Site(client, read_placement(read_bytes(call.options, call.options_size)))
+    device_set = DeviceSet(client, read_placement(read_bytes(call.options, call.options_size)))
     code = read_bytes(program.code, program.code_size)
-    source = _ReadOnce(content=code, devices=(site.placement.replicas, site.placement.partitions))
+    source = _ReadOnce(content=code, devices=(device_set.placement.replicas, device_set.placement.partitions))
     with ended_at_exit():
         call.executable = publish(
-            LoadedProgram(site.compile(functools.partial(compile_cached, source)), site, code)
+            LoadedProgram(device_set.compile(functools.partial(compile_cached, source)), device_set, code)
         )
 
 
@@ -108,7 +108,7 @@ def _prepare(
     loaded: LoadedProgram, call: Any, lists: Sequence[Sequence[int]], uses: Sequence[Uses]
 ) -> list[PreparedCall]:
     """Nothing is donated, and no device starts, unless all have the right arguments and enough memory."""
-    owners = loaded.site.owners
+    owners = loaded.device_set.owners
     donatable = [_accept(loaded, call, *x) for x in zip(owners, lists, uses, strict=True)]
     if loaded.owner.is_host:
         name = loaded.executable.module.name
@@ -138,7 +138,7 @@ def _run(loaded: LoadedProgram, call: Any, buffers: Sequence[int]) -> Outcome:
 
 def _run_together(loaded: LoadedProgram, call: Any, lists: Sequence[Sequence[int]]) -> list[Outcome]:
     assert loaded.ensemble is not None
-    for owner in loaded.site.owners:
+    for owner in loaded.device_set.owners:
         owner.device.throttle()
     with contextlib.ExitStack() as stack:
         uses = [stack.enter_context(core().using(buffers)) for buffers in lists]
@@ -160,7 +160,7 @@ def _abandon(loaded: LoadedProgram, owner: ClientDevice) -> Outcome:
 def execute(address: int, interrupted: bool) -> None:
     call = api.EXECUTE.structure.from_address(address)
     loaded: LoadedProgram = object_at(call.executable)
-    owners = loaded.site.owners
+    owners = loaded.device_set.owners
     if call.device_count != len(owners):
         raise InvalidArgumentError(
             f"{loaded.executable.module.name} runs on {len(owners)} of this process's devices, "

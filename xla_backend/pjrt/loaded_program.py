@@ -14,10 +14,10 @@ from transfer import Shape
 from xla_backend.backends.native.launching import HostExecutable
 from xla_backend.pjrt.answers import ApiObject, int32, words
 from xla_backend.pjrt.core import core, describe
+from xla_backend.pjrt.device_set import DeviceSet
 from xla_backend.pjrt.native.basics import row_major
 from xla_backend.pjrt.native.execute_donating import load_execute_donating
 from xla_backend.pjrt.native.records import EXECUTABLE, SLOT
-from xla_backend.pjrt.site import Site
 from xla_backend.runtime.executable import Executable
 from xla_backend.support.errors import UnsupportedError
 
@@ -43,14 +43,14 @@ def optimized_text(platform: str, fingerprint: bytes) -> str | None:
 class LoadedProgram(ApiObject):
     kind = "executable"
 
-    def __init__(self, executables: Sequence[Executable], site: Site, source: bytes) -> None:
-        """There is an executable for each of the site's `compilers`."""
+    def __init__(self, executables: Sequence[Executable], device_set: DeviceSet, source: bytes) -> None:
+        """There is an executable for each of the device set's `compilers`."""
         super().__init__(EXECUTABLE)
         self.executables = executables
         self.executable = executable = executables[0]
-        self.site, self.source = site, source
-        self.owner = site.compilers[0]
-        client, placement = site.client, site.placement
+        self.device_set, self.source = device_set, source
+        self.owner = device_set.compilers[0]
+        client, placement = device_set.client, device_set.placement
         fingerprint = hashlib.sha256(source).hexdigest()
         _loaded[executable] = client.name, fingerprint.encode()
         module, record = executable.module, self.record
@@ -68,14 +68,14 @@ class LoadedProgram(ApiObject):
         if isinstance(executable, HostExecutable):
             record.out_of_memory_message = self.text(executable.out_of_memory_message)[0]
         self.ensemble: Ensemble | None = None
-        if not site.is_one_own_device:
+        if not device_set.is_one_own_device:
             from xla_backend.pjrt import ensemble
 
-            self.ensemble = ensemble.Ensemble(site, executables, record)
+            self.ensemble = ensemble.Ensemble(device_set, executables, record)
         elif isinstance(executable, HostExecutable):
             record.program = ctypes.addressof(executable.program)
 
-        logical_ids = [x for number in site.numbers for x in divmod(number, placement.partitions)]
+        logical_ids = [x for number in device_set.numbers for x in divmod(number, placement.partitions)]
         types = [SLOT.structure.from_address(self.result_slot(number)).type for number in range(len(results))]
         dimensions = self.array(size for shape in results for size in shape.dimensions)[0]
         ranks = self.array(shape.rank for shape in results)[0]
@@ -94,9 +94,11 @@ class LoadedProgram(ApiObject):
             Executable_GetParameterLayouts=self._layouts(parameters),
             Executable_OutputShardings=self._shardings(module.result_shardings),
             Executable_ParameterShardings=self._shardings(module.parameter_shardings),
-            LoadedExecutable_AddressableDevices=words(*self.array(owner.address for owner in site.owners)),
+            LoadedExecutable_AddressableDevices=words(
+                *self.array(owner.address for owner in device_set.owners)
+            ),
             LoadedExecutable_AddressableDeviceLogicalIds=words(
-                self.keep(int32(*logical_ids)), len(site.owners)
+                self.keep(int32(*logical_ids)), len(device_set.owners)
             ),
             LoadedExecutable_GetDeviceAssignment=words(
                 self.keep(placement.assignment), len(placement.assignment), 0, client.no_deleter
@@ -117,7 +119,9 @@ class LoadedProgram(ApiObject):
     def _slots(self, shapes: Sequence[Shape], kinds: Sequence[str], aliases: Mapping[int, int]) -> int:
         slots = [
             describe(self, shape, owner.memories[kind], first + aliases[number] if number in aliases else -1)
-            for first, owner in zip(itertools.count(0, self.record.parameter_count), self.site.compilers)
+            for first, owner in zip(
+                itertools.count(0, self.record.parameter_count), self.device_set.compilers
+            )
             for number, (shape, kind) in enumerate(zip(shapes, kinds, strict=True))
         ]
         return self.keep(b"".join(slots))

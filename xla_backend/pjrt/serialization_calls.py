@@ -8,10 +8,10 @@ import hashlib
 
 from xla_backend.pjrt import api
 from xla_backend.pjrt.answers import object_at
-from xla_backend.pjrt.compile_options import Placement, read_placement
+from xla_backend.pjrt.compile_options import DevicePlacement, read_placement
+from xla_backend.pjrt.device_set import DeviceSet
 from xla_backend.pjrt.executable_calls import publish, read_bytes
 from xla_backend.pjrt.loaded_program import LoadedProgram
-from xla_backend.pjrt.site import Site
 from xla_backend.pjrt.table import Interrupted
 from xla_backend.runtime.source import Source
 from xla_backend.saved import container, executables, machine_code
@@ -24,7 +24,7 @@ def serialize(address: int, interrupted: bool) -> None:
     """jaxlib sends programs as portable artifacts, so the answer is a saved executable as it stands."""
     call = api.SERIALIZE.structure.from_address(address)
     loaded: LoadedProgram = object_at(call.executable)
-    placement = loaded.site.placement
+    placement = loaded.device_set.placement
     source = Source(content=loaded.source, devices=(placement.replicas, placement.partitions))
     saved = executables.container_of(source, loaded.executable, loaded.owner.device)
     saved.manifest["pjrt"] = {"assignment": placement.assignment.hex()}
@@ -47,13 +47,14 @@ def deserialize(address: int, interrupted: bool) -> None:
     source, assignment = executables.source_of(content), bytes.fromhex(content.manifest["pjrt"]["assignment"])
     if call.options:
         assignment = read_placement(read_bytes(call.options, call.options_size)).assignment or assignment
-    site = Site(
-        client, Placement(replicas=source.devices[0], partitions=source.devices[1], assignment=assignment)
+    device_set = DeviceSet(
+        client,
+        DevicePlacement(replicas=source.devices[0], partitions=source.devices[1], assignment=assignment),
     )
-    compiled = site.compile(functools.partial(executables.executable_of, content, _NAME))
+    compiled = device_set.compile(functools.partial(executables.executable_of, content, _NAME))
     code = source.joined()
     assert isinstance(code, bytes)
-    call.executable = publish(LoadedProgram(compiled, site, code))
+    call.executable = publish(LoadedProgram(compiled, device_set, code))
 
 
 def topology_fingerprint(address: int, interrupted: bool) -> None:

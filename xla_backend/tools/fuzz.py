@@ -22,17 +22,17 @@ from xla_backend.runtime.device import Device
 from xla_backend.support.errors import Error
 from xla_backend.tools.kit.worker import LOSSES, Worker
 from xla_backend.tools.testing.differential import Checker, Failure
-from xla_backend.tools.testing.random_programs import Program, generate, generate_long_fold, generate_twins
+from xla_backend.tools.testing.random_programs import Sample, generate, generate_long_fold, generate_twins
 from xla_backend.tools.testing.shrinking import shrink
 
 _SECONDS_UNTIL_HUNG = 120
 _SEEDS_PER_LONG_FOLD = 10
 
-Maker = Callable[[int], Program]
+Maker = Callable[[int], Sample]
 """Gives a seed's program."""
 
 
-def _usual_program(seed: int) -> Program:
+def _usual_program(seed: int) -> Sample:
     return (generate_long_fold if seed % _SEEDS_PER_LONG_FOLD == _SEEDS_PER_LONG_FOLD - 1 else generate)(seed)
 
 
@@ -46,7 +46,7 @@ def investigate(
         return None
     found = [failure]
 
-    def fails(candidate: Program) -> bool:
+    def fails(candidate: Sample) -> bool:
         other = checker.check(candidate)
         if other is None or other.kind != failure.kind:
             return False

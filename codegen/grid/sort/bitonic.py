@@ -10,9 +10,9 @@ import functools
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-from codegen.grid.kernel import Grid, Schedule, Stage, ceil_divide, for_each, power_above, power_below
 from codegen.grid.scope import GridScope
 from codegen.grid.sort.request import SortRequest
+from codegen.grid.sweeps import Grid, GridSchedule, GridSweep, ceil_divide, for_each, power_above, power_below
 from codegen.ir import I32, Value
 from codegen.ir.grid import WIDEST_ACCESS
 from codegen.tensor.expression import Buffer, scratch_for
@@ -27,7 +27,7 @@ def _pair(number: Value, distance: Value | int, mask: Value | int) -> tuple[Valu
     return low, low ^ mask
 
 
-class _BitonicPlan:
+class _BitonicScheduler:
     """A group holds `capacity` entries, in tiles."""
 
     def __init__(self, request: SortRequest, grid: Grid) -> None:
@@ -91,7 +91,7 @@ class _BitonicPlan:
             span.set(builder.select(distance.eq(1), 2 * half, half))
             step.set(builder.select(distance.eq(1), 2 * half, distance >> 1))
 
-    def tile_stage(self, is_first: bool, is_last: bool) -> Stage:
+    def tile_sweep(self, is_first: bool, is_last: bool) -> GridSweep:
         def emit(scope: GridScope) -> None:
             arrays = [scope.shared(type, self.capacity) for type in self.types]
             with scope.share(self.capacity) as slot, self._element(scope, slot) as (row, column):
@@ -109,9 +109,9 @@ class _BitonicPlan:
                 else:
                     self._write(scope, self.scratch, row * self.length + column, entry)
 
-        return Stage(ceil_divide(self.rows * self.padded_length, self.capacity), emit)
+        return GridSweep(ceil_divide(self.rows * self.padded_length, self.capacity), emit)
 
-    def long_stage(self, distance: int, is_mirrored: bool) -> Stage:
+    def long_sweep(self, distance: int, is_mirrored: bool) -> GridSweep:
         """One step of the network, in global memory."""
         pairs = ceil_divide(self.length, 2 * distance) * distance
 
@@ -124,14 +124,14 @@ class _BitonicPlan:
         return for_each(self.rows * pairs, emit, self.grid)
 
 
-def schedule_bitonic(request: SortRequest, grid: Grid) -> Schedule:
-    plan = _BitonicPlan(request, grid)
-    tile_stage, long_stage = functools.cache(plan.tile_stage), functools.cache(plan.long_stage)
+def schedule_bitonic(request: SortRequest, grid: Grid) -> GridSchedule:
+    plan = _BitonicScheduler(request, grid)
+    tile_sweep, long_sweep = functools.cache(plan.tile_sweep), functools.cache(plan.long_sweep)
     span = plan.tile
-    stages = [tile_stage(True, span >= plan.length)]
+    sweeps = [tile_sweep(True, span >= plan.length)]
     while span < plan.length:
         distances = [span >> shift for shift in range((span // plan.tile).bit_length())]
-        stages += [long_stage(distance, distance == span) for distance in distances]
+        sweeps += [long_sweep(distance, distance == span) for distance in distances]
         span *= 2
-        stages.append(tile_stage(False, span >= plan.length))
-    return Schedule(stages, plan.scratch)
+        sweeps.append(tile_sweep(False, span >= plan.length))
+    return GridSchedule(sweeps, plan.scratch)

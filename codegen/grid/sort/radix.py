@@ -13,10 +13,10 @@ import operator
 from collections.abc import Sequence
 
 from codegen.grid import teams
-from codegen.grid.kernel import Grid, Schedule, Stage, ceil_divide, power_below
 from codegen.grid.scan import schedule_scan
 from codegen.grid.scope import GridScope, aligned
 from codegen.grid.sort.request import SortRequest
+from codegen.grid.sweeps import Grid, GridSchedule, GridSweep, ceil_divide, power_below
 from codegen.ir import I32, U32, U64, Value
 from codegen.tensor.expression import Apply, Buffer, Placeholder, Read, scratch_for
 from codegen.tensor.index import ZERO, Axis, Index, flatten
@@ -36,7 +36,7 @@ def _spaced(counter: Index) -> Index:
     return counter + counter // _BANKS * _GAP
 
 
-class _RadixPlan:
+class _RadixScheduler:
     """Rows are padded to whole tiles with the greatest key. Rounds move entries between two copies."""
 
     def __init__(self, request: SortRequest, grid: Grid) -> None:
@@ -60,7 +60,7 @@ class _RadixPlan:
         self.counts, self.starts = (scratch_for(I32, self.groups * self.digits) for _ in range(2))
         """For each row, digit and tile: how many entries it has, and where in the row the first goes."""
         self.counting_round, self.moving_round = (scratch_for(I32, 1) for _ in range(2))
-        """Each of the two stages reads its own and writes the other's."""
+        """Each of the two sweeps reads its own and writes the other's."""
 
     def _set_round(self, scope: GridScope, buffer: Buffer, number: Value) -> None:
         with scope.when(scope.is_below(scope.thread, 1)):
@@ -168,17 +168,17 @@ class _RadixPlan:
                 scope.write(array, self._copy_start(scope, round + 1) + row * padded_length + place, value)
 
 
-def schedule_radix(request: SortRequest, grid: Grid) -> Schedule | None:
+def schedule_radix(request: SortRequest, grid: Grid) -> GridSchedule | None:
     """None where it does not apply or does not pay."""
     if request.problem.precedes is not None or len(request.problem.keys) > 1:
         return None
-    plan = _RadixPlan(request, grid)
+    plan = _RadixScheduler(request, grid)
     short = _SHORT_ROW * grid.group_size
     if not plan.fits or request.length <= short or request.rows * request.length <= plan.rounds * short:
         return None
     summing = schedule_scan(plan.summing(), grid)
-    counting = [Stage(plan.groups, plan.count), *summing.stages]
-    move, last_move = (Stage(plan.groups, functools.partial(plan.move, is_last=x)) for x in (False, True))
-    stages = [Stage(plan.groups, plan.fill), *[*counting, move] * (plan.rounds - 1), *counting, last_move]
+    counting = [GridSweep(plan.groups, plan.count), *summing.sweeps]
+    move, last_move = (GridSweep(plan.groups, functools.partial(plan.move, is_last=x)) for x in (False, True))
+    sweeps = [GridSweep(plan.groups, plan.fill), *[*counting, move] * (plan.rounds - 1), *counting, last_move]
     scratch = [*plan.entries, plan.counts, plan.starts, plan.counting_round, plan.moving_round]
-    return Schedule(stages, [*scratch, *summing.scratch])
+    return GridSchedule(sweeps, [*scratch, *summing.scratch])

@@ -11,12 +11,12 @@ from codegen.simd.convolution import staging
 from codegen.simd.convolution.depthwise import schedule_depthwise
 from codegen.simd.convolution.direct import schedule_direct, vectorizes_terms
 from codegen.simd.convolution.winograd import TILE, schedule_winograd
-from codegen.simd.kernel import Kernel
 from codegen.simd.loops import ceil_divide
 from codegen.simd.map import schedule_map
 from codegen.simd.product import schedule_product
+from codegen.simd.sweeps import SimdSchedule
 from codegen.targets.target import Target
-from codegen.tensor.convolution import Convolution, Direction, Geometry, Part, parts
+from codegen.tensor.convolution import Convolution, Direction, Geometry, ResultPart, parts
 from codegen.tensor.index import by_stride, volume
 from codegen.tensor.problems import Map
 
@@ -27,7 +27,9 @@ _WINOGRAD_FILL = 0.6
 """The least share of the tiles' points that must lie inside the result."""
 
 
-def _schedule_implicit_gemm(problem: Convolution, parts: Sequence[Part], target: Target) -> Kernel:
+def _schedule_implicit_gemm(
+    problem: Convolution, parts: Sequence[ResultPart], target: Target
+) -> SimdSchedule:
     """A matrix product that packs patches a strip at a time."""
     kernels = []
     for part in parts:
@@ -41,7 +43,7 @@ def _schedule_implicit_gemm(problem: Convolution, parts: Sequence[Part], target:
     return staging.in_sequence(kernels)
 
 
-ALGORITHMS: dict[str, Callable[[Convolution, Sequence[Part], Target], Kernel]] = {
+ALGORITHMS: dict[str, Callable[[Convolution, Sequence[ResultPart], Target], SimdSchedule]] = {
     "implicit_gemm": _schedule_implicit_gemm,
     "direct": schedule_direct,
     "depthwise": schedule_depthwise,
@@ -62,7 +64,7 @@ def _winograd_pays(geometry: Geometry) -> bool:
     return is_deep and tiles >= _WINOGRAD_TILES and fill >= _WINOGRAD_FILL
 
 
-def _is_mostly_padding(geometry: Geometry, part: Part) -> bool:
+def _is_mostly_padding(geometry: Geometry, part: ResultPart) -> bool:
     """Whether a padded copy of the source would be far larger than both the source and its patches."""
     padded = math.prod(index.high - index.low + 1 for index in part.source)
     patches = geometry.groups * volume(part.rows) * volume(part.reduced)
@@ -90,7 +92,7 @@ def rank_algorithms(geometry: Geometry, type: Type, is_channels_last: bool, targ
     return ranked
 
 
-def schedule_convolution(problem: Convolution, target: Target) -> Kernel:
+def schedule_convolution(problem: Convolution, target: Target) -> SimdSchedule:
     every_part, kernels = parts(problem.geometry), []
     if with_terms := [part for part in every_part if part.weight is not None]:
         kernels.append(ALGORITHMS[problem.algorithm](problem, with_terms, target))

@@ -13,14 +13,14 @@ import numpy as np
 
 from codegen.ir import I32, Value
 from codegen.simd.convolution import staging
-from codegen.simd.convolution.microkernel import PanelKernel, panel_width
-from codegen.simd.kernel import Kernel, Stage, splits_for, tasks_for
+from codegen.simd.convolution.microkernel import PanelFunction, panel_width
 from codegen.simd.loops import Blocking, Box, ceil_divide, share
-from codegen.simd.map import MapPlan
+from codegen.simd.map import MapLoops
 from codegen.simd.product import as_reduction
-from codegen.simd.reduce import combining_stage, schedule_reduce
+from codegen.simd.reduce import combining_sweep, schedule_reduce
+from codegen.simd.sweeps import SimdSchedule, TaskSweep, splits_for, tasks_for
 from codegen.targets.target import Target
-from codegen.tensor.convolution import Convolution, Part
+from codegen.tensor.convolution import Convolution, ResultPart
 from codegen.tensor.expression import Expression, Placeholder, Read, moving_view, scratch_for
 from codegen.tensor.index import ZERO, Axis, Index, delinearize, flatten, volume
 from codegen.tensor.problems import Product, Store
@@ -61,7 +61,7 @@ def _address(scope: Scope, operand: Expression, place: Place) -> Value:
     return scope.address(operand.buffer, offset, {**dict.fromkeys(offset.axes(), ZERO), **place})
 
 
-class _Plan:
+class _DirectLoops:
     """For a product of strided reads, with one column axis along which the right one is contiguous."""
 
     def __init__(self, problem: Product, target: Target) -> None:
@@ -88,7 +88,7 @@ class _Plan:
 
     def _plan_epilogue(self, target: Target) -> None:
         problem = self.problem
-        self.sums = scratch_for(self.type, (self.blocks.size + PanelKernel.SPARE_ROWS) * self.width)
+        self.sums = scratch_for(self.type, (self.blocks.size + PanelFunction.SPARE_ROWS) * self.width)
         self.view, self.split = moving_view(self.type), Axis(self.splits)
         stores, total = problem.stores, problem.total
         if self.splits > 1:
@@ -97,7 +97,7 @@ class _Plan:
             stores = [Store(self.partials, flatten(axes), total)]
         total.define(Read(self.view, flatten(problem.rows) * self.width + self.column.index))
         granules = self.blocks.granules | self.panels.granules
-        self.epilogue = MapPlan([*problem.rows, self.column], stores, target, {}, granules)
+        self.epilogue = MapLoops([*problem.rows, self.column], stores, target, {}, granules)
 
     def _unit(self, scope: Scope, unit: Value) -> tuple[Place, Value, Value]:
         """A unit's split and batch position, block and panel. Neighbours share the larger operand."""
@@ -141,7 +141,7 @@ class _Plan:
                 (depth > first).convert(I32),
             )
             whole, last = (
-                PanelKernel(self.type, width, self.width).function(builder.module)
+                PanelFunction(self.type, width, self.width).function(builder.module)
                 for width in (self.width, self.panels.last_size)
             )
             if whole is last:
@@ -153,18 +153,18 @@ class _Plan:
                 builder.call(last, *arguments)
 
 
-def schedule_in_place(problem: Product, target: Target) -> Kernel:
+def schedule_in_place(problem: Product, target: Target) -> SimdSchedule:
     """A product whose left operand is a strided read. The right one is copied first if it has to be."""
     *outer, column = problem.columns
     batch = [*problem.batch, *outer]
     rhs, packing = staging.contiguous_along(column, [*batch, *problem.reduced], problem.rhs, target)
     problem = dataclasses.replace(problem, batch=batch, columns=[column], rhs=rhs)
-    plan = _Plan(problem, target)
-    stages, shared = [Stage(plan.tasks, plan.emit)], []
+    plan = _DirectLoops(problem, target)
+    sweeps, shared = [TaskSweep(plan.tasks, plan.emit)], []
     if plan.splits > 1:
         shared.append(plan.partials)
-        stages.append(combining_stage(as_reduction(problem), shared, plan.splits, target))
-    return staging.in_sequence([packing, Kernel(stages, shared, [plan.sums])])
+        sweeps.append(combining_sweep(as_reduction(problem), shared, plan.splits, target))
+    return staging.in_sequence([packing, SimdSchedule(sweeps, shared, [plan.sums])])
 
 
 def vectorizes_terms(columns: int, channels: int) -> bool:
@@ -172,7 +172,7 @@ def vectorizes_terms(columns: int, channels: int) -> bool:
     return columns <= 4 and channels >= 16
 
 
-def _schedule_part(problem: Product, target: Target) -> Kernel:
+def _schedule_part(problem: Product, target: Target) -> SimdSchedule:
     *taps, channel = problem.reduced
     is_contiguous = problem.lhs.indices[0].stride(channel) == 1
     if not (is_contiguous and vectorizes_terms(problem.columns[-1].extent, channel.extent)):
@@ -183,7 +183,7 @@ def _schedule_part(problem: Product, target: Target) -> Kernel:
     return staging.in_sequence([packing, schedule_reduce(reduction, target)])
 
 
-def schedule_direct(problem: Convolution, parts: Sequence[Part], target: Target) -> Kernel:
+def schedule_direct(problem: Convolution, parts: Sequence[ResultPart], target: Target) -> SimdSchedule:
     places = zip(*(part.source[2:] for part in parts), strict=True)
     ranges = [range(min(x.low for x in used), max(x.high for x in used) + 1) for used in places]
     source, padding = staging.padded_source(problem, ranges, target)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from codegen.ir import I32, POINTER, Builder, Function, Module, Type
+from codegen.ir import I32, POINTER, Builder, Function, KernelModule, Type
 from codegen.simd.loops import ceil_divide
 from codegen.simd.register_tile import CACHE_LINE, MOST_ROWS, RegisterTile, most_rows
 from codegen.targets.target import Target
@@ -24,7 +24,7 @@ def _tile_height(width: int, type: Type, target: Target) -> int:
 
 
 @dataclass(frozen=True)
-class PanelKernel:
+class PanelFunction:
     """`f(source, row_offsets, rows, weights, term_offsets, terms, upcoming, sums, accumulate)`.
 
     `term_offsets` holds pairs (a, b). `sums[row, :]`, which has room for `SPARE_ROWS` more rows,
@@ -39,7 +39,7 @@ class PanelKernel:
     pitch: int
     """The elements between rows of the sums."""
 
-    def function(self, module: Module) -> Function:
+    def function(self, module: KernelModule) -> Function:
         if self not in module.shared:
             index = module.index_type
             parameters = [POINTER, POINTER, index, POINTER, POINTER, index, POINTER, POINTER, I32]

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 
-from codegen.ir import BOOL, POINTER, Builder, Function, Module, Type, Value
-from codegen.simd.kernel import Kernel, Stage, tasks_for
+from codegen.ir import BOOL, POINTER, Builder, Function, KernelModule, Type, Value
 from codegen.simd.loops import ceil_divide, share
-from codegen.simd.map import MapPlan, map_stage
+from codegen.simd.map import MapLoops, map_sweep
+from codegen.simd.sweeps import SimdSchedule, TaskSweep, tasks_for
 from codegen.targets.target import Target
 from codegen.tensor.analysis import reads
 from codegen.tensor.convolution import Convolution, Loader, Point
@@ -19,13 +19,13 @@ from codegen.tensor.scope import Scope
 _FEW_CHANNELS = 4
 """Planes up to this many are read where they are; more would crowd each other out of the cache."""
 
-NOTHING = Kernel([])
+NOTHING = SimdSchedule([])
 
 
-def in_sequence(kernels: Iterable[Kernel]) -> Kernel:
+def in_sequence(kernels: Iterable[SimdSchedule]) -> SimdSchedule:
     kernels = list(kernels)
-    return Kernel(
-        [stage for kernel in kernels for stage in kernel.stages],
+    return SimdSchedule(
+        [sweep for kernel in kernels for sweep in kernel.sweeps],
         [buffer for kernel in kernels for buffer in kernel.shared],
         [buffer for kernel in kernels for buffer in kernel.private],
     )
@@ -52,7 +52,7 @@ def odd_pitch(length: int, lanes: int) -> int:
 
 def contiguous_along(
     column: Axis, others: Sequence[Axis], operand: Expression, target: Target
-) -> tuple[Read, Kernel]:
+) -> tuple[Read, SimdSchedule]:
     """The operand as a strided read with consecutive columns, and the copy that it takes, if any."""
     offset = strided_offset(operand)
     if offset is not None and (column.extent == 1 or offset.stride(column) == 1):
@@ -62,10 +62,10 @@ def contiguous_along(
     pitch = odd_pitch(column.extent, target.lanes(operand.type.element_bytes))
     packed, offset = scratch_for(operand.type, volume(outer) * pitch), flatten(outer) * pitch + column.index
     copy = Map(axes=[*outer, column], stores=[Store(packed, offset, operand)])
-    return Read(packed, offset), Kernel([map_stage(copy, target)], [packed])
+    return Read(packed, offset), SimdSchedule([map_sweep(copy, target)], [packed])
 
 
-def _clearer(module: Module, type: Type) -> Function:
+def _clearer(module: KernelModule, type: Type) -> Function:
     """`f(address, count)` writes zeros."""
     key = "clear", type
     if key not in module.shared:
@@ -89,7 +89,9 @@ def _is_usable_in_place(problem: Convolution, ranges: Sequence[range]) -> bool:
     return offset is not None and (sizes[1] <= _FEW_CHANNELS or offset.stride(axes[1]) == 1)
 
 
-def padded_source(problem: Convolution, ranges: Sequence[range], target: Target) -> tuple[Loader, Kernel]:
+def padded_source(
+    problem: Convolution, ranges: Sequence[range], target: Target
+) -> tuple[Loader, SimdSchedule]:
     """Strided reads of the source over these spatial ranges, and the copy that they take, if any.
 
     The copy has its channels last and its padding written out.
@@ -111,7 +113,7 @@ def padded_source(problem: Convolution, ranges: Sequence[range], target: Target)
     if has_data:
         point = (image.index, channel.index, *(x.index + k.start for x, k in zip(places, kept, strict=True)))
         store = Store(staged, offset_of(point), problem.source(point))
-        copy = MapPlan([places[-1], channel], [store], target)
+        copy = MapLoops([places[-1], channel], [store], target)
     before = (kept[-1].start - ranges[-1].start) * channels
     after = (ranges[-1].stop - kept[-1].stop) * channels
     tasks = min(lines, tasks_for(3 * staged.size / target.lanes(type.element_bytes), target))
@@ -133,4 +135,4 @@ def padded_source(problem: Convolution, ranges: Sequence[range], target: Target)
                     copy.emit(scope, None, place)
                     builder.call(clear, builder.offset(start, line_size - after, type), after)
 
-    return lambda point: Read(staged, offset_of(point)), Kernel([Stage(tasks, emit)], [staged])
+    return lambda point: Read(staged, offset_of(point)), SimdSchedule([TaskSweep(tasks, emit)], [staged])

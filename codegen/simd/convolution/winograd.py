@@ -12,11 +12,11 @@ from collections.abc import Sequence
 from codegen.ir import Builder, Value
 from codegen.simd.convolution import staging
 from codegen.simd.convolution.direct import schedule_in_place
-from codegen.simd.kernel import Kernel
 from codegen.simd.loops import ceil_divide
-from codegen.simd.map import map_stage, schedule_map
+from codegen.simd.map import map_sweep, schedule_map
+from codegen.simd.sweeps import SimdSchedule
 from codegen.targets.target import Target
-from codegen.tensor.convolution import Convolution, Part
+from codegen.tensor.convolution import Convolution, ResultPart
 from codegen.tensor.expression import Apply, Buffer, Expression, Placeholder, Read, scratch_for
 from codegen.tensor.index import ZERO, Axis, Index, by_stride, flatten, linearize, volume
 from codegen.tensor.problems import Map, Product, Store
@@ -79,14 +79,14 @@ class _Planes:
     def read(self, plane: Index | int) -> Expression:
         return Read(self.buffer, self.offset(plane))
 
-    def filled(self, values: Sequence[Expression], target: Target) -> Kernel:
+    def filled(self, values: Sequence[Expression], target: Target) -> SimdSchedule:
         stores = [Store(self.buffer, self.offset(plane), value) for plane, value in enumerate(values)]
-        return Kernel([map_stage(Map(axes=self.axes, stores=stores), target)], [self.buffer])
+        return SimdSchedule([map_sweep(Map(axes=self.axes, stores=stores), target)], [self.buffer])
 
 
 def _transform_inputs(
-    problem: Convolution, part: Part, tiles: Sequence[Axis], target: Target
-) -> tuple[_Planes, Kernel]:
+    problem: Convolution, part: ResultPart, tiles: Sequence[Axis], target: Target
+) -> tuple[_Planes, SimdSchedule]:
     corners = [tile.index * TILE + place.low for tile, place in zip(tiles, part.source[2:], strict=True)]
     source, padding = staging.padded_source(problem, [range(x.low, x.high + _SIDE) for x in corners], target)
     square = [
@@ -97,7 +97,7 @@ def _transform_inputs(
     return planes, staging.in_sequence([padding, planes.filled(_transformed(_INPUT, square), target)])
 
 
-def _transform_filter(problem: Convolution, part: Part, target: Target) -> tuple[_Planes, Kernel]:
+def _transform_filter(problem: Convolution, part: ResultPart, target: Target) -> tuple[_Planes, SimdSchedule]:
     assert part.weight is not None
     (*taps, channel), feature = part.reduced, part.columns[-1]
     others = [part.group, *part.reduced]
@@ -112,7 +112,9 @@ def _transform_filter(problem: Convolution, part: Part, target: Target) -> tuple
     return planes, staging.in_sequence([packing, planes.filled(_transformed(_FILTER, square), target)])
 
 
-def _transform_outputs(problem: Convolution, part: Part, products: _Planes, target: Target) -> Kernel:
+def _transform_outputs(
+    problem: Convolution, part: ResultPart, products: _Planes, target: Target
+) -> SimdSchedule:
     """Whole tiles go to scratch, from which the epilogue takes the points that exist."""
     image, down, across, group, feature = products.axes
     extents = [image.extent, down.extent * TILE, across.extent * TILE, group.extent, feature.extent]
@@ -129,11 +131,13 @@ def _transform_outputs(problem: Convolution, part: Part, products: _Planes, targ
     ]
     final = problem.epilogue(part.result, Read(whole, offset(part.rows[1].index, part.rows[2].index)))
     epilogue = schedule_map(Map(axes=by_stride(part.axes, final[0].offset), stores=final), target)
-    transform = Kernel([map_stage(Map(axes=products.axes, stores=stores), target)], [whole, products.buffer])
+    transform = SimdSchedule(
+        [map_sweep(Map(axes=products.axes, stores=stores), target)], [whole, products.buffer]
+    )
     return staging.in_sequence([transform, epilogue])
 
 
-def schedule_winograd(problem: Convolution, parts: Sequence[Part], target: Target) -> Kernel:
+def schedule_winograd(problem: Convolution, parts: Sequence[ResultPart], target: Target) -> SimdSchedule:
     (part,) = parts
     (image, *places), feature = part.rows, part.columns[-1]
     tiles = [Axis(ceil_divide(place.extent, TILE)) for place in places]

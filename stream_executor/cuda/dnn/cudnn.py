@@ -11,13 +11,13 @@ from ctypes import byref, c_int, c_int64, c_void_p
 from typing import Any, NamedTuple
 
 from stream_executor.cuda.driver import INSTALL_HINT, Context, CudaError
-from stream_executor.cuda.library import Library
+from stream_executor.cuda.library import NvidiaLibrary
 
 WRITTEN_FOR = 9, 19
 """The release whose cudnn_graph.h the numbers in this package are from."""
 
 
-class Kind(enum.IntEnum):
+class DescriptorKind(enum.IntEnum):
     POINTWISE = 0
     CONVOLUTION = 1
     ENGINE = 2
@@ -34,16 +34,20 @@ class Kind(enum.IntEnum):
     TENSOR = 17
 
 
-class ValueType(NamedTuple):
+class AttributeType(NamedTuple):
     number: int
     c_type: Any = c_int
 
 
-HANDLE, POINTER, DESCRIPTOR = ValueType(0, c_void_p), ValueType(6, c_void_p), ValueType(15, c_void_p)
-BOOLEAN, INTEGER = ValueType(2, ctypes.c_bool), ValueType(3, c_int64)
-FLOAT, DOUBLE = ValueType(4, ctypes.c_float), ValueType(5, ctypes.c_double)
-DATA_TYPE, CONVOLUTION_MODE, HEURISTIC_MODE, KNOB_TYPE, NAN_RULE = map(ValueType, (1, 7, 8, 9, 10))
-NUMERICAL_NOTE, POINTWISE_MODE, BEHAVIOUR_NOTE = map(ValueType, (11, 14, 19))
+HANDLE, POINTER, DESCRIPTOR = (
+    AttributeType(0, c_void_p),
+    AttributeType(6, c_void_p),
+    AttributeType(15, c_void_p),
+)
+BOOLEAN, INTEGER = AttributeType(2, ctypes.c_bool), AttributeType(3, c_int64)
+FLOAT, DOUBLE = AttributeType(4, ctypes.c_float), AttributeType(5, ctypes.c_double)
+DATA_TYPE, CONVOLUTION_MODE, HEURISTIC_MODE, KNOB_TYPE, NAN_RULE = map(AttributeType, (1, 7, 8, 9, 10))
+NUMERICAL_NOTE, POINTWISE_MODE, BEHAVIOUR_NOTE = map(AttributeType, (11, 14, 19))
 
 
 class Attribute(enum.Enum):
@@ -90,7 +94,7 @@ class Attribute(enum.Enum):
     ENGINE_BEHAVIOUR_NOTES = 1305, BEHAVIOUR_NOTE
 
 
-Setting = tuple[Attribute | tuple[int, ValueType], Any]
+Setting = tuple[Attribute | tuple[int, AttributeType], Any]
 """An attribute, and its value or a list of them."""
 
 
@@ -104,7 +108,7 @@ def check_version(version: tuple[int, int, int]) -> None:
         )
 
 
-class Cudnn(Library):
+class Cudnn(NvidiaLibrary):
     """The library on one GPU. Use it inside the context, and with the `lock`."""
 
     name, status_text = "cudnn", "cudnnGetErrorString"
@@ -158,7 +162,7 @@ class _Lease:
 class Descriptor:
     """With settings it is finished; without, it is for cuDNN to fill."""
 
-    def __init__(self, cudnn: Cudnn, kind: Kind, *settings: Setting) -> None:
+    def __init__(self, cudnn: Cudnn, kind: DescriptorKind, *settings: Setting) -> None:
         self._cudnn, self._settings = cudnn, settings
         """They keep the descriptors alive that this one refers to."""
         self.handle = c_void_p()
@@ -183,11 +187,13 @@ class Descriptor:
         count = self._get(attribute, values)
         return values[: min(count, most)]
 
-    def descriptors(self, attribute: Attribute, kind: Kind, most: int | None = None) -> list[Descriptor]:
+    def descriptors(
+        self, attribute: Attribute, kind: DescriptorKind, most: int | None = None
+    ) -> list[Descriptor]:
         most = self._get(attribute, ()) if most is None else most
         found = [Descriptor(self._cudnn, kind) for _ in range(most)]
         return found[: self._get(attribute, _array(DESCRIPTOR, found))] if found else []
 
 
-def _array(type: ValueType, values: Sequence[Any]) -> Any:
+def _array(type: AttributeType, values: Sequence[Any]) -> Any:
     return (type.c_type * len(values))(*[x.handle if type is DESCRIPTOR else x for x in values])

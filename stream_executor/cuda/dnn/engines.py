@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from stream_executor.cuda.dnn.cudnn import Attribute, Cudnn, Descriptor, Kind
+from stream_executor.cuda.dnn.cudnn import Attribute, Cudnn, Descriptor, DescriptorKind
 from stream_executor.cuda.dnn.graph import TENSOR_NUMBERS, is_expressible, operation_graph
 from stream_executor.cuda.dnn.runner import Runner, memory_names
 from stream_executor.cuda.library import LibraryError, allows_tf32
@@ -46,7 +46,7 @@ class EngineRunner(Runner):
         with cudnn.lock:
             arguments = Descriptor(
                 cudnn,
-                Kind.ARGUMENTS,
+                DescriptorKind.ARGUMENTS,
                 (Attribute.ARGUMENTS_NUMBERS, [TENSOR_NUMBERS[name] for name in self._names]),
                 (Attribute.ARGUMENTS_ADDRESSES, [addresses[name] for name in self._names]),
                 (Attribute.ARGUMENTS_WORKSPACE, workspace),
@@ -56,8 +56,8 @@ class EngineRunner(Runner):
 
 
 def _name(configuration: Descriptor) -> str:
-    (engine,) = configuration.descriptors(Attribute.CONFIGURATION_ENGINE, Kind.ENGINE, 1)
-    knobs = configuration.descriptors(Attribute.CONFIGURATION_KNOBS, Kind.KNOB, _MOST_KNOBS)
+    (engine,) = configuration.descriptors(Attribute.CONFIGURATION_ENGINE, DescriptorKind.ENGINE, 1)
+    knobs = configuration.descriptors(Attribute.CONFIGURATION_KNOBS, DescriptorKind.KNOB, _MOST_KNOBS)
     pairs = sorted((*x.numbers(Attribute.KNOB_TYPE), *x.numbers(Attribute.KNOB_VALUE)) for x in knobs)
     return f"cudnn:{engine.numbers(Attribute.ENGINE_NUMBER)[0]}:{','.join(f'{x}={y}' for x, y in pairs)}"
 
@@ -78,8 +78,8 @@ class Engines:
     def _suggestions(self, mode: int) -> list[Descriptor]:
         settings = (Attribute.HEURISTIC_GRAPH, self._graph), (Attribute.HEURISTIC_MODE, mode)
         with self._cudnn.lock, contextlib.suppress(LibraryError):
-            heuristic = Descriptor(self._cudnn, Kind.HEURISTIC, *settings)
-            return heuristic.descriptors(Attribute.HEURISTIC_RESULTS, Kind.ENGINE_CONFIGURATION)
+            heuristic = Descriptor(self._cudnn, DescriptorKind.HEURISTIC, *settings)
+            return heuristic.descriptors(Attribute.HEURISTIC_RESULTS, DescriptorKind.ENGINE_CONFIGURATION)
         return []
 
     def ranked_names(self) -> Iterator[str]:
@@ -106,7 +106,10 @@ class Engines:
     def _plan(self, handle: int, name: str, number: int, knobs: list[tuple[str, str]]) -> EngineRunner | None:
         cudnn = self._cudnn
         engine = Descriptor(
-            cudnn, Kind.ENGINE, (Attribute.ENGINE_GRAPH, self._graph), (Attribute.ENGINE_NUMBER, number)
+            cudnn,
+            DescriptorKind.ENGINE,
+            (Attribute.ENGINE_GRAPH, self._graph),
+            (Attribute.ENGINE_NUMBER, number),
         )
         notes = engine.numbers(Attribute.ENGINE_NUMERICAL_NOTES, _MOST_NOTES)
         behaviour = engine.numbers(Attribute.ENGINE_BEHAVIOUR_NOTES, _MOST_NOTES)
@@ -116,18 +119,23 @@ class Engines:
             return None
         notes += [_WINOGRAD] * ((kind, number) == _UNMARKED_WINOGRAD)
         choices = [
-            Descriptor(cudnn, Kind.KNOB, (Attribute.KNOB_TYPE, int(type)), (Attribute.KNOB_VALUE, int(value)))
+            Descriptor(
+                cudnn,
+                DescriptorKind.KNOB,
+                (Attribute.KNOB_TYPE, int(type)),
+                (Attribute.KNOB_VALUE, int(value)),
+            )
             for type, value in knobs
         ]
         configuration = Descriptor(
             cudnn,
-            Kind.ENGINE_CONFIGURATION,
+            DescriptorKind.ENGINE_CONFIGURATION,
             (Attribute.CONFIGURATION_ENGINE, engine),
             *[(Attribute.CONFIGURATION_KNOBS, choices)] * bool(choices),
         )
         plan = Descriptor(
             cudnn,
-            Kind.PLAN,
+            DescriptorKind.PLAN,
             (Attribute.PLAN_HANDLE, handle),
             (Attribute.PLAN_CONFIGURATION, configuration),
         )

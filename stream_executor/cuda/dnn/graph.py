@@ -7,7 +7,15 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from stream_executor.cuda.dnn.cudnn import DESCRIPTOR, DOUBLE, FLOAT, Attribute, Cudnn, Descriptor, Kind
+from stream_executor.cuda.dnn.cudnn import (
+    DESCRIPTOR,
+    DOUBLE,
+    FLOAT,
+    Attribute,
+    Cudnn,
+    Descriptor,
+    DescriptorKind,
+)
 from stream_executor.dnn import Operation, TensorDescriptor
 
 TENSOR_NUMBERS = {"x": 1, "w": 2, "y": 3, "bias": 4, "side_input": 5}
@@ -19,9 +27,9 @@ _PROPAGATE_NAN = 1
 _FIRST_SCALE, _SECOND_SCALE = 754, 755
 _ALIGNMENT = 32
 _CONVOLUTIONS = {
-    "y": (Kind.FORWARD_OPERATION, 700),
-    "x": (Kind.BACKWARD_DATA_OPERATION, 706),
-    "w": (Kind.BACKWARD_FILTER_OPERATION, 712),
+    "y": (DescriptorKind.FORWARD_OPERATION, 700),
+    "x": (DescriptorKind.BACKWARD_DATA_OPERATION, 706),
+    "w": (DescriptorKind.BACKWARD_FILTER_OPERATION, 712),
 }
 """By destination. Attributes count up from the number: alpha, beta, the convolution, w, x and y."""
 
@@ -84,7 +92,7 @@ class _GraphBuilder:
         layout = _layouts(like)[0 if self.is_channels_last else -1]
         return Descriptor(
             self.cudnn,
-            Kind.TENSOR,
+            DescriptorKind.TENSOR,
             (Attribute.TENSOR_TYPE, type),
             (Attribute.TENSOR_DIMENSIONS, dimensions),
             (Attribute.TENSOR_STRIDES, _strides(dimensions, layout)),
@@ -110,7 +118,7 @@ class _GraphBuilder:
         low, high = zip(*[(0, 0)] * self.missing, *convolution.padding, strict=True)
         geometry = Descriptor(
             self.cudnn,
-            Kind.CONVOLUTION,
+            DescriptorKind.CONVOLUTION,
             (Attribute.CONVOLUTION_TYPE, self.compute_type),
             (Attribute.CONVOLUTION_MODE, _CONVOLUTION_MODES[convolution.mode]),
             (Attribute.CONVOLUTION_RANK, len(low)),
@@ -129,14 +137,14 @@ class _GraphBuilder:
     ) -> Descriptor:
         function = Descriptor(
             self.cudnn,
-            Kind.POINTWISE,
+            DescriptorKind.POINTWISE,
             (Attribute.POINTWISE_MODE, mode),
             (Attribute.POINTWISE_TYPE, self.compute_type),
             *[(Attribute.POINTWISE_NAN_RULE, _PROPAGATE_NAN)] * (mode == _RELU),
         )
         return Descriptor(
             self.cudnn,
-            Kind.POINTWISE_OPERATION,
+            DescriptorKind.POINTWISE_OPERATION,
             (Attribute.OPERATION_POINTWISE, function),
             *zip((Attribute.OPERATION_FIRST, Attribute.OPERATION_SECOND), operands, strict=False),
             (Attribute.OPERATION_RESULT, result),
@@ -162,5 +170,8 @@ class _GraphBuilder:
 def operation_graph(cudnn: Cudnn, handle: int, operation: Operation, alpha: float, beta: float) -> Descriptor:
     operations = _GraphBuilder(cudnn, operation).operations(alpha, beta)
     return Descriptor(
-        cudnn, Kind.GRAPH, (Attribute.GRAPH_HANDLE, handle), (Attribute.GRAPH_OPERATIONS, operations)
+        cudnn,
+        DescriptorKind.GRAPH,
+        (Attribute.GRAPH_HANDLE, handle),
+        (Attribute.GRAPH_OPERATIONS, operations),
     )

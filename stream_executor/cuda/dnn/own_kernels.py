@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from codegen import ir
-from codegen.grid.kernel import Schedule
-from codegen.grid.schedule import ScratchLayout, emit_stage, schedule
+from codegen.grid.schedule import ScratchLayout, emit_sweep, schedule
+from codegen.grid.sweeps import GridSchedule
 from codegen.ir.grid import GridBuilder
 from codegen.llvm.ptx import ptx_target
 from codegen.tensor.expression import Buffer
@@ -19,7 +19,7 @@ from codegen.tensor.index import Axis, by_stride
 from codegen.tensor.problems import Map, Problem
 from stream_executor.cuda.dnn.runner import Runner, aligned
 from stream_executor.cuda.driver import Context, check, cu
-from stream_executor.cuda.kernels import Function, compile_kernels
+from stream_executor.cuda.kernels import LoadedKernel, compile_kernels
 from stream_executor.cuda.limits import GRID
 from stream_executor.dnn import AlgorithmResult, Operation
 from stream_executor.host.dnn.problems import Statement
@@ -36,7 +36,7 @@ _CACHED_KERNELS = 256
 class GridStatement(Statement):
     """An operation as kernels for a GPU."""
 
-    def schedule(self) -> Schedule:
+    def schedule(self) -> GridSchedule:
         return schedule(self.problem, GRID)
 
 
@@ -58,18 +58,21 @@ class _Kernels:
     def __init__(self, context: Context, statement: GridStatement) -> None:
         self._context, self.statement = context, statement
         scheduled = statement.schedule()
-        self.stages, self._scratch = scheduled.stages, ScratchLayout(scheduled.scratch)
+        self.sweeps, self._scratch = scheduled.sweeps, ScratchLayout(scheduled.scratch)
         self.workspace_bytes = _SCALAR_BYTES + self._scratch.byte_count
 
     @functools.cached_property
-    def functions(self) -> list[Function]:
-        code, buffers = ir.Module(ptx_target(self._context.architecture)), self.statement.buffers.values()
-        names = [f"dnn_{number}" for number in range(len(self.stages))]
-        for name, stage in zip(names, self.stages, strict=True):
+    def functions(self) -> list[LoadedKernel]:
+        code, buffers = (
+            ir.KernelModule(ptx_target(self._context.architecture)),
+            self.statement.buffers.values(),
+        )
+        names = [f"dnn_{number}" for number in range(len(self.sweeps))]
+        for name, sweep in zip(names, self.sweeps, strict=True):
             builder = GridBuilder(code, name, len(buffers) + 1, GRID.group_size)
             pointers = dict(zip([*buffers, self.statement.scalars], builder.parameters, strict=True))
             pointers |= self._scratch.pointers(builder.offset(builder.parameters[-1], _SCALAR_BYTES))
-            emit_stage(builder, stage, pointers, GRID)
+            emit_sweep(builder, sweep, pointers, GRID)
         return list(map(compile_kernels(code, self._context).__getitem__, names))
 
 
@@ -96,8 +99,8 @@ class OwnRunner(Runner):
         for number, word in enumerate(self._words):
             check(cu.cuMemsetD32Async(workspace + 4 * number, word, 1, stream))
         arguments = [*(addresses[name] for name in kernels.statement.buffers), workspace]
-        for function, stage in zip(kernels.functions, kernels.stages, strict=True):
-            function.launch(stream, stage.group_count, arguments)
+        for function, sweep in zip(kernels.functions, kernels.sweeps, strict=True):
+            function.launch(stream, sweep.group_count, arguments)
 
 
 class FinishingRunner(OwnRunner):

@@ -10,9 +10,9 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
-from codegen.grid.kernel import Schedule, Stage, ceil_divide
 from codegen.grid.schedule import schedule
 from codegen.grid.scope import GridScope
+from codegen.grid.sweeps import GridSchedule, GridSweep, ceil_divide
 from codegen.grid.teams import add
 from codegen.ir import F32
 from codegen.tensor.expression import Apply, Buffer, Placeholder, Read, zero
@@ -29,18 +29,18 @@ _MOST_GROUPS = 1024
 """Of a kernel that usually has nothing to do, and whose time is then that of starting its groups."""
 
 
-def _unless_zero(stage: Stage, count: Buffer) -> Stage:
-    group_count = min(stage.group_count, _MOST_GROUPS)
+def _unless_zero(sweep: GridSweep, count: Buffer) -> GridSweep:
+    group_count = min(sweep.group_count, _MOST_GROUPS)
 
     def emit(scope: GridScope) -> None:
         first = scope.group
         with scope.when(scope.builder.load(F32, scope.pointers[count]).ne(0)):
-            with scope.loop(ceil_divide(stage.group_count, group_count)) as trip:
-                with scope.within(trip * group_count + first, stage.group_count) as scope.group:
-                    stage.emit(scope)
+            with scope.loop(ceil_divide(sweep.group_count, group_count)) as trip:
+                with scope.within(trip * group_count + first, sweep.group_count) as scope.group:
+                    sweep.emit(scope)
                     scope.builder.barrier()
 
-    return Stage(group_count, emit)
+    return GridSweep(group_count, emit)
 
 
 class _Repair(GridStatement):
@@ -71,10 +71,10 @@ class _Repair(GridStatement):
             stores=[Store(count, ZERO, total)],
         )
 
-    def schedule(self) -> Schedule:
+    def schedule(self) -> GridSchedule:
         count = Buffer(F32, 1, is_stable=False)
         whole = super().schedule()
-        again = Schedule([_unless_zero(stage, count) for stage in whole.stages], [count, *whole.scratch])
+        again = GridSchedule([_unless_zero(sweep, count) for sweep in whole.sweeps], [count, *whole.scratch])
         return schedule(self._count_nans(count), GRID).then(again)
 
 

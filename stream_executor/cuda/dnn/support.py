@@ -15,7 +15,7 @@ from stream_executor.cuda.dnn.engines import Engines
 from stream_executor.cuda.dnn.own_kernels import FALLBACK, FINISHED, FinishingRunner, OwnRunner
 from stream_executor.cuda.dnn.repair import RepairingRunner
 from stream_executor.cuda.dnn.runner import Runner
-from stream_executor.cuda.dnn.trial import Trial
+from stream_executor.cuda.dnn.trial import EngineTrial
 from stream_executor.cuda.stream import CudaStream
 from stream_executor.dnn import AlgorithmResult, DnnSupport, Operation
 from stream_executor.dnn.errors import require
@@ -65,7 +65,7 @@ class CudaDnnSupport(DnnSupport):
 
     def __init__(self, executor: CudaExecutor) -> None:
         self._context, self._cudnn = executor.context, Cudnn(executor.context)
-        self._trial = functools.lru_cache(1)(functools.partial(Trial, executor))
+        self._trial = functools.lru_cache(1)(functools.partial(EngineTrial, executor))
         self._verdict = functools.lru_cache(_CACHED * _MOST_LISTED_ENGINES)(self._try)
         self._engines = functools.lru_cache(_CACHED)(functools.partial(Engines, self._cudnn))
         self._engine = functools.lru_cache(_CACHED)(self._plan_engine)

@@ -16,7 +16,7 @@ from codegen.llvm.ptx import ptx_target
 from stream_executor.cuda.dnn.patterns import Pattern, Vector, draw_pattern, spoil_groups
 from stream_executor.cuda.dnn.runner import Runner
 from stream_executor.cuda.driver import THREAD_STREAM, Context, check, cu
-from stream_executor.cuda.kernels import Function, compile_kernels
+from stream_executor.cuda.kernels import LoadedKernel, compile_kernels
 from stream_executor.dnn import Operation
 from stream_executor.host.dnn.values import STORAGE_TYPES, narrow, scaling_type, widen
 from stream_executor.memory import DeviceMemory
@@ -41,9 +41,9 @@ def _product(builder: GridBuilder, vectors: Value, sizes: Sequence[Value], place
 
 
 @functools.cache
-def _kernels(context: Context, dtype: np.dtype[Any]) -> dict[str, Function]:
+def _kernels(context: Context, dtype: np.dtype[Any]) -> dict[str, LoadedKernel]:
     """`fill` writes an outer product, and `compare` sets a flag where a tensor is far from a finite one."""
-    code, storage = ir.Module(ptx_target(context.architecture, 64)), STORAGE_TYPES[dtype.name]
+    code, storage = ir.KernelModule(ptx_target(context.architecture, 64)), STORAGE_TYPES[dtype.name]
     for name in ("fill", "compare"):
         builder = GridBuilder(code, name, 4 + _RANK, _GROUP_SIZE)
         tensor, vectors, limits, flag, *numbers = builder.parameters
@@ -62,7 +62,7 @@ def _kernels(context: Context, dtype: np.dtype[Any]) -> dict[str, Function]:
     return compile_kernels(code, context)
 
 
-class Trial:
+class EngineTrial:
     """Runs of an operation at its full size, of which every element is checked.
 
     They take place inside the context, with an alpha of 1 and a beta of 0. The bias is zero.

@@ -9,8 +9,8 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from codegen.ir import I32, POINTER, VOID, Builder, Module
-from codegen.llvm.jit import Library, load_module
+from codegen.ir import I32, POINTER, VOID, Builder, KernelModule
+from codegen.llvm.jit import LoadedCode, load_module
 from codegen.simd.context import CONTEXT, Status
 from codegen.simd.convolution import rank_algorithms
 from codegen.simd.schedule import KernelCode, schedule
@@ -46,7 +46,9 @@ class HostDnnSupport(DnnSupport):
 
     def _code(self, statement: Statement) -> KernelCode:
         buffers = [*statement.buffers.values(), statement.scalars]
-        return KernelCode("dnn", schedule(statement.problem, self._target), buffers, Module(self._target))
+        return KernelCode(
+            "dnn", schedule(statement.problem, self._target), buffers, KernelModule(self._target)
+        )
 
     def _describe(self, operation: Operation, algorithm: str) -> AlgorithmResult:
         codes = [self._code(Statement(operation, algorithm, has_beta)) for has_beta in (False, True)]
@@ -67,18 +69,18 @@ class HostDnnSupport(DnnSupport):
     def algorithms(self, operation: Operation) -> Sequence[AlgorithmResult]:
         return self._ranked(operation)
 
-    def _compile(self, operation: Operation, algorithm: str, has_beta: bool) -> tuple[Library, list[str]]:
+    def _compile(self, operation: Operation, algorithm: str, has_beta: bool) -> tuple[LoadedCode, list[str]]:
         """The entry's arguments are the named buffers, the scalars and the workspace."""
         statement = Statement(operation, algorithm, has_beta)
         code = self._code(statement)
         builder = Builder(code.module, "entry", [POINTER] * 4, I32, exported=True)
         arguments, _, _, context = builder.parameters
         parallel_for, pool = (CONTEXT.load(context, name) for name in ("parallel_for", "pool"))
-        for stage in code.stages:
-            if stage.task_count == 1:
-                builder.call(code.task(stage), arguments, 0, 0)
+        for sweep in code.sweeps:
+            if sweep.task_count == 1:
+                builder.call(code.task(sweep), arguments, 0, 0)
             else:
-                task, count = builder.address_of(code.task(stage)), builder.index(stage.task_count)
+                task, count = builder.address_of(code.task(sweep)), builder.index(sweep.task_count)
                 builder.call_indirect(parallel_for, VOID, pool, task, arguments, count)
         builder.return_(Status.OK)
         return load_module(code.module), list(statement.buffers)

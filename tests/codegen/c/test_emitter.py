@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from codegen.c import C_TARGET, emit_c
-from codegen.ir import F32, I32, I64, POINTER, U8, VOID, Builder, Module
+from codegen.ir import F32, I32, I64, POINTER, U8, VOID, Builder, KernelModule
 from codegen.llvm.jit import load_module
 from tests.support.accuracy import arguments
 from tests.support.c_compiler import SANITIZED, STRICT, CLibrary, needs_gcc
@@ -40,7 +40,7 @@ def assert_maps_agree(libraries, function, arrays, result_dtype):
     ids=["plain", "host", "contracting"],
 )
 def test_math_has_the_bits_that_llvm_gives(target, options, tmp_path):
-    module = Module(target)
+    module = KernelModule(target)
     functions = add_math_library(module, lanes=1)
     libraries = CLibrary(module, tmp_path, options), load_module(module)
     operands = {dtype: arguments("pow", dtype, 6000) for dtype in (np.float32, np.float64)}
@@ -52,7 +52,7 @@ def test_math_has_the_bits_that_llvm_gives(target, options, tmp_path):
 def test_integer_ops_wrap_as_in_llvm(tmp_path):
     binary = ["add", "subtract", "multiply", "divide", "remainder", "power", "minimum", "shift_left"]
     binary += ["shift_right_arithmetic", "shift_right_logical"]
-    module, cases = Module(PLAIN), []
+    module, cases = KernelModule(PLAIN), []
     for type in (ELEMENT_TYPES[name] for name in ("s8", "u16", "s32", "u32", "s64", "u64")):
         info = np.iinfo(type.dtype)
         values = np.array([0, 1, 2, 7, 31, 32, 64, info.min, info.max - 1, info.max], type.dtype)
@@ -77,7 +77,7 @@ def test_integer_ops_wrap_as_in_llvm(tmp_path):
 
 
 def start(parameter_types, result_type=I64):
-    return Builder(Module(PLAIN), "f", parameter_types, result_type, exported=True)
+    return Builder(KernelModule(PLAIN), "f", parameter_types, result_type, exported=True)
 
 
 def both(builder, folder):

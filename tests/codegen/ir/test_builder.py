@@ -1,13 +1,13 @@
 import numpy as np
 import pytest
 
-from codegen.ir import F32, I32, I64, POINTER, Builder, Module
+from codegen.ir import F32, I32, I64, POINTER, Builder, KernelModule
 from codegen.llvm.jit import load_module
 from codegen.targets.host import host_target
 
 
 def start(parameter_types, result_type=I64):
-    return Builder(Module(host_target()), "f", parameter_types, result_type, exported=True)
+    return Builder(KernelModule(host_target()), "f", parameter_types, result_type, exported=True)
 
 
 def finish(builder, **options):

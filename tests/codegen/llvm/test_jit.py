@@ -5,9 +5,9 @@ import ctypes
 import numpy as np
 import pytest
 
-from codegen.ir import F64, POINTER, Builder, Module
+from codegen.ir import F64, POINTER, Builder, KernelModule
 from codegen.llvm.emitter import emit_llvm_part
-from codegen.llvm.jit import Library
+from codegen.llvm.jit import LoadedCode
 from codegen.llvm.machine_code import ObjectJob
 from codegen.targets.host import host_target
 from tests.support.address_space import scattered_holes
@@ -29,7 +29,7 @@ def scaling(module):
 
 @pytest.mark.parametrize("page_count", [1, 2, 3, 4])
 def test_code_reaches_its_constants_and_data_and_other_objects(page_count):
-    module = Module(host_target())
+    module = KernelModule(host_target())
     scale, main = scaling(module), Builder(module, "main", [F64], F64, exported=True)
     data, pointer = module.add_data(np.array([100.0])), main.local(POINTER, 1)
     main.store(main.address_of(scale.function), pointer)
@@ -38,12 +38,12 @@ def test_code_reaches_its_constants_and_data_and_other_objects(page_count):
     main.return_(twice + main.load(F64, main.address_of(data)))
     objects = [object_of(scale), object_of(main)]
     with scattered_holes(page_count):
-        library = Library(objects, ["main"], {data.name: data.content})
+        library = LoadedCode(objects, ["main"], {data.name: data.content})
     assert library.function(main.function)(15.5) == 125
 
 
 def test_a_new_backend_reaches_its_constants():
-    object_code = object_of(scaling(Module(host_target())))
+    object_code = object_of(scaling(KernelModule(host_target())))
     with scattered_holes(1):
         code = Code(object_code, ["scale"])
     assert ctypes.CFUNCTYPE(ctypes.c_double, ctypes.c_double)(code.addresses["scale"])(4) == 5

@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from codegen.ir import F32, F64, I16, I64, POINTER, Builder, Module
-from codegen.llvm.jit import Library
+from codegen.ir import F32, F64, I16, I64, POINTER, Builder, KernelModule
+from codegen.llvm.jit import LoadedCode
 from codegen.llvm.parallel_compiler import ParallelCompiler
 from codegen.targets.host import host_target
 from tests.support.elf import undefined_symbols
@@ -23,7 +23,7 @@ ROWS = 3
 
 def spreads(target, picks):
     """The objects and functions that convert these lanes of overlapping rows, for each of `CONVERSIONS`."""
-    module = Module(target)
+    module = KernelModule(target)
     for number, (source, result) in enumerate(CONVERSIONS):
         builder = Builder(module, f"spread{number}", [POINTER, POINTER], exported=True)
         builder.function.is_cold = True
@@ -45,7 +45,7 @@ def test_repeated_lanes_of_a_load_compile(host, name):
 @pytest.mark.parametrize("name", PICKS)
 def test_repeated_lanes_of_a_load_keep_their_values(name):
     objects, functions = spreads(host_target(), PICKS[name])
-    library = Library(objects, [function.name for function in functions], {})
+    library = LoadedCode(objects, [function.name for function in functions], {})
     offsets = np.add.outer(range(ROWS), PICKS[name])
     for function, (source, result) in zip(functions, CONVERSIONS, strict=True):
         numbers = np.arange(-5, 15).astype(NUMPY_TYPES[source])

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from codegen.ir import F32, Builder, Module
+from codegen.ir import F32, Builder, KernelModule
 from codegen.llvm.emitter import emit_llvm
 from codegen.llvm.machine_code import ObjectJob
 from codegen.targets.target import Target
@@ -19,18 +19,18 @@ def undefined_in(module):
 @pytest.mark.parametrize("target", HOSTS.values(), ids=HOSTS)
 @pytest.mark.parametrize("lanes", [1, 4])
 def test_math_needs_no_library(target, lanes):
-    module = Module(target)
+    module = KernelModule(target)
     add_math_library(module, lanes)
     assert undefined_in(module) == set()
 
 
 def test_a_library_call_would_be_seen():
-    builder = Builder(Module(HOSTS["x86-64"]), "f", [F32], F32, exported=True)
+    builder = Builder(KernelModule(HOSTS["x86-64"]), "f", [F32], F32, exported=True)
     builder.return_(builder.unary("floor", builder.parameters[0]))
     assert undefined_in(builder.module) == {"floorf"}
 
 
 def test_single_precision_uses_no_doubles():
-    module = Module(Target(triple="thumbv7em-unknown-none-eabihf", pointer_bits=32))
+    module = KernelModule(Target(triple="thumbv7em-unknown-none-eabihf", pointer_bits=32))
     add_math_library(module, lanes=1, dtypes=[np.float32])
     assert "double" not in emit_llvm(module)

@@ -5,7 +5,7 @@ import dataclasses
 import numpy as np
 import pytest
 
-from codegen.ir import F32, F64, I64, POINTER, Builder, Module
+from codegen.ir import F32, F64, I64, POINTER, Builder, KernelModule
 from codegen.llvm.emitter import emit_llvm
 from codegen.llvm.jit import load_module
 from codegen.math.square_root import sqrt
@@ -16,7 +16,7 @@ from xla_backend.tools.testing.comparison import mismatch
 @pytest.mark.parametrize(("type", "dtype"), [(F32, np.float32), (F64, np.float64)])
 def test_square_roots_and_extremes_are_exact(type, dtype):
     missing = frozenset({("sqrt", type.bits), ("minimum", type.bits)})
-    module = Module(dataclasses.replace(host_target(), library_calls=missing))
+    module = KernelModule(dataclasses.replace(host_target(), library_calls=missing))
     builder = Builder(module, "run", [POINTER, POINTER, POINTER, I64], exported=True)
     left, right, results, count = builder.parameters
     with builder.loop(0, count) as i:

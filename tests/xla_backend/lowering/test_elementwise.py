@@ -5,7 +5,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from codegen.ir import Builder, Module
+from codegen.ir import Builder, KernelModule
 from tests.support.accuracy import any_floats, special_values
 from tests.support.lanewise import HOST, PLAIN, assert_same_bits, run_map
 from transfer.element_type import BF16, ELEMENT_TYPES, F16, F32, F64, PRED, S32, S64, U8, U32, U64, Kind
@@ -128,7 +128,7 @@ def test_integer_ops_with_a_constant(opcode, number):
 
 @pytest.mark.parametrize("opcode", ["divide", "remainder"])
 def test_a_constant_divisor_needs_no_guard(opcode):
-    builder = Builder(Module(HOST), "f", [register_type(S32)])
+    builder = Builder(KernelModule(HOST), "f", [register_type(S32)])
     instruction = ops.elementwise(opcode, ops.parameter(Shape(S32)), 7)
     lower_elementwise(instruction, [builder.parameters[0], constant(builder, np.int32(7))])
     assert [value.op for value in builder.root.instructions] == [opcode]

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import xla_backend as xb
-from codegen.llvm.jit import Library
+from codegen.llvm.jit import LoadedCode
 from xla_backend.runtime.executable import Executable
 
 VECTOR = np.arange(8, dtype=np.float32)
@@ -65,7 +65,7 @@ def test_dropped_programs_take_their_code_with_them(device, platform):
             assert xb.compile(lambda x, n=number: x + n, VECTOR, platform=platform)(VECTOR)[0] == number
         usage(device)  # which also releases what jaxlib has destroyed
         gc.collect()
-        return sum(issubclass(type(x), Executable | Library) for x in gc.get_objects())
+        return sum(issubclass(type(x), Executable | LoadedCode) for x in gc.get_objects())
 
     before = programs_after(range(2, 5))
     assert programs_after(range(5, 15)) <= before

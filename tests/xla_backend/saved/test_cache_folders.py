@@ -6,15 +6,17 @@ import stat
 import pytest
 
 from tests.support.process import run_python
-from tests.xla_backend.saved.test_cache import entries
+from tests.support.repository import ROOT
+from tests.xla_backend.saved.test_cache import entries, is_hit  # noqa: F401
+
+# ruff: noqa: F811
 
 PRELUDE = """
 import ctypes, os, resource, sys, warnings
-from pathlib import Path
 from tests.support.repository import ROOT
 import xla_backend as xb
 from tests.xla_backend.saved.test_cache import adding, entries, wait_for_writes
-from xla_backend.aot import cache
+from xla_backend.saved import cache
 from xla_backend.runtime.source import Source
 
 root, reads, read = Path(sys.argv[1]), [], Source.read

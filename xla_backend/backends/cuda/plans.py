@@ -26,7 +26,7 @@ FORWARD_COMPATIBILITY_IS_OFF = "XLA_BACKEND_FORWARD_COMPAT_DISABLE is set"
 _logger = logging.getLogger("xla_backend")
 
 
-class Plan(Protocol):
+class LibraryPlan(Protocol):
     workspace_bytes: int
 
     def launch(self, stream: Any, addresses: Sequence[int], workspace: int) -> None:
@@ -52,7 +52,7 @@ def _fastest_first(executor: CudaExecutor, operation: dnn.Operation) -> Sequence
     return [entry.algorithm for entry in timed if entry.time and entry.algorithm.startswith("cudnn:")]
 
 
-def _plan(call: LibraryCall, code: CudaCode, executor: CudaExecutor, options: Options) -> Plan:
+def _plan(call: LibraryCall, code: CudaCode, executor: CudaExecutor, options: Options) -> LibraryPlan:
     if isinstance(call, Gemm):
         return executor.blas.plan(call)
     if isinstance(call, Transform):
@@ -73,7 +73,7 @@ def _plan(call: LibraryCall, code: CudaCode, executor: CudaExecutor, options: Op
     return plan
 
 
-def make_plans(code: CudaCode, executor: CudaExecutor, options: Options) -> dict[LibraryCall, Plan]:
+def make_plans(code: CudaCode, executor: CudaExecutor, options: Options) -> dict[LibraryCall, LibraryPlan]:
     steps = (x for x in nested_steps(code.program.steps) if isinstance(x, Call) and x.target is None)
     calls = dict.fromkeys(library_call_of(step.instruction) for step in steps)
     return {call: _plan(call, code, executor, options) for call in calls}

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 
 from stream_executor.cuda.driver import Context
 from stream_executor.cuda.graphs import Graph, Recording
-from stream_executor.cuda.kernels import Function, places_in
+from stream_executor.cuda.kernels import LoadedKernel, places_in
 from xla_backend.backends.cuda.code import nested_steps
 from xla_backend.backends.cuda.library_calls import LibraryCall, library_call_of
-from xla_backend.backends.cuda.plans import Plan
+from xla_backend.backends.cuda.plans import LibraryPlan
 from xla_backend.backends.grid.program import Branch, Call, DeviceStep, Launch, Loop
 
 _ALIGNMENT = 256
@@ -56,7 +56,7 @@ def _unrolling(loop: Loop) -> tuple[int, int, int]:
     return repeats, group, rest
 
 
-def own_workspace_bytes(steps: Sequence[DeviceStep], plans: Mapping[LibraryCall, Plan]) -> int:
+def own_workspace_bytes(steps: Sequence[DeviceStep], plans: Mapping[LibraryCall, LibraryPlan]) -> int:
     """Enough for any library call among the steps, and for a `Replay` of some that has no temporaries."""
     library_bytes = max((plan.workspace_bytes for plan in plans.values()), default=0)
     counters = sum(isinstance(step, Loop) for step in nested_steps(steps))
@@ -75,8 +75,8 @@ class Replay:
         entry_count: int,
         constants: Mapping[int, int],
         temporaries: Mapping[int, int],
-        functions: Mapping[str, Function],
-        plans: Mapping[LibraryCall, Plan],
+        functions: Mapping[str, LoadedKernel],
+        plans: Mapping[LibraryCall, LibraryPlan],
         context: Context,
     ) -> None:
         """Of the steps' memories, constants have fixed addresses and temporaries are given by their sizes."""

@@ -22,7 +22,7 @@ from xla_backend.support.options import Options
 
 if TYPE_CHECKING:
     from codegen import ir
-    from codegen.grid.kernel import Grid
+    from codegen.grid.sweeps import Grid
 
 _LARGEST_GROUP = 256
 _MOST_NARROWLY_INDEXED = 1 << 29
@@ -30,7 +30,7 @@ _MOST_NARROWLY_INDEXED = 1 << 29
 
 
 def _grid(capabilities: Capabilities) -> Grid:
-    from codegen.grid.kernel import Grid, power_below
+    from codegen.grid.sweeps import Grid, power_below
 
     return Grid(
         group_size=power_below(min(capabilities.max_group_size, _LARGEST_GROUP)),
@@ -98,7 +98,7 @@ class KernelCompiler(Compiler):
     def emit_program(self, module: Module, executor: StreamExecutor, options: Options) -> KernelProgram:
         """Internal. It only passes the executor on, so a stand-in for an absent device will do."""
         from codegen import ir
-        from xla_backend.backends.grid.planner import Planner
+        from xla_backend.backends.grid.planner import LaunchPlanner
         from xla_backend.buffers.verifier import verify_buffers
 
         for value in (*module.entry.parameters, *module.entry.results):
@@ -109,9 +109,9 @@ class KernelCompiler(Compiler):
         if options.verify:
             verify_buffers(module)
         capabilities = self.capabilities(executor)
-        code = ir.Module(self.kernel_target(executor, _index_bits(module, capabilities)))
+        code = ir.KernelModule(self.kernel_target(executor, _index_bits(module, capabilities)))
         with stage("kernels"):
-            planner = Planner(
+            planner = LaunchPlanner(
                 module, code, _grid(capabilities), capabilities.max_kernel_arguments, self.platform
             )
             _check_shared_memory(code, capabilities)
@@ -135,14 +135,14 @@ class KernelCompiler(Compiler):
         triple, has_fma = "spir64-unknown-unknown-unknown", self.capabilities(executor).has_fma
         return Target(triple=triple, index_bits=index_bits, has_fma=has_fma, has_rounding=True)
 
-    def print_kernels(self, code: ir.Module, executor: StreamExecutor) -> str:
+    def print_kernels(self, code: ir.KernelModule, executor: StreamExecutor) -> str:
         """Internal."""
         from codegen.c.opencl import emit_opencl
 
         return emit_opencl(code)
 
 
-def _check_shared_memory(code: ir.Module, capabilities: Capabilities) -> None:
+def _check_shared_memory(code: ir.KernelModule, capabilities: Capabilities) -> None:
     for function in code.functions:
         if function.shared_bytes > capabilities.shared_memory_bytes:
             raise UnsupportedError(

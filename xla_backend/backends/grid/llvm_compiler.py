@@ -85,7 +85,7 @@ class LlvmCompiler(KernelCompiler):
         target, usual = self._checked_target(executor), super().kernel_target(executor, index_bits)
         return dataclasses.replace(usual, triple=target.triple, cpu=target.cpu, features=target.features)
 
-    def print_kernels(self, code: ir.Module, executor: StreamExecutor) -> str:
+    def print_kernels(self, code: ir.KernelModule, executor: StreamExecutor) -> str:
         from codegen.llvm.grid import emit_grid_llvm
 
         return emit_grid_llvm(code, self.llvm_target(executor))

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
-from xla_backend.buffers.plan import Copy, Plan, Slot, Step, While, all_steps
+from xla_backend.buffers.plan import BufferPlan, Copy, Slot, Step, While, all_steps
 
 
 def slots_of(steps: Sequence[Step]) -> Iterator[Slot]:
@@ -48,7 +48,7 @@ def _share_allocations(slots: Iterable[Slot]) -> dict[Slot, int]:
 class Memories:
     """The table of one call. Only what `use` has seen is allocated."""
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: BufferPlan) -> None:
         self.mentions = collections.Counter(slots_of(plan.steps))
         self._numbers = {slot: number for number, slot in enumerate([*plan.arguments, *plan.results])}
         self.scratch = len(plan.arguments) + len(plan.results)

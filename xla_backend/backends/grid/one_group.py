@@ -7,14 +7,14 @@ import dataclasses
 import math
 from collections.abc import Mapping, Sequence
 
-from codegen.grid.kernel import Grid, power_above
-from codegen.grid.schedule import ScratchLayout, emit_stage_in_one_group, schedule
+from codegen.grid.schedule import ScratchLayout, emit_sweep_in_one_group, schedule
 from codegen.grid.scope import aligned
+from codegen.grid.sweeps import Grid, power_above
 from codegen.ir import U8, U32, Value, Variable
 from codegen.ir.grid import GridBuilder
 from xla_backend.backends.grid.memories import Memories, is_temporary, slots_of
 from xla_backend.backends.grid.work import Works, arguments_of
-from xla_backend.buffers.plan import Case, Copy, Run, Slot, Step, While, all_steps
+from xla_backend.buffers.plan import Case, Compute, Copy, Slot, Step, While, all_steps
 
 _MOST_SERIAL_POINTS = 16
 """Up to this, one item is faster than many, for it needs no barriers and keeps its arrays in registers."""
@@ -23,7 +23,7 @@ _LARGEST_PRIVATE_ARRAY = 256
 
 
 def one_group_grid(points: int, device: Grid) -> Grid:
-    """Half of the shared memory is for the stages, and half for the arrays that pass between them."""
+    """Half of the shared memory is for the sweeps, and half for the arrays that pass between them."""
     size = min(device.group_size, max(power_above(points // 4), _SMALLEST_GROUP, device.subgroup_size))
     size = 1 if points <= _MOST_SERIAL_POINTS or not device.has_cheap_barriers else size
     return dataclasses.replace(
@@ -37,7 +37,7 @@ class OneGroupKernel:
     def __init__(self, steps: Sequence[Step], works: Works, memories: Memories, device: Grid) -> None:
         self.steps, self.works = steps, works
         nested = list(all_steps(steps))
-        points = max((works.of(x).points for x in nested if isinstance(x, Run | Copy)), default=1)
+        points = max((works.of(x).points for x in nested if isinstance(x, Compute | Copy)), default=1)
         self.grid = one_group_grid(points, device)
         mentions = collections.Counter(slots_of(steps))
         swapped = {slot for x in nested if isinstance(x, While) for pair in x.swaps for slot in pair}
@@ -62,10 +62,10 @@ class OneGroupKernel:
     @property
     def key(self) -> object:
         """Equal for kernels that have the same code."""
-        if not all(isinstance(step, Run | Copy) for step in self.steps):
+        if not all(isinstance(step, Compute | Copy) for step in self.steps):
             return self
         names = {slot: ~number for number, slot in enumerate(self.on_chip)} | self.positions
-        steps = [step for step in self.steps if isinstance(step, Run | Copy)]
+        steps = [step for step in self.steps if isinstance(step, Compute | Copy)]
         return tuple((self.works.of(step), *(names[slot] for slot in arguments_of(step))) for step in steps)
 
     def emit(self, builder: GridBuilder) -> None:
@@ -92,15 +92,15 @@ class OneGroupKernel:
             else:
                 self._run(step, list(map(self._address, arguments_of(step))))
 
-    def _run(self, step: Run | Copy, addresses: Sequence[Value]) -> None:
+    def _run(self, step: Compute | Copy, addresses: Sequence[Value]) -> None:
         work = self.works.of(step)
         scheduled = schedule(work.problem, self.grid)
         scratch = ScratchLayout(scheduled.scratch)
         self.scratch_bytes = max(self.scratch_bytes, scratch.byte_count)
         pointers = {buffer: addresses[position] for buffer, position in work.positions.items()}
         pointers |= scratch.pointers(self.builder.parameters[-1])
-        for stage in scheduled.stages:
-            emit_stage_in_one_group(self.builder, stage, pointers, self.grid, self.on_chip_bytes)
+        for sweep in scheduled.sweeps:
+            emit_sweep_in_one_group(self.builder, sweep, pointers, self.grid, self.on_chip_bytes)
 
     def _case(self, case: Case) -> None:
         """A negative index counts as huge, and so picks the last branch."""

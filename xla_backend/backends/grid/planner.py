@@ -6,9 +6,9 @@ import itertools
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 
 from codegen import ir
-from codegen.grid.kernel import Grid, Stage
 from codegen.grid.rows import can_run
-from codegen.grid.schedule import ScratchLayout, emit_stage, schedule
+from codegen.grid.schedule import ScratchLayout, emit_sweep, schedule
+from codegen.grid.sweeps import Grid, GridSweep
 from codegen.ir.grid import GridBuilder
 from codegen.tensor.expression import Buffer
 from codegen.tensor.problems import RowChain
@@ -17,7 +17,7 @@ from xla_backend.backends.grid.one_group import OneGroupKernel, one_group_grid
 from xla_backend.backends.grid.program import Branch, Call, DeviceStep, Kernel, Launch, Loop, Swap
 from xla_backend.backends.grid.work import Work, Works, arguments_of, copy_work
 from xla_backend.buffers.assignment import assign_buffers
-from xla_backend.buffers.plan import Case, Copy, Run, Slot, Step, While, all_steps
+from xla_backend.buffers.plan import Case, Compute, Copy, Slot, Step, While, all_steps
 from xla_backend.hlo.ir import Module
 from xla_backend.passes.native_ops import native_op
 from xla_backend.runtime.timings import Site
@@ -33,11 +33,11 @@ _MOST_MERGED_STEPS = 24
 _MOST_STEPS_IN_LOOP = 400
 
 
-class Planner:
+class LaunchPlanner:
     """`steps` launch the `kernels`, which are the functions of `code`."""
 
     def __init__(
-        self, module: Module, code: ir.Module, grid: Grid, most_arguments: int, platform: str
+        self, module: Module, code: ir.KernelModule, grid: Grid, most_arguments: int, platform: str
     ) -> None:
         self.code, self.grid, self.most_arguments, self.platform = code, grid, most_arguments, platform
         plan = assign_buffers(module)
@@ -60,7 +60,7 @@ class Planner:
     def _is_small(self, step: Step) -> bool:
         nested = list(all_steps([step]))
         most = MOST_MERGED_POINTS if len(nested) == 1 else _MOST_POINTS_IN_LOOP
-        kernels = [x for x in nested if isinstance(x, Run | Copy)]
+        kernels = [x for x in nested if isinstance(x, Compute | Copy)]
         if len(nested) > _MOST_STEPS_IN_LOOP or any(_is_call(x) for x in kernels):
             return False
         works = list(map(self.works.of, kernels))
@@ -101,7 +101,7 @@ class Planner:
             elif isinstance(step, Case):
                 branches = [self._convert(branch, site) for branch in step.branches]
                 converted.append(Branch(site, self.memories.use(step.index), branches))
-            elif isinstance(step, Run) and _is_call(step):
+            elif isinstance(step, Compute) and _is_call(step):
                 converted.append(self._call(step, site))
             else:
                 converted += self._launches(step, site)
@@ -118,7 +118,7 @@ class Planner:
             swaps.append(Swap(use(carry), use(spare), *self._launches(copy, self._site(copy, site))))
         return Loop(site, trip_count, condition, use(loop.predicate), self._convert(loop.body, site), swaps)
 
-    def _call(self, step: Run, site: int) -> Call:
+    def _call(self, step: Compute, site: int) -> Call:
         from xla_backend.runtime.call_registry import bind
 
         operands, results = (list(map(self.memories.use, slots)) for slots in (step.operands, step.results))
@@ -141,12 +141,12 @@ class Planner:
         kernels, scratch_bytes = self._known[merged.key]
         return Launch(site, kernels, [*merged.memories, self.memories.use_scratch(scratch_bytes)])
 
-    def _launches(self, step: Run | Copy, site: int) -> list[Launch]:
+    def _launches(self, step: Compute | Copy, site: int) -> list[Launch]:
         """Operands beyond the most that a kernel can take are first copied into its scratch."""
         work, slots = self.works.of(step), arguments_of(step)
         packed: dict[int, Buffer] = {}
         if len(slots) >= self.most_arguments:
-            assert isinstance(step, Run)
+            assert isinstance(step, Compute)
             if len(step.results) >= self.most_arguments:
                 raise UnsupportedError(f"{step.instruction!r} has more results than a kernel has arguments")
             smallest = sorted(range(len(step.operands)), key=lambda position: slots[position].shape.byte_size)
@@ -156,7 +156,7 @@ class Planner:
             try:
                 self._known[work] = self._compile(work, len(slots), packed)
             except OverflowError as error:
-                assert isinstance(step, Run)
+                assert isinstance(step, Compute)
                 raise UnsupportedError(f"{error}: {step.instruction!r}") from None
         kernels, scratch_bytes = self._known[work]
         memories = [self.memories.use(slot) for position, slot in enumerate(slots) if position not in packed]
@@ -168,34 +168,34 @@ class Planner:
         scratch = ScratchLayout([*packed.values(), *scheduled.scratch])
         passed = [position for position in range(slot_count) if position not in packed]
         argument_count = len(passed) + bool(scratch.byte_count)
-        kernels: dict[Stage, Kernel] = {}
-        for stage in dict.fromkeys(scheduled.stages):
-            builder = self._new_builder(work.name, argument_count, stage.group_count, self.grid.group_size)
+        kernels: dict[GridSweep, Kernel] = {}
+        for sweep in dict.fromkeys(scheduled.sweeps):
+            builder = self._new_builder(work.name, argument_count, sweep.group_count, self.grid.group_size)
             pointers = scratch.pointers(builder.parameters[-1])
             addresses = dict(zip(passed, builder.parameters, strict=False))
             addresses |= {position: pointers[buffer] for position, buffer in packed.items()}
             pointers |= {buffer: addresses[position] for buffer, position in work.positions.items()}
-            emit_stage(builder, stage, pointers, self.grid)
-            kernels[stage] = self.kernels[-1]
-        return [kernels[stage] for stage in scheduled.stages], scratch.byte_count
+            emit_sweep(builder, sweep, pointers, self.grid)
+            kernels[sweep] = self.kernels[-1]
+        return [kernels[sweep] for sweep in scheduled.sweeps], scratch.byte_count
 
     def _pack(self, slots: Sequence[Slot], packed: Mapping[int, Buffer], site: int) -> Iterator[Launch]:
         layout, remaining = ScratchLayout(packed.values()), iter(packed)
         while positions := list(itertools.islice(remaining, self.most_arguments - 1)):
             copies = [copy_work(packed[position].size) for position in positions]
-            stages = [schedule(copy.problem, self.grid).stages[0] for copy in copies]
-            group_count = max(stage.group_count for stage in stages)
+            sweeps = [schedule(copy.problem, self.grid).sweeps[0] for copy in copies]
+            group_count = max(sweep.group_count for sweep in sweeps)
             builder = self._new_builder("pack", len(positions) + 1, group_count, self.grid.group_size)
             places = layout.pointers(builder.parameters[-1])
-            for source, position, copy, stage in zip(
-                builder.parameters, positions, copies, stages, strict=False
+            for source, position, copy, sweep in zip(
+                builder.parameters, positions, copies, sweeps, strict=False
             ):
                 pointers = dict(zip(copy.positions, [source, places[packed[position]]], strict=True))
-                with builder.if_(builder.group < stage.group_count):
-                    emit_stage(builder, stage, pointers, self.grid)
+                with builder.if_(builder.group < sweep.group_count):
+                    emit_sweep(builder, sweep, pointers, self.grid)
             memories = [self.memories.use(slots[position]) for position in positions]
             yield Launch(site, [self.kernels[-1]], [*memories, self.memories.scratch])
 
 
-def _is_call(step: Run | Copy) -> bool:
-    return isinstance(step, Run) and step.instruction.opcode == "custom_call"
+def _is_call(step: Compute | Copy) -> bool:
+    return isinstance(step, Compute) and step.instruction.opcode == "custom_call"

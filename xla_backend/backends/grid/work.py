@@ -11,7 +11,7 @@ from codegen.tensor.expression import Buffer
 from codegen.tensor.problems import Problem, RowChain
 from transfer.element_type import ELEMENT_TYPES
 from transfer.shape import Shape
-from xla_backend.buffers.plan import Copy, Run, Slot
+from xla_backend.buffers.plan import Compute, Copy, Slot
 from xla_backend.hlo import traits
 from xla_backend.hlo.ir import Computation
 from xla_backend.lowering.fusion import FusionLowering, copy_problem
@@ -33,7 +33,7 @@ class Work:
         return point_count(self.problem)
 
 
-def arguments_of(step: Run | Copy) -> list[Slot]:
+def arguments_of(step: Compute | Copy) -> list[Slot]:
     return [step.source, step.destination] if isinstance(step, Copy) else [*step.operands, *step.results]
 
 
@@ -64,7 +64,7 @@ class Works:
     def __init__(self) -> None:
         self._known: dict[Hashable, Work] = {}
 
-    def of(self, step: Run | Copy) -> Work:
+    def of(self, step: Compute | Copy) -> Work:
         if isinstance(step, Copy):
             size = step.source.shape.byte_size
             return self._known.get(size) or self._known.setdefault(size, copy_work(size))

@@ -12,9 +12,9 @@ from stream_executor.runs import in_current_run
 from transfer import ShapedBuffer, TransferManager
 from xla_backend.backends.library import report
 from xla_backend.backends.library.placement import CPU, DEVICE, place, unshared, working_ops
-from xla_backend.backends.library.planner import Planner
+from xla_backend.backends.library.planner import PartPlanner
 from xla_backend.backends.library.sides import Side
-from xla_backend.backends.library.steps import Block, Part, Slot, Steering
+from xla_backend.backends.library.steps import Part, Slot, Steering, StepBlock
 from xla_backend.backends.native.compiler import NativeCompiler
 from xla_backend.hlo.ir import Module
 from xla_backend.runtime.executable import Executable, try_room
@@ -53,13 +53,13 @@ def partition(
         build=lambda part: compiler.build(part, executor),
     )
     sides = {DEVICE: device, CPU: _cpu_side(compiler.platform, executor.ordinal, options)}
-    planner = Planner(module.name, place(entry, is_supported.__getitem__), sides)
+    planner = PartPlanner(module.name, place(entry, is_supported.__getitem__), sides)
     block = planner.plan(entry, [DEVICE] * len(entry.results))
     report.log(module.name, device.name, block)
     return PartitionedExecutable(module, block, device)
 
 
-def _peak_bytes(block: Block, device: Side, excluded: Collection[Slot] = ()) -> int:
+def _peak_bytes(block: StepBlock, device: Side, excluded: Collection[Slot] = ()) -> int:
     """The most that the block's own values and its parts' temporaries take on the device at once."""
     sizes: dict[Slot, int] = {}
     in_use = peak = 0
@@ -79,7 +79,7 @@ def _peak_bytes(block: Block, device: Side, excluded: Collection[Slot] = ()) -> 
 class PartitionedExecutable(Executable):
     """Each call is one piece of work on the stream, which waits for every step."""
 
-    def __init__(self, module: Module, block: Block, device: Side) -> None:
+    def __init__(self, module: Module, block: StepBlock, device: Side) -> None:
         super().__init__(module)
         self.block, self.device = block, device
         self.parts = [step for _, step in block.walk() if isinstance(step, Part)]

@@ -9,7 +9,7 @@ from transfer import Literal, ShapedBuffer
 from xla_backend.backends.library.batching import batches
 from xla_backend.backends.library.placement import CPU, DEVICE, Placement
 from xla_backend.backends.library.sides import Side
-from xla_backend.backends.library.steps import Block, Part, Slot, Steering, Transfer
+from xla_backend.backends.library.steps import Part, Slot, Steering, StepBlock, Transfer
 from xla_backend.hlo import ops
 from xla_backend.hlo.ir import Computation, Instruction, Module
 from xla_backend.passes.common_subexpression_elimination import CommonSubexpressionElimination
@@ -18,13 +18,13 @@ _HOST_STEERS = "steering"
 _OTHER = {CPU: DEVICE, DEVICE: CPU}
 
 
-class Planner:
+class PartPlanner:
     def __init__(self, name: str, placement: Placement, sides: Mapping[str, Side]) -> None:
         self.placement, self.sides = placement, sides
         self._names = (f"{name}.{number}" for number in itertools.count())
         self._constants: dict[tuple[int, str], ShapedBuffer] = {}
 
-    def plan(self, computation: Computation, result_sides: Sequence[str]) -> Block:
+    def plan(self, computation: Computation, result_sides: Sequence[str]) -> StepBlock:
         builder = _BlockBuilder(self, computation)
         for kind, batch in batches(computation, self._kind):
             if kind != _HOST_STEERS:
@@ -52,8 +52,8 @@ class Planner:
 
 
 class _BlockBuilder:
-    def __init__(self, planner: Planner, computation: Computation) -> None:
-        self.planner, self.block = planner, Block()
+    def __init__(self, planner: PartPlanner, computation: Computation) -> None:
+        self.planner, self.block = planner, StepBlock()
         self.users, self.results = computation.users(), set(computation.results)
         self.numbers = {parameter: number for number, parameter in enumerate(computation.parameters)}
         self.present: set[Slot] = set()
@@ -128,7 +128,7 @@ class _BlockBuilder:
             Steering(op=op, inputs=inputs, outputs=outputs, picks=picks, ports=ports, blocks=blocks, cpu=cpu)
         )
 
-    def finish(self, results: list[Slot]) -> Block:
+    def finish(self, results: list[Slot]) -> StepBlock:
         self._provide(results)
         self.block.results, needed = results, set(results)
         for step in reversed(self.block.steps):

@@ -7,7 +7,7 @@ import logging
 from collections.abc import Iterator, Sequence
 
 from xla_backend.backends.library.placement import CPU, working_ops
-from xla_backend.backends.library.steps import Block, Part, Steering, Transfer, Work
+from xla_backend.backends.library.steps import Part, SideWork, Steering, StepBlock, Transfer
 from xla_backend.hlo import opcodes
 from xla_backend.hlo.ir import Instruction
 from xla_backend.support.errors import UnsupportedError
@@ -37,7 +37,7 @@ def refuse(platform: str, lacking: Sequence[Instruction], has_fallback: bool) ->
         )
 
 
-def _lines(step: Work | Steering) -> Iterator[str]:
+def _lines(step: SideWork | Steering) -> Iterator[str]:
     if isinstance(step, Steering):
         yield f"the host steers {step.op!r}"
     elif isinstance(step, Part):
@@ -50,12 +50,12 @@ def _lines(step: Work | Steering) -> Iterator[str]:
                 yield f"transfer to {step.side.name}: {value.shape} from {_name(maker)}{where}"
 
 
-def _cpu_ops(block: Block) -> list[Instruction]:
+def _cpu_ops(block: StepBlock) -> list[Instruction]:
     parts = [step for _, step in block.walk() if isinstance(step, Part) and step.side.name == CPU]
     return [op for part in parts for op in working_ops(part.ops)]
 
 
-def _summary(name: str, platform: str, block: Block) -> str:
+def _summary(name: str, platform: str, block: StepBlock) -> str:
     steps = [step for _, step in block.walk()]
     parts = collections.Counter(step.side.name for step in steps if isinstance(step, Part))
     sizes = [x.shape.byte_size for step in steps if isinstance(step, Transfer) for x, _ in step.outputs]
@@ -65,13 +65,13 @@ def _summary(name: str, platform: str, block: Block) -> str:
     )
 
 
-def describe(name: str, platform: str, block: Block) -> str:
+def describe(name: str, platform: str, block: StepBlock) -> str:
     """Every op and transfer in order, as comments. What is in a loop counts once."""
     lines = ["  " * depth + line for depth, step in block.walk() for line in _lines(step)]
     return "".join(f"// {line}\n" for line in [_summary(name, platform, block), *lines])
 
 
-def log(name: str, platform: str, block: Block) -> None:
+def log(name: str, platform: str, block: StepBlock) -> None:
     """One warning for a program that uses the cpu, and each of its ops there and transfers as information."""
     if not (on_cpu := _cpu_ops(block)):
         return

@@ -18,7 +18,7 @@ Port = tuple[int, str]
 
 
 @dataclass(frozen=True, kw_only=True)
-class Work:
+class SideWork:
     """Fills new buffers on `side`."""
 
     inputs: Sequence[Slot]
@@ -30,7 +30,7 @@ class Work:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Part(Work):
+class Part(SideWork):
     ops: Sequence[Instruction]
     executable: Executable
 
@@ -39,7 +39,7 @@ class Part(Work):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Transfer(Work):
+class Transfer(SideWork):
     source: Side
 
     def fill(self, inputs: Sequence[ShapedBuffer], outputs: Sequence[ShapedBuffer]) -> None:
@@ -57,7 +57,7 @@ class Steering:
     """Which of the op's results each output is."""
     ports: Sequence[Port]
     """What the inputs are to the blocks. A loop's carries come first, and a branch's index last."""
-    blocks: Sequence[Block]
+    blocks: Sequence[StepBlock]
     cpu: Side
 
     def run(self, inputs: Sequence[ShapedBuffer]) -> list[ShapedBuffer]:
@@ -77,12 +77,12 @@ class Steering:
 
 
 @dataclass(kw_only=True)
-class Block:
+class StepBlock:
     """The steps of one computation."""
 
     parameters: dict[Slot, Port] = field(default_factory=dict)
     constants: dict[Slot, ShapedBuffer] = field(default_factory=dict)
-    steps: list[Work | Steering] = field(default_factory=list)
+    steps: list[SideWork | Steering] = field(default_factory=list)
     results: list[Slot] = field(default_factory=list)
     dying: list[list[Slot]] = field(default_factory=list)
     """For each step, what no later one needs."""
@@ -106,7 +106,7 @@ class Block:
                 del buffers[slot]
         return [buffers[slot] for slot in self.results]
 
-    def walk(self, depth: int = 0) -> Iterator[tuple[int, Work | Steering]]:
+    def walk(self, depth: int = 0) -> Iterator[tuple[int, SideWork | Steering]]:
         """Each step with its depth, those of loops and branches too."""
         for step in self.steps:
             yield depth, step
@@ -115,7 +115,7 @@ class Block:
 
 
 def _new_buffers(
-    work: Work, destinations: Mapping[Slot, ShapedBuffer], live: Mapping[Slot, ShapedBuffer]
+    work: SideWork, destinations: Mapping[Slot, ShapedBuffer], live: Mapping[Slot, ShapedBuffer]
 ) -> Iterator[ShapedBuffer]:
     has_destination = any(slot in destinations for slot in work.outputs)
     taken = {buffer.memory for buffer in live.values()} if has_destination else set()

@@ -65,7 +65,7 @@ class NativeExecutable(HostExecutable):
         platform: str = "cpu",
     ) -> None:
         """`platform` is where custom calls look for their targets first."""
-        from codegen.llvm.jit import Library
+        from codegen.llvm.jit import LoadedCode
         from stream_executor.host.launch import PROGRAM, launcher
         from stream_executor.host.thread_pool import shared_thread_pool
         from xla_backend.backends.native.counters import Counters
@@ -74,7 +74,7 @@ class NativeExecutable(HostExecutable):
         code = code or _compile(module, self._pool.thread_count, options.is_profiled)
         self._counters = None if code.sites is None else Counters(code.sites)
         self._bind_custom_calls(code.custom_calls, platform)
-        self._library = Library(code.objects, [code.entry], code.data)
+        self._library = LoadedCode(code.objects, [code.entry], code.data)
         self._code = dataclasses.replace(code, data=self._library.data)
         self.code_bytes = sum(map(len, code.objects))
         launch = PROGRAM.structure(

@@ -15,15 +15,15 @@ from codegen.ir import I32, POINTER, U8, Builder, Function, Value
 from codegen.llvm.machine_code import lean_code_generation
 from codegen.llvm.parallel_compiler import ParallelCompiler
 from codegen.simd.context import Status
-from codegen.simd.kernel import Kernel, Stage
 from codegen.simd.loops import share
 from codegen.simd.schedule import KernelCode, schedule
+from codegen.simd.sweeps import SimdSchedule, TaskSweep
 from codegen.targets.target import Target
 from codegen.tensor.expression import Buffer
 from codegen.tensor.scope import Scope
 from xla_backend.backends.native.steps import StepEmitter
 from xla_backend.buffers.assignment import assign_buffers
-from xla_backend.buffers.plan import Copy, Run, Step, all_steps
+from xla_backend.buffers.plan import Compute, Copy, Step, all_steps
 from xla_backend.hlo import traits
 from xla_backend.hlo.cost_analysis import flops_of
 from xla_backend.hlo.ir import Instruction, Module
@@ -45,8 +45,8 @@ OnFinished = Callable[[Sequence[Function]], None]
 
 
 @dataclass(frozen=True, kw_only=True)
-class Program:
-    kernels: ir.Module
+class NativeProgram:
+    kernels: ir.KernelModule
     entry: Function
     """Its calling convention is in `codegen.simd.context`."""
     custom_calls: list[Instruction]
@@ -60,7 +60,7 @@ class Program:
         return self.shared_bytes + thread_count * self.private_bytes
 
 
-def _kernel_key(step: Run | Copy) -> Hashable:
+def _kernel_key(step: Compute | Copy) -> Hashable:
     """Equal for steps that one kernel serves. A tiled call's body does not give its operands' sizes."""
     if isinstance(step, Copy):
         return step.source.shape
@@ -72,7 +72,7 @@ class Kernels:
 
     def __init__(
         self,
-        module: ir.Module,
+        module: ir.KernelModule,
         is_freestanding: bool = False,
         is_profiled: bool = False,
         on_finished: OnFinished = lambda _: None,
@@ -85,7 +85,7 @@ class Kernels:
         self.cold_budget = 0.0
         self._known: dict[Hashable, KernelCode] = {}
 
-    def _make(self, step: Run | Copy, target: Target) -> KernelCode:
+    def _make(self, step: Compute | Copy, target: Target) -> KernelCode:
         if isinstance(step, Copy):
             problem, buffers = copy_problem(step.source.shape)
             return KernelCode("copy", schedule(problem, target), buffers, self.module)
@@ -96,7 +96,7 @@ class Kernels:
         buffers = [*lowering.operands, *lowering.results]
         return KernelCode(name, schedule(lowering.problem, target), buffers, self.module)
 
-    def code(self, step: Run | Copy, target: Target) -> KernelCode:
+    def code(self, step: Compute | Copy, target: Target) -> KernelCode:
         key = target, _kernel_key(step)
         code = self._known.get(key)
         if code is None:
@@ -149,9 +149,11 @@ class Kernels:
                 results = builder.offset(pointers, len(body.parameters), POINTER)
                 builder.call(program.entry, pointers, results, scope.pointers[workspace], 0)
 
-        return KernelCode("tiles", Kernel([Stage(tasks, emit)], private=[workspace]), buffers, self.module)
+        return KernelCode(
+            "tiles", SimdSchedule([TaskSweep(tasks, emit)], private=[workspace]), buffers, self.module
+        )
 
-    def program(self, module: Module, target: Target, name: str, exported: bool = False) -> Program:
+    def program(self, module: Module, target: Target, name: str, exported: bool = False) -> NativeProgram:
         plan = assign_buffers(module)
         start = functools.partial(StepEmitter, self, target, plan.arena_bytes, exported)
         entry = start(Builder(self.module, name, _ENTRY_PARAMETERS, I32, exported))
@@ -170,7 +172,7 @@ class Kernels:
                     entry.builder.return_(status)
             entry.builder.return_(Status.OK)
         used = [code for emitter in emitters for code in emitter.used]
-        return Program(
+        return NativeProgram(
             kernels=self.module,
             entry=entry.builder.function,
             custom_calls=self.custom_calls,
@@ -186,7 +188,7 @@ def _parts(steps: Sequence[Step]) -> list[list[Step]]:
     parts: list[list[Step]] = []
     size = _STEPS_PER_FUNCTION
     for step in steps:
-        if size >= _STEPS_PER_FUNCTION and (not parts or isinstance(step, Run)):
+        if size >= _STEPS_PER_FUNCTION and (not parts or isinstance(step, Compute)):
             parts.append([])
             size = 0
         parts[-1].append(step)
@@ -194,9 +196,9 @@ def _parts(steps: Sequence[Step]) -> list[list[Step]]:
     return parts
 
 
-def emit_program(module: Module, target: Target) -> Program:
+def emit_program(module: Module, target: Target) -> NativeProgram:
     """The module has been through `cpu_passes`."""
-    return Kernels(ir.Module(target)).program(module, target, "entry", exported=True)
+    return Kernels(ir.KernelModule(target)).program(module, target, "entry", exported=True)
 
 
 def _least_work(module: Module, target: Target) -> float:
@@ -206,9 +208,9 @@ def _least_work(module: Module, target: Target) -> float:
     return sum(flops_of(x) for x in fused if traits.is_hero(x)) / (2 * target.lanes(4))
 
 
-def compile_program(module: Module, target: Target, is_profiled: bool) -> tuple[Program, list[bytes]]:
+def compile_program(module: Module, target: Target, is_profiled: bool) -> tuple[NativeProgram, list[bytes]]:
     """The program and its machine code, which other threads make while this one emits."""
-    kernels = ir.Module(target)
+    kernels = ir.KernelModule(target)
     with lean_code_generation(), ParallelCompiler(kernels) as compiler:
         with stage("kernels"):
             emitter = Kernels(kernels, is_profiled=is_profiled, on_finished=compiler.offer)
@@ -218,10 +220,10 @@ def compile_program(module: Module, target: Target, is_profiled: bool) -> tuple[
             return program, compiler.finish(program.promote_locals)
 
 
-def emit_freestanding_programs(modules: Sequence[Module], target: Target) -> list[Program]:
+def emit_freestanding_programs(modules: Sequence[Module], target: Target) -> list[NativeProgram]:
     """Programs that share one kernel module, export nothing, and cannot be cancelled.
 
     Of their context they read only `parallel_for` and `pool`, and only if the target has threads.
     """
-    kernels = Kernels(ir.Module(target), is_freestanding=True)
+    kernels = Kernels(ir.KernelModule(target), is_freestanding=True)
     return [kernels.program(module, target, "entry") for module in modules]

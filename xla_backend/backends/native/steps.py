@@ -12,7 +12,7 @@ from codegen.simd import probes
 from codegen.simd.context import CONTEXT, CUSTOM_CALL, Status
 from codegen.simd.schedule import KernelCode
 from codegen.targets.target import Target
-from xla_backend.buffers.plan import Case, Copy, Run, Slot, Step, While, all_steps
+from xla_backend.buffers.plan import Case, Compute, Copy, Slot, Step, While, all_steps
 from xla_backend.hlo import traits
 from xla_backend.lowering import types
 from xla_backend.runtime.timings import Site
@@ -42,7 +42,7 @@ class StepEmitter:
 
     def emit_function(self, steps: Sequence[Step]) -> None:
         # The closure holds a step's pointers, or a copy's two, and then one to the scratch.
-        widths = [len(_slots(step)) for step in all_steps(steps) if isinstance(step, Run)]
+        widths = [len(_slots(step)) for step in all_steps(steps) if isinstance(step, Compute)]
         self._closure = self.builder.local(POINTER, max([2, *widths]) + 1)
         has_loops = any(isinstance(step, While) for step in all_steps(steps))
         self.builder.function.is_cold = self._runs_once and not has_loops
@@ -76,7 +76,7 @@ class StepEmitter:
             elif isinstance(step, Case):
                 index = self.builder.load(I32, self._address(step.index))
                 self._case(index, step.branches, 0, len(step.branches))
-            elif isinstance(step, Run) and step.instruction.opcode == "custom_call":
+            elif isinstance(step, Compute) and step.instruction.opcode == "custom_call":
                 with self._probed(step):
                     self._custom_call(step)
             else:
@@ -105,12 +105,12 @@ class StepEmitter:
             self.builder.store(pointer, self._closure, number)
         return self._closure
 
-    def _kernel(self, step: Run | Copy, pointers: list[Value], uses_locals: bool) -> None:
+    def _kernel(self, step: Compute | Copy, pointers: list[Value], uses_locals: bool) -> None:
         builder, code = self.builder, self.kernels.code(step, self.target)
         self.used.add(code)
         if code.needs_scratch:
             pointers.append(builder.offset(self.workspace, self.arena_bytes))
-        is_serial = all(stage.task_count == 1 for stage in code.stages)
+        is_serial = all(sweep.task_count == 1 for sweep in code.sweeps)
         if uses_locals and is_serial and _writes_little(step) and self._inlined_size < _INLINED_BUDGET:
             before = builder.function.size
             with self._probed(step, is_timed=False):
@@ -122,19 +122,19 @@ class StepEmitter:
 
     def _call(self, code: KernelCode, closure: Value) -> None:
         builder, functions = self.builder, self.builder.module.functions
-        for stage in code.stages:
+        for sweep in code.sweeps:
             known = len(functions)
-            function = code.task(stage, is_cold=self._runs_once and self.kernels.affords_cold(stage.work))
+            function = code.task(sweep, is_cold=self._runs_once and self.kernels.affords_cold(sweep.work))
             self.kernels.on_finished(functions[known:])
-            if stage.task_count == 1 or self.target.thread_count == 1:
-                with builder.loop(0, stage.task_count) as task:
+            if sweep.task_count == 1 or self.target.thread_count == 1:
+                with builder.loop(0, sweep.task_count) as task:
                     builder.call(function, closure, task, 0)
             else:
                 run, pool = (CONTEXT.load(self.context, name) for name in ("parallel_for", "pool"))
-                task, count = builder.address_of(function), builder.index(stage.task_count)
+                task, count = builder.address_of(function), builder.index(sweep.task_count)
                 builder.call_indirect(run, ir.VOID, pool, task, closure, count)
 
-    def _custom_call(self, step: Run) -> None:
+    def _custom_call(self, step: Compute) -> None:
         builder = self.builder
         table = CONTEXT.load(self.context, "custom_calls")
         entry = builder.offset(table, len(CUSTOM_CALL.fields) * len(self.kernels.custom_calls), POINTER)
@@ -179,12 +179,12 @@ class StepEmitter:
         self._swapped, self._runs_once = outer, runs_once
 
 
-def _slots(step: Run | Copy) -> list[Slot]:
+def _slots(step: Compute | Copy) -> list[Slot]:
     """In the order of its kernel's pointers."""
     return [step.source, step.destination] if isinstance(step, Copy) else [*step.operands, *step.results]
 
 
-def _writes_little(step: Run | Copy) -> bool:
+def _writes_little(step: Compute | Copy) -> bool:
     """Whether a kernel is so short that calling it would cost about as much as running it."""
     if isinstance(step, Copy):
         return True

@@ -11,8 +11,8 @@ from xla_backend.hlo.ir import Computation, Instruction, post_order
 from xla_backend.importer.scope import (
     Op,
     Rule,
-    Scope,
     Value,
+    ValueScope,
     checked,
     flatten,
     flatten_shapes,
@@ -60,7 +60,7 @@ def inline_region(op: Op) -> list[Value]:
     return op.scope.run(op.block(), op.operands)
 
 
-def _close(regions: Sequence[tuple[Scope, list[Value]]]) -> tuple[list[Computation], list[Instruction]]:
+def _close(regions: Sequence[tuple[ValueScope, list[Value]]]) -> tuple[list[Computation], list[Instruction]]:
     """Computations that each take, after their own parameters, all that any captures; and those values."""
     captured = list(dict.fromkeys(outer for scope, _ in regions for outer in scope.captures))
     computations = [
@@ -77,7 +77,7 @@ def _while(op: Op) -> list[Instruction]:
     operands = list(zip(op.operands, changes, strict=True))
     regions = []
     for block in (op.block(0), body):
-        scope = Scope(op.scope.importer, op.scope)
+        scope = ValueScope(op.scope.importer, op.scope)
         arguments = [scope.parameter(x.shape) if is_carry else scope.capture(x) for x, is_carry in operands]
         results = scope.run(block, arguments)
         if block is body:
@@ -94,7 +94,7 @@ def _branch(op: Op, selector: Instruction, regions: Sequence[int]) -> Instructio
         # The other branches may be for other platforms, and hold ops that we lack.
         index = op.known_integers(0)[0]
         return op.scope.run(op.block(regions[index if 0 <= index < len(regions) else -1]), [])
-    scopes = [Scope(op.scope.importer, op.scope) for _ in regions]
+    scopes = [ValueScope(op.scope.importer, op.scope) for _ in regions]
     branches, operands = _close(
         [(scope, scope.run(op.block(region), [])) for scope, region in zip(scopes, regions, strict=True)]
     )

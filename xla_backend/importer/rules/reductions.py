@@ -12,13 +12,13 @@ from transfer.shape import Shape
 from xla_backend.hlo import opcodes, ops
 from xla_backend.hlo.ir import Computation, Instruction
 from xla_backend.hlo.rewrite import inline
-from xla_backend.importer.scope import Op, Rule, Scope, flatten, known_value
+from xla_backend.importer.scope import Op, Rule, ValueScope, flatten, known_value
 from xla_backend.support.errors import UnsupportedError
 
 
-def _open_body(op: Op, region: int) -> tuple[Computation, Scope]:
+def _open_body(op: Op, region: int) -> tuple[Computation, ValueScope]:
     """The region as a computation whose last parameters are what its scope captured."""
-    scope, block = Scope(op.scope.importer, op.scope), op.block(region)
+    scope, block = ValueScope(op.scope.importer, op.scope), op.block(region)
     results = flatten(scope.run(block, scope.declare(block)))
     body = Computation([*scope.parameters, *scope.captures.values()], results, scope.order)
     if body.effects:

@@ -13,7 +13,7 @@ from jaxlib.mlir import ir
 
 from xla_backend.hlo import opcodes
 from xla_backend.hlo.ir import Computation, Instruction
-from xla_backend.importer.scope import Importer, Scope, flatten, items, only_block
+from xla_backend.importer.scope import Importer, ValueScope, flatten, items, only_block
 from xla_backend.importer.sharding import exchanges
 from xla_backend.importer.sharding.mesh import Meshes, Sharding, declared_shardings, per_value
 from xla_backend.support.errors import UnsupportedError
@@ -57,7 +57,7 @@ class Gathering:
         self, importer: Importer, function: ir.OpView
     ) -> tuple[Computation, list[Sharding], list[Sharding]]:
         """The entry on shards, and the shardings of its parameters and results."""
-        block, scope = only_block(function.regions[0]), Scope(importer)
+        block, scope = only_block(function.regions[0]), ValueScope(importer)
         pairs = zip(declared_shardings(function, "arg_attrs"), items(block.arguments), strict=True)
         given = [_wanted_by_user(argument) if known is None else known for known, argument in pairs]
         shapes = [importer.shapes[type] for type in (*function.type.inputs, *function.type.results)]

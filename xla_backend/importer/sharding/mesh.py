@@ -23,7 +23,7 @@ _REDUCTIONS = ("add", "maximum", "minimum")
 
 
 @dataclass(frozen=True)
-class Axis:
+class MeshAxis:
     """An axis of a mesh, or a part of one."""
 
     stride: int
@@ -31,10 +31,10 @@ class Axis:
     name: str = dataclasses.field(default="", compare=False)
 
 
-Axes = tuple[Axis, ...]
+Axes = tuple[MeshAxis, ...]
 
 
-def count_of(axes: Iterable[Axis]) -> int:
+def count_of(axes: Iterable[MeshAxis]) -> int:
     return math.prod(axis.size for axis in axes)
 
 
@@ -206,19 +206,19 @@ def _positions(device_ids: Sequence[int], count: int) -> tuple[int, ...]:
     return tuple(map(list(device_ids).index, range(count))) if device_ids else tuple(range(count))
 
 
-def _axes_of(dialect: Any, attributes: Sequence[ir.Attribute]) -> dict[str, Axis]:
-    axes: dict[str, Axis] = {}
+def _axes_of(dialect: Any, attributes: Sequence[ir.Attribute]) -> dict[str, MeshAxis]:
+    axes: dict[str, MeshAxis] = {}
     for axis in map(dialect.MeshAxisAttr, reversed(attributes)):
-        axes[axis.name] = Axis(count_of(axes.values()), axis.size, axis.name)
+        axes[axis.name] = MeshAxis(count_of(axes.values()), axis.size, axis.name)
     return axes
 
 
-def _resolve(dialect: Any, references: Sequence[ir.Attribute], axes: dict[str, Axis]) -> Axes:
+def _resolve(dialect: Any, references: Sequence[ir.Attribute], axes: dict[str, MeshAxis]) -> Axes:
     resolved = []
     for reference in map(dialect.AxisRefAttr, references):
         axis = axes[reference.name]
         if reference.sub_axis_info is not None:
             part = dialect.SubAxisInfoAttr(reference.sub_axis_info)
-            axis = Axis(axis.stride * axis.size // (part.pre_size * part.size), part.size, axis.name)
+            axis = MeshAxis(axis.stride * axis.size // (part.pre_size * part.size), part.size, axis.name)
         resolved.append(axis)
     return tuple(axis for axis in resolved if axis.size > 1)

@@ -13,7 +13,7 @@ from xla_backend.hlo.ir import Computation, Instruction
 class Space:
     """The points that a kernel visits. Merging kernels makes one space stand for another."""
 
-    def __init__(self, group: Group) -> None:
+    def __init__(self, group: FusionGroup) -> None:
         self.group = group
         self._merged_into: Space | None = None
 
@@ -46,11 +46,11 @@ class Use(NamedTuple):
     """How many reshapes on the way split or merge the dimensions of a changed index."""
 
     @property
-    def group(self) -> Group:
+    def group(self) -> FusionGroup:
         return self.space.group
 
 
-class Group:
+class FusionGroup:
     def __init__(self, position: int, epoch: int, count: int, first_use: float) -> None:
         self.position = position
         """Where in the computation the kernel runs."""
@@ -68,7 +68,7 @@ class Group:
         self.hero_transposes: Sequence[Instruction] = ()
         self.cost = 0
 
-    def absorb(self, other: Group, is_inner: bool) -> None:
+    def absorb(self, other: FusionGroup, is_inner: bool) -> None:
         """Take over another group's work; with `is_inner`, as work at each point of the inner space."""
         other.space.merge_into(self.inner_space if is_inner else self.space)
         other.inner_space.merge_into(self.inner_space)

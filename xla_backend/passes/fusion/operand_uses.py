@@ -6,7 +6,7 @@ import math
 
 from xla_backend.hlo import convolution_calls, opcodes, traits
 from xla_backend.hlo.ir import Instruction
-from xla_backend.passes.fusion.groups import Group, Use
+from xla_backend.passes.fusion.groups import FusionGroup, Use
 
 _SCALAR = ("scalar",)
 """The path to an array of one element, which is the same from every point."""
@@ -46,7 +46,7 @@ def operand_use(user: Instruction, number: int, use: Use, storing_cost: int) -> 
     return use._replace(is_repeated=use.is_repeated or opcode == "broadcast_in_dim")
 
 
-def hero_operand_use(hero: Instruction, number: int, group: Group) -> Use:
+def hero_operand_use(hero: Instruction, number: int, group: FusionGroup) -> Use:
     operand, path = hero.operands[number], ((hero, number),)
     if operand.shape.element_count == 1:
         return Use(group.space, _SCALAR)

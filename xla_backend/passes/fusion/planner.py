@@ -19,7 +19,7 @@ from xla_backend.hlo.ir import Computation, Instruction
 from xla_backend.lowering.reduction_order import may_reorder
 from xla_backend.passes.base import ComputationPass
 from xla_backend.passes.fusion import costs
-from xla_backend.passes.fusion.groups import Group, Use
+from xla_backend.passes.fusion.groups import FusionGroup, Use
 from xla_backend.passes.fusion.operand_uses import hero_operand_use, operand_use
 
 _KERNEL_BUDGET = 1200
@@ -51,7 +51,7 @@ class _Planner:
         self.has_cheap_memory = not (saves_memory or storing_cost)
         self.cones = costs.estimate_cones(computation, storing_cost)
         self.positions = {instruction: number for number, instruction in enumerate(computation.instructions)}
-        self.groups: list[Group] = []
+        self.groups: list[FusionGroup] = []
         self.uses: dict[Instruction, list[Use]] = collections.defaultdict(list)
         self.stored_by: dict[Instruction, float] = dict.fromkeys(computation.results, len(self.positions))
         """The first position at which a value must be in memory, whatever the kernels inline."""
@@ -79,7 +79,7 @@ class _Planner:
     def _store(self, value: Instruction, position: float) -> None:
         self.stored_by[value] = min(self.stored_by.get(value, math.inf), position)
 
-    def _first_use(self, values: Sequence[Instruction], outside: Group | None = None) -> float:
+    def _first_use(self, values: Sequence[Instruction], outside: FusionGroup | None = None) -> float:
         positions = [use.group.position for use in self._uses(values) if use.group is not outside]
         return min([*positions, *(self.stored_by.get(value, math.inf) for value in values)], default=math.inf)
 
@@ -107,7 +107,7 @@ class _Planner:
                 self._try_merge(previous.space.resolved().group, use.group)
             previous = use
 
-    def _try_merge(self, earlier: Group, later: Group) -> None:
+    def _try_merge(self, earlier: FusionGroup, later: FusionGroup) -> None:
         if earlier is later or earlier.first_use <= later.position or earlier.epoch != later.epoch:
             return
         output_count = len(earlier.outputs) + len(later.outputs)
@@ -123,14 +123,16 @@ class _Planner:
 
     # Placing instructions
 
-    def _new_group(self, node: Instruction, values: Sequence[Instruction]) -> Group:
+    def _new_group(self, node: Instruction, values: Sequence[Instruction]) -> FusionGroup:
         position = self.positions[node]
-        group = Group(position, self.epochs[position], values[0].shape.element_count, self._first_use(values))
+        group = FusionGroup(
+            position, self.epochs[position], values[0].shape.element_count, self._first_use(values)
+        )
         group.outputs = dict.fromkeys(values, False)
         self.groups.append(group)
         return group
 
-    def _add_member(self, node: Instruction, group: Group) -> None:
+    def _add_member(self, node: Instruction, group: FusionGroup) -> None:
         group.members[node] = None
         group.members.update(dict.fromkeys(self._values(node)))
 
@@ -142,7 +144,7 @@ class _Planner:
         for number, operand in enumerate(node.operands):
             self.uses[operand].append(operand_use(node, number, use, self.storing_cost))
 
-    def _outlives_update(self, node: Instruction, group: Group) -> bool:
+    def _outlives_update(self, node: Instruction, group: FusionGroup) -> bool:
         """Whether inlining would read an array after its update in place, which would force a copy of it."""
         for operand in node.operands:
             update = self.updated_at.get(_base(operand))
@@ -272,7 +274,7 @@ class _Planner:
 
     # The fused computation
 
-    def _schedule(self) -> Iterator[Instruction | Group]:
+    def _schedule(self) -> Iterator[Instruction | FusionGroup]:
         groups = {group.position: group for group in self.groups if group.members}
         fused = {member for group in groups.values() for member in group.members}
         for position, instruction in enumerate(self.computation.instructions):
@@ -284,7 +286,7 @@ class _Planner:
     def result(self) -> Computation:
         replaced: dict[Instruction, Instruction] = {}
         for step in self._schedule():
-            if isinstance(step, Group):
+            if isinstance(step, FusionGroup):
                 fusion = step.build(self.positions, replaced)
                 replaced |= zip(step.outputs, ops.unpack(fusion), strict=True)
             elif step.opcode == "parameter":

@@ -15,7 +15,7 @@ from xla_backend.pjrt.native.trampoline import call_python
 from xla_backend.pjrt.table import HANDLER_NUMBERS
 
 
-class Call:
+class ExecuteEmitter:
     """Builds `error *(arguments, int64 is_interrupted)`, a method for each of its phases.
 
     It does what `LoadedExecutable_Execute` does. An interrupted call neither donates nor runs.
@@ -224,7 +224,7 @@ def _execute(builder: Builder, arguments: Value) -> Value:
 def define_executables(library: NativeLibrary) -> None:
     """One record serves as both the loaded executable and the executable."""
     _define_is_donatable(library)
-    Call(library, "execute").finish()
+    ExecuteEmitter(library, "execute").finish()
     library.entry("LoadedExecutable_Execute", _execute)
     library.method("LoadedExecutable_GetExecutable", _share)
     library.method("LoadedExecutable_Destroy", _destroy)

@@ -11,7 +11,7 @@ from stream_executor.host.native import call_c
 from stream_executor.host.team import BUSY, JOB, team_symbols
 from xla_backend.pjrt.api import EXECUTE
 from xla_backend.pjrt.native.basics import message_of
-from xla_backend.pjrt.native.execute import Call
+from xla_backend.pjrt.native.execute import ExecuteEmitter
 from xla_backend.pjrt.native.library import NativeLibrary, free
 from xla_backend.pjrt.native.records import EXECUTABLE
 from xla_backend.pjrt.native.trampoline import call_python
@@ -21,7 +21,7 @@ LAUNCH = Record(**JOB.fields, executable=POINTER, status=I32)
 """A job for Python, which gets those that have no team or find theirs busy."""
 
 
-class _TeamCall(Call):
+class _TeamCall(ExecuteEmitter):
     """It numbers the arguments and results of each device after those of the one before."""
 
     def begin(self) -> None:

@@ -6,7 +6,7 @@ import ctypes
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from codegen.ir import I64, POINTER, VOID, Builder, Function, Module, Operand, Type, Value
+from codegen.ir import I64, POINTER, VOID, Builder, Function, KernelModule, Operand, Type, Value
 from codegen.ir.record import Record, ctype
 from codegen.llvm.jit import load_module
 from codegen.targets.host import host_target
@@ -19,7 +19,7 @@ class NativeLibrary:
     """A module under construction, and after `load` its code, which stays until the process ends."""
 
     def __init__(self) -> None:
-        self._module = Module(host_target())
+        self._module = KernelModule(host_target())
         self._functions: dict[str, Function] = {}
         self.addresses: dict[str, int] = {}
 

@@ -9,9 +9,9 @@ import ctypes
 from collections.abc import Callable
 from typing import Any
 
-from codegen.ir import I32, I64, POINTER, VOID, Builder, Module, Value
+from codegen.ir import I32, I64, POINTER, VOID, Builder, KernelModule, Value
 from codegen.ir.record import Record
-from codegen.llvm.jit import Library
+from codegen.llvm.jit import LoadedCode
 from codegen.simd.context import CONTEXT
 from xla_backend.runtime.custom_calls import ffi_records as ffi
 from xla_backend.runtime.custom_calls.ffi_records import ErrorCode, versioned
@@ -83,11 +83,13 @@ def _site(arguments: Value) -> Value:
 def _state(builder: Builder, arguments: Value) -> Value:
     """The `STATE` of the stage that the arguments name."""
     stage = _STATE_ARGUMENTS.load(arguments, "stage")
-    with builder.if_((stage < 0) | (stage >= ffi.Stage.EXECUTE)):
+    with builder.if_((stage < 0) | (stage >= ffi.FfiStage.EXECUTE)):
         _fail(builder, ErrorCode.UNIMPLEMENTED, "no such stage has state: rebuild with this jaxlib's headers")
     states = ffi.INVOCATION.load(_STATE_ARGUMENTS.load(arguments, "invocation"), "states")
     of_call = builder.offset(states, (stage - 1) * ffi.STATE.byte_size)
-    return builder.select(stage.eq(ffi.Stage.INSTANTIATE), ffi.SITE.load(_site(arguments), "state"), of_call)
+    return builder.select(
+        stage.eq(ffi.FfiStage.INSTANTIATE), ffi.SITE.load(_site(arguments), "state"), of_call
+    )
 
 
 def _set_state(builder: Builder, arguments: Value) -> None:
@@ -218,7 +220,7 @@ _FUNCTIONS: dict[str, Body] = {
 """In the order of `XLA_FFI_Api`."""
 
 
-def build_api(module: Module) -> None:
+def build_api(module: KernelModule) -> None:
     """Add the functions to a module. Those that C declares void return a null that nobody reads."""
     for name, body in _FUNCTIONS.items():
         builder = Builder(module, name, [POINTER], POINTER, exported=True)
@@ -226,7 +228,7 @@ def build_api(module: Module) -> None:
         builder.return_(null(builder))
 
 
-class ApiTable(ctypes.Structure):
+class FfiTable(ctypes.Structure):
     """`XLA_FFI_Api`. The internal API serves only handlers that are linked into XLA, and stays null."""
 
     _fields_ = (
@@ -237,7 +239,7 @@ class ApiTable(ctypes.Structure):
         ("functions", ctypes.c_void_p * len(_FUNCTIONS)),
     )
 
-    def __init__(self, library: Library) -> None:
+    def __init__(self, library: LoadedCode) -> None:
         super().__init__(struct_size=ctypes.sizeof(self))
         self.version = ffi.VERSION.structure(ffi.VERSION.byte_size, None, *ffi.API_VERSION)
         self.functions[:] = [library.address(name) for name in _FUNCTIONS]

@@ -35,7 +35,7 @@ class FfiCall(BoundCall):
     """`handlers` has a function's address per stage; `deleters` has one per address of a state's type id."""
 
     def __init__(
-        self, handlers: Mapping[ffi.Stage, int], deleters: Mapping[int, int], instruction: Instruction
+        self, handlers: Mapping[ffi.FfiStage, int], deleters: Mapping[int, int], instruction: Instruction
     ) -> None:
         super().__init__(instruction)
         self.require_whole_bytes()
@@ -47,16 +47,16 @@ class FfiCall(BoundCall):
             frame=ctypes.addressof(self._frame),
             buffers=self._keep_array(ffi.BUFFER.structure, map(self._buffer, shapes, axes)),
             prefix=self._keep(native.failure_prefix(self.description)),
-            handlers=self._keep_array(ctypes.c_void_p, map(handlers.get, ffi.Stage)),
+            handlers=self._keep_array(ctypes.c_void_p, map(handlers.get, ffi.FfiStage)),
             state=self._keep(state),
             state_types=self._keep_array(ffi.STATE_TYPE.structure, deleters.items()),
             state_type_count=len(deleters),
             thread_count=_thread_count(),
         )
         self.data = self._keep(site)
-        self._check_version(handlers[ffi.Stage.EXECUTE])
-        if ffi.Stage.INSTANTIATE in handlers:
-            self._instantiate(handlers[ffi.Stage.INSTANTIATE], site.buffers)
+        self._check_version(handlers[ffi.FfiStage.EXECUTE])
+        if ffi.FfiStage.INSTANTIATE in handlers:
+            self._instantiate(handlers[ffi.FfiStage.INSTANTIATE], site.buffers)
         if state.deleter:
             # At exit another thread may still be running with the state.
             weakref.finalize(self, _DELETER(state.deleter), state.value).atexit = False
@@ -154,7 +154,7 @@ class FfiCall(BoundCall):
         items = [buffers + number * ffi.BUFFER.byte_size for number in range(count)]
         self._run_stage(
             handler,
-            stage=ffi.Stage.INSTANTIATE,
+            stage=ffi.FfiStage.INSTANTIATE,
             operands_items=self._keep_array(ctypes.c_void_p, items[:operand_count]),
             results_items=self._keep_array(ctypes.c_void_p, items[operand_count:]),
         )

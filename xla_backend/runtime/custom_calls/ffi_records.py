@@ -10,7 +10,7 @@ from codegen.ir.record import Record
 API_VERSION = (0, 5)
 
 
-class Stage(enum.IntEnum):
+class FfiStage(enum.IntEnum):
     INSTANTIATE = 0
     PREPARE = 1
     INITIALIZE = 2
@@ -95,7 +95,7 @@ SITE = Record(
     thread_count=I64,
 )
 """One instruction: the `FRAME` and the `BUFFER`s (operands, then results) that each call starts from,
-the start of its error messages, a handler or null per `Stage`, and the `STATE` that instantiation set."""
+the start of its error messages, a handler or null per `FfiStage`, and the `STATE` that instantiation set."""
 
 INVOCATION = Record(site=POINTER, context=POINTER, states=POINTER)
 """One call: `context` is the program's, and `states` has a `STATE` for preparation and for initialisation."""

@@ -6,14 +6,14 @@ import ctypes
 import functools
 from dataclasses import dataclass
 
-from codegen.ir import I32, I64, POINTER, VOID, Builder, Function, Module, Value
+from codegen.ir import I32, I64, POINTER, VOID, Builder, Function, KernelModule, Value
 from codegen.ir.record import Record
 from xla_backend.runtime.custom_calls import ffi_records as ffi
 from xla_backend.runtime.custom_calls import native
-from xla_backend.runtime.custom_calls.ffi_api import ApiTable, build_api, destroy_error
+from xla_backend.runtime.custom_calls.ffi_api import FfiTable, build_api, destroy_error
 from xla_backend.runtime.custom_calls.native import call_c, is_set, null
 
-_CALL_STAGES = (ffi.Stage.PREPARE, ffi.Stage.INITIALIZE, ffi.Stage.EXECUTE)
+_CALL_STAGES = (ffi.FfiStage.PREPARE, ffi.FfiStage.INITIALIZE, ffi.FfiStage.EXECUTE)
 _POLL_MICROSECONDS = 20
 
 
@@ -33,12 +33,12 @@ def ffi_runtime() -> FfiRuntime:
     build_api(builder.module)
     _build_call(builder, _build_run_stage(builder.module))
     library = native.load_for_good(builder.module)
-    table = ApiTable(library)
+    table = FfiTable(library)
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(table))
     return FfiRuntime(ctypes.addressof(table), library.address("call"), library.address("run_stage"))
 
 
-def _build_run_stage(module: Module) -> Function:
+def _build_run_stage(module: KernelModule) -> Function:
     builder = Builder(module, "run_stage", [POINTER, POINTER], I32, exported=True)
     handler, frame = builder.parameters
     ffi.FRAME.store(frame, "future", null(builder))

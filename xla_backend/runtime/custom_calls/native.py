@@ -5,8 +5,8 @@ from __future__ import annotations
 import ctypes
 from collections.abc import Mapping
 
-from codegen.ir import I32, I64, POINTER, U8, VOID, Builder, Module, Operand, Type, Value
-from codegen.llvm.jit import Library, load_module
+from codegen.ir import I32, I64, POINTER, U8, VOID, Builder, KernelModule, Operand, Type, Value
+from codegen.llvm.jit import LoadedCode, load_module
 from codegen.simd.context import CONTEXT
 from codegen.targets.host import host_target
 from stream_executor.host.stacks import call_with_large_stack
@@ -61,7 +61,7 @@ def report(context: Value, prefix: Value, message: Value) -> None:
 
 def start_trampoline() -> Builder:
     """Begin a module's function `call`, with the signature of a `CUSTOM_CALL`."""
-    return Builder(Module(host_target()), "call", [POINTER] * 4, I32, exported=True)
+    return Builder(KernelModule(host_target()), "call", [POINTER] * 4, I32, exported=True)
 
 
 def start_foreign_trampoline() -> Builder:
@@ -72,7 +72,7 @@ def start_foreign_trampoline() -> Builder:
     return body
 
 
-def load_for_good(module: Module) -> Library:
+def load_for_good(module: KernelModule) -> LoadedCode:
     """Load code that is never unloaded, since other threads may be in it when Python exits."""
     library = load_module(module)
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(library))

@@ -35,13 +35,13 @@ def address_of(pointer: Any) -> int:
 def native_target(function: Any, typed: bool, deleters: Mapping[int, int]) -> Target:
     """The target for a native function, or for a mapping from the FFI's stage names to functions."""
     from xla_backend.runtime.custom_calls.ffi_call import FfiCall
-    from xla_backend.runtime.custom_calls.ffi_records import Stage
+    from xla_backend.runtime.custom_calls.ffi_records import FfiStage
     from xla_backend.runtime.custom_calls.untyped_call import LegacyCall
 
     if not typed:
         return functools.partial(LegacyCall, address_of(function))
     bundle = function if isinstance(function, Mapping) else {"execute": function}
-    stages = {stage.name.lower(): stage for stage in Stage}
+    stages = {stage.name.lower(): stage for stage in FfiStage}
     # Only GPUs record calls into command buffers.
     if "execute" not in bundle or not bundle.keys() <= {*stages, "record"}:
         raise InvalidArgumentError(

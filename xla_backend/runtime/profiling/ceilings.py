@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from codegen.ir import F32, I64, POINTER, Builder, Module
+from codegen.ir import F32, I64, POINTER, Builder, KernelModule
 from codegen.llvm.jit import load_module
 from codegen.targets.host import host_target
 from stream_executor.host.executor import HostExecutor
@@ -51,7 +51,7 @@ def _program_seconds(
 def _host_flops(threads: int | None) -> float:
     """Independent multiply-adds in registers, on every thread."""
     target, pool = host_target(), shared_thread_pool(threads)
-    builder = Builder(Module(target), "multiply_adds", [POINTER, I64, I64], exported=True)
+    builder = Builder(KernelModule(target), "multiply_adds", [POINTER, I64, I64], exported=True)
     memory, type = builder.parameters[0], F32.with_lanes(target.lanes(4))
     factor = builder.load(type, memory)
     chains = [builder.variable(chain, type) for chain in range(_CHAINS)]

@@ -11,7 +11,7 @@ from xla_backend.support.errors import InvalidArgumentError
 from xla_backend.support.validation import require
 from xla_backend.tools.kit.catalog import VARIANTS
 from xla_backend.tools.kit.probes import PROBES, Probe
-from xla_backend.tools.testing.random_programs import Program
+from xla_backend.tools.testing.random_programs import Sample
 from xla_backend.tools.testing.random_programs.dice import ALL_TYPES
 
 RUNTIME_PARTS = ("memory", "streams", "events", "transfers")
@@ -19,7 +19,7 @@ PARTS = (*RUNTIME_PARTS, "ops", "models")
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class Case:
+class KitCase:
     """Either a probe or a program."""
 
     part: str
@@ -28,7 +28,7 @@ class Case:
     type: ElementType | None = None
     variant: str = ""
     probe: Probe | None = None
-    build: Callable[..., Program] | None = None
+    build: Callable[..., Sample] | None = None
     """For an op it also takes a limit on the dimensions."""
     is_approximate: bool = False
 
@@ -38,30 +38,30 @@ class Case:
         return f"{self.row} {self.type}" if self.type else self.row
 
 
-def _probes() -> Iterator[Case]:
+def _probes() -> Iterator[KitCase]:
     for probe in PROBES:
         for element_type in ALL_TYPES if probe.part == "transfers" else [None]:
-            yield Case(part=probe.part, row=probe.function.__name__, type=element_type, probe=probe)
+            yield KitCase(part=probe.part, row=probe.function.__name__, type=element_type, probe=probe)
 
 
-def _ops() -> Iterator[Case]:
+def _ops() -> Iterator[KitCase]:
     """By type, so that a type that the device lacks spoils few batches; the most telling first."""
     for element_type in sorted(ALL_TYPES, key=lambda x: (x is not F32, x.bits < 16)):
         for variant in VARIANTS:
             if variant.accepts(element_type):
                 build = functools.partial(variant.program, element_type)
-                yield Case(
+                yield KitCase(
                     part="ops", row=variant.opcode, type=element_type, variant=variant.name, build=build
                 )
 
 
-def _models(platform: str) -> Iterator[Case]:
+def _models(platform: str) -> Iterator[KitCase]:
     from xla_backend.tools.kit.models import MODELS
 
     for name, model in MODELS.items():
         for element_type in model.types:
             build = functools.partial(model.program, element_type, platform)
-            yield Case(
+            yield KitCase(
                 part="models", row=name, type=element_type, build=build, is_approximate=model.is_approximate
             )
 
@@ -73,7 +73,7 @@ def _known(given: Collection[str], known: Collection[str], what: str) -> set[str
     return set(given)
 
 
-def select(platform: str, only: Collection[str], types: Collection[str]) -> list[Case]:
+def select(platform: str, only: Collection[str], types: Collection[str]) -> list[KitCase]:
     """Empty selections take everything. JAX is imported only if a model may be among them."""
     for argument, given in (("only", only), ("types", types)):
         is_list = isinstance(given, Collection) and not isinstance(given, str)
@@ -86,7 +86,7 @@ def select(platform: str, only: Collection[str], types: Collection[str]) -> list
     names.update(RUNTIME_PARTS if "runtime" in names else ())
     type_names = _known(types, [x.name for x in ALL_TYPES], "type")
 
-    def has_chosen_types(case: Case) -> bool:
+    def has_chosen_types(case: KitCase) -> bool:
         target = case.variant.removeprefix("to ") if case.row == "convert" else str(case.type)
         return case.type is None or not type_names or {case.type.name, target} <= type_names
 

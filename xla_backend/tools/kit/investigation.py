@@ -13,13 +13,13 @@ from transfer import Shape
 from xla_backend.hlo import opcodes, ops
 from xla_backend.hlo.ir import Computation
 from xla_backend.support.options import Options
-from xla_backend.tools.kit.cases import Case
+from xla_backend.tools.kit.cases import KitCase
 from xla_backend.tools.kit.serving import run_probe
 from xla_backend.tools.kit.trials import UNSUPPORTED, run_trials
 from xla_backend.tools.kit.verdicts import Trial
 from xla_backend.tools.kit.worker import HANG, LOSSES, Worker
 from xla_backend.tools.testing.differential import Failure
-from xla_backend.tools.testing.random_programs import Program
+from xla_backend.tools.testing.random_programs import Sample
 from xla_backend.tools.testing.shrinking import shrink
 
 _LIMITS = (1, 2, 3, 5, 9, 17, 65, 257)
@@ -28,7 +28,7 @@ _SHRINK_SECONDS = 20
 
 @dataclass(frozen=True, kw_only=True)
 class Outcome:
-    case: Case
+    case: KitCase
     was_run: bool = True
     failure: Failure | None = None
     trials: Sequence[Trial] = ()
@@ -49,16 +49,16 @@ class Outcome:
         return self.failure is not None and self.failure.kind in LOSSES
 
 
-def _one_element(program: Program, place: int) -> Program:
+def _one_element(program: Sample, place: int) -> Sample:
     """An elementwise op's program for the element at this flat index alone."""
     (op,) = program.module.entry.results
     arguments = [np.array(argument.ravel()[place : place + 1]) for argument in program.arguments]
     parameters = [ops.parameter(Shape.of(argument)) for argument in arguments]
     result = op.replace(operands=parameters, shape=Shape(op.element_type, (1,)))
-    return Program(dataclasses.replace(program.module, entry=Computation(parameters, [result])), arguments)
+    return Sample(dataclasses.replace(program.module, entry=Computation(parameters, [result])), arguments)
 
 
-def _smaller_programs(case: Case, program: Program, failure: Failure) -> Iterator[Program]:
+def _smaller_programs(case: KitCase, program: Sample, failure: Failure) -> Iterator[Sample]:
     """For an op, the smallest first."""
     assert case.build is not None
     if case.row in opcodes.ELEMENTWISE and failure.place is not None:
@@ -71,14 +71,14 @@ class Investigator:
         """`abandoned` is shared: the names of cells that have failed, and of rows that lost a worker."""
         self._worker, self._options, self._abandoned = worker, options, abandoned
 
-    def settle(self, cases: Sequence[Case]) -> list[Outcome]:
+    def settle(self, cases: Sequence[KitCase]) -> list[Outcome]:
         """A probe comes alone."""
         if cases[0].probe is not None:
             return [self._noted(self._probe(cases[0]))]
         trials = {x: Trial(program=x.build(), is_approximate=x.is_approximate) for x in cases if x.build}
         return self._settle(trials)
 
-    def _is_abandoned(self, case: Case) -> bool:
+    def _is_abandoned(self, case: KitCase) -> bool:
         return bool(self._abandoned & {case.name, case.row})
 
     def _noted(self, outcome: Outcome) -> Outcome:
@@ -87,7 +87,7 @@ class Investigator:
             self._abandoned.add(outcome.case.row if outcome.has_lost_worker else outcome.case.name)
         return outcome
 
-    def _probe(self, case: Case) -> Outcome:
+    def _probe(self, case: KitCase) -> Outcome:
         assert case.probe is not None
         if self._is_abandoned(case):
             return Outcome(case=case, was_run=False)
@@ -97,7 +97,7 @@ class Investigator:
                 return Outcome(case=case, failure=failure, settings=settings)
         return Outcome(case=case)
 
-    def _settle(self, trials: dict[Case, Trial]) -> list[Outcome]:
+    def _settle(self, trials: dict[KitCase, Trial]) -> list[Outcome]:
         skipped = [Outcome(case=case, was_run=False) for case in trials if self._is_abandoned(case)]
         trials = {case: trial for case, trial in trials.items() if case not in [x.case for x in skipped]}
         if not trials:
@@ -132,7 +132,7 @@ class Investigator:
         verdicts = [answer] if isinstance(answer, Failure) else answer
         return next((x for x in verdicts if x is not None and x.kind == failure.kind), None)
 
-    def _together(self, trials: dict[Case, Trial], failure: Failure) -> Outcome:
+    def _together(self, trials: dict[KitCase, Trial], failure: Failure) -> Outcome:
         """For ops that fail only in company: drops each that the failure does not need, then shrinks."""
         for case in list(trials) if failure.kind != HANG else []:
             rest = {other: trial for other, trial in trials.items() if other is not case}
@@ -147,12 +147,12 @@ class Investigator:
         failure = Failure(failure.kind, f"not alone, but in one module of {names}: {failure.detail}")
         return Outcome(case=next(iter(trials)), failure=failure, trials=list(trials.values()))
 
-    def _conclude(self, case: Case, trial: Trial, failure: Failure | None) -> Outcome:
+    def _conclude(self, case: KitCase, trial: Trial, failure: Failure | None) -> Outcome:
         if failure is None or failure.kind == UNSUPPORTED:
             return Outcome(case=case, failure=failure)
         smallest = Outcome(case=case, failure=failure, trials=[trial])
 
-        def fails(program: Program) -> bool:
+        def fails(program: Sample) -> bool:
             nonlocal smallest
             trials = [dataclasses.replace(trial, program=program)]
             if again := self._repeat(trials, failure):

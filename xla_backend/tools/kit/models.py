@@ -12,7 +12,7 @@ import numpy as np
 
 from transfer.element_type import BF16, F32, U32, ElementType
 from xla_backend.frontend.programs import read_program
-from xla_backend.tools.testing.random_programs import Program
+from xla_backend.tools.testing.random_programs import Sample
 
 
 def _dense(layers: Any, x: Any) -> Any:
@@ -89,7 +89,7 @@ class Model:
     is_approximate: bool = True
     donated: tuple[int, ...] = ()
 
-    def program(self, element_type: ElementType, platform: str) -> Program:
+    def program(self, element_type: ElementType, platform: str) -> Sample:
         random, dtype = np.random.default_rng(0), (element_type if element_type.is_float else F32).dtype
         arguments = jax.tree.map(
             lambda sizes: np.asarray(random.standard_normal(sizes) / 4).astype(dtype),
@@ -97,7 +97,7 @@ class Model:
             is_leaf=lambda x: isinstance(x, tuple),
         )
         jitted = jax.jit(self.function, keep_unused=True, donate_argnums=self.donated)
-        return Program(read_program(jitted, arguments, platform).source.read(), jax.tree.leaves(arguments))
+        return Sample(read_program(jitted, arguments, platform).source.read(), jax.tree.leaves(arguments))
 
 
 _LAYERS = [[(20, 33), (33,)], [(33, 10), (10,)]]

@@ -12,7 +12,7 @@ from xla_backend.tools.kit.serving import open_devices, run_probe
 from xla_backend.tools.kit.trials import UNSUPPORTED, run_trials
 from xla_backend.tools.kit.verdicts import Trial
 from xla_backend.tools.testing.differential import Failure
-from xla_backend.tools.testing.random_programs import Program
+from xla_backend.tools.testing.random_programs import Sample
 
 
 def _replay(platform: str, timeout: float, function: Callable[..., Any], *arguments: Any) -> None:
@@ -37,7 +37,7 @@ def programs(
     from xla_backend.importer import import_module
 
     trials = [
-        Trial(program=Program(import_module(text, is_trusted=True), arguments), is_approximate=is_approximate)
+        Trial(program=Sample(import_module(text, is_trusted=True), arguments), is_approximate=is_approximate)
         for text, *arguments in sources
     ]
     _replay(platform, timeout, run_trials, trials, options)

@@ -6,7 +6,7 @@ import collections
 import textwrap
 from collections.abc import Mapping, Sequence
 
-from xla_backend.tools.kit.cases import PARTS, Case
+from xla_backend.tools.kit.cases import PARTS, KitCase
 from xla_backend.tools.kit.investigation import Outcome
 from xla_backend.tools.testing.random_programs.dice import ALL_TYPES
 
@@ -36,9 +36,9 @@ class CheckReport:
     def __init__(
         self,
         platform: str,
-        cases: Sequence[Case],
+        cases: Sequence[KitCase],
         outcomes: Sequence[Outcome],
-        notes: Mapping[Case, str],
+        notes: Mapping[KitCase, str],
         reason_to_stop: str,
     ) -> None:
         by_case = {outcome.case: outcome for outcome in outcomes}

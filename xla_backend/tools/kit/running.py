@@ -14,7 +14,7 @@ from concurrent.futures import ThreadPoolExecutor
 from stream_executor.host.resources import available_threads
 from xla_backend.support.options import Options
 from xla_backend.support.validation import as_count, as_path, require
-from xla_backend.tools.kit.cases import PARTS, Case, select
+from xla_backend.tools.kit.cases import PARTS, KitCase, select
 from xla_backend.tools.kit.investigation import Investigator, Outcome
 from xla_backend.tools.kit.report import CheckReport, headline
 from xla_backend.tools.kit.reproducers import write_reproducer
@@ -32,7 +32,7 @@ _LOG_SECONDS = 5
 class _Progress:
     """On a terminal one line that changes; elsewhere a line every few seconds. Failures show at once."""
 
-    def __init__(self, cases: Sequence[Case]) -> None:
+    def __init__(self, cases: Sequence[KitCase]) -> None:
         self._totals = collections.Counter(case.part for case in cases)
         self._counts: collections.Counter[str] = collections.Counter()
         self._start = self._last = time.monotonic()
@@ -59,7 +59,7 @@ class _Run:
         self._abandoned: set[str] = set()
         self._lock = threading.Lock()
 
-    def run_part(self, part: str, cases: Sequence[Case]) -> None:
+    def run_part(self, part: str, cases: Sequence[KitCase]) -> None:
         failed = [outcome.case for outcome in self.outcomes if outcome.has_failed]
         untransferable = {case.type for case in failed if case.part == "transfers"}
         if part in ("transfers", "ops", "models") and any(case.type is None for case in failed):
@@ -76,7 +76,7 @@ class _Run:
             finally:
                 pool.shutdown(wait=False)
 
-    def _drain(self, worker: Worker, batches: collections.deque[list[Case]]) -> None:
+    def _drain(self, worker: Worker, batches: collections.deque[list[KitCase]]) -> None:
         investigator = Investigator(worker, self._options, self._abandoned)
         while True:
             with self._lock:

@@ -19,7 +19,7 @@ from xla_backend.runtime.tolerances import Tolerances
 from xla_backend.tools.kit.catalog.control_flow import custom_call_target
 from xla_backend.tools.testing.comparison import describe, identical, is_approximate, where_right
 from xla_backend.tools.testing.differential import Failure
-from xla_backend.tools.testing.random_programs import Program
+from xla_backend.tools.testing.random_programs import Sample
 
 Arrays = Sequence[np.ndarray]
 
@@ -41,7 +41,7 @@ _COMPLEX_GROWTH: dict[str, Callable[..., np.ndarray]] = {
 
 @dataclass(frozen=True, kw_only=True)
 class Trial:
-    program: Program
+    program: Sample
     is_approximate: bool = False
     """Whether it is a model, whose floats need only be close. Else its one op decides, if it has one."""
 

@@ -28,7 +28,7 @@ from xla_backend.runtime.executable import Executable
 from xla_backend.runtime.registry import get_devices
 from xla_backend.support.options import Options
 from xla_backend.tools.testing.comparison import drift, is_approximate, mismatch
-from xla_backend.tools.testing.random_programs import Program
+from xla_backend.tools.testing.random_programs import Sample
 
 _LEAVES = frozenset({"parameter", "constant", "iota", "broadcast_in_dim"})
 
@@ -53,7 +53,7 @@ class Checker:
         self._options = dataclasses.replace(Options.from_environment(), verify=True)
         self._compile_op = functools.lru_cache(256)(self._compile_one_op)
 
-    def check(self, program: Program) -> Failure | None:
+    def check(self, program: Sample) -> Failure | None:
         module, arguments = program.module, program.arguments
         # A program of elementwise ops runs op by op on the platform, as JAX runs it without `jit`.
         is_elementwise = all(x.opcode in opcodes.ELEMENTWISE | _LEAVES for x in module.entry.instructions)
@@ -96,7 +96,7 @@ class Checker:
                 computation, arguments
             )
 
-    def blame(self, program: Program) -> str:
+    def blame(self, program: Sample) -> str:
         """The name of the first pass after which the program has other results; else `run_backend`."""
         stages: list[tuple[str, Module]] = []
 

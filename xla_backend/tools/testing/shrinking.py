@@ -15,10 +15,10 @@ from xla_backend.hlo import opcodes, ops
 from xla_backend.hlo.evaluator import evaluate
 from xla_backend.hlo.ir import Computation, Instruction
 from xla_backend.hlo.rewrite import inline, rewrite
-from xla_backend.tools.testing.random_programs import Program
+from xla_backend.tools.testing.random_programs import Sample
 
 
-def shrink(program: Program, fails: Callable[[Program], bool], seconds: float = 30) -> Program:
+def shrink(program: Sample, fails: Callable[[Sample], bool], seconds: float = 30) -> Sample:
     deadline = time.monotonic() + seconds
     while True:
         for candidate in _candidates(program):
@@ -31,18 +31,18 @@ def shrink(program: Program, fails: Callable[[Program], bool], seconds: float = 
             return program
 
 
-def _size(program: Program) -> tuple[int, int]:
+def _size(program: Sample) -> tuple[int, int]:
     entry = program.module.entry
     ops_count = sum(instruction.opcode != "parameter" for instruction in entry.walk())
     return ops_count, len(entry.parameters) + len(entry.results) + len(program.module.aliases)
 
 
 def _assemble(
-    program: Program,
+    program: Sample,
     results: Sequence[Instruction],
     aliases: Mapping[int, int],
     added: Mapping[Instruction, np.ndarray] | None = None,
-) -> Program:
+) -> Sample:
     """A program of these results, without the parameters that they do not need."""
     old = program.module.entry.parameters
     values = dict(zip(old, program.arguments, strict=True)) | dict(added or {})
@@ -55,10 +55,10 @@ def _assemble(
         aliases=aliases,
         donated_parameters=frozenset(aliases.values()),
     )
-    return Program(module, [values[parameter] for parameter in parameters])
+    return Sample(module, [values[parameter] for parameter in parameters])
 
 
-def _candidates(program: Program) -> Iterator[Program]:
+def _candidates(program: Sample) -> Iterator[Sample]:
     """Smaller programs, the boldest first."""
     entry, aliases = program.module.entry, program.module.aliases
     arrays = [x for x in entry.instructions if x.operands and not x.shape.is_tuple]

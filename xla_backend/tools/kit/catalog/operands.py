@@ -13,7 +13,7 @@ from transfer.shape import Shape
 from xla_backend.hlo import ops
 from xla_backend.hlo.evaluator.numbers import convert, native
 from xla_backend.hlo.ir import Computation, Instruction, Module
-from xla_backend.tools.testing.random_programs import Program
+from xla_backend.tools.testing.random_programs import Sample
 from xla_backend.tools.testing.random_programs.dice import Dice, extremes_of
 
 Build = Callable[["Operands"], Instruction | Sequence[Instruction]]
@@ -97,7 +97,7 @@ class Variant:
     accepts: Accepts
     build: Build
 
-    def program(self, element_type: ElementType, limit: int | None = None) -> Program:
+    def program(self, element_type: ElementType, limit: int | None = None) -> Sample:
         """The same on every call. `limit` caps the dimensions that the variant leaves free."""
         operands = Operands(element_type, f"{self.opcode} {self.name} {element_type}", limit)
         with np.errstate(all="ignore"):
@@ -105,7 +105,7 @@ class Variant:
         if isinstance(made, Instruction):
             made = ops.unpack(made) if made.shape.is_tuple else [made]
         module = Module(name=self.opcode, entry=Computation(operands.values, made))
-        return Program(module, list(operands.values.values()))
+        return Sample(module, list(operands.values.values()))
 
 
 VARIANTS: list[Variant] = []

@@ -14,7 +14,7 @@ import numpy as np
 from transfer.element_type import S32
 from xla_backend.hlo.ir import Computation, Instruction, Module
 from xla_backend.tools.testing.random_programs import control_flow, elementwise, movement, reductions
-from xla_backend.tools.testing.random_programs.builder import Builder, Style
+from xla_backend.tools.testing.random_programs.builder import SampleBuilder, Style
 from xla_backend.tools.testing.random_programs.dice import Dice
 from xla_backend.tools.testing.random_programs.long_folds import long_fold
 from xla_backend.tools.testing.random_programs.twins import grow_twins
@@ -23,21 +23,21 @@ _FAMILIES = (elementwise, movement, reductions, control_flow)
 
 
 @dataclass(frozen=True)
-class Program:
+class Sample:
     module: Module
     arguments: list[np.ndarray]
     exact: np.ndarray | None = None
     """If the program's one result depends on how a sum is grouped: its value in f64."""
 
 
-def generate(seed: int) -> Program:
+def generate(seed: int) -> Sample:
     dice = Dice(seed)
     steps = dict(elementwise.STEPS)
     if dice.chance(0.85):
         # Leaving some ops out of each program makes the others meet more often.
         steps |= {step: x for family in _FAMILIES for step, x in family.STEPS.items() if dice.chance(0.6)}
     style = Style(dice.element_types(), dice.weighted({40: 3, 2_000: 5, 30_000: 3, 300_000: 2}), steps)
-    builder = Builder(dice, style)
+    builder = SampleBuilder(dice, style)
     builder.values.append(builder.leaf(builder.shape()))
     builder.grow(dice.between(1, dice.choice([4, 10, 20])))
     read = {
@@ -50,26 +50,26 @@ def generate(seed: int) -> Program:
     return _program(seed, builder, results)
 
 
-def generate_twins(seed: int, element_count: int) -> Program:
+def generate_twins(seed: int, element_count: int) -> Sample:
     """Nearly equal stacks of layers, on arrays of at least so many elements."""
-    builder = Builder(Dice(seed), Style([S32], element_count, {}))
+    builder = SampleBuilder(Dice(seed), Style([S32], element_count, {}))
     return _program(seed, builder, grow_twins(builder))
 
 
-def generate_long_fold(seed: int) -> Program:
+def generate_long_fold(seed: int) -> Sample:
     """One long reduction or scan, whose terms do round."""
     entry, argument, exact = long_fold(Dice(seed))
-    return Program(Module(name=f"seed_{seed}", entry=entry), [argument], exact)
+    return Sample(Module(name=f"seed_{seed}", entry=entry), [argument], exact)
 
 
-def _program(seed: int, builder: Builder, results: list[Instruction]) -> Program:
+def _program(seed: int, builder: SampleBuilder, results: list[Instruction]) -> Sample:
     dice = builder.dice
     aliases = _donations(dice, builder.parameters, results) if dice.chance(0.5) else {}
     entry = Computation(builder.parameters, results)
     module = Module(
         name=f"seed_{seed}", entry=entry, aliases=aliases, donated_parameters=frozenset(aliases.values())
     )
-    return Program(module, builder.arguments)
+    return Sample(module, builder.arguments)
 
 
 def _donations(dice: Dice, parameters: list[Instruction], results: list[Instruction]) -> dict[int, int]:

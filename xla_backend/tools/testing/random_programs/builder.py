@@ -16,7 +16,7 @@ from xla_backend.hlo.evaluator.numbers import convert
 from xla_backend.hlo.ir import Instruction
 from xla_backend.tools.testing.random_programs.dice import TYPES_WITHOUT_NAN, Dice
 
-Step = Callable[["Builder"], Instruction | Sequence[Instruction] | None]
+Step = Callable[["SampleBuilder"], Instruction | Sequence[Instruction] | None]
 """Adds an op on the builder's values. It returns None if the operand that it drew does not suit it."""
 
 _INDEX_TYPES = [ELEMENT_TYPES[name] for name in ("s32", "s32", "s32", "s64", "u32", "u8", "s8", "u64", "s16")]
@@ -32,8 +32,8 @@ class Style:
     """The steps and their weights."""
 
 
-class Builder:
-    def __init__(self, dice: Dice, style: Style, parent: Builder | None = None) -> None:
+class SampleBuilder:
+    def __init__(self, dice: Dice, style: Style, parent: SampleBuilder | None = None) -> None:
         self.dice = dice
         self.style = style
         self.parent = parent
@@ -55,8 +55,8 @@ class Builder:
                 self.values += made
                 count -= 1
 
-    def nested(self) -> Builder:
-        return Builder(self.dice, self.style, self)
+    def nested(self) -> SampleBuilder:
+        return SampleBuilder(self.dice, self.style, self)
 
     def receive(self, outer: Instruction) -> Instruction:
         """A new parameter for a value of the parent."""

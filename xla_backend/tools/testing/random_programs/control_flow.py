@@ -8,13 +8,13 @@ from transfer.element_type import PRED, S32
 from transfer.shape import Shape
 from xla_backend.hlo import ops
 from xla_backend.hlo.ir import Computation, Instruction
-from xla_backend.tools.testing.random_programs.builder import Builder, Step
+from xla_backend.tools.testing.random_programs.builder import SampleBuilder, Step
 from xla_backend.tools.testing.random_programs.movement import updated
 
 _DEEPEST = 2
 
 
-def _several(builder: Builder) -> list[Instruction]:
+def _several(builder: SampleBuilder) -> list[Instruction]:
     """A few values, of which some may be the same, or of the same shape so that they can swap."""
     values = [builder.pick()]
     for _ in range(builder.dice.between(0, 3)):
@@ -22,12 +22,12 @@ def _several(builder: Builder) -> list[Instruction]:
     return values
 
 
-def _filled(inner: Builder, operands: list[Instruction]) -> Builder:
+def _filled(inner: SampleBuilder, operands: list[Instruction]) -> SampleBuilder:
     inner.values += [inner.receive(operand) for operand in operands]
     return inner
 
 
-def _result(inner: Builder, like: Instruction) -> Instruction:
+def _result(inner: SampleBuilder, like: Instruction) -> Instruction:
     """A result of the shape of the parameter `like`: any parameter, an update of it or a new value."""
     dice, same = inner.dice, [x for x in inner.values if x.shape == like.shape]
     choice = dice.weighted({"any": 3, "newest": 3, "update": 2, "fitted": 3})
@@ -38,7 +38,7 @@ def _result(inner: Builder, like: Instruction) -> Instruction:
     return same[-1] if choice == "newest" else dice.choice(same)
 
 
-def while_(builder: Builder) -> Instruction | None:
+def while_(builder: SampleBuilder) -> Instruction | None:
     if builder.depth >= _DEEPEST:
         return None
     dice = builder.dice
@@ -62,7 +62,7 @@ def while_(builder: Builder) -> Instruction | None:
     return ops.while_(condition, Computation(inner.parameters, results), inner.operands)
 
 
-def case(builder: Builder) -> Instruction | None:
+def case(builder: SampleBuilder) -> Instruction | None:
     if builder.depth >= _DEEPEST:
         return None
     dice, shared = builder.dice, _several(builder)
@@ -84,7 +84,7 @@ def case(builder: Builder) -> Instruction | None:
     return ops.case(ops.convert(index, S32), branches, operands)
 
 
-def call(builder: Builder) -> Instruction | None:
+def call(builder: SampleBuilder) -> Instruction | None:
     if builder.depth >= _DEEPEST:
         return None
     inner = _filled(builder.nested(), _several(builder))
@@ -93,7 +93,7 @@ def call(builder: Builder) -> Instruction | None:
     return ops.call(Computation(inner.parameters, results), inner.operands)
 
 
-def optimization_barrier(builder: Builder) -> Instruction:
+def optimization_barrier(builder: SampleBuilder) -> Instruction:
     return ops.optimization_barrier(_several(builder))
 
 

@@ -7,7 +7,12 @@ from transfer.shape import Shape
 from xla_backend.hlo import opcodes, ops
 from xla_backend.hlo.evaluator.elementwise import APPROXIMATE_OPCODES, COMPARISONS
 from xla_backend.hlo.ir import Instruction
-from xla_backend.tools.testing.random_programs.builder import Builder, Step, has_arithmetic, without_nans
+from xla_backend.tools.testing.random_programs.builder import (
+    SampleBuilder,
+    Step,
+    has_arithmetic,
+    without_nans,
+)
 from xla_backend.tools.testing.random_programs.dice import ALL_TYPES
 
 _ORDER = ["maximum", "minimum", "clamp"]
@@ -29,7 +34,7 @@ _OPCODES = {
 }
 
 
-def _other_operand(builder: Builder, x: Instruction) -> Instruction:
+def _other_operand(builder: SampleBuilder, x: Instruction) -> Instruction:
     """At times one of the numbers that tempt a simplifier."""
     if builder.dice.chance(0.2) and has_arithmetic(x.element_type):
         numbers = [0, -0.0, 1, -1, 2, 0.5, 3] if x.element_type.is_float else [0, 1, 2, 3, 4, 7, 16]
@@ -37,7 +42,7 @@ def _other_operand(builder: Builder, x: Instruction) -> Instruction:
     return builder.of_shape(x.shape)
 
 
-def arithmetic(builder: Builder) -> Instruction:
+def arithmetic(builder: SampleBuilder) -> Instruction:
     x = builder.pick()
     names = _OPCODES[x.element_type.kind] if has_arithmetic(x.element_type) else [*_ORDER, "multiply", "add"]
     opcode = builder.dice.choice(names)
@@ -46,7 +51,7 @@ def arithmetic(builder: Builder) -> Instruction:
     return ops.elementwise(opcode, *builder.dice.shuffled(operands))
 
 
-def compare(builder: Builder) -> Instruction:
+def compare(builder: SampleBuilder) -> Instruction:
     dice, lhs = builder.dice, builder.pick()
     rhs = _other_operand(builder, lhs)
     direction = dice.choice(["EQ", "NE"] if lhs.element_type.is_complex else list(COMPARISONS))
@@ -55,18 +60,18 @@ def compare(builder: Builder) -> Instruction:
     return ops.compare(lhs, direction, rhs)
 
 
-def select(builder: Builder) -> Instruction:
+def select(builder: SampleBuilder) -> Instruction:
     predicate = compare(builder) if builder.dice.chance(0.7) else builder.converted(builder.pick(), PRED)
     on_true = builder.of_shape(Shape(builder.element_type(), predicate.dimensions))
     return ops.select(predicate, on_true, _other_operand(builder, on_true))
 
 
-def convert(builder: Builder) -> Instruction:
+def convert(builder: SampleBuilder) -> Instruction:
     element_type = builder.dice.choice(ALL_TYPES) if builder.dice.chance(0.2) else builder.element_type()
     return builder.converted(builder.pick(), element_type)
 
 
-def bitcast_convert(builder: Builder) -> Instruction | None:
+def bitcast_convert(builder: SampleBuilder) -> Instruction | None:
     x = builder.pick()
     fitting: list[ElementType] = [t for t in ALL_TYPES if t.bits == x.element_type.bits and not t.is_complex]
     if x.element_type.is_complex:
@@ -74,14 +79,14 @@ def bitcast_convert(builder: Builder) -> Instruction | None:
     return ops.bitcast_convert(without_nans(x), builder.dice.choice(fitting))
 
 
-def reduce_precision(builder: Builder) -> Instruction | None:
+def reduce_precision(builder: SampleBuilder) -> Instruction | None:
     x = builder.pick()
     if not x.element_type.is_float or x.element_type.bits < 16:
         return None
     return ops.reduce_precision(x, builder.dice.between(2, 11), builder.dice.between(0, 24))
 
 
-def make_complex(builder: Builder) -> Instruction | None:
+def make_complex(builder: SampleBuilder) -> Instruction | None:
     x = builder.pick()
     return ops.elementwise("complex", x, builder.of_shape(x.shape)) if x.element_type in (F32, F64) else None
 

@@ -8,11 +8,16 @@ from dataclasses import dataclass
 from transfer.shape import Shape
 from xla_backend.hlo import ops
 from xla_backend.hlo.ir import Instruction
-from xla_backend.tools.testing.random_programs.builder import Builder, Step, has_arithmetic, without_nans
+from xla_backend.tools.testing.random_programs.builder import (
+    SampleBuilder,
+    Step,
+    has_arithmetic,
+    without_nans,
+)
 from xla_backend.tools.testing.random_programs.dice import ALL_TYPES
 
 
-def broadcast(builder: Builder) -> Instruction:
+def broadcast(builder: SampleBuilder) -> Instruction:
     dice, x = builder.dice, builder.pick()
     room = builder.style.element_limit // max(x.shape.element_count, 1)
     added = list(dice.dimensions(max(room, 2), dice.between(0, min(2, 5 - x.rank))))
@@ -26,7 +31,7 @@ def broadcast(builder: Builder) -> Instruction:
     return ops.broadcast(x, [sizes[axis] if axis in sizes else added.pop() for axis in range(rank)], mapping)
 
 
-def reshape(builder: Builder) -> Instruction:
+def reshape(builder: SampleBuilder) -> Instruction:
     dice, x = builder.dice, builder.pick()
     sizes = dice.shuffled(x.dimensions) if dice.chance(0.2) else list(x.dimensions)
     for _ in range(dice.between(1, 3)):
@@ -39,7 +44,7 @@ def reshape(builder: Builder) -> Instruction:
     return ops.reshape(x, sizes)
 
 
-def reinterpret(builder: Builder) -> Instruction | None:
+def reinterpret(builder: SampleBuilder) -> Instruction | None:
     x, target = builder.pick(), builder.dice.choice(ALL_TYPES)
     narrowest = min(x.element_type.bits, target.bits)
     if narrowest < 8 or x.element_type.is_complex or target.is_complex or x.element_type.bits == target.bits:
@@ -52,17 +57,17 @@ def reinterpret(builder: Builder) -> Instruction | None:
     return ops.reinterpret(without_nans(parts), Shape(target, x.dimensions[:-1]))
 
 
-def transpose(builder: Builder) -> Instruction:
+def transpose(builder: SampleBuilder) -> Instruction:
     x = builder.pick()
     return ops.transpose(x, builder.dice.shuffled(range(x.rank)))
 
 
-def reverse(builder: Builder) -> Instruction:
+def reverse(builder: SampleBuilder) -> Instruction:
     x = builder.pick()
     return ops.reverse(x, builder.dice.subset(range(x.rank), 0.6))
 
 
-def _window(builder: Builder, x: Instruction) -> list[int]:
+def _window(builder: SampleBuilder, x: Instruction) -> list[int]:
     dice = builder.dice
     return [
         min(size, dice.choice([size, size, 1, dice.size(size), dice.between(1, size)]))
@@ -70,7 +75,7 @@ def _window(builder: Builder, x: Instruction) -> list[int]:
     ]
 
 
-def slice_(builder: Builder) -> Instruction:
+def slice_(builder: SampleBuilder) -> Instruction:
     dice, x = builder.dice, builder.pick()
     sizes = _window(builder, x)
     starts = [dice.between(0, limit - size) for limit, size in zip(x.dimensions, sizes, strict=True)]
@@ -78,7 +83,7 @@ def slice_(builder: Builder) -> Instruction:
     return ops.slice_(x, starts, limits, [dice.choice([1, 1, 1, 2, 3]) for _ in sizes])
 
 
-def pad(builder: Builder) -> Instruction | None:
+def pad(builder: SampleBuilder) -> Instruction | None:
     dice, x = builder.dice, builder.pick()
     low, high = ([dice.choice([0, 0, 0, 1, 1, 2, 5, 17, -1, -3]) for _ in x.dimensions] for _ in range(2))
     interior = [dice.choice([0, 0, 0, 0, 1, 2]) for _ in x.dimensions]
@@ -86,7 +91,7 @@ def pad(builder: Builder) -> Instruction | None:
     return result if min(result.dimensions, default=0) >= 0 else None
 
 
-def concatenate(builder: Builder) -> Instruction | None:
+def concatenate(builder: SampleBuilder) -> Instruction | None:
     dice, x = builder.dice, builder.pick()
     if not x.rank:
         return None
@@ -98,17 +103,17 @@ def concatenate(builder: Builder) -> Instruction | None:
     return ops.concatenate(dice.shuffled(inputs), axis)
 
 
-def _starts(builder: Builder, x: Instruction, sizes: list[int]) -> list[Instruction]:
+def _starts(builder: SampleBuilder, x: Instruction, sizes: list[int]) -> list[Instruction]:
     return [builder.indices((), limit - size) for limit, size in zip(x.dimensions, sizes, strict=True)]
 
 
-def dynamic_slice(builder: Builder) -> Instruction:
+def dynamic_slice(builder: SampleBuilder) -> Instruction:
     x = builder.pick()
     sizes = _window(builder, x)
     return ops.dynamic_slice(x, _starts(builder, x, sizes), sizes)
 
 
-def updated(builder: Builder, x: Instruction) -> Instruction:
+def updated(builder: SampleBuilder, x: Instruction) -> Instruction:
     sizes = _window(builder, x)
     if builder.dice.chance(0.4):  # An update in place must not read what it has written.
         update = ops.dynamic_slice(x, _starts(builder, x, sizes), sizes)
@@ -118,7 +123,7 @@ def updated(builder: Builder, x: Instruction) -> Instruction:
     return ops.dynamic_update_slice(x, update, _starts(builder, x, sizes))
 
 
-def dynamic_update_slice(builder: Builder) -> Instruction:
+def dynamic_update_slice(builder: SampleBuilder) -> Instruction:
     return updated(builder, builder.pick())
 
 
@@ -149,7 +154,7 @@ class _Indexing:
         )
 
 
-def _indexing(builder: Builder, x: Instruction) -> _Indexing:
+def _indexing(builder: SampleBuilder, x: Instruction) -> _Indexing:
     dice = builder.dice
     batching = dice.subset(range(x.rank), 0.12)
     others = [axis for axis in range(x.rank) if axis not in batching]
@@ -173,12 +178,12 @@ def _indexing(builder: Builder, x: Instruction) -> _Indexing:
     return _Indexing(indices, sizes, window_dims, dropped, index_map, vector_dim, batching, indices_batching)
 
 
-def gather(builder: Builder) -> Instruction | None:
+def gather(builder: SampleBuilder) -> Instruction | None:
     x = builder.pick()
     return _indexing(builder, x).gather(x) if x.shape.element_count else None
 
 
-def scatter(builder: Builder) -> Instruction | None:
+def scatter(builder: SampleBuilder) -> Instruction | None:
     dice, x = builder.dice, builder.pick()
     if not x.shape.element_count:
         return None

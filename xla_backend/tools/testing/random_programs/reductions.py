@@ -11,14 +11,21 @@ from transfer.element_type import ELEMENT_TYPES, F32, PRED, S32, U64, ElementTyp
 from transfer.shape import Shape
 from xla_backend.hlo import ops
 from xla_backend.hlo.ir import Computation, Instruction
-from xla_backend.tools.testing.random_programs.builder import Builder, Step, has_arithmetic, without_nans
+from xla_backend.tools.testing.random_programs.builder import (
+    SampleBuilder,
+    Step,
+    has_arithmetic,
+    without_nans,
+)
 
 _EXACT_SUM_LIMIT = 2**22
 """Whole numbers whose magnitudes sum to this are exact in f32, and so are the parts of complex products."""
 _MOST_PRODUCTS = 40_000_000
 
 
-def _monoid(builder: Builder, x: Instruction, length: int) -> tuple[Instruction, Instruction, Computation]:
+def _monoid(
+    builder: SampleBuilder, x: Instruction, length: int
+) -> tuple[Instruction, Instruction, Computation]:
     """An input, an identity and a body that give one result in whatever order `length` elements combine."""
     element_type = x.element_type
     identities: dict[str, Any] = {"add": 0}
@@ -36,19 +43,19 @@ def _monoid(builder: Builder, x: Instruction, length: int) -> tuple[Instruction,
     return x, ops.constant(identities[opcode], element_type), ops.combiner(opcode, element_type)
 
 
-def _summable(builder: Builder) -> Instruction:
+def _summable(builder: SampleBuilder) -> Instruction:
     x = builder.pick()
     return x if has_arithmetic(x.element_type) else ops.convert(x, F32)
 
 
-def reduce(builder: Builder) -> Instruction:
+def reduce(builder: SampleBuilder) -> Instruction:
     x = _summable(builder)
     axes = builder.dice.subset(range(x.rank), 0.4) or range(x.rank)[-1:]
     x, identity, body = _monoid(builder, x, math.prod(x.dimensions[axis] for axis in axes))
     return ops.reduce([x], [identity], axes, body)
 
 
-def normalize(builder: Builder) -> Instruction:
+def normalize(builder: SampleBuilder) -> Instruction:
     """A reduction that is broadcast back onto its input, as in softmax."""
     reduction = reduce(builder)
     x = reduction.operands[0]
@@ -65,7 +72,7 @@ def argmax_body(
     return [ops.select(stays, value, other), ops.select(stays, index, at)]
 
 
-def argmax(builder: Builder) -> Instruction | None:
+def argmax(builder: SampleBuilder) -> Instruction | None:
     x = builder.pick()
     if not x.rank or x.element_type.is_complex or x.element_type.bits < 16:
         return None
@@ -76,7 +83,7 @@ def argmax(builder: Builder) -> Instruction | None:
     return ops.reduce([without_nans(x), ops.iota(Shape(S32, x.dimensions), axis)], initial, [axis], body)
 
 
-def cumulative(builder: Builder) -> Instruction | None:
+def cumulative(builder: SampleBuilder) -> Instruction | None:
     x = _summable(builder)
     if not x.rank:
         return None
@@ -99,16 +106,16 @@ def cumulative(builder: Builder) -> Instruction | None:
     )
 
 
-def _factors(builder: Builder, count: int, ones: int) -> tuple[int, ...]:
+def _factors(builder: SampleBuilder, count: int, ones: int) -> tuple[int, ...]:
     return tuple(builder.dice.choice([1] * ones + [2, 2, 3]) for _ in range(count))
 
 
-def _padding(builder: Builder, count: int, lowest: int) -> tuple[tuple[int, int], ...]:
+def _padding(builder: SampleBuilder, count: int, lowest: int) -> tuple[tuple[int, int], ...]:
     amounts = [0, 0, 0, 0, 1, 1, 2, lowest]
     return tuple((builder.dice.choice(amounts), builder.dice.choice(amounts)) for _ in range(count))
 
 
-def _pooling_window(builder: Builder, rank: int, lowest_padding: int) -> dict[str, Any]:
+def _pooling_window(builder: SampleBuilder, rank: int, lowest_padding: int) -> dict[str, Any]:
     return {
         "window_dimensions": _factors(builder, rank, rank),
         "window_strides": _factors(builder, rank, 5),
@@ -116,7 +123,7 @@ def _pooling_window(builder: Builder, rank: int, lowest_padding: int) -> dict[st
     }
 
 
-def reduce_window(builder: Builder) -> Instruction:
+def reduce_window(builder: SampleBuilder) -> Instruction:
     x = _summable(builder)
     window = _pooling_window(builder, x.rank, -1)
     window |= {name: _factors(builder, x.rank, 20) for name in ("base_dilations", "window_dilations")}
@@ -124,7 +131,7 @@ def reduce_window(builder: Builder) -> Instruction:
     return ops.reduce_window([x], [identity], body, **window)
 
 
-def select_and_scatter(builder: Builder) -> Instruction | None:
+def select_and_scatter(builder: SampleBuilder) -> Instruction | None:
     x = builder.pick()
     if x.element_type.is_complex or x.element_type.bits < 32:
         return None
@@ -137,7 +144,7 @@ def select_and_scatter(builder: Builder) -> Instruction | None:
     return ops.select_and_scatter(without_nans(x), source, zero, (select, add), **window)
 
 
-def sort(builder: Builder) -> Instruction | None:
+def sort(builder: SampleBuilder) -> Instruction | None:
     dice, x = builder.dice, builder.pick()
     if not x.rank or x.element_type.is_complex or x.shape.element_count > 40_000:
         return None
@@ -154,7 +161,7 @@ def sort(builder: Builder) -> Instruction | None:
 
 
 def _factors_of_exact_sum(
-    builder: Builder, lhs: Instruction, dimensions: list[int], length: int, is_positive: bool
+    builder: SampleBuilder, lhs: Instruction, dimensions: list[int], length: int, is_positive: bool
 ) -> list[Instruction]:
     """Operands whose products are never zero, so that not even the sign of a zero depends on the order."""
     rhs, limit = builder.of_shape(Shape(lhs.element_type, tuple(dimensions))), builder.dice.choice([4, 8])
@@ -162,7 +169,7 @@ def _factors_of_exact_sum(
     return [wide, builder.odd_numbers(rhs, limit, is_positive)]
 
 
-def _result_type(builder: Builder, element_type: ElementType) -> ElementType:
+def _result_type(builder: SampleBuilder, element_type: ElementType) -> ElementType:
     if 1 < element_type.bits < 32 and builder.dice.chance(0.5):
         return F32 if element_type.is_float else S32
     return element_type
@@ -175,7 +182,7 @@ def _settled(product: Instruction) -> Instruction:
     return product
 
 
-def dot_general(builder: Builder) -> Instruction | None:
+def dot_general(builder: SampleBuilder) -> Instruction | None:
     dice, lhs = builder.dice, _summable(builder)
     is_matrix_product = dice.chance(0.5)  # Large in every dimension, to fill and overrun a GEMM's tiles.
     if is_matrix_product and (lhs.rank < 2 or min(lhs.dimensions) < 8):
@@ -206,7 +213,7 @@ def dot_general(builder: Builder) -> Instruction | None:
     return _settled(ops.dot_general(operands[0], operands[1], contracting, batching, result_type, "HIGHEST"))
 
 
-def convolution(builder: Builder) -> Instruction | None:
+def convolution(builder: SampleBuilder) -> Instruction | None:
     dice, lhs = builder.dice, _summable(builder)
     if lhs.element_type is PRED or lhs.element_type.is_complex:
         return None
@@ -253,7 +260,7 @@ def convolution(builder: Builder) -> Instruction | None:
     )
 
 
-def rng_bit_generator(builder: Builder) -> Instruction:
+def rng_bit_generator(builder: SampleBuilder) -> Instruction:
     dice = builder.dice
     shape = Shape(ELEMENT_TYPES[dice.choice(["u8", "u16", "u32", "u32", "u64"])], builder.pick().dimensions)
     algorithm, words = dice.choice([("THREE_FRY", 2), ("PHILOX", 2), ("PHILOX", 3), ("DEFAULT", 2)])

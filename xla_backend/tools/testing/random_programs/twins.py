@@ -13,10 +13,10 @@ from transfer.element_type import S32
 from transfer.shape import Shape
 from xla_backend.hlo import ops
 from xla_backend.hlo.ir import Computation, Instruction
-from xla_backend.tools.testing.random_programs.builder import Builder
+from xla_backend.tools.testing.random_programs.builder import SampleBuilder
 from xla_backend.tools.testing.random_programs.dice import Dice
 
-Layer = Callable[[Builder, Dice, Instruction], Instruction]
+Layer = Callable[[SampleBuilder, Dice, Instruction], Instruction]
 """It makes every choice with the dice that it is given, so equal dice repeat it on another input."""
 Recipe = Sequence[tuple[Layer, int]]
 """Layers, each with the seed of its dice."""
@@ -25,7 +25,7 @@ _ROW_LENGTHS = (8, 16, 17, 32, 48)
 _FACTORS = (2, 2, 2, 2, 2, 2, 3, 5)
 
 
-def _weights(builder: Builder, dimensions: Sequence[int]) -> Instruction:
+def _weights(builder: SampleBuilder, dimensions: Sequence[int]) -> Instruction:
     return builder.given(builder.dice.numpy().integers(-999, 1000, dimensions, S32.dtype))
 
 
@@ -37,57 +37,57 @@ def _joined(dice: Dice, x: Instruction, other: Instruction) -> Instruction:
     return ops.elementwise(dice.choice(["add", "subtract", "xor"]), x, other)
 
 
-def _bias(builder: Builder, dice: Dice, x: Instruction) -> Instruction:
+def _bias(builder: SampleBuilder, dice: Dice, x: Instruction) -> Instruction:
     axes = dice.subset(range(x.rank), 0.6)
     axes = dice.shuffled(axes) if dice.chance(0.1) else axes
     bias = _weights(builder, [x.dimensions[axis] for axis in axes])
     return _joined(dice, x, ops.broadcast(bias, x.dimensions, axes))
 
 
-def _position(_: Builder, dice: Dice, x: Instruction) -> Instruction:
+def _position(_: SampleBuilder, dice: Dice, x: Instruction) -> Instruction:
     return _joined(dice, x, ops.iota(x.shape, dice.randrange(x.rank)))
 
 
-def _skip(builder: Builder, dice: Dice, x: Instruction) -> Instruction:
+def _skip(builder: SampleBuilder, dice: Dice, x: Instruction) -> Instruction:
     return _joined(dice, ops.elementwise("multiply", x, 3), dice.choice(builder.values))
 
 
-def _normalize(_: Builder, dice: Dice, x: Instruction) -> Instruction:
+def _normalize(_: SampleBuilder, dice: Dice, x: Instruction) -> Instruction:
     axes = sorted({_axis(dice, x), _axis(dice, x)})
     reduction = ops.reduce_with(dice.choice(["add", "maximum"]), x, dice.choice([0, 0, 1]), axes)
     kept = [axis for axis in range(x.rank) if axis not in axes]
     return _joined(dice, x, ops.broadcast(reduction, x.dimensions, kept))
 
 
-def _project(builder: Builder, dice: Dice, x: Instruction) -> Instruction:
+def _project(builder: SampleBuilder, dice: Dice, x: Instruction) -> Instruction:
     batch, length = range(dice.randrange(x.rank - 1)), x.dimensions[-1]
     weights = _weights(builder, [*x.dimensions[: len(batch)], length, length])
     return ops.dot_general(x, weights, ([x.rank - 1], [len(batch) + dice.randrange(2)]), (batch, batch))
 
 
-def _shift(_: Builder, dice: Dice, x: Instruction) -> Instruction:
+def _shift(_: SampleBuilder, dice: Dice, x: Instruction) -> Instruction:
     axis, distance = _axis(dice, x), dice.choice([-1, 1])
     before = [distance * (each == axis) for each in range(x.rank)]
     return ops.pad(x, dice.randrange(2), before, [-amount for amount in before])
 
 
-def _rotate(_: Builder, dice: Dice, x: Instruction) -> Instruction:
+def _rotate(_: SampleBuilder, dice: Dice, x: Instruction) -> Instruction:
     axis = _axis(dice, x)
     size = x.dimensions[axis]
     halves = [ops.slice_in_dimension(x, axis, *bounds) for bounds in ((size // 2, size), (0, size // 2))]
     return ops.concatenate(halves, axis)
 
 
-def _reverse(_: Builder, dice: Dice, x: Instruction) -> Instruction:
+def _reverse(_: SampleBuilder, dice: Dice, x: Instruction) -> Instruction:
     return ops.reverse(x, [_axis(dice, x)])
 
 
-def _accumulate(_: Builder, dice: Dice, x: Instruction) -> Instruction:
+def _accumulate(_: SampleBuilder, dice: Dice, x: Instruction) -> Instruction:
     sums = ops.cumulative([x], _axis(dice, x), dice.chance(0.5), ops.combiner("add", S32))
     return ops.get_tuple_element(sums, 0)
 
 
-def _regrouped(builder: Builder, dice: Dice, x: Instruction) -> Instruction:
+def _regrouped(builder: SampleBuilder, dice: Dice, x: Instruction) -> Instruction:
     """Another layer on the same elements in other dimensions, as attention splits heads."""
     kept = dice.randrange(x.rank - 1)
     order = [*range(kept), *dice.shuffled(range(kept, x.rank))]
@@ -107,7 +107,7 @@ _LAYERS: dict[Layer, float] = {
 }
 
 
-def _stack(builder: Builder, recipe: Recipe, x: Instruction) -> list[Instruction]:
+def _stack(builder: SampleBuilder, recipe: Recipe, x: Instruction) -> list[Instruction]:
     """The input and each layer's result."""
     builder.values = [x]
     for layer, seed in recipe:
@@ -115,7 +115,7 @@ def _stack(builder: Builder, recipe: Recipe, x: Instruction) -> list[Instruction
     return builder.values
 
 
-def _looped(builder: Builder, recipe: Recipe, x: Instruction, trips: int) -> Instruction:
+def _looped(builder: SampleBuilder, recipe: Recipe, x: Instruction, trips: int) -> Instruction:
     inner = builder.nested()
     counter = inner.receive(ops.constant(0, S32))
     results = [ops.elementwise("add", counter, 1), _stack(inner, recipe, inner.receive(x))[-1]]
@@ -144,7 +144,7 @@ def _near(dice: Dice, dimensions: Sequence[int]) -> list[int]:
     return sizes
 
 
-def grow_twins(builder: Builder) -> list[Instruction]:
+def grow_twins(builder: SampleBuilder) -> list[Instruction]:
     """The results of the twins, whose arrays have at least the style's limit of elements."""
     dice = builder.dice
     recipe = [(dice.weighted(_LAYERS), dice.getrandbits(32)) for _ in range(dice.between(2, 6))]

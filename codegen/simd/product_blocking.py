@@ -6,10 +6,10 @@ import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from codegen.simd.kernel import splits_for, tasks_for
 from codegen.simd.loops import Blocking, ceil_divide, round_up
-from codegen.simd.map import MapPlan
+from codegen.simd.map import MapLoops
 from codegen.simd.microkernel import choose_tile
+from codegen.simd.sweeps import splits_for, tasks_for
 from codegen.targets.target import Target
 from codegen.tensor.analysis import Body
 from codegen.tensor.expression import Buffer, Expression, Placeholder, Read, moving_view, scratch_for
@@ -28,7 +28,7 @@ _READING_COST, _PACKING_COST = 4, 14
 
 
 @dataclass(frozen=True)
-class Matrix:
+class StridedMatrix:
     """A matrix that lies in a buffer with constant strides."""
 
     buffer: Buffer
@@ -39,7 +39,7 @@ class Matrix:
 
 def _as_matrix(
     buffer: Buffer, offset: Index, rows: Sequence[Axis], columns: Sequence[Axis], at: Place
-) -> Matrix | None:
+) -> StridedMatrix | None:
     placed = offset.substitute(at)
     steering = Body((), [axis.source for axis in placed.axes() if axis.source]).indices(at)
     strides = []
@@ -51,10 +51,10 @@ def _as_matrix(
         if any(placed.stride(axis) != stride * position.terms[axis] for axis in position.axes()):
             return None
         strides.append(stride)
-    return Matrix(buffer, placed, *strides) if placed.low >= 0 and placed.high < buffer.size else None
+    return StridedMatrix(buffer, placed, *strides) if placed.low >= 0 and placed.high < buffer.size else None
 
 
-class ProductPlan:
+class ProductBlocking:
     """`m` rows in `strips`, by `n` columns in `panels`, over `k` terms in `depths`.
 
     `lhs`, `rhs` and `result` are those used where they lie; one that is None goes through scratch.
@@ -71,7 +71,9 @@ class ProductPlan:
         self._choose_blocks()
         self._plan_copies()
 
-    def _in_memory(self, operand: Expression, rows: Sequence[Axis], columns: Sequence[Axis]) -> Matrix | None:
+    def _in_memory(
+        self, operand: Expression, rows: Sequence[Axis], columns: Sequence[Axis]
+    ) -> StridedMatrix | None:
         if not isinstance(operand, Read):
             return None
         return _as_matrix(operand.buffer, operand.indices[0], rows, columns, self.at)
@@ -152,7 +154,7 @@ class ProductPlan:
             packed = view("lhs", self.strips.size * self.lhs_pitch)
             store = Store(packed, row * self.lhs_pitch + term, problem.lhs)
             granules = self.strips.granules | self.depths.granules
-            self.pack_lhs = MapPlan([*problem.rows, *problem.reduced], [store], target, at, granules)
+            self.pack_lhs = MapLoops([*problem.rows, *problem.reduced], [store], target, at, granules)
         if self.rhs is None:
             width = self.tile_columns
             self.rhs_step, self.rhs_panel_step = pitch(self.panels.size), 1
@@ -163,7 +165,7 @@ class ProductPlan:
             size = self.depths.size * max(self.rhs_step, round_up(self.panels.size, width))
             granules = self.depths.granules | self.panels.granules
             store = Store(view("rhs", size), offset, problem.rhs)
-            self.pack_rhs = MapPlan([*problem.reduced, *problem.columns], [store], target, at, granules)
+            self.pack_rhs = MapLoops([*problem.reduced, *problem.columns], [store], target, at, granules)
         self.split = Axis(self.splits)
         stores, total = problem.stores, problem.total
         if self.splits > 1:
@@ -180,4 +182,4 @@ class ProductPlan:
             sums = view("sums", strips * self.strips.size * self.sums_pitch)
             total.define(Read(sums, row * self.sums_pitch + column))
             granules = self.strips.granules | self.panels.granules
-            self.epilogue = MapPlan([*problem.rows, *problem.columns], stores, target, at, granules)
+            self.epilogue = MapLoops([*problem.rows, *problem.columns], stores, target, at, granules)

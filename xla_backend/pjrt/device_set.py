@@ -7,15 +7,15 @@ from collections.abc import Callable
 
 from xla_backend.pjrt.client import Client, ClientDevice
 from xla_backend.pjrt.client_calls import find_device
-from xla_backend.pjrt.compile_options import Placement
+from xla_backend.pjrt.compile_options import DevicePlacement
 from xla_backend.runtime.device import Device
 from xla_backend.runtime.executable import Executable
 from xla_backend.support.errors import InvalidArgumentError
 from xla_backend.support.options import Options
 
 
-class Site:
-    def __init__(self, client: Client, placement: Placement) -> None:
+class DeviceSet:
+    def __init__(self, client: Client, placement: DevicePlacement) -> None:
         self.client, self.placement = client, placement
         ids, count = placement.device_ids, placement.replicas * placement.partitions
         if count > len(client.devices):

@@ -18,7 +18,7 @@ class Grid:
     """The machine that a schedule is made for. With the problem, it alone decides the order of a sum."""
 
     group_size: int
-    """A power of two. Every stage has groups of this size."""
+    """A power of two. Every sweep has groups of this size."""
     shared_bytes: int
     subgroup_size: int
     """How many neighbouring items can shuffle values; a power of two, and 1 if none can."""
@@ -28,7 +28,7 @@ class Grid:
 
 
 @dataclass(frozen=True, eq=False)
-class Stage:
+class GridSweep:
     """Groups that may run in any order, at the same time. `emit` builds the code of one work item."""
 
     group_count: int
@@ -36,24 +36,24 @@ class Stage:
 
 
 @dataclass(frozen=True)
-class Schedule:
-    """Stages that run one after another, some perhaps several times, and their scratch in global memory."""
+class GridSchedule:
+    """Sweeps that run one after another, some perhaps several times, and their scratch in global memory."""
 
-    stages: Sequence[Stage]
+    sweeps: Sequence[GridSweep]
     scratch: Sequence[Buffer] = ()
 
-    def then(self, later: Schedule) -> Schedule:
-        return Schedule([*self.stages, *later.stages], [*self.scratch, *later.scratch])
+    def then(self, later: GridSchedule) -> GridSchedule:
+        return GridSchedule([*self.sweeps, *later.sweeps], [*self.scratch, *later.scratch])
 
 
-def for_each(count: int, emit: Callable[[GridScope, Index], None], grid: Grid) -> Stage:
-    """A stage with an item for each position below `count`. Its code may have no barrier or shuffle."""
+def for_each(count: int, emit: Callable[[GridScope, Index], None], grid: Grid) -> GridSweep:
+    """A sweep with an item for each position below `count`. Its code may have no barrier or shuffle."""
 
     def emit_item(scope: GridScope) -> None:
         with scope.within(scope.thread, count) as position:
             emit(scope, position)
 
-    return Stage(ceil_divide(count, grid.group_size), emit_item)
+    return GridSweep(ceil_divide(count, grid.group_size), emit_item)
 
 
 def ceil_divide(dividend: int, divisor: int) -> int:

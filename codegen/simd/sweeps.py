@@ -46,7 +46,7 @@ def tasks_for(work: float, target: Target) -> int:
 
 
 @dataclass(frozen=True)
-class Stage:
+class TaskSweep:
     """Tasks that may run in any order, at the same time. `emit(scope, task)` builds the code of one."""
 
     task_count: int
@@ -56,10 +56,10 @@ class Stage:
 
 
 @dataclass(frozen=True)
-class Kernel:
-    """Stages that run one after another, and the scratch memory that they use."""
+class SimdSchedule:
+    """Sweeps that run one after another, and the scratch memory that they use."""
 
-    stages: Sequence[Stage]
+    sweeps: Sequence[TaskSweep]
     shared: Sequence[Buffer] = ()
     private: Sequence[Buffer] = ()
     """Scratch of which each worker has its own, and which keeps nothing between tasks."""
