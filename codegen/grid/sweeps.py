@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from codegen.targets.costs import GPU_COSTS, Costs
 from codegen.tensor.expression import Buffer
 from codegen.tensor.index import Index
 
@@ -25,6 +26,7 @@ class Grid:
     parallel_items: int
     """About how many work items keep the machine busy."""
     has_cheap_barriers: bool = True
+    costs: Costs = GPU_COSTS
 
 
 @dataclass(frozen=True, eq=False)

@@ -5,6 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Literal
 
+from codegen.targets.costs import CPU_COSTS, Costs
+
 
 @dataclass(frozen=True, kw_only=True)
 class Target:
@@ -43,6 +45,7 @@ class Target:
     """Whether to read operands where they are, at any cost in time, rather than copy them to scratch."""
     saves_code: bool = False
     """Whether to emit each loop's body once, rather than unroll it or cut its range."""
+    costs: Costs = CPU_COSTS
     l1_bytes: int = 32 << 10
     l2_bytes: int = 512 << 10
     thread_count: int = 1

@@ -6,6 +6,7 @@ from abc import abstractmethod
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+from codegen.targets.costs import CPU_COSTS, GPU_COSTS
 from codegen.targets.target import Target
 from stream_executor import StreamExecutor
 from transfer import Layout
@@ -25,6 +26,8 @@ if TYPE_CHECKING:
     from codegen.grid.sweeps import Grid
 
 _LARGEST_GROUP = 256
+_MOST_ITEMS_OF_CPU = 4096
+"""A device that so few work items keep busy has little arithmetic to spare, and is tuned as a CPU is."""
 _MOST_NARROWLY_INDEXED = 1 << 29
 """Up to this many elements, with what schedules pad them by, 32 bits hold every offset."""
 
@@ -38,6 +41,7 @@ def _grid(capabilities: Capabilities) -> Grid:
         subgroup_size=capabilities.subgroup_size,
         parallel_items=capabilities.parallel_items,
         has_cheap_barriers=capabilities.has_cheap_barriers,
+        costs=GPU_COSTS if capabilities.parallel_items > _MOST_ITEMS_OF_CPU else CPU_COSTS,
     )
 
 

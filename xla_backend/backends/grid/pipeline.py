@@ -21,9 +21,6 @@ from xla_backend.passes.tridiagonal_rewriter import TridiagonalRewriter
 from xla_backend.passes.trip_counting import TripCounting
 from xla_backend.support.options import Options
 
-_STORING_COST = 40
-"""On a GPU. A device without cheap barriers is a CPU."""
-
 
 def kernel_passes(
     capabilities: Capabilities,
@@ -48,7 +45,7 @@ def kernel_passes(
         ScatterSorting(grid),
         *dnn,
         TripCounting(),
-        Fusion(storing_cost=_STORING_COST if grid.has_cheap_barriers else 0),
+        Fusion(storing_cost=grid.costs.passes.storing),
         Scheduler(),
         RowChaining(grid, fewest_elements=MOST_MERGED_POINTS + 1),
     ]

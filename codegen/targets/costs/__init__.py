@@ -1,0 +1,27 @@
+"""The cost records: all that is tuned by measurement, with one record for each kind of target.
+
+A cost changes how fast a program runs, and perhaps the order of a sum. It never makes code wrong.
+"""
+
+from dataclasses import dataclass
+
+from codegen.targets.costs.grid import GridCosts
+from codegen.targets.costs.libraries import LibraryCosts
+from codegen.targets.costs.passes import PassCosts
+from codegen.targets.costs.simd import SimdCosts
+from codegen.targets.costs.steps import StepCosts
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Costs:
+    """A section for each part of the compiler. Records compare by identity, so they are cheap in keys."""
+
+    passes: PassCosts = PassCosts()
+    simd: SimdCosts = SimdCosts()
+    grid: GridCosts = GridCosts()
+    steps: StepCosts = StepCosts()
+    libraries: LibraryCosts = LibraryCosts()
+
+
+CPU_COSTS = Costs()
+GPU_COSTS = Costs(passes=PassCosts(storing=40))
