@@ -26,6 +26,8 @@ from xla_backend.runtime.registry import absent_device
 
 _AVX2 = "+sse4.1,+avx2,+fma,+f16c"
 _AVX512 = f"{_AVX2},+avx512f,+avx512bw,+avx512dq,+avx512vl"
+_SOURCE_LINE = re.compile(r', source=".*"')
+"""It names the checkout's folder, so it would differ between two."""
 _OPTIONS = xb.Options(demote_f64=True)
 
 
@@ -94,7 +96,7 @@ def _record(folder, name, source, devices):
         except xb.UnsupportedError as error:
             (folder / device / f"{stem}.refused").write_text(f"{error}\n")
             continue
-        (folder / device / f"{stem}.hlo").write_text(print_module(optimized))
+        (folder / device / f"{stem}.hlo").write_text(_SOURCE_LINE.sub("", print_module(optimized)))
         (folder / device / f"{stem}.kernels").write_text(kernels)
 
 

@@ -175,7 +175,7 @@ def test_linear_algebra_and_sorts_stay_on_the_gpu(cuda):
     x = whole_numbers(40, 24)
     with jax.default_matmul_precision("highest"):
         executable = cuda.compile(module_of(program, x), xb.Options())
-    calls = [x for x in executable.module.entry.walk() if x.opcode == "custom_call"]
+    calls = [x for x in executable.module.entry.walk() if x.opcode in ("custom_call", "native_call")]
     assert len(calls) == len(library_calls(executable.module))
     for actual, expected in zip(execute(cuda, executable, [x]), program(x), strict=True):
         assert_allclose(actual, expected, atol=2e-3)

@@ -12,14 +12,14 @@ from tests.support.process import run_python
 
 PRELUDE = """
 import ctypes, os, signal, threading, warnings
-from codegen.ir import I32, POINTER, Builder, Module
+from codegen.ir import I32, POINTER, Builder, KernelModule
 from codegen.targets.host import host_target
 from codegen.llvm.jit import load_module
 from codegen.simd.context import CONTEXT
 from stream_executor.host.launch import PROGRAM, launcher
 from stream_executor.host.native import call_c
 
-builder = Builder(Module(host_target()), "entry", [POINTER] * 4, I32, exported=True)
+builder = Builder(KernelModule(host_target()), "entry", [POINTER] * 4, I32, exported=True)
 call_c(builder, "raise", I32, builder.constant(signal.SIGINT, I32))
 cancelled = ctypes.c_int32()
 flag = builder.atomic_load(I32, CONTEXT.load(builder.parameters[3], "cancel"))
@@ -55,7 +55,7 @@ thread.join()
 
 HANDLER_OF_ANOTHER_LIBRARY = """
 SA_SIGINFO, FLAGS = 4, 17
-builder = Builder(Module(host_target()), "handle", [I32, POINTER, POINTER], exported=True)
+builder = Builder(KernelModule(host_target()), "handle", [I32, POINTER, POINTER], exported=True)
 number = ctypes.c_int32()
 builder.store(builder.load(I32, builder.parameters[1]), builder.constant(ctypes.addressof(number), POINTER))
 other = load_module(builder.module)

@@ -33,7 +33,11 @@ def absent_gpu(architecture="sm_90"):
 
 
 def library_calls(module):
-    return [x.attributes["library_call"] for x in module.entry.walk() if "library_call" in x.attributes]
+    return [
+        x.attributes.native_op.attributes["library_call"]
+        for x in module.entry.walk()
+        if x.opcode == "native_call"
+    ]
 
 
 def optimized(function, *arguments, lower=module_of):

@@ -98,8 +98,11 @@ def _members():
     return {name for x in classes for name in (*vars(x), *vars(x).get("__annotations__", ()))}
 
 
-def internal_uses(source, own_modules=()):
-    """The modules and names of ours that it imports, uses or overrides, and that are not public."""
+def internal_uses(source, own_modules=(), is_built_in=False):
+    """The modules and names of ours that it imports, uses or overrides, and that are not public.
+
+    A backend that `is_built_in` lies below the package's root, so it takes public names from their modules.
+    """
     internal_members = {name for name in _members() - _documented() if not name.startswith("__")}
     packages, found = _PUBLIC_PACKAGES | {"xb": xb, "dnn": dnn}, []
     for node in ast.walk(ast.parse(source)):
@@ -108,6 +111,8 @@ def internal_uses(source, own_modules=()):
         elif isinstance(node, ast.ImportFrom):
             if not node.level and node.module.startswith(_OURS) and node.module not in own_modules:
                 public = packages[node.module].__all__ if node.module in packages else []
+                if is_built_in and node.module.startswith("xla_backend."):
+                    public = xb.__all__
                 public = [*public, *_SUBPACKAGES.get(node.module, ())]
                 found += [f"{node.module}.{x.name}" for x in node.names if x.name not in public]
         elif isinstance(node, ast.Attribute) and getattr(node.value, "id", None) in packages:

@@ -49,7 +49,7 @@ def _check_freestanding(calls: Sequence[Instruction]) -> None:
                 "the program cannot be freestanding: an object has no writable data for the state of rng "
                 f"(lax.rng_uniform), as in {call!r}. Use jax.random, and pass its key as an argument"
             )
-        name = call.attributes["call_target_name"]
+        name = call.attributes.call_target_name
         callee = "Python (a callback, a debug print or a check)" if "python" in name else "a library"
         raise UnsupportedError(
             f"the program cannot be freestanding: it calls {callee}, as {name} in {call!r}"

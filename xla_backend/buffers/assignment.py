@@ -71,7 +71,7 @@ class _Assigner:
         self.wanted = self._wanted_slots(computation)
         for self.position, instruction in enumerate(computation.instructions):
             if instruction.opcode == "constant":
-                value = instruction.attributes["value"]
+                value = instruction.attributes.value
                 self.slots[instruction, 0] = Slot("constant", instruction.shape, value)
             elif instruction.opcode not in _NO_STEP:
                 self._plan(instruction)
@@ -151,11 +151,11 @@ class _Assigner:
         attributes, operands = instruction.attributes, list(map(self._slot_of, instruction.operands))
         counts = collections.Counter(operands)
         results = self._place_updates(instruction, operands, counts)
-        allowed = collections.Counter(operands[number] for number in attributes.get("overwritable", ()))
+        allowed = collections.Counter(operands[number] for number in attributes.overwritable)
         overwritable = [slot for slot, count in allowed.items() if count == counts[slot]]
         for result in range(len(instruction.shape.tuple_shapes)):
             if result not in results:
-                is_inner = result in attributes.get("inner_results", ())
+                is_inner = result in attributes.inner_results
                 reusable = [] if is_inner else list(filter(self._dies, overwritable))
                 results[result] = self._reserve(self._free_slot((instruction, result), reusable))
         ordered = [results[number] for number in range(len(results))]
@@ -225,7 +225,7 @@ class _Assigner:
 
 
 def _reads_before_writing(instruction: Instruction) -> bool:
-    if instruction.opcode != "fusion" or len(instruction.attributes["aliases"]) != 1:
+    if instruction.opcode != "fusion" or len(instruction.attributes.aliases) != 1:
         return False
     hero = traits.hero_of(instruction)
     return hero is not None and traits.reads_before_writing(hero)

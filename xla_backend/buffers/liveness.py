@@ -23,7 +23,7 @@ class Liveness:
             if instruction.opcode in traits.VIEWS:
                 self.arrays[instruction] = self.arrays[instruction.operands[0]]
             elif instruction.opcode == "get_tuple_element":
-                source, number = instruction.operands[0], instruction.attributes["index"]
+                source, number = instruction.operands[0], instruction.attributes.index
                 is_barrier = source.opcode == "optimization_barrier"
                 self.arrays[instruction] = (
                     self.arrays[source.operands[number]] if is_barrier else (source, number)
@@ -44,7 +44,7 @@ def _updated_operands(instruction: Instruction) -> dict[int, int]:
     if instruction.opcode == "while":
         return {number: number for number in range(len(instruction.shape.tuple_shapes))}
     if instruction.opcode != "case":
-        return dict(instruction.attributes.get("aliases", ()))
+        return dict(instruction.attributes.aliases)
     pairs: dict[int, int] = {}
     for branch in instruction.computations:
         liveness = Liveness(branch)

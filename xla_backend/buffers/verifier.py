@@ -81,13 +81,11 @@ class _Machine:
 def _check_sharing(step: Compute) -> None:
     """A result shares memory with an operand where the kernel requires it, and only where it allows it."""
     attributes = step.instruction.attributes
-    aliases = dict(attributes.get("aliases", ()))
+    aliases = dict(attributes.aliases)
     for result, slot in enumerate(step.results):
         is_right = result not in aliases or step.operands[aliases[result]] is slot
         for number, operand in enumerate(step.operands):
-            is_allowed = operand is slot and (
-                result in aliases or number in attributes.get("overwritable", ())
-            )
+            is_allowed = operand is slot and (result in aliases or number in attributes.overwritable)
             is_right &= is_allowed or not _overlap(slot, operand)
         if not is_right or any(_overlap(slot, other) for other in step.results[:result]):
             raise InternalError(f"the buffer plan misplaces result {result} of {step.instruction!r}")

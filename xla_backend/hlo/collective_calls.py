@@ -29,7 +29,7 @@ class Description(NamedTuple):
 
 
 def description_of(instruction: Instruction) -> Description | None:
-    fields = instruction.attributes.get("collective")
+    fields = instruction.attributes.collective
     return None if fields is None else Description(*fields)
 
 
@@ -44,9 +44,8 @@ def _call(
         return ops.constant(np.empty(shape.dimensions, shape.element_type.dtype))
     # Under XLA's spelling, which is what people search a compiled program for.
     target = "collective-permute" if kind == "permute" else kind.replace("_", "-")
-    call = ops.custom_call(target, operands, [shape])
-    call.attributes = {**call.attributes, "collective": (kind, tuple(map(tuple, groups)), tuple(senders))}
-    return ops.get_tuple_element(call, 0)
+    description = kind, tuple(map(tuple, groups)), tuple(senders)
+    return ops.get_tuple_element(ops.custom_call(target, operands, [shape], collective=description), 0)
 
 
 def device_number() -> Instruction:

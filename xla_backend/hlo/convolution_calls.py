@@ -1,4 +1,4 @@
-"""The four custom calls into a DNN library, under XLA's names, and what each means in plain HLO.
+"""The op `convolution_call`: XLA's four custom calls into a DNN library, and what each means in plain HLO.
 
 Every call describes the forward convolution y = x * w. It has one result, of its operands' type.
 """
@@ -65,20 +65,17 @@ def make_call(
     target: str, operands: Sequence[Instruction], dimensions: Sequence[int], config: ConvolutionConfig
 ) -> Instruction:
     shape = Shape.tuple_of([Shape(operands[0].element_type, tuple(dimensions))])
-    return Instruction("custom_call", shape, operands, {"call_target_name": target, "convolution": config})
-
-
-def is_call(instruction: Instruction) -> bool:
-    """Only our passes make these; an imported call of the same name is an ordinary one."""
-    return instruction.opcode == "custom_call" and "convolution" in instruction.attributes
+    return Instruction(
+        "convolution_call", shape, operands, {"call_target_name": target, "convolution": config}
+    )
 
 
 def target_of(call: Instruction) -> str:
-    return call.attributes["call_target_name"]
+    return call.attributes.call_target_name
 
 
 def config_of(call: Instruction) -> ConvolutionConfig:
-    return call.attributes["convolution"]
+    return call.attributes.convolution
 
 
 def changed(

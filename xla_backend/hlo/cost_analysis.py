@@ -24,17 +24,17 @@ def flops_of(instruction: Instruction) -> int:
     opcode, attributes, operands = instruction.opcode, instruction.attributes, instruction.operands
     count = instruction.shape.element_count
     if opcode == "dot_general":
-        contracted = attributes["lhs_contracting_dimensions"]
+        contracted = attributes.lhs_contracting_dimensions
         return 2 * count * math.prod(operands[0].dimensions[axis] for axis in contracted)
     if opcode == "dft":
         return round(5 * operands[0].shape.element_count * math.log2(operands[0].dimensions[2]))
     if opcode == "convolution":
-        features = operands[1].dimensions[attributes["kernel_output_feature_dimension"]]
+        features = operands[1].dimensions[attributes.kernel_output_feature_dimension]
         return 2 * count * operands[1].shape.element_count // max(features, 1)
-    if convolution_calls.is_call(instruction):
+    if opcode == "convolution_call":
         size = convolution_calls.sizes(instruction)
         return 2 * math.prod(size["y"]) * math.prod(size["w"][1:])
-    return count if opcode in ELEMENTWISE else attributes.get("flops", 0)
+    return count if opcode in ELEMENTWISE else attributes.flops
 
 
 def _applications(instruction: Instruction) -> int:
@@ -45,8 +45,8 @@ def _applications(instruction: Instruction) -> int:
         return instruction.operands[-1].shape.element_count
     if instruction.opcode == "reduce_window":
         windows = instruction.shape.tuple_shapes[0].element_count
-        return windows * math.prod(instruction.attributes["window_dimensions"])
-    return instruction.attributes["count"] if instruction.opcode == "tiled_call" else 1
+        return windows * math.prod(instruction.attributes.window_dimensions)
+    return instruction.attributes.count if instruction.opcode == "tiled_call" else 1
 
 
 def _bytes_accessed(instruction: Instruction) -> int:
@@ -54,7 +54,7 @@ def _bytes_accessed(instruction: Instruction) -> int:
     if instruction.opcode != "fusion":
         return sum(value.shape.byte_size for value in (instruction, *instruction.operands))
     (body,) = instruction.computations
-    users, updated = body.users(), len(instruction.attributes["aliases"])
+    users, updated = body.users(), len(instruction.attributes.aliases)
     total = instruction.shape.byte_size
     if updated:
         hero = users[body.parameters[0]][0]

@@ -12,6 +12,7 @@ from typing import Any
 
 from transfer.element_type import ElementType
 from transfer.shape import Shape
+from xla_backend.hlo.attributes import Attributes
 from xla_backend.support.errors import InvalidArgumentError
 
 
@@ -32,7 +33,7 @@ class Instruction:
         self.opcode = opcode
         self.shape = shape
         self.operands = tuple(operands)
-        self.attributes = attributes or {}
+        self.attributes = attributes if type(attributes) is Attributes else Attributes(attributes or ())
         self.computations = tuple(computations)
         self.location = location
         """The user's source line as `file:line`, or empty."""
@@ -80,7 +81,7 @@ class Instruction:
             opcode or self.opcode,
             shape or self.shape,
             self.operands if operands is None else operands,
-            dict(attributes),
+            Attributes(attributes),
             self.computations if is_same_op else (),
             self.location,
         )

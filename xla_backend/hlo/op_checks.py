@@ -87,13 +87,13 @@ def _combines(body: Computation, inputs: Sequence[Instruction]) -> None:
 # Leaves and elementwise ops
 
 CHECKS["parameter"] = lambda x: None
-CHECKS["iota"] = lambda x: _axes([x.attributes["iota_dimension"]], x.rank)
-CHECKS["get_tuple_element"] = lambda x, operand: ops.get_tuple_element(operand, x.attributes["index"])
+CHECKS["iota"] = lambda x: _axes([x.attributes.iota_dimension], x.rank)
+CHECKS["get_tuple_element"] = lambda x, operand: ops.get_tuple_element(operand, x.attributes.index)
 
 
 @check("constant")
 def _constant(x: Instruction) -> None:
-    value = x.attributes["value"]
+    value = x.attributes.value
     is_array = isinstance(value, np.ndarray)
     require(is_array and (value.dtype, value.shape) == (x.element_type.dtype, x.dimensions), "wrong value")
 
@@ -112,9 +112,9 @@ def _arithmetic(x: Instruction, *operands: Instruction) -> Instruction:
 @check("compare")
 def _compare(x: Instruction, lhs: Instruction, rhs: Instruction) -> Instruction:
     _same(_shapes([lhs, rhs]), "the operands' shapes")
-    direction = x.attributes["comparison_direction"]
+    direction = x.attributes.comparison_direction
     require(direction in ("EQ", "NE", "LT", "LE", "GT", "GE"), "the direction is unknown")
-    return ops.compare(lhs, direction, rhs, x.attributes["total_order"])
+    return ops.compare(lhs, direction, rhs, x.attributes.total_order)
 
 
 @check("select")
@@ -142,7 +142,7 @@ def _reinterpret(x: Instruction, operand: Instruction) -> None:
 
 @check("broadcast_in_dim")
 def _broadcast(x: Instruction, operand: Instruction) -> Instruction:
-    mapping = x.attributes["broadcast_dimensions"]
+    mapping = x.attributes.broadcast_dimensions
     _axes(mapping, x.rank)
     sizes = zip(operand.dimensions, _sizes(x, mapping), strict=True)
     require(all(size in (1, result) for size, result in sizes), "a dimension does not broadcast")
@@ -157,13 +157,13 @@ def _reshape(x: Instruction, operand: Instruction) -> Instruction:
 
 @check("transpose")
 def _transpose(x: Instruction, operand: Instruction) -> Instruction:
-    require(sorted(x.attributes["permutation"]) == list(range(operand.rank)), "it is no permutation")
-    return ops.transpose(operand, x.attributes["permutation"])
+    require(sorted(x.attributes.permutation) == list(range(operand.rank)), "it is no permutation")
+    return ops.transpose(operand, x.attributes.permutation)
 
 
 @check("reverse")
 def _reverse(x: Instruction, operand: Instruction) -> Instruction:
-    _axes(x.attributes["dimensions"], operand.rank)
+    _axes(x.attributes.dimensions, operand.rank)
     return operand
 
 
@@ -185,7 +185,7 @@ def _pad(x: Instruction, operand: Instruction, value: Instruction) -> Instructio
 
 @check("concatenate")
 def _concatenate(x: Instruction, *inputs: Instruction) -> Instruction:
-    axis = x.attributes["dimension"]
+    axis = x.attributes.dimension
     _axes([axis], x.rank)
     _same(((i.element_type, i.dimensions[:axis], i.dimensions[axis + 1 :]) for i in inputs), "the inputs")
     return ops.concatenate(inputs, axis)
@@ -215,7 +215,7 @@ def _update(x: Instruction, operand: Instruction, update: Instruction, *starts: 
 def _indexes(x: Instruction, operand: Instruction, indices: Instruction, names: Sequence[str]) -> None:
     """The rules that gather and scatter share, each under its own attribute names."""
     window_dims, dropped, index_map, operand_batching, indices_batching = (x.attributes[n] for n in names)
-    vector_dim = x.attributes["index_vector_dim"]
+    vector_dim = x.attributes.index_vector_dim
     require(indices.element_type.is_integer, "the indices are not integers")
     _axes([*indices_batching, vector_dim], indices.rank + 1)
     _axes(dropped + operand_batching, operand.rank)
@@ -232,9 +232,9 @@ def _gather(x: Instruction, operand: Instruction, indices: Instruction) -> Instr
         "offset_dims collapsed_slice_dims start_index_map operand_batching_dims start_indices_batching_dims"
     )
     _indexes(x, operand, indices, names.split())
-    sizes = x.attributes["slice_sizes"]
+    sizes = x.attributes.slice_sizes
     _window_fits(operand, sizes)
-    dropped = x.attributes["collapsed_slice_dims"] + x.attributes["operand_batching_dims"]
+    dropped = x.attributes.collapsed_slice_dims + x.attributes.operand_batching_dims
     require(all(sizes[axis] <= 1 for axis in dropped), "a collapsed dimension is longer than one")
     return ops.gather(operand, indices, **x.attributes)
 
@@ -250,12 +250,12 @@ def _scatter(x: Instruction, *operands: Instruction) -> Instruction:
     _combines(body, updates)
     names = "update_window_dims inserted_window_dims scatter_dims_to_operand_dims input_batching_dims"
     _indexes(x, inputs[0], indices, [*names.split(), "scatter_indices_batching_dims"])
-    window_dims = attributes["update_window_dims"]
+    window_dims = attributes.update_window_dims
     batch = _sizes(updates[0], (axis for axis in range(updates[0].rank) if axis not in window_dims))
-    index_axes = (axis for axis in range(indices.rank) if axis != attributes["index_vector_dim"])
+    index_axes = (axis for axis in range(indices.rank) if axis != attributes.index_vector_dim)
     _same([batch, _sizes(indices, index_axes)], "the updates' and indices' batch dimensions")
     window = list(_sizes(updates[0], window_dims))
-    inserted = attributes["inserted_window_dims"] + attributes["input_batching_dims"]
+    inserted = attributes.inserted_window_dims + attributes.input_batching_dims
     _window_fits(inputs[0], [0 if axis in inserted else window.pop(0) for axis in range(inputs[0].rank)])
     return ops.scatter(inputs, indices, updates, body, **attributes)
 
@@ -266,8 +266,8 @@ def _reduce(x: Instruction, *operands: Instruction) -> Instruction:
     _combines(body, inputs)
     require(_shapes(initial) == _scalars(inputs), "the initial values are not scalars of the inputs' types")
     if x.opcode == "reduce":
-        _axes(x.attributes["dimensions"], inputs[0].rank)
-        return ops.reduce(inputs, initial, x.attributes["dimensions"], body)
+        _axes(x.attributes.dimensions, inputs[0].rank)
+        return ops.reduce(inputs, initial, x.attributes.dimensions, body)
     _same([inputs[0].rank, *map(len, x.attributes.values())], "the window's and the inputs' ranks")
     return ops.reduce_window(inputs, initial, body, **x.attributes)
 
@@ -275,8 +275,8 @@ def _reduce(x: Instruction, *operands: Instruction) -> Instruction:
 @check("cumulative")
 def _cumulative(x: Instruction, *inputs: Instruction) -> Instruction:
     _combines(x.computations[0], inputs)
-    _axes([x.attributes["dimension"]], inputs[0].rank)
-    return ops.cumulative(inputs, x.attributes["dimension"], x.attributes["reverse"], x.computations[0])
+    _axes([x.attributes.dimension], inputs[0].rank)
+    return ops.cumulative(inputs, x.attributes.dimension, x.attributes.reverse, x.computations[0])
 
 
 @check("select_and_scatter")
@@ -297,9 +297,9 @@ def _select_and_scatter(
 @check("sort")
 def _sort(x: Instruction, *inputs: Instruction) -> Instruction:
     _same((i.dimensions for i in inputs), "the inputs' dimensions")
-    _axes([x.attributes["dimension"]], inputs[0].rank)
+    _axes([x.attributes.dimension], inputs[0].rank)
     _signature(x.computations[0], [shape for shape in _scalars(inputs) for _ in range(2)], [Shape(PRED)])
-    return ops.sort(inputs, x.attributes["dimension"], x.computations[0])
+    return ops.sort(inputs, x.attributes.dimension, x.computations[0])
 
 
 @check("argsort")
@@ -312,8 +312,8 @@ def _argsort(x: Instruction, *keys: Instruction) -> Instruction:
 
 @check("top_k")
 def _top_k(x: Instruction, operand: Instruction) -> Instruction:
-    require(0 <= x.attributes["k"] <= operand.dimensions[-1], "k exceeds the last dimension")
-    return ops.top_k(operand, x.attributes["k"])
+    require(0 <= x.attributes.k <= operand.dimensions[-1], "k exceeds the last dimension")
+    return ops.top_k(operand, x.attributes.k)
 
 
 # Products and ops that passes expand
@@ -321,8 +321,8 @@ def _top_k(x: Instruction, operand: Instruction) -> Instruction:
 
 @check("dot_general")
 def _dot_general(x: Instruction, lhs: Instruction, rhs: Instruction) -> Instruction:
-    contracting = x.attributes["lhs_contracting_dimensions"], x.attributes["rhs_contracting_dimensions"]
-    batching = x.attributes["lhs_batching_dimensions"], x.attributes["rhs_batching_dimensions"]
+    contracting = x.attributes.lhs_contracting_dimensions, x.attributes.rhs_contracting_dimensions
+    batching = x.attributes.lhs_batching_dimensions, x.attributes.rhs_batching_dimensions
     left, right = batching[0] + contracting[0], batching[1] + contracting[1]
     _axes(left, lhs.rank)
     _axes(right, rhs.rank)
@@ -346,7 +346,7 @@ def _convolution(x: Instruction, lhs: Instruction, rhs: Instruction) -> Instruct
             every_axis == list(range(x.rank)) and array.rank == x.rank, f"the {kind} dimensions are wrong"
         )
         sizes[kind] = _sizes(array, axes)
-    feature_groups, batch_groups = attributes["feature_group_count"], attributes["batch_group_count"]
+    feature_groups, batch_groups = attributes.feature_group_count, attributes.batch_group_count
     require(min(feature_groups, batch_groups) == 1, "it has both kinds of group")
     _same([sizes["input"][1], sizes["kernel"][0] * feature_groups], "the input's and kernel's features")
     remainders = sizes["input"][0] % batch_groups, sizes["kernel"][1] % (feature_groups * batch_groups)
@@ -364,14 +364,14 @@ def _cholesky(x: Instruction, a: Instruction) -> Instruction:
 
 @check("triangular_solve")
 def _triangular_solve(x: Instruction, a: Instruction, b: Instruction) -> Instruction:
-    size = b.dimensions[-2 if x.attributes["left_side"] else -1]
+    size = b.dimensions[-2 if x.attributes.left_side else -1]
     require(a.shape == Shape(b.element_type, (*b.dimensions[:-2], size, size)), "the matrices do not fit")
     return b
 
 
 @check("fft")
 def _fft(x: Instruction, operand: Instruction) -> Instruction:
-    kind, lengths = x.attributes["fft_type"], x.attributes["fft_length"]
+    kind, lengths = x.attributes.fft_type, x.attributes.fft_length
     require(operand.element_type.is_complex == (kind != "RFFT"), "the operand's type is wrong")
     require(
         (x if kind == "IRFFT" else operand).dimensions[-len(lengths) :] == lengths, "the lengths are wrong"
@@ -384,13 +384,13 @@ def _dft(x: Instruction, real: Instruction, imag: Instruction) -> Instruction:
     _same([real.shape, imag.shape], "the parts' shapes")
     count = x.shape.tuple_shapes[0].dimensions[1]
     require(count <= real.dimensions[2], "it asks for more terms than there are")
-    return ops.dft(real, imag, count, x.attributes["is_inverse"])
+    return ops.dft(real, imag, count, x.attributes.is_inverse)
 
 
 @check("rng_bit_generator")
 def _rng_bit_generator(x: Instruction, state: Instruction) -> Instruction:
     require(state.rank == 1 and state.shape.byte_size in (16, 24), "the state is not 128 or 192 bits")
-    return ops.rng_bit_generator(state, x.shape.tuple_shapes[1], x.attributes["rng_algorithm"])
+    return ops.rng_bit_generator(state, x.shape.tuple_shapes[1], x.attributes.rng_algorithm)
 
 
 # Control flow and effects
@@ -407,11 +407,11 @@ def _call(x: Instruction, *operands: Instruction) -> None:
 
 @check("tiled_call")
 def _tiled_call(x: Instruction, *operands: Instruction) -> Instruction:
-    (body,), count = x.computations, x.attributes["count"]
-    for operand, piece, _ in zip(operands, body.parameters, x.attributes["repeats"], strict=True):
+    (body,), count = x.computations, x.attributes.count
+    for operand, piece, _ in zip(operands, body.parameters, x.attributes.repeats, strict=True):
         _same([operand.element_type, piece.element_type], "an operand's and its piece's types")
         require(operand.shape.element_count % piece.shape.element_count == 0, "the pieces are uneven")
-    return ops.tiled_call(body, count, operands, x.attributes["repeats"])
+    return ops.tiled_call(body, count, operands, x.attributes.repeats)
 
 
 @check("while")
@@ -430,6 +430,7 @@ def _case(x: Instruction, index: Instruction, *operands: Instruction) -> Instruc
     return ops.case(index, x.computations, operands)
 
 
+@check("convolution_call")
 def _convolution_call(x: Instruction, *operands: Instruction) -> None:
     config, size = convolution_calls.config_of(x), convolution_calls.sizes(x)
     (shape,) = x.shape.tuple_shapes
@@ -442,12 +443,9 @@ def _convolution_call(x: Instruction, *operands: Instruction) -> None:
     _same([shape, convolution_calls.decompose(x, operands).shape], "the shapes of the call and its meaning")
 
 
-@check("custom_call")
-def _custom_call(x: Instruction, *operands: Instruction) -> None:
+@check(*opcodes.OPAQUE_CALLS)
+def _opaque_call(x: Instruction, *operands: Instruction) -> None:
     require(x.shape.is_tuple, "its shape is not a tuple")
-    if convolution_calls.is_call(x):
-        _convolution_call(x, *operands)
-        return
-    for result, operand in x.attributes["aliases"]:
+    for result, operand in x.attributes.aliases:
         sizes = x.shape.tuple_shapes[result].byte_size, operands[operand].shape.byte_size
         _same(sizes, "the sizes of an aliased result and operand")

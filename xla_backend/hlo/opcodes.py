@@ -62,6 +62,9 @@ ELEMENTWISE = (
 CONTROL_FLOW = frozenset({"call", "case", "tiled_call", "while"})
 """Ops whose computations run on whole arrays; those of other ops combine or compare scalars."""
 
+OPAQUE_CALLS = frozenset({"custom_call", "native_call"})
+"""Ops that something other than our kernels runs. No pass looks into one, or changes its arrays' types."""
+
 
 def arity(opcode: str) -> int:
     """The operands of a unary, binary or ternary op."""

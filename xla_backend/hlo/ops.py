@@ -571,6 +571,7 @@ def custom_call(
     aliases: Pairs = (),
     computations: Sequence[Computation] = (),
     layouts: tuple[Layouts, Layouts] | None = None,
+    **more: Any,
 ) -> Instruction:
     """A call of a named target, on row-major arrays: other layouts are transposes around the call.
 
@@ -587,7 +588,25 @@ def custom_call(
         "api_version": api_version,
         "has_side_effect": has_side_effect,
         "aliases": tuple(aliases),
+        **more,
     }
     if layouts:
         attributes["operand_layouts"], attributes["result_layouts"] = layouts
     return Instruction("custom_call", Shape.tuple_of(shapes), operands, attributes, computations)
+
+
+def native_call(op: Instruction, flops: int = 0) -> Instruction:
+    """Hands an op to the device's `run_native`, whole: no pass sees what it is.
+
+    The attribute `native_op` is the op on parameters, which only give its operands' shapes.
+    The call has a tuple shape even if the op has none. `flops` is the op's work, where that is known.
+    """
+    attributes = {
+        "call_target_name": op.attributes.get("call_target_name", op.opcode),
+        "native_op": op.with_operands(parameter(operand.shape) for operand in op.operands),
+        "has_side_effect": op.has_side_effect,
+        "aliases": op.attributes.aliases,
+        "flops": flops,
+    }
+    shape = op.shape if op.shape.is_tuple else Shape.tuple_of([op.shape])
+    return Instruction("native_call", shape, op.operands, attributes)

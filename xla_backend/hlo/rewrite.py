@@ -46,7 +46,7 @@ def rewrite(
             instruction.location = instruction.location or original.location
             current = rebuild(instruction)
             if current.opcode == "get_tuple_element" and current.operands[0].opcode == "tuple":
-                replacement = current.operands[0].operands[current.attributes["index"]]
+                replacement = current.operands[0].operands[current.attributes.index]
             else:
                 replacement = rule(current)
             if replacement is None or replacement is current:

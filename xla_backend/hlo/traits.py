@@ -6,12 +6,16 @@ import math
 from collections.abc import Hashable, Sequence
 from typing import Any
 
-from xla_backend.hlo import convolution_calls, opcodes
+from xla_backend.hlo import opcodes
 from xla_backend.hlo.ir import Computation, Instruction
 
 VIEWS = frozenset({"reshape", "reinterpret"})
 """Ops whose result is their operand's memory."""
 
+_HEROES = frozenset(
+    {"argsort", "convolution", "convolution_call", "cumulative", "dft", "dot_general", "reduce_window"}
+)
+_FREE_FORM_ATTRIBUTES = frozenset({"convolution_call", "custom_call"})
 _MONOIDS = frozenset({"add", "and", "maximum", "minimum", "multiply", "or", "xor"})
 _SELECTIONS = frozenset({"and", "compare", "maximum", "minimum", "not", "or", "parameter", "select"})
 _NEVER_ROUND = frozenset({"abs", "clamp", "maximum", "minimum", "negate", "select"})
@@ -34,7 +38,7 @@ def splat_value(instruction: Instruction) -> Any:
     while instruction.opcode in ("broadcast_in_dim", "reshape"):
         instruction = instruction.operands[0]
     if instruction.opcode == "constant" and instruction.shape.element_count == 1:
-        return instruction.attributes["value"].reshape(())
+        return instruction.attributes.value.reshape(())
     return None
 
 
@@ -57,7 +61,7 @@ def constant_starts(instruction: Instruction, sizes: Sequence[int]) -> list[int]
 
 def reduced_count(reduce: Instruction) -> int:
     """How many elements go into each result."""
-    return math.prod(reduce.operands[0].dimensions[axis] for axis in reduce.attributes["dimensions"])
+    return math.prod(reduce.operands[0].dimensions[axis] for axis in reduce.attributes.dimensions)
 
 
 def is_unrolled(instruction: Instruction) -> bool:
@@ -98,12 +102,10 @@ def reads_before_writing(update: Instruction) -> bool:
 
 def is_hero(instruction: Instruction) -> bool:
     """Whether the op has loops of its own, which its fusion is built around."""
-    if instruction.opcode in ("argsort", "convolution", "cumulative", "dft", "dot_general", "reduce_window"):
+    if instruction.opcode in _HEROES:
         return True
     if instruction.opcode == "reduce":
         return not is_unrolled(instruction)
-    if instruction.opcode == "custom_call":
-        return convolution_calls.is_call(instruction)
     return bool(in_place_operands(instruction))
 
 
@@ -150,11 +152,16 @@ def attribute_key(instruction: Instruction) -> Hashable:
     if instruction.opcode in opcodes.BINARY:
         return None
     if instruction.opcode == "constant":
-        value = instruction.attributes["value"]
+        value = instruction.attributes.value
         return value.tobytes() if value.nbytes <= _LARGEST_COMPARED_CONSTANT else id(value)
-    # Text tells apart numbers that compare equal, such as 1 and 1.0.
     attributes = instruction.attributes
-    key = repr(attributes) if instruction.opcode == "custom_call" else tuple(attributes.items())
+    if instruction.opcode == "native_call":
+        op = attributes.native_op
+        return op.opcode, op.shape, attribute_key(op)
+    key: Hashable = tuple(attributes.items())
+    if instruction.opcode in _FREE_FORM_ATTRIBUTES or opcodes.is_own(instruction.opcode):
+        # Text tells apart numbers that compare equal, such as 1 and 1.0, or 0.0 and -0.0.
+        key = key, repr(attributes)
     return (key, *map(structure_key, instruction.computations))
 
 

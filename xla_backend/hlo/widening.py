@@ -28,7 +28,7 @@ def with_wide_floats(body: Computation, narrow: Collection[ElementType], wide: E
             types = [operand.element_type for operand in original.operands]
             copy = original.with_operands(map(ops.convert, operands, types))
         elif original.opcode == "get_tuple_element":
-            copy = ops.get_tuple_element(operands[0], original.attributes["index"])
+            copy = ops.get_tuple_element(operands[0], original.attributes.index)
         else:
             nested = [with_wide_floats(x, narrow, wide) for x in original.computations]
             shape = widen(original.shape)

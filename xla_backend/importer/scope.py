@@ -65,7 +65,7 @@ def checked(rule: Rule) -> Rule:
 def known_value(instruction: Instruction) -> np.ndarray | None:
     """The instruction's value, if it follows from constants alone."""
     if instruction.opcode == "constant":
-        return instruction.attributes["value"]
+        return instruction.attributes.value
     if any(x.opcode in ("parameter", "custom_call") or x.has_side_effect for x in post_order([instruction])):
         return None
     from xla_backend.hlo.evaluator import evaluate

@@ -66,22 +66,22 @@ def general_product(
 ) -> tuple[list[list[Axis]], Expression, Expression, Point]:
     """A `convolution`'s batch, row, column and reduced axes, its two factors, and its result's point."""
     attributes, (lhs, rhs) = hero.attributes, hero.operands
-    group = Axis(attributes["feature_group_count"] * attributes["batch_group_count"])
-    image = Axis(hero.dimensions[attributes["output_batch_dimension"]])
-    channel = Axis(rhs.dimensions[attributes["kernel_input_feature_dimension"]])
-    feature = Axis(rhs.dimensions[attributes["kernel_output_feature_dimension"]] // group.extent)
-    places = [Axis(hero.dimensions[axis]) for axis in attributes["output_spatial_dimensions"]]
-    taps = [Axis(rhs.dimensions[axis]) for axis in attributes["kernel_spatial_dimensions"]]
+    group = Axis(attributes.feature_group_count * attributes.batch_group_count)
+    image = Axis(hero.dimensions[attributes.output_batch_dimension])
+    channel = Axis(rhs.dimensions[attributes.kernel_input_feature_dimension])
+    feature = Axis(rhs.dimensions[attributes.kernel_output_feature_dimension] // group.extent)
+    places = [Axis(hero.dimensions[axis]) for axis in attributes.output_spatial_dimensions]
+    taps = [Axis(rhs.dimensions[axis]) for axis in attributes.kernel_spatial_dimensions]
     input_order, kernel_order, output_order = calls.orders_of(hero)
-    steps = attributes["window_strides"], attributes["rhs_dilation"], attributes["padding"]
+    steps = attributes.window_strides, attributes.rhs_dilation, attributes.padding
     window = [
         place.index * stride + tap.index * dilation - padding[0]
         for place, tap, stride, dilation, padding in zip(places, taps, *steps, strict=True)
     ]
     source = [image.index, channel.index]
-    grouped, size = (0, image.extent) if attributes["batch_group_count"] > 1 else (1, channel.extent)
+    grouped, size = (0, image.extent) if attributes.batch_group_count > 1 else (1, channel.extent)
     source[grouped] += group.index * size
-    dilations = _arranged([1, 1, *attributes["lhs_dilation"]], input_order)
+    dilations = _arranged([1, 1, *attributes.lhs_dilation], input_order)
     zero = elements.scalar(0, lhs.element_type)
     left = values.run(elements.padded(lhs, _arranged([*source, *window], input_order), dilations, zero))
     output_feature = group.index * feature.extent + feature.index

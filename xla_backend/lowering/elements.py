@@ -134,7 +134,7 @@ def _guarded(conditions: Sequence[Index], inside: Steps, outside: Steps) -> Step
 
 def _constant(instruction: Instruction, point: Point) -> Steps:
     yield from ()
-    value, element_type = instruction.attributes["value"], instruction.element_type
+    value, element_type = instruction.attributes.value, instruction.element_type
     if value.size == 1:
         return Apply(
             types.register_type(element_type), lambda builder, _: types.constant(builder, value), cost=0
@@ -157,7 +157,7 @@ def _iota(instruction: Instruction, point: Point) -> Steps:
         source = elements.S32 if values[0].type.bits == 32 else elements.S64
         return conversions.convert(values[0], source, element_type)
 
-    position = Position(point[instruction.attributes["iota_dimension"]])
+    position = Position(point[instruction.attributes.iota_dimension])
     return Apply(types.register_type(element_type), convert, [position])
 
 
@@ -171,7 +171,7 @@ def _elementwise(instruction: Instruction, point: Point) -> Steps:
 
 def _broadcast(instruction: Instruction, point: Point) -> Steps:
     (operand,) = instruction.operands
-    pairs = zip(instruction.attributes["broadcast_dimensions"], operand.dimensions, strict=True)
+    pairs = zip(instruction.attributes.broadcast_dimensions, operand.dimensions, strict=True)
     return _forward(operand, [point[axis] if size > 1 else ZERO for axis, size in pairs])
 
 
@@ -185,33 +185,33 @@ def _reshape(instruction: Instruction, point: Point) -> Steps:
 
 
 def _transpose(instruction: Instruction, point: Point) -> Steps:
-    permutation = instruction.attributes["permutation"]
+    permutation = instruction.attributes.permutation
     return _forward(instruction.operands[0], [point[permutation.index(axis)] for axis in range(len(point))])
 
 
 def _reverse(instruction: Instruction, point: Point) -> Steps:
     inner = list(point)
-    for axis in instruction.attributes["dimensions"]:
+    for axis in instruction.attributes.dimensions:
         inner[axis] = instruction.dimensions[axis] - 1 - point[axis]
     return _forward(instruction.operands[0], inner)
 
 
 def _slice(instruction: Instruction, point: Point) -> Steps:
     (operand,), attributes = instruction.operands, instruction.attributes
-    bounds = zip(point, attributes["start_indices"], attributes["strides"], strict=True)
+    bounds = zip(point, attributes.start_indices, attributes.strides, strict=True)
     return _forward(operand, [position * stride + start for position, start, stride in bounds])
 
 
 def _pad(instruction: Instruction, point: Point) -> Steps:
     operand, value = instruction.operands
     attributes = instruction.attributes
-    shifted = [position - low for position, low in zip(point, attributes["edge_padding_low"], strict=True)]
-    dilations = [interior + 1 for interior in attributes["interior_padding"]]
+    shifted = [position - low for position, low in zip(point, attributes.edge_padding_low, strict=True)]
+    dilations = [interior + 1 for interior in attributes.interior_padding]
     return (yield from padded(operand, shifted, dilations, (yield value, ())))
 
 
 def _concatenate(instruction: Instruction, point: Point) -> Steps:
-    axis, operands = instruction.attributes["dimension"], instruction.operands
+    axis, operands = instruction.attributes.dimension, instruction.operands
     starts = [0, *itertools.accumulate(operand.dimensions[axis] for operand in operands)]
 
     def search(first: int, stop: int) -> Steps:
@@ -269,17 +269,17 @@ def index_vector_point(
 def _gather(instruction: Instruction, point: Point) -> Steps:
     operand, indices = instruction.operands
     attributes = instruction.attributes
-    vector_dimension = attributes["index_vector_dim"]
-    batch = [position for axis, position in enumerate(point) if axis not in attributes["offset_dims"]]
-    offsets = [point[axis] for axis in attributes["offset_dims"]]
-    dropped = attributes["collapsed_slice_dims"] + attributes["operand_batching_dims"]
+    vector_dimension = attributes.index_vector_dim
+    batch = [position for axis, position in enumerate(point) if axis not in attributes.offset_dims]
+    offsets = [point[axis] for axis in attributes.offset_dims]
+    dropped = attributes.collapsed_slice_dims + attributes.operand_batching_dims
     inner = [ZERO if axis in dropped else offsets.pop(0) for axis in range(operand.rank)]
-    for component, axis in enumerate(attributes["start_index_map"]):
+    for component, axis in enumerate(attributes.start_index_map):
         start = yield indices, index_vector_point(indices, batch, vector_dimension, component)
-        highest = operand.dimensions[axis] - max(attributes["slice_sizes"][axis], 1)
+        highest = operand.dimensions[axis] - max(attributes.slice_sizes[axis], 1)
         inner[axis] += clamped(start, indices.element_type, highest)
     for axis, source in zip(
-        attributes["operand_batching_dims"], attributes["start_indices_batching_dims"], strict=True
+        attributes.operand_batching_dims, attributes.start_indices_batching_dims, strict=True
     ):
         inner[axis] = batch[source - (source > vector_dimension)]
     return (yield operand, tuple(inner))
@@ -288,12 +288,12 @@ def _gather(instruction: Instruction, point: Point) -> Steps:
 def reduce_input_point(reduce: Instruction, kept: Sequence[Index], reduced: Sequence[Index]) -> Point:
     kept, reduced = list(kept), list(reduced)
     axes = range(reduce.operands[0].rank)
-    return tuple((reduced if axis in reduce.attributes["dimensions"] else kept).pop(0) for axis in axes)
+    return tuple((reduced if axis in reduce.attributes.dimensions else kept).pop(0) for axis in axes)
 
 
 def _case_result(instruction: Instruction, _: Point) -> Steps:
     """Inside the body of a reduction or the like, each lane may take another branch, so all of them run."""
-    (case,), number = instruction.operands, instruction.attributes["index"]
+    (case,), number = instruction.operands, instruction.attributes.index
     operands = []
     for operand in case.operands:
         operands.append((yield operand, ()))
@@ -325,12 +325,12 @@ def _unrolled_reduce_result(instruction: Instruction, point: Point) -> Steps:
     totals = []
     for initial in reduce.operands[count:]:
         totals.append((yield initial, ()))
-    ranges = [range(reduce.operands[0].dimensions[axis]) for axis in reduce.attributes["dimensions"]]
+    ranges = [range(reduce.operands[0].dimensions[axis]) for axis in reduce.attributes.dimensions]
     for reduced in itertools.product(*ranges):
         for operand in reduce.operands[:count]:
             totals.append((yield operand, reduce_input_point(reduce, point, [ZERO + x for x in reduced])))
         totals = call(reduce.computations[0], totals)
-    return totals[instruction.attributes["index"]]
+    return totals[instruction.attributes.index]
 
 
 _RULES: dict[str, Callable[[Instruction, Point], Steps]] = {

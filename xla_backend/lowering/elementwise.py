@@ -118,8 +118,8 @@ def _total_order_key(value: Value, type: ElementType) -> Value:
 
 def _compare(instruction: Instruction, left: Value, right: Value) -> Value:
     type = instruction.operands[0].element_type
-    key = _total_order_key if type.is_float and instruction.attributes.get("total_order") else widen
-    relation = instruction.attributes["comparison_direction"].lower()
+    key = _total_order_key if type.is_float and instruction.attributes.total_order else widen
+    relation = instruction.attributes.comparison_direction.lower()
     return left.builder.compare(relation, key(left, type), key(right, type))
 
 
@@ -129,7 +129,7 @@ _REGISTER_RULES: dict[str, Rule] = {
     "convert": lambda op, x: conversions.convert(x, op.operands[0].element_type, op.element_type),
     "bitcast_convert": lambda op, x: conversions.bitcast(x, op.element_type),
     "reduce_precision": lambda op, x: conversions.reduce_precision(
-        x, op.element_type, op.attributes["exponent_bits"], op.attributes["mantissa_bits"]
+        x, op.element_type, op.attributes.exponent_bits, op.attributes.mantissa_bits
     ),
 }
 """Rules from the instruction and its operands to the result in register form."""

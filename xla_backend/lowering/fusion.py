@@ -97,7 +97,7 @@ class FusionLowering:
         """Write the results at a row-major position, or those that have the shape of a reduction's input."""
         stores = []
         for number, (buffer, result) in enumerate(zip(self.results, self.computation.results, strict=True)):
-            if (number in self.fusion.attributes["inner_results"]) == is_inner:
+            if (number in self.fusion.attributes.inner_results) == is_inner:
                 value = self.elements.at(result, delinearize(position, result.dimensions))
                 stores.append(Store(buffer, position, value))
         return stores
@@ -107,7 +107,7 @@ class FusionLowering:
         self.elements.sources[hero] = elements.fixed(values[0])
         for instruction in self.computation.instructions:
             if instruction.opcode == "get_tuple_element" and instruction.operands[0] is hero:
-                self.elements.sources[instruction] = elements.fixed(values[instruction.attributes["index"]])
+                self.elements.sources[instruction] = elements.fixed(values[instruction.attributes.index])
 
     def _map(self) -> Problem:
         axes = _axes(self.computation.results[0].dimensions)
@@ -195,7 +195,7 @@ class FusionLowering:
         first = heroes[0]
         dimensions = first.operands[0].dimensions
         kept = _axes(first.shape.tuple_shapes[0].dimensions)
-        reduced = _axes([dimensions[axis] for axis in first.attributes["dimensions"]])
+        reduced = _axes([dimensions[axis] for axis in first.attributes.dimensions])
         point = elements.reduce_input_point(first, _point(kept), _point(reduced))
         inputs = [
             self.elements.at(x, point) for hero in heroes for x in hero.operands[: len(hero.operands) // 2]
@@ -205,8 +205,8 @@ class FusionLowering:
 
     def _reduce_window(self, hero: Instruction) -> Problem:
         attributes, count = hero.attributes, len(hero.operands) // 2
-        kept, window = _axes(hero.shape.tuple_shapes[0].dimensions), _axes(attributes["window_dimensions"])
-        steps = attributes["window_strides"], attributes["window_dilations"], attributes["padding"]
+        kept, window = _axes(hero.shape.tuple_shapes[0].dimensions), _axes(attributes.window_dimensions)
+        steps = attributes.window_strides, attributes.window_dilations, attributes.padding
         initial = [self.elements.at(fill) for fill in hero.operands[count:]]
 
         def inputs(tap: Sequence[Index]) -> list[Expression]:
@@ -215,27 +215,27 @@ class FusionLowering:
                 for outer, inner, stride, dilation, padding in zip(kept, tap, *steps, strict=True)
             ]
             return [
-                self.elements.run(elements.padded(operand, point, attributes["base_dilations"], fill))
+                self.elements.run(elements.padded(operand, point, attributes.base_dilations, fill))
                 for operand, fill in zip(hero.operands, initial, strict=False)
             ]
 
         taps = volume(window)
-        if not window or window[-1].extent <= attributes["window_strides"][-1] or taps > _MOST_UNROLLED_TAPS:
+        if not window or window[-1].extent <= attributes.window_strides[-1] or taps > _MOST_UNROLLED_TAPS:
             return self._fold([hero], kept, window, inputs(_point(window)))
         # Windows overlap along the vectors, whose loads are plain or shuffled only if each tap is known.
         totals = initial
         for tap in range(taps):
-            point = delinearize(ZERO + tap, attributes["window_dimensions"])
+            point = delinearize(ZERO + tap, attributes.window_dimensions)
             totals = elements.call(hero.computations[0], [*totals, *inputs(point)])
         self._supply(hero, totals)
         return Map(axes=kept, stores=self._stores(flatten(kept)))
 
     def _cumulative(self, hero: Instruction) -> Problem:
-        dimensions, dimension = hero.operands[0].dimensions, hero.attributes["dimension"]
+        dimensions, dimension = hero.operands[0].dimensions, hero.attributes.dimension
         axes = _axes(dimensions)
         point = list(_point(axes))
         scanned = axes.pop(dimension)
-        if hero.attributes["reverse"]:
+        if hero.attributes.reverse:
             point[dimension] = scanned.high - scanned.index
         totals, body = _placeholders(hero.shape.tuple_shapes), elements.as_function(hero.computations[0])
         self._supply(hero, totals)
@@ -258,7 +258,7 @@ class FusionLowering:
             axes=[outer, middle, inner],
             source=source,
             result=result,
-            is_inverse=hero.attributes["is_inverse"],
+            is_inverse=hero.attributes.is_inverse,
             inputs=[self.elements.at(part, _point([outer, middle, source, inner])) for part in hero.operands],
             totals=totals,
             stores=self._stores(flatten([outer, result, middle, inner])),
@@ -285,7 +285,7 @@ class FusionLowering:
 
     def _transposed(self, position: Index) -> Index:
         """Where the fusion's results hold the element at this position of the hero's result."""
-        for dimensions, permutation in self.fusion.attributes["hero_transposes"]:
+        for dimensions, permutation in self.fusion.attributes.hero_transposes:
             before = delinearize(position, dimensions)
             position = linearize(
                 [before[axis] for axis in permutation], [dimensions[axis] for axis in permutation]
@@ -318,8 +318,8 @@ class FusionLowering:
 
     def _dot_general(self, hero: Instruction) -> Problem:
         attributes, lhs = hero.attributes, hero.operands[0]
-        batch = _axes([lhs.dimensions[axis] for axis in attributes["lhs_batching_dimensions"]])
-        reduced = _axes([lhs.dimensions[axis] for axis in attributes["lhs_contracting_dimensions"]])
+        batch = _axes([lhs.dimensions[axis] for axis in attributes.lhs_batching_dimensions])
+        reduced = _axes([lhs.dimensions[axis] for axis in attributes.lhs_contracting_dimensions])
         free, points = [], []
         for side, operand in zip(("lhs", "rhs"), hero.operands, strict=True):
             paired = attributes[f"{side}_batching_dimensions"] + attributes[f"{side}_contracting_dimensions"]
@@ -370,17 +370,17 @@ class FusionLowering:
     def _scatter(self, hero: Instruction) -> Problem:
         attributes, count = hero.attributes, len(hero.operands) // 2
         indices, updates = hero.operands[count], hero.operands[count + 1 :]
-        dimensions, vector_dimension = hero.operands[0].dimensions, attributes["index_vector_dim"]
+        dimensions, vector_dimension = hero.operands[0].dimensions, attributes.index_vector_dim
         axes = _axes(updates[0].dimensions)
-        window = [axes[axis] for axis in attributes["update_window_dims"]]
+        window = [axes[axis] for axis in attributes.update_window_dims]
         outer = [axis for axis in axes if axis not in window]
-        dropped = attributes["inserted_window_dims"] + attributes["input_batching_dims"]
+        dropped = attributes.inserted_window_dims + attributes.input_batching_dims
         remaining = list(window)
         point = [ZERO if axis in dropped else remaining.pop(0).index for axis in range(len(dimensions))]
         checks, owner = [], None
         # A lone update mostly sits beside reads at the same index, whose clamp it can share.
         limited = _kept_within if volume(outer) > 1 else elements.clamped
-        for component, axis in enumerate(attributes["scatter_dims_to_operand_dims"]):
+        for component, axis in enumerate(attributes.scatter_dims_to_operand_dims):
             start = self.elements.at(
                 indices, elements.index_vector_point(indices, _point(outer), vector_dimension, component)
             )
@@ -389,10 +389,8 @@ class FusionLowering:
             position = limited(start, indices.element_type, highest)
             owner = position if owner is None and not point[axis].terms else owner
             point[axis] += position
-        batch = [
-            outer[axis - (axis > vector_dimension)] for axis in attributes["scatter_indices_batching_dims"]
-        ]
-        for axis, source in zip(attributes["input_batching_dims"], batch, strict=True):
+        batch = [outer[axis - (axis > vector_dimension)] for axis in attributes.scatter_indices_batching_dims]
+        for axis, source in zip(attributes.input_batching_dims, batch, strict=True):
             point[axis] = source.index
         targets = zip(self.results, self.computation.results, strict=True)
         old = [_read(buffer, result.shape, point) for buffer, result in targets]
@@ -405,7 +403,7 @@ class FusionLowering:
             guard=Apply(BOOL, _all_hold, checks),
             owner=owner,
             stores=[Store(buffer, offset, value) for buffer, value in zip(self.results, new, strict=True)],
-            is_sorted=attributes.get("is_sorted", False),
+            is_sorted=attributes.is_sorted,
         )
 
 
@@ -444,7 +442,7 @@ _RULES: dict[str, Callable[..., Problem]] = {
     "argsort": FusionLowering._argsort,
     "convolution": FusionLowering._convolution,
     "cumulative": FusionLowering._cumulative,
-    "custom_call": FusionLowering._convolution_call,
+    "convolution_call": FusionLowering._convolution_call,
     "dft": FusionLowering._dft,
     "dot_general": FusionLowering._dot_general,
     "dynamic_update_slice": FusionLowering._dynamic_update_slice,

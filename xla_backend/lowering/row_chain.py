@@ -16,7 +16,7 @@ def origin(value: Instruction) -> tuple[Instruction, int]:
     while value.opcode == "reshape":
         value = value.operands[0]
     if value.opcode == "get_tuple_element":
-        return value.operands[0], value.attributes["index"]
+        return value.operands[0], value.attributes.index
     return value, 0
 
 

@@ -57,11 +57,11 @@ def _widen_reduction(instruction: Instruction) -> Instruction | None:
 def _as_sum_of_products(dot: Instruction) -> Instruction | None:
     """A product with few terms fuses with its neighbours once it is a multiply and a short reduction."""
     attributes, (lhs, _) = dot.attributes, dot.operands
-    terms = [lhs.dimensions[axis] for axis in attributes["lhs_contracting_dimensions"]]
+    terms = [lhs.dimensions[axis] for axis in attributes.lhs_contracting_dimensions]
     if math.prod(terms) > (_FEW_TERMS_WHEN_SMALL if traits.is_small(dot) else _FEW_TERMS):
         return None
     reduced = range(dot.rank, dot.rank + len(terms))
-    free = iter(range(len(attributes["lhs_batching_dimensions"]), dot.rank))
+    free = iter(range(len(attributes.lhs_batching_dimensions), dot.rank))
     factors = []
     for side, operand in zip(("lhs", "rhs"), dot.operands, strict=True):
         places = {axis: place for place, axis in enumerate(attributes[f"{side}_batching_dimensions"])}

@@ -36,9 +36,9 @@ def _reshape(instruction: Instruction) -> Instruction | None:
 
 def _broadcast(instruction: Instruction) -> Instruction | None:
     """Leaves each broadcast with an operand that has no dimension of size one."""
-    (operand,), mapping = instruction.operands, instruction.attributes["broadcast_dimensions"]
+    (operand,), mapping = instruction.operands, instruction.attributes.broadcast_dimensions
     if operand.opcode == "broadcast_in_dim":
-        combined = [mapping[axis] for axis in operand.attributes["broadcast_dimensions"]]
+        combined = [mapping[axis] for axis in operand.attributes.broadcast_dimensions]
         return ops.broadcast(operand.operands[0], instruction.dimensions, combined)
     if operand.shape.element_count == instruction.shape.element_count and _keeps_order(operand, mapping):
         return ops.reshape(operand, instruction.dimensions)
@@ -50,12 +50,12 @@ def _broadcast(instruction: Instruction) -> Instruction | None:
 
 
 def _transpose(instruction: Instruction) -> Instruction | None:
-    (operand,), permutation = instruction.operands, instruction.attributes["permutation"]
+    (operand,), permutation = instruction.operands, instruction.attributes.permutation
     places = [permutation.index(axis) for axis in range(operand.rank)]
     if operand.opcode == "transpose":
-        return ops.transpose(operand.operands[0], [operand.attributes["permutation"][x] for x in permutation])
+        return ops.transpose(operand.operands[0], [operand.attributes.permutation[x] for x in permutation])
     if operand.opcode == "broadcast_in_dim":
-        mapping = [places[axis] for axis in operand.attributes["broadcast_dimensions"]]
+        mapping = [places[axis] for axis in operand.attributes.broadcast_dimensions]
         return ops.broadcast(operand.operands[0], instruction.dimensions, mapping)
     return ops.reshape(operand, instruction.dimensions) if _keeps_order(operand, places) else None
 
@@ -70,7 +70,7 @@ def _slice(instruction: Instruction) -> Instruction | None:
     if operand.opcode == "broadcast_in_dim" and not operand.operands[0].rank:
         return ops.broadcast(operand.operands[0], instruction.dimensions, ())
     if operand.opcode == "concatenate":
-        axis = operand.attributes["dimension"]
+        axis = operand.attributes.dimension
         for piece in operand.operands:
             if starts[axis] >= 0 and limits[axis] <= piece.dimensions[axis]:
                 return ops.slice_(piece, starts, limits, strides)
@@ -94,22 +94,22 @@ def _dynamic_update_slice(instruction: Instruction) -> Instruction | None:
 
 def _constant_index_vector(instruction: Instruction, indices: Instruction) -> list[int] | None:
     """The only index vector of a gather or scatter, if it is a constant."""
-    length = (*indices.dimensions, 1)[instruction.attributes["index_vector_dim"]]
+    length = (*indices.dimensions, 1)[instruction.attributes.index_vector_dim]
     if indices.shape.element_count != length or not length:
         return None
     if indices.opcode == "constant":
-        return [int(component) for component in indices.attributes["value"].ravel()]
+        return [int(component) for component in indices.attributes.value.ravel()]
     value = splat_value(indices)
     return None if value is None else [int(value)] * length
 
 
 def _gather(instruction: Instruction) -> Instruction | None:
-    (operand, indices), sizes = instruction.operands, instruction.attributes["slice_sizes"]
+    (operand, indices), sizes = instruction.operands, instruction.attributes.slice_sizes
     vector = _constant_index_vector(instruction, indices)
     if vector is None or 0 in sizes:
         return None
     starts = [0] * operand.rank
-    for axis, start in zip(instruction.attributes["start_index_map"], vector, strict=True):
+    for axis, start in zip(instruction.attributes.start_index_map, vector, strict=True):
         starts[axis] = min(max(start, 0), operand.dimensions[axis] - sizes[axis])
     limits = [start + size for start, size in zip(starts, sizes, strict=True)]
     return ops.reshape(ops.slice_(operand, starts, limits), instruction.dimensions)
@@ -123,10 +123,10 @@ def _scatter(instruction: Instruction) -> Instruction | None:
     vector = _constant_index_vector(instruction, indices)
     if vector is None:
         return None
-    dropped = attributes["inserted_window_dims"] + attributes["input_batching_dims"]
-    window = [updates[0].dimensions[axis] for axis in attributes["update_window_dims"]]
+    dropped = attributes.inserted_window_dims + attributes.input_batching_dims
+    window = [updates[0].dimensions[axis] for axis in attributes.update_window_dims]
     sizes = [1 if axis in dropped else window.pop(0) for axis in range(inputs[0].rank)]
-    given = dict(zip(attributes["scatter_dims_to_operand_dims"], vector, strict=True))
+    given = dict(zip(attributes.scatter_dims_to_operand_dims, vector, strict=True))
     starts = [given.get(axis, 0) for axis in range(inputs[0].rank)]
     limits = [start + size for start, size in zip(starts, sizes, strict=True)]
     if min(starts) < 0 or any(limit > size for limit, size in zip(limits, inputs[0].dimensions, strict=True)):
@@ -194,7 +194,7 @@ def _sink_broadcasts(instruction: Instruction) -> Instruction | None:
     operands = instruction.operands
     if any(operand.opcode != "broadcast_in_dim" for operand in operands):
         return None
-    mappings = {operand.attributes["broadcast_dimensions"] for operand in operands} - {()}
+    mappings = {operand.attributes.broadcast_dimensions for operand in operands} - {()}
     if len(mappings) > 1:
         return None
     mapping = mappings.pop() if mappings else ()

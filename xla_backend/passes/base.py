@@ -83,3 +83,19 @@ class RewritePass(HloPass):
             return done[computation]
 
         return _with_entry(module, visit(module.entry))
+
+
+@dataclasses.dataclass(frozen=True)
+class OnlyWith(HloPass):
+    """Another pass, on which a program with none of the `opcodes` spends no time."""
+
+    opcodes: Container[str]
+    inner: HloPass
+
+    @property
+    def name(self) -> str:
+        return self.inner.name
+
+    def run(self, module: Module) -> Module:
+        applies = any(instruction.opcode in self.opcodes for instruction in module.entry.walk())
+        return self.inner.run(module) if applies else module

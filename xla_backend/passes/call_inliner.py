@@ -20,7 +20,7 @@ class CallInliner(ComputationPass):
         returned: dict[Instruction, list[Instruction]] = {}
         for instruction in computation.instructions[len(copies) :]:
             if instruction.opcode == "get_tuple_element" and instruction.operands[0] in returned:
-                copies[instruction] = returned[instruction.operands[0]][instruction.attributes["index"]]
+                copies[instruction] = returned[instruction.operands[0]][instruction.attributes.index]
                 continue
             operands = [copies[operand] for operand in instruction.operands]
             if instruction.opcode == "call":

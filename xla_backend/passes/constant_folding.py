@@ -22,7 +22,7 @@ def fold_constants(instruction: Instruction, keeps_weights: bool = False) -> Ins
         return None
     count = instruction.shape.element_count
     if instruction.opcode == "reshape":
-        return ops.constant(operands[0].attributes["value"].reshape(instruction.dimensions))
+        return ops.constant(operands[0].attributes.value.reshape(instruction.dimensions))
     if instruction.opcode not in _EXACT or count > (1 if keeps_weights else _LARGEST_RESULT):
         return None
     return ops.constant(evaluate(Computation([], [instruction]), [])[0])

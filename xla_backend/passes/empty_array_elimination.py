@@ -13,13 +13,16 @@ from xla_backend.hlo.ir import Instruction, Module
 from xla_backend.hlo.rewrite import Rule
 from xla_backend.passes.base import RewritePass
 
-_KEPT = opcodes.CONTROL_FLOW | {
-    "constant",
-    "custom_call",
-    "get_tuple_element",
-    "optimization_barrier",
-    "tuple",
-}
+_KEPT = (
+    opcodes.CONTROL_FLOW
+    | opcodes.OPAQUE_CALLS
+    | {
+        "constant",
+        "get_tuple_element",
+        "optimization_barrier",
+        "tuple",
+    }
+)
 
 
 def _empty(shape: Shape) -> Instruction:
@@ -46,7 +49,7 @@ def _scatter(instruction: Instruction) -> Instruction | None:
 
 _WITH_AN_EMPTY_OPERAND: dict[str, Rule] = {
     "concatenate": lambda x: ops.concatenate(
-        [operand for operand in x.operands if 0 not in operand.dimensions], x.attributes["dimension"]
+        [operand for operand in x.operands if 0 not in operand.dimensions], x.attributes.dimension
     ),
     "convolution": lambda x: ops.full(x.shape, 0),
     "dot_general": lambda x: ops.full(x.shape, 0),

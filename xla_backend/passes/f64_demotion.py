@@ -17,6 +17,7 @@ from transfer.shape import Shape
 from xla_backend.hlo import ops
 from xla_backend.hlo.arrays import Array, apply, where
 from xla_backend.hlo.ir import Computation, Instruction, Module, post_order
+from xla_backend.hlo.opcodes import OPAQUE_CALLS
 from xla_backend.passes.base import HloPass
 from xla_backend.support.errors import UnsupportedError
 
@@ -70,12 +71,12 @@ def _demoted(shape: Shape) -> Shape:
 def _demote_op(x: Instruction, operands: Sequence[Instruction], bodies: Sequence[Computation]) -> Instruction:
     if x.opcode == "constant" and x.element_type is F64:
         with np.errstate(all="ignore"):
-            return ops.constant(x.attributes["value"].astype(np.float32))
-    if x.opcode == "get_tuple_element" and x.operands[0].opcode == "custom_call":
+            return ops.constant(x.attributes.value.astype(np.float32))
+    if x.opcode == "get_tuple_element" and x.operands[0].opcode in OPAQUE_CALLS:
         return _from_memory(x.with_operands(operands))
-    if x.opcode in ("bitcast_convert", "custom_call", "reinterpret"):
+    if x.opcode in OPAQUE_CALLS or x.opcode in ("bitcast_convert", "reinterpret"):
         true = [_to_memory(new, old.shape) for new, old in zip(operands, x.operands, strict=True)]
-        if x.opcode != "custom_call" and F64 in (x.element_type, x.operands[0].element_type):
+        if x.opcode not in OPAQUE_CALLS and F64 in (x.element_type, x.operands[0].element_type):
             return _from_memory(ops.reinterpret(true[0], x.shape))
         return x.with_operands(true)
     if x.opcode == "convert":

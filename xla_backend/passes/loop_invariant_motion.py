@@ -11,7 +11,7 @@ from xla_backend.hlo.rewrite import clone
 from xla_backend.passes.base import RewritePass
 from xla_backend.passes.common_subexpression_elimination import CommonSubexpressionElimination
 
-_STAYS = opcodes.CONTROL_FLOW | {"custom_call", "optimization_barrier", "parameter"}
+_STAYS = opcodes.CONTROL_FLOW | opcodes.OPAQUE_CALLS | {"optimization_barrier", "parameter"}
 """These may not end, may fail, or must not move; the loop might never have run them."""
 _FREE = frozenset({"broadcast_in_dim", "constant", "iota", "reshape", "slice"})
 """These cost nothing inside a kernel, and would cost memory outside."""

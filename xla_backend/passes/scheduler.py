@@ -30,7 +30,7 @@ class _Scheduler:
                 self.readers[self.arrays[operand]][x] = None
         self.lasting = {*computation.parameters, *(self.arrays[result] for result in computation.results)}
         for x in computation.instructions:
-            for _, number in x.attributes.get("aliases", ()):
+            for _, number in x.attributes.aliases:
                 for reader in list(self.readers[self.arrays[x.operands[number]]]):
                     if reader is not x and self._may_move(reader):
                         self._run(reader)
@@ -38,7 +38,7 @@ class _Scheduler:
 
     def _may_move(self, instruction: Instruction) -> bool:
         is_kernel = instruction.opcode in ("fusion", "tiled_call")
-        return is_kernel and not instruction.attributes.get("aliases") and not self.waiting[instruction]
+        return is_kernel and not instruction.attributes.aliases and not self.waiting[instruction]
 
     def _frees_memory(self, instruction: Instruction) -> bool:
         read = {self.arrays[operand] for operand in instruction.operands} - self.lasting

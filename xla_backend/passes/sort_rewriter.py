@@ -43,10 +43,10 @@ class _KeyFinder:
 
     def _compared(self, x: Instruction, directions: Sequence[str]) -> Instruction | None:
         """The left element's key, if `x` compares it with the right one's."""
-        if x.opcode != "compare" or x.attributes["comparison_direction"] not in directions:
+        if x.opcode != "compare" or x.attributes.comparison_direction not in directions:
             return None
         left, right = x.operands
-        is_ordered = x.attributes["total_order"] or not left.element_type.is_float
+        is_ordered = x.attributes.total_order or not left.element_type.is_float
         is_mirrored = self.numbers[left] == self.numbers[right]
         is_left_first = self.sides[left] == {0} and self.sides[right] == {1}
         return left if is_ordered and is_mirrored and is_left_first else None
@@ -59,7 +59,7 @@ class _KeyFinder:
             key = self._compared(first, ("LT", "GT"))
             if key is None:
                 return None
-            found.append((key, first.attributes["comparison_direction"] == "GT"))
+            found.append((key, first.attributes.comparison_direction == "GT"))
             if tie is None:
                 return found
             if tie.opcode != "and" or self._compared(tie.operands[0], ("EQ",)) is not key:
@@ -106,9 +106,7 @@ class SortRewriter(RewritePass):
         if first.dimensions[dimension] >= 2**31:
             raise UnsupportedError(f"rows of 2^31 elements or more cannot be sorted: {instruction!r}")
         if instruction.opcode == "top_k":
-            positions = ops.argsort(
-                [ops.elementwise("not", _ordered_bits(first))], instruction.attributes["k"]
-            )
+            positions = ops.argsort([ops.elementwise("not", _ordered_bits(first))], instruction.attributes.k)
             return ops.make_tuple([_take_along_rows(first, positions), positions])
         order = [*(axis for axis in range(first.rank) if axis != dimension), dimension]
         rows = [ops.transpose(operand, order) for operand in instruction.operands]

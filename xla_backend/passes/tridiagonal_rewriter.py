@@ -17,9 +17,7 @@ _MOST_ROWS = 1 << 29
 
 def _is_solve(instruction: Instruction) -> bool:
     """Of column-major right sides, as JAX emits them."""
-    if instruction.opcode != "custom_call" or not _TARGET.fullmatch(
-        instruction.attributes["call_target_name"]
-    ):
+    if instruction.opcode != "custom_call" or not _TARGET.fullmatch(instruction.attributes.call_target_name):
         return False
     diagonal, right = instruction.operands[0], instruction.operands[_SOLUTION]
     return (

@@ -22,7 +22,7 @@ def _number(value: Instruction, computation: Computation, loop: Instruction) -> 
 def _trip_count(loop: Instruction) -> int | None:
     condition, body = loop.computations
     (test,) = condition.results
-    if condition.effects or test.opcode != "compare" or test.attributes["comparison_direction"] != "LT":
+    if condition.effects or test.opcode != "compare" or test.attributes.comparison_direction != "LT":
         return None
     counter, bound = test.operands
     is_plain_integer = counter.element_type.is_integer and counter.element_type.bits >= 8
@@ -45,7 +45,7 @@ class TripCounting(RewritePass):
     """Gives such a `while` the attribute `trip_count`. No later pass may change what the loop starts from."""
 
     def rewrite(self, instruction: Instruction) -> Instruction | None:
-        if instruction.opcode != "while" or "trip_count" in instruction.attributes:
+        if instruction.opcode != "while" or instruction.attributes.trip_count is not None:
             return None
         count = _trip_count(instruction)
         if count is None:

@@ -58,7 +58,7 @@ def bind(instruction: Instruction, platform: str) -> BoundCall:
         from xla_backend.runtime.custom_calls.seed_call import SeedCall
 
         return SeedCall(instruction)
-    name = instruction.attributes["call_target_name"]
+    name = instruction.attributes.call_target_name
     for candidate in dict.fromkeys([platform, "cpu"]):
         target = _targets.get((candidate, name)) or find_target(name, candidate)
         if target is not None:

@@ -16,6 +16,7 @@ import llvmlite
 from transfer import Shape
 from xla_backend.hlo import ops
 from xla_backend.hlo.ir import Computation, Instruction, Module
+from xla_backend.hlo.opcodes import OPAQUE_CALLS
 from xla_backend.runtime.device import Device
 from xla_backend.runtime.executable import Executable
 from xla_backend.runtime.source import Source
@@ -62,8 +63,8 @@ def cache_key(device: Device, options: Options) -> str:
 
 def calls_python(executable: Executable) -> bool:
     """Whether the program has one of JAX's callbacks, which only this process holds."""
-    calls = (x for x in executable.module.entry.walk() if x.opcode == "custom_call")
-    return any("python_cpu_callback" in call.attributes["call_target_name"] for call in calls)
+    calls = (x for x in executable.module.entry.walk() if x.opcode in OPAQUE_CALLS)
+    return any("python_cpu_callback" in call.attributes.call_target_name for call in calls)
 
 
 def store(executable: Executable, device: Device, sections: list[memoryview]) -> dict[str, Any] | None:

@@ -62,7 +62,12 @@ def test_every_op_of_random_programs_is_refused_with_another_rank():
 
 
 def test_whatever_verifies_can_be_evaluated():
-    assert set(CHECKS) - set(RULES) - opcodes.CONTROL_FLOW <= {"parameter", "custom_call", "fusion"}
+    assert set(CHECKS) - set(RULES) - opcodes.CONTROL_FLOW <= {
+        "parameter",
+        "convolution_call",
+        "fusion",
+        *opcodes.OPAQUE_CALLS,
+    }
 
 
 def test_a_parameter_is_listed_once():

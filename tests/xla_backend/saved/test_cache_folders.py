@@ -13,7 +13,7 @@ from tests.xla_backend.saved.test_cache import entries, is_hit  # noqa: F401
 
 PRELUDE = """
 import ctypes, os, resource, sys, warnings
-from tests.support.repository import ROOT
+from pathlib import Path
 import xla_backend as xb
 from tests.xla_backend.saved.test_cache import adding, entries, wait_for_writes
 from xla_backend.saved import cache

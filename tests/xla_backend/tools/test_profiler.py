@@ -25,7 +25,7 @@ def test_kernels_are_counted_and_traced(tmp_path):
     (product,) = (kernel for kernel in profile.kernels if "dot_general" in kernel.ops)
     assert (product.calls, product.flops) == (14, 14 * (2 * 48**3 + 48**2))
     assert product.bytes_accessed == 14 * 3 * X.nbytes
-    assert product.source_lines[0].endswith(f"test_profile.py:{program.__code__.co_firstlineno + 1}")
+    assert product.source_lines[0].endswith(f"test_profiler.py:{program.__code__.co_firstlineno + 1}")
     (inlined,) = (kernel for kernel in profile.kernels if "multiply" in kernel.ops)
     assert inlined.name.startswith("while") and inlined.flops >= 2 * 100 * 2
     assert {"import", "fusion", "kernels", "llvm"} <= set(profile.compile_seconds)
@@ -37,7 +37,7 @@ def test_kernels_are_counted_and_traced(tmp_path):
 def test_the_command_prints_a_table(tmp_path, capsys):
     (tmp_path / "program.mlir").write_text(text_of(program, X))
     assert main(["profile", str(tmp_path / "program.mlir"), "--trace", str(tmp_path / "trace.json")]) == 0
-    assert "dot_general f32[48,48] [dot_general tanh] test_profile.py:" in capsys.readouterr().out
+    assert "dot_general f32[48,48] [dot_general tanh] test_profiler.py:" in capsys.readouterr().out
     assert json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
 
 

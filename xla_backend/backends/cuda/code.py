@@ -62,7 +62,7 @@ def _plain(value: Any) -> Any:
         op, numbers = value.instruction, [value.site, value.operands, value.results]
         if value.target is not None:
             return {"class": "host call", "numbers": numbers, "op": op}
-        form = op.attributes["call_target_name"], library_call_of(op), [x.shape for x in op.operands]
+        form = op.attributes.call_target_name, library_call_of(op), [x.shape for x in op.operands]
         return {"class": "library call", "numbers": numbers, "op": _plain([*form, op.shape.tuple_shapes])}
     if type(value) in _RECORDS.values():
         return {"class": type(value).__name__} | {name: _plain(x) for name, x in vars(value).items()}

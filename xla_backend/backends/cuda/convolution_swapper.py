@@ -26,9 +26,9 @@ def _is_transposed_filter_gradient(convolution: Instruction) -> bool:
     taps = math.prod(kernel.dimensions[axis] for axis in kernel_order[2:])
     places = math.prod(convolution.dimensions[axis] for axis in output_order[2:])
     return (
-        max(attributes["lhs_dilation"], default=1) > 1
-        and max(attributes["rhs_dilation"]) == 1
-        and attributes["feature_group_count"] == attributes["batch_group_count"] == 1
+        max(attributes.lhs_dilation, default=1) > 1
+        and max(attributes.rhs_dilation) == 1
+        and attributes.feature_group_count == attributes.batch_group_count == 1
         and input_order[1] < input_order[0]
         and taps > places
         and all(x.shape.element_count for x in (convolution, *convolution.operands))
@@ -50,13 +50,13 @@ class ConvolutionSwapper(RewritePass):
         attributes, (lhs, rhs) = instruction.attributes, instruction.operands
         lhs_order, rhs_order, result_order = calls.orders_of(instruction)
         padding = []
-        for number, (low, _) in enumerate(attributes["padding"]):
+        for number, (low, _) in enumerate(attributes.padding):
             lhs_size, rhs_size, result_size = (
                 array.dimensions[order[2 + number]]
                 for array, order in ((lhs, lhs_order), (rhs, rhs_order), (instruction, result_order))
             )
-            last_start = (result_size - 1) * attributes["window_strides"][number]
-            window = (lhs_size - 1) * attributes["lhs_dilation"][number] + 1
+            last_start = (result_size - 1) * attributes.window_strides[number]
+            window = (lhs_size - 1) * attributes.lhs_dilation[number] + 1
             padding.append((last_start - low, low + window - rhs_size))
         traded = {**attributes, "padding": tuple(padding)}
         for first, second in _TRADED_ATTRIBUTES:

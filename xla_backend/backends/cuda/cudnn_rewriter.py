@@ -68,10 +68,10 @@ class _Layouts:
 class CudnnRewriter(RewritePass):
     """It follows the fused rewriter. The engine is picked when an executable is loaded onto a GPU."""
 
-    opcodes = ("custom_call",)
+    opcodes = ("convolution_call",)
 
     def rewrite(self, instruction: Instruction) -> Instruction | None:
-        if not calls.is_call(instruction):
+        if instruction.opcode != "convolution_call":
             return None
         layouts, target = _Layouts(instruction), calls.target_of(instruction)
         config, (*names, destination) = layouts.config, list(calls.roles(instruction))

@@ -47,7 +47,7 @@ class FftRewriter(RewritePass):
     def rewrite(self, instruction: Instruction) -> Instruction | None:
         if instruction.opcode != "fft":
             return None
-        kind, lengths = instruction.attributes["fft_type"], tuple(instruction.attributes["fft_length"])
+        kind, lengths = instruction.attributes.fft_type, tuple(instruction.attributes.fft_length)
         batch, length = math.prod(instruction.dimensions[: -len(lengths)]), math.prod(lengths)
         if batch * length < _FEWEST_ELEMENTS or not _SHORTEST <= min(lengths) <= max(lengths) < 1 << 30:
             return None

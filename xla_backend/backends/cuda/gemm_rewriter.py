@@ -59,7 +59,7 @@ class _Side(NamedTuple):
 
 
 def _sides(dot: Instruction) -> list[_Side]:
-    sides, start = [], len(dot.attributes["lhs_batching_dimensions"])
+    sides, start = [], len(dot.attributes.lhs_batching_dimensions)
     for name, value in zip(("lhs", "rhs"), dot.operands, strict=True):
         batch, contracted = (dot.attributes[f"{name}_{x}_dimensions"] for x in ("batching", "contracting"))
         free = [axis for axis in range(value.rank) if axis not in (*batch, *contracted)]
@@ -126,7 +126,7 @@ def _as_matrix(
     source, strides = value, list(row_major_strides(value.dimensions))
     if value.opcode == "transpose":
         source = value.operands[0]
-        strides = [row_major_strides(source.dimensions)[axis] for axis in value.attributes["permutation"]]
+        strides = [row_major_strides(source.dimensions)[axis] for axis in value.attributes.permutation]
     batch, row, column = (_joint_stride(axes, value.dimensions, strides) for axes in groups)
     fits = 1 in {None: (row, column), True: (row,), False: (column,)}[is_transposed]
     if batch is not None and row is not None and column is not None and fits:
@@ -156,7 +156,7 @@ def _call(dot: Instruction, is_swapped: bool, bias: Sequence[Instruction], activ
         rhs=rhs_matrix,
         operand_type=lhs.element_type.dtype.name,
         result_type=dot.element_type.dtype.name,
-        may_use_tf32=dot.attributes["precision"] != "HIGHEST",
+        may_use_tf32=dot.attributes.precision != "HIGHEST",
         has_bias=bool(bias),
         activation=activation,
     )
@@ -170,7 +170,7 @@ def _call(dot: Instruction, is_swapped: bool, bias: Sequence[Instruction], activ
 def _is_wanted_transposed(dot: Instruction, users: Sequence[Instruction]) -> bool:
     if len(users) != 1 or users[0].opcode != "transpose":
         return False
-    long = [axis for axis in users[0].attributes["permutation"] if dot.dimensions[axis] > 1]
+    long = [axis for axis in users[0].attributes.permutation if dot.dimensions[axis] > 1]
     return long[-1] in _sides(dot)[0].places
 
 
@@ -178,7 +178,7 @@ def _takes_epilogue(dot: Instruction) -> bool:
     """One matrix whose columns are the last dimension. The library's GELU is less exact than ours."""
     left, right = _sides(dot)
     is_plain = left.extent(left.batch) == 1 and right.extent(right.free) == dot.dimensions[-1]
-    return is_plain and dot.element_type not in (F64, S32) and dot.attributes["precision"] != "HIGHEST"
+    return is_plain and dot.element_type not in (F64, S32) and dot.attributes.precision != "HIGHEST"
 
 
 @dataclass(frozen=True)

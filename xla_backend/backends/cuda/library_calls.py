@@ -45,10 +45,9 @@ def call_library(
     aliases: Sequence[tuple[int, int]] = (),
 ) -> list[Instruction]:
     """The call's results. `aliases` pairs those that overwrite an operand with it."""
-    custom = ops.custom_call(target, operands, shapes, aliases=aliases)
-    native = native_form(target, call, [operand.shape for operand in operands], shapes)
-    custom.attributes = {**custom.attributes, "library_call": call, "flops": flops, "native_op": native}
-    return ops.unpack(custom)
+    attributes = {"call_target_name": target, "library_call": call, "aliases": tuple(aliases)}
+    op = Instruction("custom_call", Shape.tuple_of(shapes), operands, attributes)
+    return ops.unpack(ops.native_call(op, flops))
 
 
 def library_call_of(instruction: Instruction) -> LibraryCall:

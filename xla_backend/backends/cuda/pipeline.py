@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 from transfer.element_type import BF16, F16, F32, F64
 from xla_backend.backends.cuda.convolution_swapper import ConvolutionSwapper
 from xla_backend.backends.cuda.cudnn_rewriter import CudnnRewriter
 from xla_backend.backends.cuda.fft_rewriter import FftRewriter
 from xla_backend.backends.cuda.gemm_rewriter import GemmRewriter
 from xla_backend.backends.cuda.solver_rewriter import SolverRewriter
-from xla_backend.hlo.ir import Module
-from xla_backend.passes.base import HloPass
-from xla_backend.passes.convolutions import IfConvolutions, pooling_passes
+from xla_backend.passes.base import HloPass, OnlyWith
+from xla_backend.passes.convolutions import if_convolutions
 from xla_backend.passes.convolutions.fused_rewriter import FusedConvolutionRewriter
-from xla_backend.passes.convolutions.layout_assignment import ConvolutionLayoutAssignment
+from xla_backend.passes.convolutions.layout_assignment import (
+    ConvolutionLayoutAssignment,
+    PoolingGradientLayoutAssignment,
+)
 from xla_backend.passes.convolutions.padding_legalization import ConvolutionPaddingLegalization
 from xla_backend.passes.convolutions.rewriter import ConvolutionRewriter
 from xla_backend.passes.standard import cleanup_passes
@@ -23,24 +23,9 @@ _FEWEST_CONVOLUTION_TERMS = 1 << 18
 """Smaller convolutions, and thin ones, gain more from fusing with their neighbours."""
 
 
-@dataclass(frozen=True)
-class IfProducts(HloPass):
-    """Another pass, which a program with no product or convolution does not spend time on."""
-
-    inner: HloPass
-
-    @property
-    def name(self) -> str:
-        return self.inner.name
-
-    def run(self, module: Module) -> Module:
-        has_product = any(x.opcode in ("convolution", "dot_general") for x in module.entry.walk())
-        return self.inner.run(module) if has_product else module
-
-
 def early_passes() -> list[HloPass]:
     """They take ops that would otherwise be expanded."""
-    return [*pooling_passes(), FftRewriter(), SolverRewriter()]
+    return [*if_convolutions(PoolingGradientLayoutAssignment()), FftRewriter(), SolverRewriter()]
 
 
 def library_passes() -> list[HloPass]:
@@ -57,4 +42,5 @@ def library_passes() -> list[HloPass]:
         FusedConvolutionRewriter(activations=("relu",), fuses_groups=False),
         CudnnRewriter(),
     ]
-    return [*map(IfProducts, cleanup_passes()), *map(IfConvolutions, convolutions), GemmRewriter()]
+    cleanup = [OnlyWith(("convolution", "dot_general"), x) for x in cleanup_passes()]
+    return [*cleanup, *if_convolutions(*convolutions), GemmRewriter()]

@@ -38,7 +38,7 @@ class _AlgorithmChoice(RewritePass):
         return None
 
     def rewrite(self, instruction: Instruction) -> Instruction | None:
-        if not calls.is_call(instruction):
+        if instruction.opcode != "convolution_call":
             return None
         return self._native(instruction) or ops.make_tuple(
             [calls.decompose(instruction, instruction.operands)]

@@ -19,7 +19,7 @@ from xla_backend.backends.grid.work import Work, Works, arguments_of, copy_work
 from xla_backend.buffers.assignment import assign_buffers
 from xla_backend.buffers.plan import Case, Compute, Copy, Slot, Step, While, all_steps
 from xla_backend.hlo.ir import Module
-from xla_backend.passes.native_ops import native_op
+from xla_backend.hlo.opcodes import OPAQUE_CALLS
 from xla_backend.runtime.timings import Site
 from xla_backend.support.errors import UnsupportedError
 
@@ -110,7 +110,7 @@ class LaunchPlanner:
     # Steps
 
     def _loop(self, loop: While, site: int) -> Loop:
-        use, trip_count = self.memories.use, loop.instruction.attributes.get("trip_count")
+        use, trip_count = self.memories.use, loop.instruction.attributes.trip_count
         condition = self._convert(loop.condition, site) if trip_count is None else []
         swaps = []
         for carry, spare in loop.swaps:
@@ -122,9 +122,10 @@ class LaunchPlanner:
         from xla_backend.runtime.call_registry import bind
 
         operands, results = (list(map(self.memories.use, slots)) for slots in (step.operands, step.results))
-        native = native_op(step.instruction)
-        target = None if native else bind(step.instruction, self.platform)
-        return Call(site, native or step.instruction, operands, results, target)
+        call = step.instruction
+        if call.opcode == "native_call":
+            return Call(site, call.attributes.native_op, operands, results, None)
+        return Call(site, call, operands, results, bind(call, self.platform))
 
     def _new_builder(self, name: str, argument_count: int, group_count: int, group_size: int) -> GridBuilder:
         name = f"{name}_{len(self.kernels)}"
@@ -198,4 +199,4 @@ class LaunchPlanner:
 
 
 def _is_call(step: Compute | Copy) -> bool:
-    return isinstance(step, Compute) and step.instruction.opcode == "custom_call"
+    return isinstance(step, Compute) and step.instruction.opcode in OPAQUE_CALLS

@@ -26,17 +26,17 @@ class _Sort(NamedTuple):
 
 
 def _sort_of(scatter: Instruction) -> _Sort:
-    (dimension,) = scatter.attributes["scatter_dims_to_operand_dims"]
+    (dimension,) = scatter.attributes.scatter_dims_to_operand_dims
     return _Sort(scatter.operands[len(scatter.operands) // 2], scatter.operands[0].dimensions[dimension])
 
 
 def _is_candidate(x: Instruction, grid: Grid) -> bool:
     """Whether this scatters one list of slices along one dimension, and its schedule would sort them."""
-    if x.opcode != "scatter" or "is_sorted" in x.attributes or x.attributes["input_batching_dims"]:
+    if x.opcode != "scatter" or x.attributes.is_sorted or x.attributes.input_batching_dims:
         return False
-    indexed, window = x.attributes["scatter_dims_to_operand_dims"], x.attributes["update_window_dims"]
+    indexed, window = x.attributes.scatter_dims_to_operand_dims, x.attributes.update_window_dims
     update = x.operands[-1]
-    if len(indexed) != 1 or indexed[0] not in x.attributes["inserted_window_dims"]:
+    if len(indexed) != 1 or indexed[0] not in x.attributes.inserted_window_dims:
         return False
     indices, targets = _sort_of(x)
     count, width = indices.shape.element_count, math.prod(update.dimensions[axis] for axis in window)
@@ -62,8 +62,8 @@ def _permuted(update: Instruction, order: Instruction, dimension: int, depth: in
     if depth and update.rank == 1:
         if update.opcode in opcodes.ELEMENTWISE:
             return update.with_operands([_permuted(x, order, 0, depth - 1) for x in update.operands])
-        is_gather = update.opcode == "gather" and not update.attributes["operand_batching_dims"]
-        if is_gather and not update.attributes["offset_dims"] and update.attributes["index_vector_dim"]:
+        is_gather = update.opcode == "gather" and not update.attributes.operand_batching_dims
+        if is_gather and not update.attributes.offset_dims and update.attributes.index_vector_dim:
             return update.with_operands([update.operands[0], _take(update.operands[1], order, 0)])
     return _take(update, order, dimension)
 
@@ -78,7 +78,7 @@ def _sorted(scatter: Instruction) -> Instruction:
     unsigned = ops.convert(flat, U64 if flat.element_type.bits > 32 else U32)
     keys = ops.convert(ops.elementwise("minimum", unsigned, targets), U16 if targets < 2**16 else U32)
     order = ops.argsort([keys], keys.dimensions[0])
-    (dimension,) = set(range(updates[0].rank)) - set(scatter.attributes["update_window_dims"])
+    (dimension,) = set(range(updates[0].rank)) - set(scatter.attributes.update_window_dims)
     return ops.scatter(
         inputs,
         _take(keys, order, 0),

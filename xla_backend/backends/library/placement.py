@@ -116,7 +116,7 @@ class _Graph:
     def _node(self, op: Instruction) -> Hashable:
         if op.opcode == "get_tuple_element":
             results = self.result_nodes.get(op.operands[0])
-            return self.nodes[op.operands[0]] if results is None else results[op.attributes["index"]]
+            return self.nodes[op.operands[0]] if results is None else results[op.attributes.index]
         if op.opcode in _STEERING or not self.is_supported(op):
             return CPU
         return DEVICE if self._is_pinned(op) else op

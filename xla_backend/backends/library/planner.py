@@ -44,7 +44,7 @@ class PartPlanner:
 
     def constant(self, value: Instruction, side: str) -> ShapedBuffer:
         """It is copied there now, once."""
-        array = value.attributes["value"]
+        array = value.attributes.value
         if (id(array), side) not in self._constants:
             buffer = self._constants[id(array), side] = self.sides[side].allocate(value.shape)
             self.sides[side].write([buffer], [Literal(shape=value.shape, value=array)])
@@ -120,7 +120,7 @@ class _BlockBuilder:
         operands = op.operands[1:] if is_branch else op.operands
         inputs = [(operands[number], side) for number, side in ports]
         inputs += [(op.operands[0], CPU)] if is_branch else []
-        picks = [user.attributes["index"] for user in self.users[op]]
+        picks = [user.attributes.index for user in self.users[op]]
         outputs = [(user, sides[number]) for user, number in zip(self.users[op], picks, strict=True)]
         self._provide(inputs)
         cpu = self.planner.sides[CPU]

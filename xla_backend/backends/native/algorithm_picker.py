@@ -50,7 +50,7 @@ class AlgorithmPicker(RewritePass):
     cache_dir: Path | str | None = None
 
     def rewrite(self, instruction: Instruction) -> Instruction | None:
-        if not calls.is_call(instruction) or calls.config_of(instruction).algorithm:
+        if instruction.opcode != "convolution_call" or calls.config_of(instruction).algorithm:
             return None
         config, element_type = calls.config_of(instruction), instruction.operands[0].element_type
         excluded = [] if self.allows_winograd and config.precision == "DEFAULT" else ["winograd"]

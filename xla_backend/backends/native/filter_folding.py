@@ -45,7 +45,7 @@ class ConstantFilterFolding(ComputationPass):
     def _fold(
         self, lay_out: Callable[[Instruction, tuple[int, ...]], Instruction], instruction: Instruction
     ) -> Instruction | None:
-        if not calls.is_call(instruction) or calls.roles(instruction)[1] != "w":
+        if instruction.opcode != "convolution_call" or calls.roles(instruction)[1] != "w":
             return None
         data, w, *extras = instruction.operands
         source = w

@@ -7,9 +7,12 @@ from xla_backend.backends.native.algorithm_picker import AlgorithmPicker
 from xla_backend.backends.native.filter_folding import ConstantFilterFolding
 from xla_backend.passes.base import HloPass
 from xla_backend.passes.call_inliner import CallInliner
-from xla_backend.passes.convolutions import IfConvolutions, pooling_passes
+from xla_backend.passes.convolutions import if_convolutions
 from xla_backend.passes.convolutions.fused_rewriter import FusedConvolutionRewriter
-from xla_backend.passes.convolutions.layout_assignment import ConvolutionLayoutAssignment
+from xla_backend.passes.convolutions.layout_assignment import (
+    ConvolutionLayoutAssignment,
+    PoolingGradientLayoutAssignment,
+)
 from xla_backend.passes.convolutions.padding_legalization import ConvolutionPaddingLegalization
 from xla_backend.passes.convolutions.rewriter import ConvolutionRewriter
 from xla_backend.passes.expanders import expansion_passes, prefers_lapack
@@ -38,14 +41,14 @@ def cpu_passes(
 ) -> list[HloPass]:
     return [
         CallInliner(),
-        *pooling_passes(),
+        *if_convolutions(PoolingGradientLayoutAssignment()),
         *expansion_passes(
             keep=lambda instruction: not is_freestanding and prefers_lapack(instruction),
             has_dft=not target.saves_memory,
         ),
         *([ReinterpretExpander()] if is_freestanding or target.byte_order != "little" else []),
         *simplification_passes(target.saves_memory),
-        *map(IfConvolutions, _convolution_passes(target, picker or AlgorithmPicker(target))),
+        *if_convolutions(*_convolution_passes(target, picker or AlgorithmPicker(target))),
         RowTiling(target.l2_bytes),
         Fusion(saves_memory=target.saves_memory),
         Scheduler(),

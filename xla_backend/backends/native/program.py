@@ -127,13 +127,13 @@ class Kernels:
 
     def _tiled(self, call: Instruction, target: Target) -> KernelCode:
         """Each task runs the body, a program of its own with no threads, on some of the tiles."""
-        (body,), count = call.computations, call.attributes["count"]
+        (body,), count = call.computations, call.attributes.count
         program = self.program(
             Module(name="tile", entry=body), dataclasses.replace(target, thread_count=1), "tile"
         )
         arrays = [*body.parameters, *body.results]
         pieces = [x.shape.byte_size // y.shape.byte_size for x, y in zip(call.operands, arrays, strict=False)]
-        walks = [*zip(call.attributes["repeats"], pieces, strict=True), *[(1, count)] * len(body.results)]
+        walks = [*zip(call.attributes.repeats, pieces, strict=True), *[(1, count)] * len(body.results)]
         buffers = [Buffer(U8, 0) for _ in arrays]
         workspace = Buffer(U8, program.workspace_bytes(1))
         tasks = 1 if target.thread_count == 1 else min(count, _TILE_TASKS_PER_THREAD * target.thread_count)

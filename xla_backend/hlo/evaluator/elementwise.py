@@ -229,8 +229,8 @@ def count_leading_zeros(instruction: Instruction, operand: Array) -> Array:
 
 @rule("compare")
 def compare(instruction: Instruction, lhs: Array, rhs: Array) -> Array:
-    key = total_order_key if instruction.attributes["total_order"] else native
-    return _compare(instruction.attributes["comparison_direction"], key(lhs), key(rhs))
+    key = total_order_key if instruction.attributes.total_order else native
+    return _compare(instruction.attributes.comparison_direction, key(lhs), key(rhs))
 
 
 @rule("select")

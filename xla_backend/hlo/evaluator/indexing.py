@@ -56,12 +56,12 @@ def gather(instruction: Instruction, operand: Array, start_indices: Array) -> Ar
     starts = _window_starts(
         start_indices,
         operand.ndim,
-        attributes["index_vector_dim"],
-        attributes["start_index_map"],
-        attributes["operand_batching_dims"],
-        attributes["start_indices_batching_dims"],
+        attributes.index_vector_dim,
+        attributes.start_index_map,
+        attributes.operand_batching_dims,
+        attributes.start_indices_batching_dims,
     )
-    sizes, offset_dims = [max(size, 1) for size in attributes["slice_sizes"]], attributes["offset_dims"]
+    sizes, offset_dims = [max(size, 1) for size in attributes.slice_sizes], attributes.offset_dims
     starts = np.clip(starts, 0, np.array(operand.shape, np.int64) - np.array(sizes, np.int64))
     batch = starts.shape[:-1]
     windows = np.asarray(operand.ravel()[_flat_places(operand.shape, starts, sizes)])
@@ -87,18 +87,18 @@ def combine_at(inputs: Arrays, places: Array, updates: Arrays, body: Computation
 def scatter(instruction: Instruction, *operands: Array) -> Arrays:
     attributes, count = instruction.attributes, len(operands) // 2
     inputs, scatter_indices, updates = operands[:count], operands[count], operands[count + 1 :]
-    dimensions, window_dims = inputs[0].shape, attributes["update_window_dims"]
+    dimensions, window_dims = inputs[0].shape, attributes.update_window_dims
     if not inputs[0].size or not updates[0].size:
         return inputs
     starts = _window_starts(
         scatter_indices,
         len(dimensions),
-        attributes["index_vector_dim"],
-        attributes["scatter_dims_to_operand_dims"],
-        attributes["input_batching_dims"],
-        attributes["scatter_indices_batching_dims"],
+        attributes.index_vector_dim,
+        attributes.scatter_dims_to_operand_dims,
+        attributes.input_batching_dims,
+        attributes.scatter_indices_batching_dims,
     )
-    inserted = {*attributes["inserted_window_dims"], *attributes["input_batching_dims"]}
+    inserted = {*attributes.inserted_window_dims, *attributes.input_batching_dims}
     window = (updates[0].shape[axis] for axis in window_dims)
     sizes = [1 if axis in inserted else next(window) for axis in range(len(dimensions))]
     is_inside = np.all((starts >= 0) & (starts <= np.subtract(dimensions, sizes)), axis=-1)

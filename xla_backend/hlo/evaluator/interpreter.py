@@ -58,8 +58,10 @@ class Interpreter:
         self._own_rules: dict[str, Rule] = {
             "call": self._call,
             "case": self._case,
+            "convolution_call": _convolution_call,
             "custom_call": self._call_target,
             "fusion": self._call,
+            "native_call": self._native_call,
             "tiled_call": self._tiled_call,
             "while": self._while,
             **(overrides or {}),
@@ -95,10 +97,10 @@ class Interpreter:
         pieces = [
             x.reshape(-1, *piece.dimensions) for x, piece in zip(operands, body.parameters, strict=True)
         ]
-        pairs = list(zip(pieces, attributes["repeats"], strict=True))
+        pairs = list(zip(pieces, attributes.repeats, strict=True))
         calls = [
             self.run(body, [np.asarray(x[tile // repeat % len(x)]) for x, repeat in pairs])
-            for tile in range(attributes["count"])
+            for tile in range(attributes.count)
         ]
         return [np.stack(results) for results in zip(*calls, strict=True)]
 
@@ -113,15 +115,21 @@ class Interpreter:
             state[:carry_count] = self.run(body, state)
         return state[:carry_count]
 
+    def _native_call(self, instruction: Instruction, *operands: np.ndarray) -> Arrays:
+        op = instruction.attributes.native_op
+        return self.run(Computation(op.operands, ops.unpack(op) if op.shape.is_tuple else [op]), operands)
+
     def _call_target(self, instruction: Instruction, *operands: np.ndarray) -> Arrays:
-        if convolution_calls.is_call(instruction):
-            parameters = [ops.parameter(operand.shape) for operand in instruction.operands]
-            meaning = Computation(parameters, [convolution_calls.decompose(instruction, parameters)])
-            return Interpreter().run(meaning, operands)
         if self._custom_call is None:
-            target = instruction.attributes["call_target_name"]
+            target = instruction.attributes.call_target_name
             raise UnsupportedError(f"the custom call target '{target}' is unknown: {instruction!r}")
         return self._custom_call(instruction, [np.asarray(operand, order="C") for operand in operands])
+
+
+def _convolution_call(instruction: Instruction, *operands: np.ndarray) -> Arrays:
+    parameters = [ops.parameter(operand.shape) for operand in instruction.operands]
+    meaning = Computation(parameters, [convolution_calls.decompose(instruction, parameters)])
+    return Interpreter().run(meaning, operands)
 
 
 def _is_elementwise(body: Computation) -> bool:
@@ -155,7 +163,7 @@ def vectorize(body: Computation) -> Callable[..., list[np.ndarray]]:
 
 @rule("get_tuple_element")
 def get_tuple_element(instruction: Instruction, operand: Arrays) -> np.ndarray:
-    return operand[instruction.attributes["index"]]
+    return operand[instruction.attributes.index]
 
 
 @rule("optimization_barrier", "tuple")

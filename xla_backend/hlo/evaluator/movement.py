@@ -34,12 +34,12 @@ def padded(operand: Array, value: Array, padding: Sequence[tuple[int, int]], ste
 
 @rule("constant")
 def constant(instruction: Instruction) -> Array:
-    return instruction.attributes["value"]
+    return instruction.attributes.value
 
 
 @rule("iota")
 def iota(instruction: Instruction) -> Array:
-    counts = positions(instruction.dimensions, instruction.attributes["iota_dimension"])
+    counts = positions(instruction.dimensions, instruction.attributes.iota_dimension)
     return np.broadcast_to(convert(counts, instruction.element_type), instruction.dimensions)
 
 
@@ -50,7 +50,7 @@ def reinterpret(instruction: Instruction, operand: Array) -> Array:
 
 @rule("broadcast_in_dim")
 def broadcast_in_dim(instruction: Instruction, operand: Array) -> Array:
-    mapping = instruction.attributes["broadcast_dimensions"]
+    mapping = instruction.attributes.broadcast_dimensions
     sizes = dict(zip(mapping, operand.shape, strict=True))
     ordered = operand.transpose([mapping.index(axis) for axis in sorted(mapping)])
     expanded = ordered.reshape([sizes.get(axis, 1) for axis in range(instruction.rank)])
@@ -64,12 +64,12 @@ def reshape(instruction: Instruction, operand: Array) -> Array:
 
 @rule("transpose")
 def transpose(instruction: Instruction, operand: Array) -> Array:
-    return operand.transpose(instruction.attributes["permutation"])
+    return operand.transpose(instruction.attributes.permutation)
 
 
 @rule("reverse")
 def reverse(instruction: Instruction, operand: Array) -> Array:
-    return np.flip(operand, instruction.attributes["dimensions"])
+    return np.flip(operand, instruction.attributes.dimensions)
 
 
 @rule("slice")
@@ -81,13 +81,13 @@ def slice_(instruction: Instruction, operand: Array) -> Array:
 @rule("pad")
 def pad(instruction: Instruction, operand: Array, padding_value: Array) -> Array:
     attributes = instruction.attributes
-    padding = list(zip(attributes["edge_padding_low"], attributes["edge_padding_high"], strict=True))
-    return padded(operand, padding_value, padding, [gap + 1 for gap in attributes["interior_padding"]])
+    padding = list(zip(attributes.edge_padding_low, attributes.edge_padding_high, strict=True))
+    return padded(operand, padding_value, padding, [gap + 1 for gap in attributes.interior_padding])
 
 
 @rule("concatenate")
 def concatenate(instruction: Instruction, *inputs: Array) -> Array:
-    return np.concatenate(inputs, instruction.attributes["dimension"])
+    return np.concatenate(inputs, instruction.attributes.dimension)
 
 
 def _clamped_window(

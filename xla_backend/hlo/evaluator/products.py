@@ -56,16 +56,14 @@ def convolution(instruction: Instruction, lhs: Array, rhs: Array) -> Array:
     output_order = order("output", "batch", "feature")
     batch, *counts, features = (instruction.dimensions[axis] for axis in output_order)
     windows = windows_of(
-        padded(
-            inputs, np.array(0), [(0, 0), *attributes["padding"], (0, 0)], [1, *attributes["lhs_dilation"], 1]
-        ),
+        padded(inputs, np.array(0), [(0, 0), *attributes.padding, (0, 0)], [1, *attributes.lhs_dilation, 1]),
         [inputs.shape[0], *counts, inputs.shape[-1]],
         [1, *kernel.shape[1:-1], 1],
-        [1, *attributes["window_strides"], 1],
-        [1, *attributes["rhs_dilation"], 1],
+        [1, *attributes.window_strides, 1],
+        [1, *attributes.rhs_dilation, 1],
     )
     # At most one of the two group counts exceeds one. Group g makes the g-th share of the output features.
-    batch_groups, feature_groups = attributes["batch_group_count"], attributes["feature_group_count"]
+    batch_groups, feature_groups = attributes.batch_group_count, attributes.feature_group_count
     groups, depth, rows = batch_groups * feature_groups, kernel.shape[0], batch * math.prod(counts)
     result = np.zeros((groups, rows, features // groups), np.result_type(inputs, kernel))
     for offset in np.ndindex(*kernel.shape[1:-1]):
@@ -83,7 +81,7 @@ def _adjoint(matrices: Array) -> Array:
 
 @rule("cholesky")
 def cholesky(instruction: Instruction, a: Array) -> Array:
-    is_lower = instruction.attributes["lower"]
+    is_lower = instruction.attributes.lower
     matrices = double(a) if is_lower else _adjoint(double(a))
     factor, is_definite = np.zeros_like(matrices), np.ones(a.shape[:-2], np.bool_)
     for j in range(a.shape[-1]):
@@ -99,18 +97,18 @@ def cholesky(instruction: Instruction, a: Array) -> Array:
 @rule("triangular_solve")
 def triangular_solve(instruction: Instruction, a: Array, b: Array) -> Array:
     attributes = instruction.attributes
-    a, is_lower = double(a), attributes["lower"]
-    if attributes["transpose_a"] == "ADJOINT":
+    a, is_lower = double(a), attributes.lower
+    if attributes.transpose_a == "ADJOINT":
         a = a.conj()
     # x @ a = b is a.T @ x.T = b.T.
-    if (attributes["transpose_a"] == "NO_TRANSPOSE") != attributes["left_side"]:
+    if (attributes.transpose_a == "NO_TRANSPOSE") != attributes.left_side:
         a, is_lower = a.swapaxes(-1, -2), not is_lower
     result = double(b).copy()
-    x, size = result if attributes["left_side"] else result.swapaxes(-1, -2), a.shape[-1]
+    x, size = result if attributes.left_side else result.swapaxes(-1, -2), a.shape[-1]
     for i in range(size) if is_lower else reversed(range(size)):
         solved = slice(0, i) if is_lower else slice(i + 1, size)
         x[..., i, :] -= (a[..., i, solved, None] * x[..., solved, :]).sum(-2)
-        if not attributes["unit_diagonal"]:
+        if not attributes.unit_diagonal:
             x[..., i, :] /= a[..., i, i, None]
     return convert(result, instruction.element_type)
 
@@ -118,7 +116,7 @@ def triangular_solve(instruction: Instruction, a: Array, b: Array) -> Array:
 @rule("dft")
 def dft(instruction: Instruction, real: np.ndarray, imag: np.ndarray) -> list[np.ndarray]:
     signal, count = real + 1j * imag.astype(np.float64), instruction.shape.tuple_shapes[0].dimensions[1]
-    is_inverse = instruction.attributes["is_inverse"]
+    is_inverse = instruction.attributes.is_inverse
     spectrum = np.fft.ifft(signal, axis=2, norm="forward") if is_inverse else np.fft.fft(signal, axis=2)
     spectrum = spectrum[:, :, :count].swapaxes(1, 2)
     return [spectrum.real.astype(real.dtype), spectrum.imag.astype(real.dtype)]
@@ -128,6 +126,6 @@ def dft(instruction: Instruction, real: np.ndarray, imag: np.ndarray) -> list[np
 def fft(instruction: Instruction, operand: Array) -> Array:
     if not operand.size or not instruction.shape.element_count:
         return np.zeros(instruction.dimensions, instruction.element_type.dtype)
-    lengths = instruction.attributes["fft_length"]
-    transform = getattr(np.fft, f"{instruction.attributes['fft_type'].lower()}n")
+    lengths = instruction.attributes.fft_length
+    transform = getattr(np.fft, f"{instruction.attributes.fft_type.lower()}n")
     return convert(transform(double(operand), lengths, range(-len(lengths), 0)), instruction.element_type)

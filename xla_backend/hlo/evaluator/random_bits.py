@@ -81,7 +81,7 @@ def _philox(state: Array, dimensions: tuple[int, ...], is_wide: bool) -> tuple[A
 @rule("rng_bit_generator")
 def rng_bit_generator(instruction: Instruction, initial_state: Array) -> Arrays:
     shape = instruction.shape.tuple_shapes[1]
-    generate = _threefry if instruction.attributes["rng_algorithm"] == "THREE_FRY" else _philox
+    generate = _threefry if instruction.attributes.rng_algorithm == "THREE_FRY" else _philox
     width = shape.element_type.bits
     state, words = generate(initial_state.ravel().view(np.uint64), shape.dimensions, width == 64)
     output = convert(words, ELEMENT_TYPES[f"u{width}"]).view(shape.element_type.dtype)

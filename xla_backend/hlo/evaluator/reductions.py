@@ -64,7 +64,7 @@ def _fold(combine: Combine, init_values: Arrays, inputs: Arrays, grouping: Group
 def reduce(instruction: Instruction, *operands: Array) -> Arrays:
     combine, values = _accumulation(instruction.computations[0], operands)
     inputs, init_values = values[: len(values) // 2], values[len(values) // 2 :]
-    dimensions, kept = instruction.attributes["dimensions"], instruction.shape.tuple_shapes[0].dimensions
+    dimensions, kept = instruction.attributes.dimensions, instruction.shape.tuple_shapes[0].dimensions
     length = math.prod(inputs[0].shape[axis] for axis in dimensions)
     rows = [np.moveaxis(x, dimensions, range(len(kept), x.ndim)).reshape(*kept, length) for x in inputs]
     grouping = _grouping(instruction.computations[0], length)
@@ -90,18 +90,18 @@ def windows_of(
 @rule("reduce_window")
 def reduce_window(instruction: Instruction, *operands: Array) -> Arrays:
     attributes, shapes = instruction.attributes, instruction.shape.tuple_shapes
-    counts, sizes = shapes[0].dimensions, attributes["window_dimensions"]
+    counts, sizes = shapes[0].dimensions, attributes.window_dimensions
     if not math.prod(counts):
         return [np.zeros(counts, shape.element_type.dtype) for shape in shapes]
     combine, values = _accumulation(instruction.computations[0], operands)
     inputs, init_values = values[: len(shapes)], values[len(shapes) :]
     windows = [
         windows_of(
-            padded(x, init_value, attributes["padding"], attributes["base_dilations"]),
+            padded(x, init_value, attributes.padding, attributes.base_dilations),
             counts,
             sizes,
-            attributes["window_strides"],
-            attributes["window_dilations"],
+            attributes.window_strides,
+            attributes.window_dilations,
         )
         for x, init_value in zip(inputs, init_values, strict=True)
     ]
@@ -128,7 +128,7 @@ def reduce_window(instruction: Instruction, *operands: Array) -> Arrays:
 @rule("cumulative")
 def cumulative(instruction: Instruction, *operands: Array) -> Arrays:
     combine, inputs = _accumulation(instruction.computations[0], operands)
-    dimension, step = instruction.attributes["dimension"], -1 if instruction.attributes["reverse"] else 1
+    dimension, step = instruction.attributes.dimension, -1 if instruction.attributes.reverse else 1
     rows = [np.moveaxis(x, dimension, 0)[::step] for x in inputs]
     distance = 1
     while distance < len(rows[0]):  # Each element covers `distance` inputs, and then twice as many.
@@ -144,9 +144,9 @@ def select_and_scatter(instruction: Instruction, operand: Array, source: Array, 
     initial = np.broadcast_to(init_value, operand.shape)
     if not operand.size or not source.size:
         return initial
-    ones, sizes = (1,) * operand.ndim, attributes["window_dimensions"]
-    places = padded(np.arange(operand.size).reshape(operand.shape), np.array(-1), attributes["padding"], ones)
-    windows = windows_of(places, source.shape, sizes, attributes["window_strides"], ones)
+    ones, sizes = (1,) * operand.ndim, attributes.window_dimensions
+    places = padded(np.arange(operand.size).reshape(operand.shape), np.array(-1), attributes.padding, ones)
+    windows = windows_of(places, source.shape, sizes, attributes.window_strides, ones)
     keeps, elements, selected = vectorize(select), operand.ravel(), np.full(source.size, -1)
     for offset in np.ndindex(*sizes):
         candidate = windows[..., *offset].ravel()
@@ -166,7 +166,7 @@ def _bitonic_network(length: int) -> Iterator[tuple[Array, Array]]:
 
 @rule("sort")
 def sort(instruction: Instruction, *inputs: Array) -> Arrays:
-    return _sorted(inputs, instruction.attributes["dimension"], instruction.computations[0])[:-1]
+    return _sorted(inputs, instruction.attributes.dimension, instruction.computations[0])[:-1]
 
 
 @rule("argsort")
@@ -194,5 +194,5 @@ def _sorted(inputs: Arrays, dimension: int, body: Computation) -> list[Array]:
 @rule("top_k")
 def top_k(instruction: Instruction, operand: Array) -> Arrays:
     order = np.argsort(~total_order_key(operand), axis=-1, kind="stable")
-    indices = order[..., : instruction.attributes["k"]]
+    indices = order[..., : instruction.attributes.k]
     return [np.take_along_axis(operand, indices, -1), indices.astype(np.int32)]

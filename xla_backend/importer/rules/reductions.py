@@ -117,7 +117,7 @@ def _on_arrays(
         elif instruction.opcode == "call":
             value = ops.make_tuple(_on_arrays(instruction.computations[0], operands, dimensions))
         elif instruction.opcode == "get_tuple_element":
-            value = ops.get_tuple_element(operands[0], instruction.attributes["index"])
+            value = ops.get_tuple_element(operands[0], instruction.attributes.index)
         elif instruction.opcode == "constant" and not instruction.rank:
             value = instruction
         elif instruction.opcode in opcodes.ELEMENTWISE and not instruction.rank:

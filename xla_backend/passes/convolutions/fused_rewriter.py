@@ -169,7 +169,7 @@ class FusedConvolutionRewriter(ComputationPass):
         forward = [
             x
             for x in computation.instructions
-            if calls.is_call(x)
+            if x.opcode == "convolution_call"
             and calls.target_of(x) == calls.FORWARD
             and x.operands[0].element_type.is_float
             and (self.fuses_groups or calls.config_of(x).groups == 1)

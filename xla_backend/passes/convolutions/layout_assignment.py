@@ -50,7 +50,7 @@ def _permuted_op(
     for name in _PER_DIMENSION[instruction.opcode]:
         attributes[name] = _permuted(attributes[name], permutation)
     if instruction.opcode == "concatenate":
-        attributes["dimension"] = permutation.index(attributes["dimension"])
+        attributes["dimension"] = permutation.index(instruction.attributes.dimension)
     shape = _permuted_shape(instruction.shape, permutation)
     return Instruction(instruction.opcode, shape, operands, attributes, instruction.computations)
 
@@ -97,7 +97,7 @@ class _Assignment:
 
     def _reduce(self, reduce: Instruction, permutation: Permutation) -> Instruction | None:
         """Only if the dimensions that remain, and those that go, each keep their order."""
-        reduced = reduce.attributes["dimensions"]
+        reduced = reduce.attributes.dimensions
         kept = [axis for axis in permutation if axis not in reduced]
         places = tuple(permutation.index(axis) for axis in reduced)
         if kept != sorted(kept) or list(places) != sorted(places):
@@ -107,13 +107,13 @@ class _Assignment:
         return Instruction("reduce", reduce.shape, operands, attributes, reduce.computations, reduce.location)
 
     def visit(self, instruction: Instruction) -> Instruction:
-        if calls.is_call(instruction):
+        if instruction.opcode == "convolution_call":
             return self._call(instruction)
         source = next((self.moved[x] for x in instruction.operands if x in self.moved), None)
         if source is not None:
             value, permutation = source
             if instruction.opcode == "get_tuple_element":
-                part = ops.get_tuple_element(value, instruction.attributes["index"])
+                part = ops.get_tuple_element(value, instruction.attributes.index)
                 return self._move(instruction, part, permutation)
             if instruction.opcode in _PER_DIMENSION and _keeps_rank(instruction):
                 return self._follow(instruction, permutation)
@@ -136,7 +136,7 @@ class ConvolutionLayoutAssignment(ComputationPass):
         return instruction.opcode in opcodes.CONTROL_FLOW
 
     def run_on(self, computation: Computation) -> Computation:
-        configs = map(calls.config_of, filter(calls.is_call, computation.instructions))
+        configs = (calls.config_of(x) for x in computation.instructions if x.opcode == "convolution_call")
         if all(x.x_order[1] == x.y_order[1] == len(x.x_order) - 1 for x in configs):
             return computation
         assignment = _Assignment()
@@ -156,7 +156,7 @@ class PoolingGradientLayoutAssignment(RewritePass):
     def rewrite(self, instruction: Instruction) -> Instruction | None:
         if instruction.opcode not in ("select_and_scatter", "reduce_window"):
             return None
-        source, window = instruction.operands[0], instruction.attributes["window_dimensions"]
+        source, window = instruction.operands[0], instruction.attributes.window_dimensions
         if window[:2] != (1, 1) or window[-1] == 1 or source.dimensions[1] < _FEWEST_CHANNELS:
             return None
         permutation = (0, *range(2, source.rank), 1)

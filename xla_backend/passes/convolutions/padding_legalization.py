@@ -18,7 +18,7 @@ class ConvolutionPaddingLegalization(RewritePass):
     """For a library whose backward calls take one number for both ends of a dimension."""
 
     def rewrite(self, instruction: Instruction) -> Instruction | None:
-        if not calls.is_call(instruction):
+        if instruction.opcode != "convolution_call":
             return None
         config, places = calls.config_of(instruction), calls.sizes(instruction)["y"][2:]
         rank = len(config.x_order)

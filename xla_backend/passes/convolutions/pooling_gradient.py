@@ -21,8 +21,8 @@ def _is_plain_sum(reduce_window: Instruction) -> bool:
     attributes, monoids = reduce_window.attributes, traits.monoids(reduce_window.computations[0])
     if not monoids or monoids[0].opcode != "add" or not _is_positive_zero(reduce_window.operands[1]):
         return False
-    steps = {*attributes["window_strides"], *attributes["base_dilations"], *attributes["window_dilations"]}
-    return steps == {1} and not any(map(any, attributes["padding"]))
+    steps = {*attributes.window_strides, *attributes.base_dilations, *attributes.window_dilations}
+    return steps == {1} and not any(map(any, attributes.padding))
 
 
 @dataclass(frozen=True)
@@ -35,10 +35,10 @@ class PoolingGradientRewriter(RewritePass):
         (spread, initial), attributes = instruction.operands, instruction.attributes
         if spread.opcode != "pad" or not spread.element_type.is_float:
             return None
-        (values, fill), window = spread.operands, attributes["window_dimensions"]
+        (values, fill), window = spread.operands, attributes.window_dimensions
         if not _is_plain_sum(instruction) or not _is_positive_zero(fill):
             return None
-        is_tiling = tuple(size - 1 for size in window) == spread.attributes["interior_padding"]
+        is_tiling = tuple(size - 1 for size in window) == spread.attributes.interior_padding
         is_empty = not (values.shape.element_count and instruction.shape.tuple_shapes[0].element_count)
         if is_empty or not is_tiling:
             return None

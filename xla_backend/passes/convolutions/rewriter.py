@@ -22,7 +22,7 @@ def _unreversed(kernel: Instruction, spatial: tuple[int, ...]) -> Instruction | 
     """What the kernel is the reverse of, in every spatial dimension and no other."""
     if kernel.opcode != "reverse":
         return None
-    differing = set(kernel.attributes["dimensions"]) ^ set(spatial)
+    differing = set(kernel.attributes.dimensions) ^ set(spatial)
     return kernel.operands[0] if all(kernel.dimensions[axis] == 1 for axis in differing) else None
 
 
@@ -31,24 +31,22 @@ def _backward_input(convolution: Instruction) -> Instruction | None:
     attributes, (gradient, kernel) = convolution.attributes, convolution.operands
     y_order, kernel_order, x_order = calls.orders_of(convolution)
     original = _unreversed(kernel, kernel_order[2:])
-    if max(attributes["window_strides"]) > 1 or attributes["batch_group_count"] > 1:
+    if max(attributes.window_strides) > 1 or attributes.batch_group_count > 1:
         return None
-    if original is None and max(attributes["lhs_dilation"]) == 1:
+    if original is None and max(attributes.lhs_dilation) == 1:
         return None
-    steps = zip(kernel_order[2:], attributes["rhs_dilation"], strict=True)
+    steps = zip(kernel_order[2:], attributes.rhs_dilation, strict=True)
     reach = [(kernel.dimensions[axis] - 1) * dilation for axis, dilation in steps]
     config = ConvolutionConfig(
         x_order=x_order,
         w_order=swapped(kernel_order),
         y_order=y_order,
-        strides=attributes["lhs_dilation"],
-        padding=tuple(
-            (x - low, x - high) for x, (low, high) in zip(reach, attributes["padding"], strict=True)
-        ),
-        dilations=attributes["rhs_dilation"],
-        groups=attributes["feature_group_count"],
+        strides=attributes.lhs_dilation,
+        padding=tuple((x - low, x - high) for x, (low, high) in zip(reach, attributes.padding, strict=True)),
+        dilations=attributes.rhs_dilation,
+        groups=attributes.feature_group_count,
         is_flipped=original is None,
-        precision=attributes["precision"],
+        precision=attributes.precision,
     )
     w = calls.regrouped(original or kernel, kernel_order[0], kernel_order[1], config.groups)
     return calls.make_call(calls.BACKWARD_INPUT, [gradient, w], convolution.dimensions, config)
@@ -59,18 +57,18 @@ def _backward_filter(convolution: Instruction) -> Instruction | None:
     attributes, (x, gradient) = convolution.attributes, convolution.operands
     orders = calls.orders_of(convolution)
     x_order, y_order, w_order = map(swapped, orders)
-    if max(attributes["lhs_dilation"]) > 1 or attributes["feature_group_count"] > 1:
+    if max(attributes.lhs_dilation) > 1 or attributes.feature_group_count > 1:
         return None
     places = [gradient.dimensions[axis] for axis in y_order[2:]]
     taps = [convolution.dimensions[axis] for axis in w_order[2:]]
     has_swapped_roles = x_order[0] < x_order[1] and _MOST_TAPS_PER_PLACE * math.prod(places) > math.prod(taps)
-    if not has_swapped_roles and attributes["batch_group_count"] == 1:
+    if not has_swapped_roles and attributes.batch_group_count == 1:
         return None
-    strides, dilations = attributes["rhs_dilation"], attributes["window_strides"]
+    strides, dilations = attributes.rhs_dilation, attributes.window_strides
     padding = tuple(
         (low, (outputs - 1) * stride + (count - 1) * dilation + 1 - x.dimensions[axis] - low)
         for (low, _), outputs, stride, count, dilation, axis in zip(
-            attributes["padding"], places, strides, taps, dilations, x_order[2:], strict=True
+            attributes.padding, places, strides, taps, dilations, x_order[2:], strict=True
         )
     )
     config = ConvolutionConfig(
@@ -80,40 +78,40 @@ def _backward_filter(convolution: Instruction) -> Instruction | None:
         strides=strides,
         padding=padding,
         dilations=dilations,
-        groups=attributes["batch_group_count"],
-        precision=attributes["precision"],
+        groups=attributes.batch_group_count,
+        precision=attributes.precision,
     )
     return calls.make_call(calls.BACKWARD_FILTER, [x, gradient], convolution.dimensions, config)
 
 
 def _forward(convolution: Instruction) -> Instruction | None:
     attributes = convolution.attributes
-    if max(attributes["lhs_dilation"]) > 1 or attributes["batch_group_count"] > 1:
+    if max(attributes.lhs_dilation) > 1 or attributes.batch_group_count > 1:
         return None
     x_order, w_order, y_order = calls.orders_of(convolution)
     config = ConvolutionConfig(
         x_order=x_order,
         w_order=w_order,
         y_order=y_order,
-        strides=attributes["window_strides"],
-        padding=attributes["padding"],
-        dilations=attributes["rhs_dilation"],
-        groups=attributes["feature_group_count"],
-        precision=attributes["precision"],
+        strides=attributes.window_strides,
+        padding=attributes.padding,
+        dilations=attributes.rhs_dilation,
+        groups=attributes.feature_group_count,
+        precision=attributes.precision,
     )
     return calls.make_call(calls.FORWARD, convolution.operands, convolution.dimensions, config)
 
 
 def _is_depthwise(convolution: Instruction) -> bool:
     (x, _), (x_order, _, y_order) = convolution.operands, calls.orders_of(convolution)
-    groups = convolution.attributes["feature_group_count"]
+    groups = convolution.attributes.feature_group_count
     return 1 < groups == x.dimensions[x_order[1]] == convolution.dimensions[y_order[1]]
 
 
 def _has_few_channels(convolution: Instruction, call: Instruction) -> bool:
     """A dilated input does not count, because only a call skips its zeros."""
     fewer, more = sorted(calls.sizes(call)[role][1] for role in "xy")
-    return fewer == 1 and more <= _FEW_CHANNELS and max(convolution.attributes["lhs_dilation"]) == 1
+    return fewer == 1 and more <= _FEW_CHANNELS and max(convolution.attributes.lhs_dilation) == 1
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ def expand(instruction: Instruction) -> Instruction:
     """The operands are the inputs and then their initial values, which an exact answer does not need."""
     shapes = instruction.shape.tuple_shapes
     inputs = instruction.operands[: len(shapes)]
-    axis = int(dict(instruction.attributes["config"]).get("reduction_dim", -1))
+    axis = int(dict(instruction.attributes.config).get("reduction_dim", -1))
     _check(instruction, axis)
     count = shapes[0].dimensions[axis]
     direction = _plain_direction(instruction, axis)
@@ -48,5 +48,5 @@ def _plain_direction(instruction: Instruction, axis: int) -> str | None:
         return None
     keys, indices = instruction.operands[:2]
     is_plain = keys.element_type.is_float and indices.attributes.get("iota_dimension") == axis
-    direction = test.attributes["comparison_direction"]
+    direction = test.attributes.comparison_direction
     return direction if is_plain and direction in ("GT", "LT") else None

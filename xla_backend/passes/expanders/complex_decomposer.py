@@ -10,6 +10,7 @@ from transfer.shape import Shape
 from xla_backend.hlo import opcodes, ops
 from xla_backend.hlo.arrays import Array, stack
 from xla_backend.hlo.ir import Computation, Instruction, Module, post_order
+from xla_backend.hlo.opcodes import OPAQUE_CALLS
 from xla_backend.passes.base import HloPass
 from xla_backend.passes.expanders import complex_math
 from xla_backend.support.errors import UnsupportedError
@@ -92,7 +93,7 @@ def _part_of_combiner(body: Computation, part: int) -> Computation | None:
 def _is_zero(value: Instruction) -> bool:
     while value.opcode in ("broadcast_in_dim", "reshape", "transpose"):
         value = value.operands[0]
-    return value.opcode == "constant" and not value.attributes["value"].any()
+    return value.opcode == "constant" and not value.attributes.value.any()
 
 
 def _product(instruction: Instruction, lhs: Pieces, rhs: Pieces) -> Pieces:
@@ -189,8 +190,8 @@ class _Decomposition:
         opcode, shape = instruction.opcode, instruction.shape
         operands = [self.pieces[operand] for operand in instruction.operands]
         if opcode == "get_tuple_element" and instruction.operands[0] in self.elements:
-            return self.elements[instruction.operands[0]][instruction.attributes["index"]]
-        if opcode in ("custom_call", "get_tuple_element") or self.keep(instruction):
+            return self.elements[instruction.operands[0]][instruction.attributes.index]
+        if opcode in OPAQUE_CALLS or opcode == "get_tuple_element" or self.keep(instruction):
             wholes = [self._whole(operand) for operand in instruction.operands]
             bodies = [_Decomposition(self.keep, self.bodies).of_entry(x) for x in instruction.computations]
             return self._divided(instruction, instruction.with_operands(wholes, bodies))
@@ -211,7 +212,7 @@ class _Decomposition:
         if opcode in ("dot_general", "convolution"):
             return _product(instruction, *operands)
         if opcode == "constant":
-            value = instruction.attributes["value"]
+            value = instruction.attributes.value
             return [ops.constant(value.real), ops.constant(value.imag)]
         if opcode == "iota":
             return [_like(instruction, part_shape, ()), ops.full(part_shape, 0)]

@@ -40,7 +40,7 @@ def lapack_routine(instruction: Instruction) -> str | None:
     """
     if instruction.opcode != "custom_call":
         return None
-    match = _LAPACK_TARGET.fullmatch(instruction.attributes["call_target_name"])
+    match = _LAPACK_TARGET.fullmatch(instruction.attributes.call_target_name)
     if not match or not instruction.operands:
         return None
     rank = instruction.operands[0].rank
@@ -63,7 +63,7 @@ def _rule_name(instruction: Instruction) -> str | None:
         return _OPCODE_RULES.get(instruction.opcode)
     if lapack_routine(instruction):
         return _LINEAR_ALGEBRA
-    return _TARGET_RULES.get(instruction.attributes["call_target_name"])
+    return _TARGET_RULES.get(instruction.attributes.call_target_name)
 
 
 def is_linear_algebra(instruction: Instruction) -> bool:

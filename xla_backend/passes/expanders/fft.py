@@ -42,7 +42,7 @@ def expand(instruction: Instruction, has_kernel: bool = False) -> Instruction:
     operand = Array(instruction.operands[0])
     if 0 in operand.shape or 0 in instruction.dimensions:
         return ops.full(instruction.shape, 0)
-    kind, lengths = instruction.attributes["fft_type"], instruction.attributes["fft_length"]
+    kind, lengths = instruction.attributes.fft_type, instruction.attributes.fft_length
     inverse = kind in ("IFFT", "IRFFT")
     parts = [operand.real, operand.imag] if operand.type.is_complex else [operand]
     shape = list(operand.shape)

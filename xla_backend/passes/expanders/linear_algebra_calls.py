@@ -79,7 +79,7 @@ def _on_stacks(instruction: Instruction, signature: str, algorithm: Algorithm) -
 
 
 def _expand_cholesky(instruction: Instruction, algorithms: Algorithms) -> Instruction:
-    lower = instruction.attributes["lower"]
+    lower = instruction.attributes.lower
 
     def algorithm(a: Array) -> list[Array]:
         factor, info = algorithms.cholesky(a if lower else a.transposed)
@@ -91,7 +91,7 @@ def _expand_cholesky(instruction: Instruction, algorithms: Algorithms) -> Instru
 
 
 def _expand_triangular_solve(instruction: Instruction, algorithms: Algorithms) -> Instruction:
-    signature = "mm mn" if instruction.attributes["left_side"] else "nn mn"
+    signature = "mm mn" if instruction.attributes.left_side else "nn mn"
     solve = functools.partial(algorithms.triangular_solve, **instruction.attributes)
     return _on_stacks(instruction, signature, lambda a, b: [solve(a, b)])
 
@@ -106,7 +106,7 @@ def _expand_householder_product(instruction: Instruction, algorithms: Algorithms
 
 def _expand_eigh(instruction: Instruction, algorithms: Algorithms) -> Instruction:
     """The configuration is "lower,sort,sweeps,tolerance". Sorting and full convergence suit any of them."""
-    lower = not instruction.attributes["backend_config"].startswith(b"0")
+    lower = not instruction.attributes.backend_config.startswith(b"0")
 
     def algorithm(a: Array) -> list[Array]:
         vectors, values, info = algorithms.eigh(a if lower else a.adjoint)
@@ -172,7 +172,7 @@ _ROUTINES: dict[str | None, tuple[Algorithm, str]] = {
 def _expand_lapack(instruction: Instruction, algorithms: Algorithms) -> Instruction:
     """The call's matrices are column-major, so each array holds a matrix's transpose."""
     options = {
-        name: chr(value) for name, value in instruction.attributes["config"] if isinstance(value, np.uint8)
+        name: chr(value) for name, value in instruction.attributes.config if isinstance(value, np.uint8)
     }
     routine, signature = _ROUTINES[lapack_routine(instruction)]
     if options.get("side") == "R":

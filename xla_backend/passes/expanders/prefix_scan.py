@@ -26,8 +26,8 @@ def expand(instruction: Instruction) -> Instruction | None:
 def _scan_direction(instruction: Instruction) -> tuple[int, bool] | None:
     """The dimension whose prefixes the windows are, and whether they are its suffixes instead."""
     attributes = instruction.attributes
-    steps = (*attributes["window_strides"], *attributes["base_dilations"], *attributes["window_dilations"])
-    windows = list(zip(attributes["window_dimensions"], map(tuple, attributes["padding"]), strict=True))
+    steps = (*attributes.window_strides, *attributes.base_dilations, *attributes.window_dilations)
+    windows = list(zip(attributes.window_dimensions, map(tuple, attributes.padding), strict=True))
     axes = [axis for axis, window in enumerate(windows) if window != (1, (0, 0))]
     if len(axes) != 1 or any(step != 1 for step in steps):
         return None

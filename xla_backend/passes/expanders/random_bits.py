@@ -30,7 +30,7 @@ def expand(instruction: Instruction) -> Instruction:
     if state_shape.byte_size not in (16, 24):
         raise UnsupportedError(f"{instruction!r}: the state must hold two or three 64-bit words")
     state = Array(ops.reinterpret(instruction.operands[0], Shape(U64, (state_shape.byte_size // 8,))))
-    generate = _threefry_bits if instruction.attributes["rng_algorithm"] == "THREE_FRY" else _philox_bits
+    generate = _threefry_bits if instruction.attributes.rng_algorithm == "THREE_FRY" else _philox_bits
     state, bits = generate(state, shape.dimensions, unsigned is U64)
     result = ops.bitcast_convert(bits.astype(unsigned).instruction, element_type)
     return ops.make_tuple([ops.reinterpret(state.instruction, state_shape), result])

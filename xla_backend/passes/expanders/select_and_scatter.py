@@ -29,7 +29,7 @@ def expand(instruction: Instruction) -> Instruction:
     count = math.prod(operand.shape)
     positions = iota([count], 0, S32 if count < 2**31 else S64).reshape(*operand.shape)
     select, scatter = instruction.computations
-    window_size = math.prod(instruction.attributes["window_dimensions"])
+    window_size = math.prod(instruction.attributes.window_dimensions)
     if is_elementwise(select) and window_size <= _MOST_UNROLLED_TERMS:
         selected = _select_by_slices(instruction, positions)
     else:
@@ -55,15 +55,15 @@ def expand(instruction: Instruction) -> Instruction:
 
 def _select_by_slices(instruction: Instruction, positions: Array) -> Array:
     attributes, counts = instruction.attributes, instruction.operands[1].dimensions
-    low, high = ([pair[side] for pair in attributes["padding"]] for side in (0, 1))
+    low, high = ([pair[side] for pair in attributes.padding] for side in (0, 1))
     values = Array(ops.pad(instruction.operands[0], 0, low, high))
     positions = Array(ops.pad(positions.instruction, _NOWHERE, low, high))
     keys = [
         tuple(
             slice(offset, offset + (count - 1) * stride + 1, stride)
-            for offset, count, stride in zip(offsets, counts, attributes["window_strides"], strict=True)
+            for offset, count, stride in zip(offsets, counts, attributes.window_strides, strict=True)
         )
-        for offsets in itertools.product(*map(range, attributes["window_dimensions"]))
+        for offsets in itertools.product(*map(range, attributes.window_dimensions))
     ]
     best, selected = values[keys[0]], positions[keys[0]]
     for key in keys[1:]:
@@ -102,7 +102,7 @@ def _select_by_reduction(instruction: Instruction, positions: Array) -> Array:
 def _overlaps(instruction: Instruction) -> list[int]:
     """How many windows can hold one element, along each dimension."""
     attributes = instruction.attributes
-    pairs = zip(attributes["window_dimensions"], attributes["window_strides"], strict=True)
+    pairs = zip(attributes.window_dimensions, attributes.window_strides, strict=True)
     return [-(-window // stride) for window, stride in pairs]
 
 
@@ -111,7 +111,7 @@ def _spread(instruction: Instruction, per_window: Array, shifts: tuple[int, ...]
     attributes = instruction.attributes
     high, cells, key, cropped = [], [], [], []
     for axis, size in enumerate(instruction.dimensions):
-        stride, (before, _) = attributes["window_strides"][axis], attributes["padding"][axis]
+        stride, (before, _) = attributes.window_strides[axis], attributes.padding[axis]
         # The padded dimension is cut into cells of one stride, whose elements all lie in the same windows.
         count = max(-(-(before + size) // stride), 1)
         cells.append((count, stride))

@@ -71,7 +71,7 @@ def interleaves_costly_pieces(instruction: Instruction) -> bool:
     """
     if instruction.opcode != "concatenate" or traits.is_small(instruction):
         return False
-    axis, count = instruction.attributes["dimension"], len(instruction.operands)
+    axis, count = instruction.attributes.dimension, len(instruction.operands)
     if math.prod(instruction.dimensions[axis:]) >= _SHORTEST_CUT_PIECE * count:
         return False
     return _elementwise_work(instruction.operands) * (count - 1) > _STORING_PASS_COST * count
@@ -82,7 +82,7 @@ def scatters_costly_elements(hero: Instruction, operand: Instruction) -> bool:
     if hero.opcode != "scatter" or traits.is_small(operand):
         return False
     sizes = traits.new_values(hero).dimensions
-    window = math.prod(sizes[axis] for axis in hero.attributes["update_window_dims"])
+    window = math.prod(sizes[axis] for axis in hero.attributes.update_window_dims)
     return window <= _LONGEST_SCALAR_WINDOW and _elementwise_work([operand]) > _CHEAP
 
 
@@ -156,5 +156,5 @@ def estimate_cones(computation: Computation, storing_cost: int = 0) -> dict[Inst
 
 def has_epilogue(instruction: Instruction) -> bool:
     """Whether this is a hero whose kernel can go on to compute from each result."""
-    kinds = ("convolution", "cumulative", "custom_call", "dft", "dot_general", "reduce", "reduce_window")
+    kinds = ("convolution", "convolution_call", "cumulative", "dft", "dot_general", "reduce", "reduce_window")
     return instruction.opcode in kinds and traits.is_hero(instruction)

@@ -113,7 +113,7 @@ class FusionGroup:
                 number for number, is_inner in enumerate(self.outputs.values()) if is_inner
             ),
             "hero_transposes": tuple(
-                (x.operands[0].dimensions, x.attributes["permutation"]) for x in self.hero_transposes
+                (x.operands[0].dimensions, x.attributes.permutation) for x in self.hero_transposes
             ),
         }
         shape = Shape.tuple_of(output.shape for output in self.outputs)

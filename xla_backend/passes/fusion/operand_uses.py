@@ -22,7 +22,7 @@ def _regroups(reshape: Instruction) -> bool:
 def _reads_once(gather: Instruction) -> bool:
     """Whether it reads fewer elements than there are, or as many in rows that fill whole lines of memory."""
     read, present = gather.shape.element_count, gather.operands[0].shape.element_count
-    row = math.prod(gather.attributes["slice_sizes"][-1:])
+    row = math.prod(gather.attributes.slice_sizes[-1:])
     return read < present or (read == present and row >= _SHORTEST_ROW)
 
 
@@ -53,20 +53,20 @@ def hero_operand_use(hero: Instruction, number: int, group: FusionGroup) -> Use:
     if hero.opcode == "reduce":
         return Use(group.inner_space)
     if hero.opcode == "dot_general":
-        contracting = hero.attributes["lhs_contracting_dimensions"]
+        contracting = hero.attributes.lhs_contracting_dimensions
         depth = math.prod(hero.operands[0].dimensions[axis] for axis in contracting)
         return Use(group.space, path, is_load=operand.shape.element_count < hero.shape.element_count * depth)
     if hero.opcode == "convolution":
-        spatial = hero.attributes["kernel_spatial_dimensions"]
+        spatial = hero.attributes.kernel_spatial_dimensions
         is_windowed = any(hero.operands[1].dimensions[axis] > 1 for axis in spatial)
         return Use(group.space, path, is_repeated=is_windowed and number == 0, is_load=True)
-    if hero.opcode == "custom_call":
+    if hero.opcode == "convolution_call":
         # The side input is read once, and so is x by algorithms that copy it. The bias is broadcast.
         is_copied = convolution_calls.config_of(hero).algorithm in ("direct", "winograd")
         is_windowed = math.prod(convolution_calls.sizes(hero)["w"][2:]) > 1 and not is_copied
         is_repeated = operand.rank == 1 or (number == 0 and is_windowed)
         return Use(group.space, path, is_repeated=is_repeated, is_load=number < 2)
     if hero.opcode == "reduce_window":
-        sizes = zip(hero.attributes["window_dimensions"], hero.attributes["window_strides"], strict=True)
+        sizes = zip(hero.attributes.window_dimensions, hero.attributes.window_strides, strict=True)
         return Use(group.space, path, is_repeated=any(window > stride for window, stride in sizes))
     return Use(group.space, path)

@@ -41,7 +41,7 @@ def _base(value: Instruction) -> Instruction:
 
 
 def _can_share_loops(*reductions: Instruction) -> bool:
-    forms = {(x.operands[0].dimensions, x.attributes["dimensions"]) for x in reductions}
+    forms = {(x.operands[0].dimensions, x.attributes.dimensions) for x in reductions}
     return len(forms) == 1 and all(may_reorder(x.computations[0]) for x in reductions)
 
 
@@ -231,7 +231,7 @@ class _Planner:
             self._add_outputs(values, host)
         else:
             if hero.opcode == "scatter":
-                known = {value.attributes["index"]: value for value in values}
+                known = {value.attributes.index: value for value in values}
                 self.parts[hero] = values = [known.get(n, x) for n, x in enumerate(ops.unpack(hero))]
                 self.positions |= {
                     value: self.positions[hero] + 1 for value in values if value not in self.positions
@@ -269,7 +269,7 @@ class _Planner:
         if not host.path:
             return True
         is_transposed = all(isinstance(step, Instruction) for step in host.path)
-        is_product = hero.opcode in ("convolution", "custom_call", "dot_general")
+        is_product = hero.opcode in ("convolution", "convolution_call", "dot_general")
         return is_transposed and is_product and self._first_use(values, outside=group) == math.inf
 
     # The fused computation

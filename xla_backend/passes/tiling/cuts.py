@@ -73,13 +73,13 @@ def _untouched(instruction: Instruction, touched: Callable[[int], object]) -> li
 
 def _dot_axes(dot: Instruction) -> list[AxisMap]:
     lhs, rhs = (dict(enumerate(dot.attributes[f"{side}_batching_dimensions"])) for side in ("lhs", "rhs"))
-    paired = (*lhs.values(), *dot.attributes["lhs_contracting_dimensions"])
+    paired = (*lhs.values(), *dot.attributes.lhs_contracting_dimensions)
     free = [axis for axis in range(dot.operands[0].rank) if axis not in paired]
     return [lhs | dict(enumerate(free, len(lhs))), rhs]
 
 
 def _reduce_axes(reduce: Instruction) -> list[AxisMap]:
-    kept = [axis for axis in range(reduce.operands[0].rank) if axis not in reduce.attributes["dimensions"]]
+    kept = [axis for axis in range(reduce.operands[0].rank) if axis not in reduce.attributes.dimensions]
     return [dict(enumerate(kept)) if operand.rank else {} for operand in reduce.operands]
 
 
@@ -93,18 +93,18 @@ _AXIS_MAPS: dict[str, Callable[[Instruction], list[AxisMap]]] = {
     "broadcast_in_dim": lambda x: [
         {
             place: axis
-            for axis, place in enumerate(x.attributes["broadcast_dimensions"])
+            for axis, place in enumerate(x.attributes.broadcast_dimensions)
             if x.operands[0].dimensions[axis] > 1
         }
     ],
-    "concatenate": lambda x: _untouched(x, lambda axis: axis == x.attributes["dimension"]),
-    "cumulative": lambda x: _untouched(x, lambda axis: axis == x.attributes["dimension"]),
+    "concatenate": lambda x: _untouched(x, lambda axis: axis == x.attributes.dimension),
+    "cumulative": lambda x: _untouched(x, lambda axis: axis == x.attributes.dimension),
     "dot_general": _dot_axes,
     "pad": _pad_axes,
     "reduce": _reduce_axes,
-    "reverse": lambda x: _untouched(x, lambda axis: axis in x.attributes["dimensions"]),
+    "reverse": lambda x: _untouched(x, lambda axis: axis in x.attributes.dimensions),
     "slice": lambda x: _untouched(x, lambda axis: x.dimensions[axis] != x.operands[0].dimensions[axis]),
-    "transpose": lambda x: [dict(enumerate(x.attributes["permutation"]))],
+    "transpose": lambda x: [dict(enumerate(x.attributes.permutation))],
 }
 
 
@@ -128,7 +128,7 @@ def _partial_reduction(reduce: Instruction, count: int) -> Cut | None:
     is_neutral = monoids[0].opcode in ("maximum", "minimum", "and", "or") or (
         monoids[0].opcode == "add" and traits.splat_value(reduce.operands[1]) == 0
     )
-    if not is_neutral or not cut <= set(reduce.attributes["dimensions"]):
+    if not is_neutral or not cut <= set(reduce.attributes.dimensions):
         return None
     return Cut(reduce.shape, [Piece(tile, count, 1), Piece((), 1, 1)], is_partial=True)
 
@@ -165,7 +165,9 @@ def cut_of(instruction: Instruction, count: int) -> Cut | None:
 def on_tile(instruction: Instruction, cut: Cut, operands: Sequence[Instruction]) -> Instruction:
     attributes = dict(instruction.attributes)
     if instruction.opcode == "slice":
-        attributes["limit_indices"] = tuple(map(min, attributes["limit_indices"], operands[0].dimensions))
+        attributes["limit_indices"] = tuple(
+            map(min, instruction.attributes.limit_indices, operands[0].dimensions)
+        )
     return Instruction(
         instruction.opcode, cut.shape, operands, attributes, instruction.computations, instruction.location
     )

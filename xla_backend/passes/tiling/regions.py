@@ -80,7 +80,7 @@ class _Regions:
             return cut_of(x, self.count)
         if x.operands[0] not in self.sources:
             return None
-        shape = self.cuts[x.operands[0]].shape.tuple_shapes[x.attributes["index"]]
+        shape = self.cuts[x.operands[0]].shape.tuple_shapes[x.attributes.index]
         return Cut(shape, [Piece((), self.count, 1)])
 
     def _components(self, links: dict[Instruction, list[Instruction]]) -> Iterator[list[Instruction]]:
@@ -135,7 +135,7 @@ class _Regions:
 
         def compute(x: Instruction) -> Instruction:
             if x not in inside and x.opcode == "iota":
-                axis = x.attributes["iota_dimension"]
+                axis = x.attributes.iota_dimension
                 counts = ops.iota(Shape(x.element_type, (x.dimensions[axis],)), 0)
                 spread = ops.broadcast(counts, x.dimensions, [axis])
                 cut = cut_of(spread, self.count) if spread is not counts else None
@@ -151,7 +151,7 @@ class _Regions:
 
         order = list(map(compute, region))
         results = [
-            ops.get_tuple_element(inside[x.operands[0]], x.attributes["index"])
+            ops.get_tuple_element(inside[x.operands[0]], x.attributes.index)
             if x.opcode == "get_tuple_element"
             else inside[x]
             for x in outputs

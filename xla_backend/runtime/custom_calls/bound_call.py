@@ -33,8 +33,8 @@ class BoundCall(abc.ABC):
         self.description = describe(instruction)
         self.operand_shapes = [operand.shape for operand in instruction.operands]
         self.result_shapes = instruction.shape.tuple_shapes
-        self.operand_axes = _axes(self.operand_shapes, instruction.attributes.get("operand_layouts"))
-        self.result_axes = _axes(self.result_shapes, instruction.attributes.get("result_layouts"))
+        self.operand_axes = _axes(self.operand_shapes, instruction.attributes.operand_layouts)
+        self.result_axes = _axes(self.result_shapes, instruction.attributes.result_layouts)
         """Per array, the transposition that turns what is in memory into what the target expects."""
 
     @property
@@ -46,7 +46,7 @@ class BoundCall(abc.ABC):
         """Run on NumPy arrays, which stay as they are."""
         operands = [np.require(array, requirements=["C", "A"]) for array in arrays]
         results = [np.zeros(shape.dimensions, shape.element_type.dtype) for shape in self.result_shapes]
-        for result, operand in self.instruction.attributes["aliases"]:
+        for result, operand in self.instruction.attributes.aliases:
             ctypes.memmove(results[result].ctypes.data, operands[operand].ctypes.data, results[result].nbytes)
             operands[operand] = results[result]
         run = current_run()
@@ -81,7 +81,7 @@ Target = Callable[[Instruction], BoundCall]
 
 def describe(instruction: Instruction) -> str:
     """Names the target, its types and its source line."""
-    return f"the custom call {instruction.attributes['call_target_name']!r} ({instruction!r})"
+    return f"the custom call {instruction.attributes.call_target_name!r} ({instruction!r})"
 
 
 def take_message(address: int) -> str:

@@ -116,7 +116,7 @@ class FfiCall(BoundCall):
         }
 
     def _make_frame(self) -> Any:
-        attributes = self._dictionary(self.instruction.attributes["config"])
+        attributes = self._dictionary(self.instruction.attributes.config)
         fields = {f"attributes_{name}": value for name, value in attributes.items()}
         for name, count in (("operands", len(self.operand_shapes)), ("results", len(self.result_shapes))):
             fields[f"{name}_struct_size"] = ffi.BUFFER_LIST.byte_size

@@ -91,9 +91,9 @@ class PythonCall(BoundCall):
 
 def bind_function(function: Callable[..., Any], instruction: Instruction) -> PythonCall:
     """Bind a function that takes the call's attributes as keywords."""
-    keywords = _python_value(instruction.attributes["config"])
-    if not keywords and instruction.attributes["backend_config"]:
-        keywords["backend_config"] = instruction.attributes["backend_config"]
+    keywords = _python_value(instruction.attributes.config)
+    if not keywords and instruction.attributes.backend_config:
+        keywords["backend_config"] = instruction.attributes.backend_config
     return PythonCall(instruction, functools.partial(function, **keywords))
 
 

@@ -31,7 +31,7 @@ class LegacyCall(BoundCall):
     def __init__(self, target: int, instruction: Instruction) -> None:
         super().__init__(instruction)
         self.require_whole_bytes()
-        api_version, opaque = instruction.attributes["api_version"], instruction.attributes["backend_config"]
+        api_version, opaque = instruction.attributes.api_version, instruction.attributes.backend_config
         if api_version not in (0, 1, 2, 3):
             raise InvalidArgumentError(
                 f"{self.description} has api_version {api_version}, but its target was registered as untyped"

@@ -75,7 +75,7 @@ def install(jax_platform_names: Container[str]) -> None:
 
 
 def _find_callback(instruction: Instruction) -> Callable[..., Any]:
-    callback = _callbacks.get(dict(instruction.attributes["config"]).get("index", -1))
+    callback = _callbacks.get(dict(instruction.attributes.config).get("index", -1))
     if callback is None:
         raise InvalidArgumentError(
             f"{describe(instruction)} calls a Python function that this process does not hold: "
@@ -130,7 +130,7 @@ class _ExecutionContext:
 def _bind_buffer_callback(instruction: Instruction) -> BoundCall:
     """The callback fills its results in place."""
     callback = _find_callback(instruction)
-    shapes, aliases = instruction.shape.tuple_shapes, dict(instruction.attributes["aliases"])
+    shapes, aliases = instruction.shape.tuple_shapes, dict(instruction.attributes.aliases)
 
     def body(*arrays: np.ndarray) -> list[np.ndarray]:
         results = [

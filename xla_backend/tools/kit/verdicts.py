@@ -73,7 +73,7 @@ def _right_product(
 ) -> np.ndarray:
     real_type = op.element_type.real_type
     error = _SUM_EPSILONS * _epsilon(F64 if real_type is F64 else F32)
-    if op.operands[0].element_type.real_type is F32 and op.attributes["precision"] != "HIGHEST":
+    if op.operands[0].element_type.real_type is F32 and op.attributes.precision != "HIGHEST":
         error += 2 * _operand_error(tolerances)
     wide_shape = Shape(C128 if op.element_type.is_complex else F64, op.dimensions)
     wide, rule = Instruction(op.opcode, wide_shape, op.operands, op.attributes), RULES[op.opcode]

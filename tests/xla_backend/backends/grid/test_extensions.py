@@ -70,6 +70,26 @@ def test_a_pass_makes_an_op_of_the_devices_own_in_loops_too():
     assert len(ran) == 3 and all("test_extensions.py" in text for text in ran)
 
 
+@pytest.mark.parametrize(("factors", "call_count"), [((2, 2), 1), ((2, 3), 2), ((0.0, -0.0), 2)])
+def test_native_ops_merge_only_if_their_attributes_are_the_same(factors, call_count):
+    remaining, ran = iter(factors), []
+
+    def use_scales(op):
+        if op.opcode in ("abs", "negate"):
+            return op.replace(opcode="acme.scale", attributes={"factor": next(remaining)})
+        return None
+
+    def scale(op, x):
+        ran.append(op)
+        return x * np.float32(op.attributes["factor"])
+
+    device = _device([use_scales], {"acme.scale": scale})
+    executable = device.compile(module_of(lambda x: (abs(x), -x), X), xb.Options(verify=True))
+    results = execute(device, executable, [X])
+    assert [x.tobytes() for x in results] == [(X * np.float32(factor)).tobytes() for factor in factors]
+    assert len(ran) == call_count
+
+
 def test_a_native_custom_call_gets_its_attributes():
     scale = jax.ffi.ffi_call("acme_scale", jax.ShapeDtypeStruct(X.shape, X.dtype))
     natives = {"acme_scale": lambda op, x: x * dict(op.attributes["config"])["factor"]}

@@ -20,7 +20,7 @@ SOURCES = [Path(module.__file__).read_text() for module in (opencl, executor)]
 
 @pytest.mark.parametrize("source", SOURCES, ids=["backend", "executor"])
 def test_it_uses_only_the_public_interface(source):
-    assert internal_uses(source, own_modules=(executor.__name__,)) == []
+    assert internal_uses(source, own_modules=(executor.__name__,), is_built_in=True) == []
 
 
 @pytest.mark.parametrize(

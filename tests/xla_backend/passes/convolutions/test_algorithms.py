@@ -15,12 +15,12 @@ from tests.support.cpu import HOST, TARGETS, check, execute, optimize, whole_num
 from tests.support.programs import module_of, run
 from xla_backend.aot.build import build
 from xla_backend.aot.functions import AotFunction
+from xla_backend.backends.native.algorithm_picker import AlgorithmPicker
 from xla_backend.backends.native.pipeline import cpu_passes
 from xla_backend.backends.native.program import emit_program
 from xla_backend.frontend.programs import read_program
 from xla_backend.hlo import convolution_calls as calls
 from xla_backend.lowering.convolution import geometry_of
-from xla_backend.passes.convolutions import AlgorithmPicker
 from xla_backend.passes.pipeline import Pipeline
 
 
@@ -31,7 +31,7 @@ class Forced(AlgorithmPicker):
     algorithm: str = ""
 
     def rewrite(self, instruction):
-        is_open = calls.is_call(instruction) and not calls.config_of(instruction).algorithm
+        is_open = instruction.opcode == "convolution_call" and not calls.config_of(instruction).algorithm
         if is_open and self.algorithm in rank_algorithms(geometry_of(instruction), F32, True, self.target):
             return calls.changed(instruction, algorithm=self.algorithm)
         return super().rewrite(instruction)
@@ -40,7 +40,9 @@ class Forced(AlgorithmPicker):
 def forced(module, algorithm, target):
     passes = cpu_passes(target, picker=Forced(target, algorithm=algorithm))
     optimized = Pipeline(passes, verify=True).run(module)
-    assert algorithm in [calls.config_of(x).algorithm for x in optimized.entry.walk() if calls.is_call(x)]
+    assert algorithm in [
+        calls.config_of(x).algorithm for x in optimized.entry.walk() if x.opcode == "convolution_call"
+    ]
     return optimized
 
 

@@ -18,7 +18,7 @@ from xla_backend.backends.native.pipeline import cpu_passes
 from xla_backend.hlo import convolution_calls as calls
 from xla_backend.hlo.verifier import verify_instruction
 from xla_backend.lowering.fusion import FusionLowering
-from xla_backend.passes.convolutions import IfConvolutions
+from xla_backend.passes.base import OnlyWith
 from xla_backend.passes.convolutions.padding_legalization import ConvolutionPaddingLegalization
 from xla_backend.passes.convolutions.rewriter import ConvolutionRewriter
 from xla_backend.passes.pipeline import Pipeline
@@ -33,7 +33,7 @@ def convolve(x, w, stride=1, padding="SAME", **options):
 
 
 def calls_in(module):
-    return [x for x in module.entry.walk() if calls.is_call(x)]
+    return [x for x in module.entry.walk() if x.opcode == "convolution_call"]
 
 
 def configs(module):
@@ -132,7 +132,7 @@ def test_what_no_call_expresses_takes_the_general_lowering():
 
 def test_a_backend_without_the_passes_needs_no_library():
     module = module_of(jax.grad(lambda x, w: (convolve(x, w, 2) ** 2).sum(), (0, 1)), X, W)
-    plain = Pipeline([x for x in cpu_passes(HOST) if not isinstance(x, IfConvolutions)]).run(module)
+    plain = Pipeline([x for x in cpu_passes(HOST) if not isinstance(x, OnlyWith)]).run(module)
     assert not calls_in(plain)
     for actual, expected in zip(execute(plain, [X, W]), run(module, X, W), strict=True):
         np.testing.assert_array_equal(actual, expected)

@@ -59,7 +59,7 @@ def normalize(builder: SampleBuilder) -> Instruction:
     """A reduction that is broadcast back onto its input, as in softmax."""
     reduction = reduce(builder)
     x = reduction.operands[0]
-    kept = [axis for axis in range(x.rank) if axis not in reduction.attributes["dimensions"]]
+    kept = [axis for axis in range(x.rank) if axis not in reduction.attributes.dimensions]
     spread = ops.broadcast(ops.get_tuple_element(reduction, 0), x.dimensions, kept)
     return ops.elementwise("xor" if x.element_type is PRED else "subtract", x, spread)
 
