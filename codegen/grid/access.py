@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from codegen.grid.sweeps import Grid
+from codegen.targets.grid import Grid
 from codegen.tensor.analysis import Body, compose, reads
 from codegen.tensor.expression import Buffer, total_cost
 from codegen.tensor.index import Axis, Index, delinearize

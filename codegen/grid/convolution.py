@@ -6,7 +6,8 @@ import functools
 
 from codegen.grid.map import schedule_map
 from codegen.grid.product import schedule_product
-from codegen.grid.sweeps import Grid, GridSchedule
+from codegen.grid.sweeps import GridSchedule
+from codegen.targets.grid import Grid
 from codegen.tensor.convolution import Convolution, ResultPart, parts
 from codegen.tensor.problems import Map
 

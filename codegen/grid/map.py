@@ -6,10 +6,12 @@ from collections.abc import Sequence
 
 from codegen.grid.access import Accesses, locate, most_lanes
 from codegen.grid.scope import GridScope
-from codegen.grid.sweeps import Grid, GridSchedule, GridSweep, ceil_divide, for_each
+from codegen.grid.sweeps import GridSchedule, GridSweep, for_each
+from codegen.targets.grid import Grid
 from codegen.tensor.analysis import Body, compose, reads, simplify_axes
 from codegen.tensor.expression import Read
 from codegen.tensor.index import Axis, Index, volume
+from codegen.tensor.integers import ceil_divide
 from codegen.tensor.problems import Map
 from codegen.tensor.scope import Place
 

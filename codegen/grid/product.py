@@ -11,12 +11,14 @@ from collections.abc import Sequence
 from codegen.grid.access import Accesses, locate
 from codegen.grid.reduce import Partials, bounded_parts, schedule_reduce
 from codegen.grid.scope import GridScope
-from codegen.grid.sweeps import Grid, GridSchedule, GridSweep, ceil_divide, power_above
+from codegen.grid.sweeps import GridSchedule, GridSweep
 from codegen.grid.teams import add
 from codegen.ir import Value, Variable
+from codegen.targets.grid import Grid
 from codegen.tensor.analysis import Body, simplify_axes
 from codegen.tensor.expression import Buffer, Expression, zero
 from codegen.tensor.index import ZERO, Axis, Index, flatten, volume
+from codegen.tensor.integers import ceil_divide, power_above
 from codegen.tensor.problems import Product, Reduce, Store
 from codegen.tensor.scope import Place
 

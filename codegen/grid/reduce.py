@@ -7,12 +7,14 @@ from collections.abc import Iterator, Sequence
 from codegen.grid import teams
 from codegen.grid.access import MOST_UNROLLED_COST, Accesses, locate, most_lanes
 from codegen.grid.scope import GridScope
-from codegen.grid.sweeps import Grid, GridSchedule, GridSweep, ceil_divide, power_above, power_below
+from codegen.grid.sweeps import GridSchedule, GridSweep
 from codegen.grid.teams import Teams
 from codegen.ir import Value, Variable
+from codegen.targets.grid import Grid
 from codegen.tensor.analysis import Body, simplify_axes
 from codegen.tensor.expression import Buffer, Expression, Placeholder, read_as, scratch_for
 from codegen.tensor.index import ZERO, Axis, Index, flatten, volume
+from codegen.tensor.integers import ceil_divide, power_above, power_below
 from codegen.tensor.problems import MOST_RUNNING_TERMS, Combine, Reduce, Store
 from codegen.tensor.scope import Place
 

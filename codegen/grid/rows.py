@@ -8,12 +8,14 @@ from dataclasses import dataclass
 from codegen.grid import teams
 from codegen.grid.access import Accesses, locate
 from codegen.grid.scope import GridScope
-from codegen.grid.sweeps import Grid, GridSchedule, GridSweep, ceil_divide, power_above
+from codegen.grid.sweeps import GridSchedule, GridSweep
 from codegen.grid.teams import Teams
 from codegen.ir import Value
+from codegen.targets.grid import Grid
 from codegen.tensor.analysis import Body, compose, reads
 from codegen.tensor.expression import Buffer, Expression
 from codegen.tensor.index import Axis, Index, volume
+from codegen.tensor.integers import ceil_divide, power_above
 from codegen.tensor.problems import Map, Problem, Reduce, RowChain
 from codegen.tensor.scope import Place
 

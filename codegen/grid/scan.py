@@ -9,11 +9,13 @@ from collections.abc import Sequence
 from codegen.grid import teams
 from codegen.grid.access import Accesses, locate, most_lanes
 from codegen.grid.scope import GridScope
-from codegen.grid.sweeps import Grid, GridSchedule, GridSweep, ceil_divide, power_above
+from codegen.grid.sweeps import GridSchedule, GridSweep
 from codegen.ir import Value
+from codegen.targets.grid import Grid
 from codegen.tensor.analysis import Body, compose, simplify_axes
 from codegen.tensor.expression import Buffer, read_as, scratch_for
 from codegen.tensor.index import Axis, Index, volume
+from codegen.tensor.integers import ceil_divide, power_above
 from codegen.tensor.problems import Scan, Store
 from codegen.tensor.totals import Prefix, Total, choose
 

@@ -12,8 +12,9 @@ from codegen.grid.access import Accesses, locate, most_lanes
 from codegen.grid.scope import GridScope
 from codegen.grid.sort import schedule_sort
 from codegen.grid.sort.request import SortRequest
-from codegen.grid.sweeps import Grid, GridSchedule, GridSweep, ceil_divide, for_each, power_below
+from codegen.grid.sweeps import GridSchedule, GridSweep, for_each
 from codegen.ir import I32, U32, U64, Builder, Value, Variable
+from codegen.targets.grid import Grid
 from codegen.tensor.analysis import Body, reads
 from codegen.tensor.expression import (
     Apply,
@@ -26,6 +27,7 @@ from codegen.tensor.expression import (
     total_cost,
 )
 from codegen.tensor.index import ZERO, Axis, Index, delinearize, volume
+from codegen.tensor.integers import ceil_divide, power_below
 from codegen.tensor.problems import Argsort, Scatter, Store
 from codegen.tensor.scope import Place
 

@@ -14,9 +14,10 @@ from codegen.grid.scan import schedule_scan
 from codegen.grid.scatter import schedule_scatter
 from codegen.grid.scope import GridScope, aligned
 from codegen.grid.sort import schedule_argsort
-from codegen.grid.sweeps import Grid, GridSchedule, GridSweep
+from codegen.grid.sweeps import GridSchedule, GridSweep
 from codegen.ir import Value
 from codegen.ir.grid import GridBuilder
+from codegen.targets.grid import Grid
 from codegen.tensor.convolution import Convolution
 from codegen.tensor.expression import Buffer
 from codegen.tensor.index import volume

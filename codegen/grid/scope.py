@@ -6,13 +6,14 @@ import functools
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 
-from codegen.grid.sweeps import Grid, ceil_divide
 from codegen.ir import BOOL, Type, Value
 from codegen.ir.arithmetic import known
 from codegen.ir.grid import WIDEST_ACCESS, GridBuilder
+from codegen.targets.grid import Grid
 from codegen.tensor.analysis import Body, compose, reads
 from codegen.tensor.expression import Buffer, scratch_for
 from codegen.tensor.index import ZERO, Axis, Index
+from codegen.tensor.integers import ceil_divide
 from codegen.tensor.scope import Given, Place, Scope
 
 

@@ -6,27 +6,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from codegen.targets.costs import GPU_COSTS, Costs
+from codegen.targets.grid import Grid
 from codegen.tensor.expression import Buffer
 from codegen.tensor.index import Index
+from codegen.tensor.integers import ceil_divide
 
 if TYPE_CHECKING:
     from codegen.grid.scope import GridScope
-
-
-@dataclass(frozen=True, kw_only=True)
-class Grid:
-    """The machine that a schedule is made for. With the problem, it alone decides the order of a sum."""
-
-    group_size: int
-    """A power of two. Every sweep has groups of this size."""
-    shared_bytes: int
-    subgroup_size: int
-    """How many neighbouring items can shuffle values; a power of two, and 1 if none can."""
-    parallel_items: int
-    """About how many work items keep the machine busy."""
-    has_cheap_barriers: bool = True
-    costs: Costs = GPU_COSTS
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,17 +42,3 @@ def for_each(count: int, emit: Callable[[GridScope, Index], None], grid: Grid) -
             emit(scope, position)
 
     return GridSweep(ceil_divide(count, grid.group_size), emit_item)
-
-
-def ceil_divide(dividend: int, divisor: int) -> int:
-    return -(-dividend // divisor)
-
-
-def power_above(number: int) -> int:
-    """The least power of two that is no smaller."""
-    return 1 << max(number - 1, 0).bit_length()
-
-
-def power_below(number: int) -> int:
-    """The greatest power of two that is no larger, and 1 if there is none."""
-    return 1 << max(number, 1).bit_length() - 1

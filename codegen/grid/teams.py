@@ -9,8 +9,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from codegen.grid.scope import GridScope, aligned
-from codegen.grid.sweeps import Grid
 from codegen.ir import Type, Value
+from codegen.targets.grid import Grid
 from codegen.tensor.expression import Buffer
 from codegen.tensor.index import ZERO, Index
 from codegen.tensor.problems import Combine

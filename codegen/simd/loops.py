@@ -11,6 +11,7 @@ from codegen.ir import Value
 from codegen.tensor.analysis import Body, compose
 from codegen.tensor.expression import Choose, total_cost
 from codegen.tensor.index import Axis, Index, delinearize, lane_axis, volume
+from codegen.tensor.integers import ceil_divide, round_up
 from codegen.tensor.scope import Place, Scope
 
 Box = Mapping[Axis, tuple[Value, Value | None]]
@@ -21,14 +22,6 @@ _CODE_BUDGET = 400
 _UNROLL_BUDGET = 160
 """The instructions that a nest of at most `_MOST_UNROLLED_TRIPS` may take with no loops."""
 _MOST_UNROLLED_TRIPS = 8
-
-
-def ceil_divide(dividend: int, divisor: int) -> int:
-    return -(-dividend // divisor)
-
-
-def round_up(number: int, multiple: int) -> int:
-    return ceil_divide(number, multiple) * multiple
 
 
 class Blocking:

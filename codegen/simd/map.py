@@ -8,13 +8,14 @@ from collections.abc import Mapping, Sequence
 
 from codegen.ir import POINTER, Builder, Function, KernelModule, Type, Value
 from codegen.simd import vectorize
-from codegen.simd.loops import AxisLoop, Blocking, Box, Point, block_loops, ceil_divide, nest, walk
+from codegen.simd.loops import AxisLoop, Blocking, Box, Point, block_loops, nest, walk
 from codegen.simd.sweeps import SimdSchedule, TaskSweep, tasks_for
 from codegen.targets.target import Target
 from codegen.tensor import lanes as lane_ops
 from codegen.tensor.analysis import Body, compose, reads, simplify_axes
 from codegen.tensor.expression import Expression, Read
 from codegen.tensor.index import ZERO, Axis, volume
+from codegen.tensor.integers import ceil_divide
 from codegen.tensor.problems import Map, Store
 from codegen.tensor.scope import Place, Scope
 

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from codegen.ir import I32, POINTER, Builder, Function, KernelModule, Type, Value
-from codegen.simd.loops import ceil_divide
 from codegen.simd.register_tile import CACHE_LINE, RegisterTile, most_rows
 from codegen.targets.target import Target
+from codegen.tensor.integers import ceil_divide
 
 _FMA_LATENCY = 4
 _NEARLY_AS_GOOD = 1.035

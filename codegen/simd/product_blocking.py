@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from codegen.simd.loops import Blocking, ceil_divide, round_up
+from codegen.simd.loops import Blocking
 from codegen.simd.map import MapLoops
 from codegen.simd.microkernel import choose_tile
 from codegen.simd.sweeps import splits_for, tasks_for
@@ -14,6 +14,7 @@ from codegen.targets.target import Target
 from codegen.tensor.analysis import Body
 from codegen.tensor.expression import Buffer, Expression, Placeholder, Read, moving_view, scratch_for
 from codegen.tensor.index import Axis, Index, flatten, volume
+from codegen.tensor.integers import ceil_divide, round_up
 from codegen.tensor.problems import Product, Store
 from codegen.tensor.scope import Place
 

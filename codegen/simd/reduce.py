@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 
 from codegen.ir import Value, Variable
 from codegen.simd import vectorize
-from codegen.simd.loops import AxisLoop, Blocking, Box, Point, block_loops, ceil_divide, nest, share, walk
+from codegen.simd.loops import AxisLoop, Blocking, Box, Point, block_loops, nest, share, walk
 from codegen.simd.map import map_sweep
 from codegen.simd.sweeps import SimdSchedule, TaskSweep, parts_for, tasks_for
 from codegen.targets.target import Target
@@ -16,6 +16,7 @@ from codegen.tensor import lanes as lane_ops
 from codegen.tensor.analysis import Body, simplify_axes
 from codegen.tensor.expression import Buffer, read_as, scratch_for
 from codegen.tensor.index import Axis, Index, flatten, volume
+from codegen.tensor.integers import ceil_divide
 from codegen.tensor.problems import MOST_RUNNING_TERMS, Map, Reduce
 from codegen.tensor.scope import Scope
 

@@ -7,11 +7,12 @@ from collections.abc import Sequence
 
 from codegen.ir import BOOL, Value
 from codegen.simd import vectorize
-from codegen.simd.loops import AxisLoop, block_loops, ceil_divide, nest, walk
+from codegen.simd.loops import AxisLoop, block_loops, nest, walk
 from codegen.simd.sweeps import SimdSchedule, TaskSweep, tasks_for
 from codegen.targets.target import Target
 from codegen.tensor.analysis import Body, simplify_axes
 from codegen.tensor.index import volume
+from codegen.tensor.integers import ceil_divide
 from codegen.tensor.problems import Combine, Scan
 from codegen.tensor.scope import Scope
 from codegen.tensor.totals import Prefix

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from codegen.ir import Value
-from codegen.simd.loops import Blocking, ceil_divide, nest, share, walk
+from codegen.simd.loops import Blocking, nest, share, walk
 from codegen.simd.map import MapLoops
 from codegen.simd.sweeps import SimdSchedule, TaskSweep, tasks_for
 from codegen.targets.target import Target
 from codegen.tensor.analysis import Body
 from codegen.tensor.expression import Position
 from codegen.tensor.index import volume
+from codegen.tensor.integers import ceil_divide
 from codegen.tensor.problems import Scatter
 from codegen.tensor.scope import Scope
 

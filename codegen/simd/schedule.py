@@ -8,7 +8,6 @@ from typing import Any
 from codegen.ir import POINTER, Builder, Function, KernelModule, Value
 from codegen.simd.convolution import schedule_convolution
 from codegen.simd.fourier import schedule_fourier
-from codegen.simd.loops import round_up
 from codegen.simd.map import schedule_map
 from codegen.simd.product import schedule_product
 from codegen.simd.reduce import schedule_reduce
@@ -19,6 +18,7 @@ from codegen.simd.sweeps import SimdSchedule, TaskSweep
 from codegen.targets.target import Target
 from codegen.tensor.convolution import Convolution
 from codegen.tensor.expression import Buffer
+from codegen.tensor.integers import round_up
 from codegen.tensor.problems import Argsort, Fourier, Map, Problem, Product, Reduce, Scan, Scatter
 from codegen.tensor.scope import Scope
 

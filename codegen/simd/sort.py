@@ -5,13 +5,14 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from codegen.ir import BOOL, I32, U32, U64, Builder, Value
-from codegen.simd.loops import Blocking, ceil_divide, nest, walk
+from codegen.simd.loops import Blocking, nest, walk
 from codegen.simd.map import MapLoops
 from codegen.simd.sweeps import SimdSchedule, TaskSweep, tasks_for
 from codegen.targets.target import Target
 from codegen.tensor.analysis import Body
 from codegen.tensor.expression import Buffer, scratch_for
 from codegen.tensor.index import flatten, volume
+from codegen.tensor.integers import ceil_divide
 from codegen.tensor.problems import Argsort, Store
 from codegen.tensor.scope import Scope
 

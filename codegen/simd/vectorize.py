@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Sequence
 
-from codegen.simd.loops import AxisLoop, ceil_divide
+from codegen.simd.loops import AxisLoop
 from codegen.targets.target import Target
 from codegen.tensor import lanes as lane_ops
 from codegen.tensor.analysis import Body, compose, reads
 from codegen.tensor.expression import Expression, Read, Step
 from codegen.tensor.index import Axis, Index, lane_axis, volume
+from codegen.tensor.integers import ceil_divide
 from codegen.tensor.scope import Place
 
 _LARGEST_TILE = 4

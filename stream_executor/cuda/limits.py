@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from codegen.grid.sweeps import Grid
+from codegen.targets.grid import Grid
 
 OLDEST_ARCHITECTURE = 80
 MOST_KERNEL_ARGUMENTS = 500

@@ -14,8 +14,8 @@ from codegen.ir import POINTER
 from codegen.llvm.jit import LoadedCode
 from codegen.llvm.parallel_compiler import ParallelCompiler
 from codegen.simd.context import CONTEXT
-from codegen.simd.loops import round_up
 from codegen.simd.schedule import KernelCode
+from codegen.tensor.integers import round_up
 from codegen.tensor.scope import Scope
 from stream_executor.host.thread_pool import shared_thread_pool
 from xla_backend.backends.native import program as cpu_program

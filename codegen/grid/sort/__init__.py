@@ -5,7 +5,8 @@ from __future__ import annotations
 from codegen.grid.sort.bitonic import schedule_bitonic
 from codegen.grid.sort.radix import schedule_radix
 from codegen.grid.sort.request import SortRequest
-from codegen.grid.sweeps import Grid, GridSchedule
+from codegen.grid.sweeps import GridSchedule
+from codegen.targets.grid import Grid
 from codegen.tensor.problems import Argsort
 
 

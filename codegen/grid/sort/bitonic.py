@@ -12,11 +12,13 @@ from contextlib import contextmanager
 
 from codegen.grid.scope import GridScope
 from codegen.grid.sort.request import SortRequest
-from codegen.grid.sweeps import Grid, GridSchedule, GridSweep, ceil_divide, for_each, power_above, power_below
+from codegen.grid.sweeps import GridSchedule, GridSweep, for_each
 from codegen.ir import I32, Value
 from codegen.ir.grid import WIDEST_ACCESS
+from codegen.targets.grid import Grid
 from codegen.tensor.expression import Buffer, scratch_for
 from codegen.tensor.index import Index
+from codegen.tensor.integers import ceil_divide, power_above, power_below
 
 _LONGEST_TILE = 4096
 

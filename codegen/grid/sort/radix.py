@@ -16,10 +16,12 @@ from codegen.grid import teams
 from codegen.grid.scan import schedule_scan
 from codegen.grid.scope import GridScope, aligned
 from codegen.grid.sort.request import SortRequest
-from codegen.grid.sweeps import Grid, GridSchedule, GridSweep, ceil_divide, power_below
+from codegen.grid.sweeps import GridSchedule, GridSweep
 from codegen.ir import I32, U32, U64, Value
+from codegen.targets.grid import Grid
 from codegen.tensor.expression import Apply, Buffer, Placeholder, Read, scratch_for
 from codegen.tensor.index import ZERO, Axis, Index, flatten
+from codegen.tensor.integers import ceil_divide, power_below
 from codegen.tensor.problems import Scan, Store
 
 _FEWEST_DIGIT_BITS = 2

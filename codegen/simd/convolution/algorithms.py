@@ -11,13 +11,13 @@ from codegen.simd.convolution import staging
 from codegen.simd.convolution.depthwise import schedule_depthwise
 from codegen.simd.convolution.direct import schedule_direct, vectorizes_terms
 from codegen.simd.convolution.winograd import TILE, schedule_winograd
-from codegen.simd.loops import ceil_divide
 from codegen.simd.map import schedule_map
 from codegen.simd.product import schedule_product
 from codegen.simd.sweeps import SimdSchedule
 from codegen.targets.target import Target
 from codegen.tensor.convolution import Convolution, Direction, Geometry, ResultPart, parts
 from codegen.tensor.index import by_stride, volume
+from codegen.tensor.integers import ceil_divide
 from codegen.tensor.problems import Map
 
 _WINOGRAD_CHANNELS = 64

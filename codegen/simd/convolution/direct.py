@@ -14,7 +14,7 @@ import numpy as np
 from codegen.ir import I32, Value
 from codegen.simd.convolution import staging
 from codegen.simd.convolution.microkernel import PanelFunction, panel_width
-from codegen.simd.loops import Blocking, Box, ceil_divide, share
+from codegen.simd.loops import Blocking, Box, share
 from codegen.simd.map import MapLoops
 from codegen.simd.product import as_reduction
 from codegen.simd.reduce import combining_sweep, schedule_reduce
@@ -23,6 +23,7 @@ from codegen.targets.target import Target
 from codegen.tensor.convolution import Convolution, ResultPart
 from codegen.tensor.expression import Expression, Placeholder, Read, moving_view, scratch_for
 from codegen.tensor.index import ZERO, Axis, Index, delinearize, flatten, volume
+from codegen.tensor.integers import ceil_divide
 from codegen.tensor.problems import Product, Store
 from codegen.tensor.scope import Place, Scope
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from codegen.ir import I32, POINTER, Builder, Function, KernelModule, Type
-from codegen.simd.loops import ceil_divide
 from codegen.simd.register_tile import CACHE_LINE, MOST_ROWS, RegisterTile, most_rows
 from codegen.targets.target import Target
+from codegen.tensor.integers import ceil_divide
 
 
 def panel_width(columns: int, type: Type, target: Target) -> int:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 
 from codegen.ir import BOOL, POINTER, Builder, Function, KernelModule, Type, Value
-from codegen.simd.loops import ceil_divide, share
+from codegen.simd.loops import share
 from codegen.simd.map import MapLoops, map_sweep
 from codegen.simd.sweeps import SimdSchedule, TaskSweep, tasks_for
 from codegen.targets.target import Target
@@ -13,6 +13,7 @@ from codegen.tensor.analysis import reads
 from codegen.tensor.convolution import Convolution, Loader, Point
 from codegen.tensor.expression import Expression, Read, scratch_for, specialize
 from codegen.tensor.index import ZERO, Axis, Index, by_stride, delinearize, flatten, linearize, volume
+from codegen.tensor.integers import ceil_divide
 from codegen.tensor.problems import Map, Store
 from codegen.tensor.scope import Scope
 

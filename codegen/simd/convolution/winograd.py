@@ -12,13 +12,13 @@ from collections.abc import Sequence
 from codegen.ir import Builder, Value
 from codegen.simd.convolution import staging
 from codegen.simd.convolution.direct import schedule_in_place
-from codegen.simd.loops import ceil_divide
 from codegen.simd.map import map_sweep, schedule_map
 from codegen.simd.sweeps import SimdSchedule
 from codegen.targets.target import Target
 from codegen.tensor.convolution import Convolution, ResultPart
 from codegen.tensor.expression import Apply, Buffer, Expression, Placeholder, Read, scratch_for
 from codegen.tensor.index import ZERO, Axis, Index, by_stride, flatten, linearize, volume
+from codegen.tensor.integers import ceil_divide
 from codegen.tensor.problems import Map, Product, Store
 
 TILE = 4

@@ -23,7 +23,7 @@ from xla_backend.support.options import Options
 
 if TYPE_CHECKING:
     from codegen import ir
-    from codegen.grid.sweeps import Grid
+    from codegen.targets.grid import Grid
 
 _LARGEST_GROUP = 256
 _MOST_ITEMS_OF_CPU = 4096
@@ -33,7 +33,8 @@ _MOST_NARROWLY_INDEXED = 1 << 29
 
 
 def _grid(capabilities: Capabilities) -> Grid:
-    from codegen.grid.sweeps import Grid, power_below
+    from codegen.targets.grid import Grid
+    from codegen.tensor.integers import power_below
 
     return Grid(
         group_size=power_below(min(capabilities.max_group_size, _LARGEST_GROUP)),

@@ -9,9 +9,10 @@ from collections.abc import Mapping, Sequence
 
 from codegen.grid.schedule import ScratchLayout, emit_sweep_in_one_group, schedule
 from codegen.grid.scope import aligned
-from codegen.grid.sweeps import Grid, power_above
 from codegen.ir import U8, U32, Value, Variable
 from codegen.ir.grid import GridBuilder
+from codegen.targets.grid import Grid
+from codegen.tensor.integers import power_above
 from xla_backend.backends.grid.memories import Memories, is_temporary, slots_of
 from xla_backend.backends.grid.work import Works, arguments_of
 from xla_backend.buffers.plan import Case, Compute, Copy, Slot, Step, While, all_steps

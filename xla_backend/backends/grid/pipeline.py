@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from codegen.grid.sweeps import Grid
+from codegen.targets.grid import Grid
 from xla_backend.backends.grid.capabilities import Capabilities
 from xla_backend.backends.grid.planner import MOST_MERGED_POINTS
 from xla_backend.backends.grid.row_chaining import RowChaining

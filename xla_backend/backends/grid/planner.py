@@ -8,8 +8,9 @@ from collections.abc import Hashable, Iterator, Mapping, Sequence
 from codegen import ir
 from codegen.grid.rows import can_run
 from codegen.grid.schedule import ScratchLayout, emit_sweep, schedule
-from codegen.grid.sweeps import Grid, GridSweep
+from codegen.grid.sweeps import GridSweep
 from codegen.ir.grid import GridBuilder
+from codegen.targets.grid import Grid
 from codegen.tensor.expression import Buffer
 from codegen.tensor.problems import RowChain
 from xla_backend.backends.grid.memories import Memories, slots_of

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from codegen.grid.rows import can_run
-from codegen.grid.sweeps import Grid
+from codegen.targets.grid import Grid
 from xla_backend.hlo import ops, traits
 from xla_backend.hlo.ir import Computation, Instruction
 from xla_backend.lowering.fusion import FusionLowering

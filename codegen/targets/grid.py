@@ -1,0 +1,20 @@
+"""What code generation needs to know about a device that runs kernels on a grid of work items."""
+
+from dataclasses import dataclass
+
+from codegen.targets.costs import GPU_COSTS, Costs
+
+
+@dataclass(frozen=True, kw_only=True)
+class Grid:
+    """The machine that a schedule is made for. With the problem, it alone decides the order of a sum."""
+
+    group_size: int
+    """A power of two. Every sweep has groups of this size."""
+    shared_bytes: int
+    subgroup_size: int
+    """How many neighbouring items can shuffle values; a power of two, and 1 if none can."""
+    parallel_items: int
+    """About how many work items keep the machine busy."""
+    has_cheap_barriers: bool = True
+    costs: Costs = GPU_COSTS
