@@ -1,7 +1,43 @@
-"""Tuning of which work goes to a device's libraries."""
+"""Tuning of which work goes to a device's libraries, and of when launches are recorded as graphs."""
 
 from typing import NamedTuple
 
 
 class LibraryCosts(NamedTuple):
-    """The defaults suit a CPU."""
+    """The defaults suit an NVIDIA GPU. Work below a threshold gains more from fusing with its neighbours."""
+
+    # Convolutions and products
+    fewest_convolution_terms: int = 1 << 18
+    """The multiply-adds of the smallest convolution that goes to a library."""
+    fewest_product_terms: int = 1 << 20
+    """The multiply-adds of the smallest product that does, over its whole batch."""
+    fewest_terms_per_matrix: int = 1 << 12
+    """The same, for each matrix of the batch."""
+    shallowest_product: int = 8
+    """The fewest terms in each of its sums."""
+
+    # Fourier transforms
+    fewest_fft_elements: int = 1 << 12
+    """The size of the smallest batch of transforms that goes to a library."""
+    shortest_fft: int = 4
+    """The least length of each transformed dimension."""
+
+    # Factorisations and triangular systems
+    widest_elementwise_matrix: int = 4
+    """A stack of matrices no wider than this is elementwise work, however many they are."""
+    fewest_stack_elements: int = 1 << 12
+    """A smaller stack of narrow matrices fits into one kernel."""
+    steps_per_solver_call: int = 32
+    """A call takes one matrix, and costs about this many of our own steps, which take a whole stack."""
+    steps_per_batched_matrix: int = 128
+    """Batched routines give each matrix few threads, so they need a matrix for every so many steps."""
+
+    # Graphs
+    fewest_graph_nodes: int = 4
+    """Fewer launches are as fast one by one."""
+    most_graphs: int = 16
+    """How many a program keeps. Each holds addresses, and pools give a caller's loop the same few again."""
+    most_unrolled_nodes: int = 256
+    """A counted loop of no more launches than this is unrolled whole."""
+    nodes_per_trip: int = 32
+    """The trips of a longer one are grouped to about this many launches, since each decision takes time."""
