@@ -17,7 +17,7 @@ from jax import lax
 from onnx import TensorProto, helper, numpy_helper
 
 import xla_backend as xb
-from stream_executor.host.resources import available_threads
+from stream_executor.host.system import available_threads
 
 
 class JaxOps:

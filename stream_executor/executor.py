@@ -5,16 +5,13 @@ from __future__ import annotations
 import functools
 import threading
 from abc import ABC, abstractmethod
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 
 from stream_executor.collectives import Collectives, Group
 from stream_executor.memory import DeviceMemory, MemoryStats, PoolingAllocator
 from stream_executor.stream import Bytes, Stream, ThreadStream
-
-if TYPE_CHECKING:
-    from stream_executor.dnn import DnnSupport
 
 
 class StreamExecutor(ABC):
@@ -61,8 +58,8 @@ class StreamExecutor(ABC):
         self.copy_to_host(staging, source)
         self.copy_to_device(destination, staging)
 
-    def dnn_support(self) -> DnnSupport | None:
-        """The device's DNN library, if it has one."""
+    def dnn_support(self) -> Any:
+        """The device's DNN library, which is a `stream_executor.dnn.DnnSupport`, or None if it has none."""
         return None
 
     def collectives(self, group: Group) -> Collectives:

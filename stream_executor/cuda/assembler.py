@@ -10,7 +10,7 @@ from codegen.llvm.ptx import emit_ptx, split_kernels
 from stream_executor.cuda.driver import CudaError
 from stream_executor.cuda.library import not_loadable
 from stream_executor.cuda.limits import OLDEST_ARCHITECTURE
-from stream_executor.host.resources import available_threads
+from stream_executor.host.system import available_threads
 
 _CACHED_PARTS = 256
 _MOST_THREADS = 16

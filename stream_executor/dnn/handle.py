@@ -22,7 +22,7 @@ from stream_executor.dnn.operation import Operation
 from stream_executor.dnn.search import time_algorithms
 from stream_executor.dnn.support import AlgorithmResult
 from stream_executor.memory import DeviceMemory
-from stream_executor.stream import Stream
+from stream_executor.stream import InlineStream, Stream
 
 _NOTES = ("winograd", "fft", "tensor_core", "down_convert_inputs", "reduced_precision_reduction")
 _INEXACT_NOTES = frozenset({"winograd", "fft"})
@@ -86,9 +86,9 @@ class Handle:
     def __init__(self, stream: Stream | None = None) -> None:
         """By default on this machine's CPU, where work has ended when the call that enqueues it returns."""
         if stream is None:
-            from stream_executor.host.executor import HostExecutor
+            from stream_executor.dnn.cpu import HostDnnExecutor  # Lazy, as it loads the CPU's schedules.
 
-            stream = HostExecutor.stream_class(HostExecutor(0))
+            stream = InlineStream(HostDnnExecutor(0))
         require_type(stream, Stream, "stream")
         support = stream.executor.dnn_support()
         if support is None:

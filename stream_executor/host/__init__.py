@@ -1,1 +1,1 @@
-"""The host CPU as a device. Internal."""
+"""The native runtime of this process: system calls, heap, threads and signals. It knows no executor."""

@@ -19,7 +19,7 @@ from codegen.ir.record import Record
 from codegen.llvm.jit import load_module
 from codegen.targets.host import host_target
 from stream_executor.host.native import call_c, never_free, once, pointer
-from stream_executor.host.resources import available_memory
+from stream_executor.host.system import available_memory
 from stream_executor.memory import MemoryStats
 
 ALIGNMENT = 64

@@ -18,7 +18,7 @@ from codegen.llvm.jit import LoadedCode, load_module
 from codegen.targets.host import host_target
 from stream_executor.host.float_mode import set_default_float_mode
 from stream_executor.host.native import call_c, never_free, once, pointer
-from stream_executor.host.resources import available_threads
+from stream_executor.host.system import available_threads
 
 _LINE = 128
 """Each field has cache lines of its own."""

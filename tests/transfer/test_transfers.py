@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from stream_executor import Event
-from stream_executor.host.executor import HostExecutor
+from stream_executor.cpu.executor import HostExecutor
 from tests.support.tiled_example import tiled_backend
 from transfer import Layout, Literal, Shape, TransferManager
 

@@ -37,7 +37,7 @@ class DeviceSet:
         """An executable for each of `compilers`. Host devices share one, and divide the threads."""
         options, (first, *others) = Options.from_environment(), self.compilers
         if first.is_host and others:
-            from stream_executor.host.resources import available_threads
+            from stream_executor.host.system import available_threads
 
             threads = (options.threads or available_threads()) // len(self.compilers)
             options = dataclasses.replace(options, threads=max(threads, 1))

@@ -16,9 +16,9 @@ from typing import Any, TypeVar
 
 from codegen.simd.context import Status
 from stream_executor import Event
+from stream_executor.cpu.team import JOB, member_pool, shared_team
 from stream_executor.host.launch import OUT_OF_MEMORY, PROGRAM, launcher
 from stream_executor.host.native import once
-from stream_executor.host.team import JOB, member_pool, shared_team
 from stream_executor.meeting import Meeting, Seat, seated
 from stream_executor.runs import new_run_id
 from stream_executor.stream import ThreadStream

@@ -22,7 +22,7 @@ from stream_executor.cuda.driver import Context, check, cu
 from stream_executor.cuda.kernels import LoadedKernel, compile_kernels
 from stream_executor.cuda.limits import GRID
 from stream_executor.dnn import AlgorithmResult, Operation
-from stream_executor.host.dnn.problems import Statement
+from stream_executor.dnn.problems import Statement
 
 FALLBACK = "implicit_gemm"
 FINISHED = "+finish"

@@ -24,7 +24,7 @@ from stream_executor.cuda.dnn.runner import Runner
 from stream_executor.cuda.driver import Context
 from stream_executor.cuda.limits import GRID
 from stream_executor.dnn import Operation
-from stream_executor.host.dnn.values import widen
+from stream_executor.dnn.values import widen
 
 _MOST_GROUPS = 1024
 """Of a kernel that usually has nothing to do, and whose time is then that of starting its groups."""

@@ -18,7 +18,7 @@ from stream_executor.cuda.dnn.runner import Runner
 from stream_executor.cuda.driver import THREAD_STREAM, Context, check, cu
 from stream_executor.cuda.kernels import LoadedKernel, compile_kernels
 from stream_executor.dnn import Operation
-from stream_executor.host.dnn.values import STORAGE_TYPES, narrow, scaling_type, widen
+from stream_executor.dnn.values import STORAGE_TYPES, narrow, scaling_type, widen
 from stream_executor.memory import DeviceMemory
 
 if TYPE_CHECKING:

@@ -13,7 +13,8 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from stream_executor import dnn
-from stream_executor.host.executor import HostExecutor
+from stream_executor.cpu.executor import HostExecutor
+from stream_executor.dnn.cpu import HostDnnExecutor
 from stream_executor.stream import ThreadStream
 from tests.support.cpu import whole_numbers
 from tests.support.dnn import describe, download, run, upload
@@ -73,7 +74,7 @@ def test_threads_with_a_handle_and_an_asynchronous_stream_each():
     expected = run(dnn.Handle(), FORWARD, ARRAYS)
 
     def work(scale):
-        with dnn.Handle(ThreadStream(HostExecutor(0))) as handle:
+        with dnn.Handle(ThreadStream(HostDnnExecutor(0))) as handle:
             for _ in range(20):
                 assert_array_equal(run(handle, FORWARD, ARRAYS, alpha=scale), scale * expected)
 

@@ -11,8 +11,8 @@ from jax import lax
 from numpy.testing import assert_allclose, assert_array_equal
 
 from stream_executor import dnn
-from stream_executor.host.dnn.support import HostDnnSupport
-from stream_executor.host.executor import HostExecutor
+from stream_executor.cpu.executor import HostExecutor
+from stream_executor.dnn.cpu import HostDnnSupport
 from tests.support import programs
 from tests.support.cpu import whole_numbers
 from tests.support.dnn import describe, download, run, upload

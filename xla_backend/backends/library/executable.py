@@ -7,7 +7,7 @@ from collections.abc import Collection, Sequence
 from typing import TYPE_CHECKING
 
 from stream_executor import Stream, StreamExecutor
-from stream_executor.host.executor import HostExecutor
+from stream_executor.cpu.executor import HostExecutor
 from stream_executor.runs import in_current_run
 from transfer import ShapedBuffer, TransferManager
 from xla_backend.backends.library import report

@@ -7,8 +7,8 @@ from collections.abc import Mapping
 from codegen.ir import I32, POINTER, U8, Value
 from codegen.ir.record import Record
 from codegen.simd.context import Status
+from stream_executor.cpu.team import BUSY, JOB, team_symbols
 from stream_executor.host.native import call_c
-from stream_executor.host.team import BUSY, JOB, team_symbols
 from xla_backend.pjrt.api import EXECUTE
 from xla_backend.pjrt.native.basics import message_of
 from xla_backend.pjrt.native.execute import ExecuteEmitter

@@ -21,7 +21,7 @@ from xla_backend.runtime.custom_calls.python_call import PythonCall
 from xla_backend.support.errors import ExecutionError
 
 if TYPE_CHECKING:
-    from stream_executor.host.team_collectives import TeamSite
+    from stream_executor.cpu.team_collectives import TeamSite
 
 _opened: dict[tuple[StreamExecutor, tuple[int, ...]], Collectives] = {}
 """By the device, and the ids of its group."""
@@ -61,7 +61,7 @@ class CollectiveCall(BoundCall):
 
     @functools.cached_property
     def _site(self) -> TeamSite:
-        from stream_executor.host.team_collectives import TeamSite
+        from stream_executor.cpu.team_collectives import TeamSite
 
         self._fallback = _QuietCall(self.instruction, lambda *arrays: self(arrays))
         source_bytes = sum(shape.byte_size for shape in self.operand_shapes)

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from codegen.simd.context import CONTEXT
-from stream_executor.host.resources import available_threads
+from stream_executor.host.system import available_threads
 from transfer.element_type import TOKEN, ElementType
 from transfer.shape import Shape
 from xla_backend.hlo.ir import ArrayAttribute, Instruction

@@ -12,7 +12,7 @@ import numpy as np
 from codegen.ir import F32, I64, POINTER, Builder, KernelModule
 from codegen.llvm.jit import load_module
 from codegen.targets.host import host_target
-from stream_executor.host.executor import HostExecutor
+from stream_executor.cpu.executor import HostExecutor
 from stream_executor.host.thread_pool import shared_thread_pool
 from transfer import Literal, Shape, element_type
 from xla_backend.hlo import ir, ops

@@ -11,7 +11,7 @@ import time
 from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
-from stream_executor.host.resources import available_threads
+from stream_executor.host.system import available_threads
 from xla_backend.support.options import Options
 from xla_backend.support.validation import as_count, as_path, require
 from xla_backend.tools.kit.cases import PARTS, KitCase, select

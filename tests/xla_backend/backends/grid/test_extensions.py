@@ -10,7 +10,7 @@ from jax import lax
 
 import xla_backend as xb
 from stream_executor import dnn
-from stream_executor.host.executor import HostExecutor
+from stream_executor.cpu.executor import HostExecutor
 from tests.support.opencl_devices import check, device_with, execute
 from tests.support.opencl_devices import whole_numbers as numbers
 from tests.support.programs import module_of

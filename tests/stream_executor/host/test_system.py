@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from stream_executor.host.resources import available_memory, available_threads
+from stream_executor.host.system import available_memory, available_threads
 
 NO_LIMIT = "9223372036854771712"
 VERSION_2 = {

@@ -20,8 +20,8 @@ from codegen.targets.host import host_target
 from stream_executor.host.heap import host_heap
 from stream_executor.host.launch import OUT_OF_MEMORY, PROGRAM, launcher, take_run_id
 from stream_executor.host.native import call_c, never_free, once, pointer
-from stream_executor.host.resources import available_threads
 from stream_executor.host.signals import cancel_flag
+from stream_executor.host.system import available_threads
 from stream_executor.host.thread_pool import ThreadPool
 
 BUSY = -2

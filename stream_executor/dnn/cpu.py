@@ -1,4 +1,4 @@
-"""Ranks, compiles and launches the CPU's kernels."""
+"""The DNN library of CPUs: the compiler's kernel generators, compiled for each operation at its first run."""
 
 from __future__ import annotations
 
@@ -15,10 +15,12 @@ from codegen.simd.context import CONTEXT, Status
 from codegen.simd.convolution import rank_algorithms
 from codegen.simd.schedule import KernelCode, schedule
 from codegen.targets.host import host_target
-from stream_executor.dnn import AlgorithmResult, DnnSupport, Operation
+from stream_executor.cpu.executor import HostExecutor
 from stream_executor.dnn.errors import require
-from stream_executor.host.dnn import values
-from stream_executor.host.dnn.problems import Statement, geometry_of
+from stream_executor.dnn.operation import Operation
+from stream_executor.dnn.problems import Statement, geometry_of
+from stream_executor.dnn.support import AlgorithmResult, DnnSupport
+from stream_executor.dnn.values import sum_type
 from stream_executor.host.launch import PROGRAM, launcher
 from stream_executor.host.thread_pool import shared_thread_pool
 from stream_executor.memory import DeviceMemory
@@ -62,7 +64,7 @@ class HostDnnSupport(DnnSupport):
         names = ["direct"]
         if operation.convolution:
             data = operation.tensors["x" if operation.destination == "x" else "y"]
-            type = values.sum_type(operation.tensors["w"].dtype)
+            type = sum_type(operation.tensors["w"].dtype)
             names = rank_algorithms(geometry_of(operation), type, data.strides[1] == 1, self._target)
         return tuple(self._describe(operation, name) for name in names)
 
@@ -120,6 +122,15 @@ class HostDnnSupport(DnnSupport):
 
 
 @functools.cache
-def host_dnn_support(thread_count: int | None = None) -> HostDnnSupport:
-    """All host devices share their kernels, as they do their threads."""
-    return HostDnnSupport(thread_count)
+def host_dnn_support() -> HostDnnSupport:
+    """The process's library. All host devices share their kernels, as they do their threads."""
+    return HostDnnSupport()
+
+
+class HostDnnExecutor(HostExecutor):
+    """The CPU with this library, which is the device of a `Handle` that is given no stream."""
+
+    device_kind = "host"
+
+    def dnn_support(self) -> HostDnnSupport:
+        return host_dnn_support()

@@ -9,8 +9,8 @@ from codegen.tensor.convolution import Convolution, Geometry, Point
 from codegen.tensor.expression import Apply, Buffer, Expression, Placeholder, Read, zero
 from codegen.tensor.index import ZERO, Axis, Index, by_stride, weighted_sum
 from codegen.tensor.problems import Map, Problem, Reduce, Store
-from stream_executor.dnn import Operation
-from stream_executor.host.dnn import values
+from stream_executor.dnn.operation import Operation
+from stream_executor.dnn.values import ACTIVATIONS, STORAGE_TYPES, narrow, scaling_type, sum_type, widen
 
 _ACTIVATION_COST = 12
 
@@ -41,12 +41,12 @@ class Statement:
         self.destination = self.previous = operation.destination
         if operation.kind == "fused_forward":
             self.previous, self.tensors["side_input"] = "side_input", self.tensors["y"]
-        self.type = values.scaling_type(self.tensors[self.destination].dtype)
+        self.type = scaling_type(self.tensors[self.destination].dtype)
         self.scalars = Buffer(self.type, 2)
         is_pointwise = operation.kind in ("activation", "add")
         self.buffers = {
             name: Buffer(
-                values.STORAGE_TYPES[tensor.dtype.name],
+                STORAGE_TYPES[tensor.dtype.name],
                 tensor.byte_size // tensor.dtype.itemsize,
                 is_stable=not is_pointwise and name not in (self.destination, self.previous),
             )
@@ -65,12 +65,12 @@ class Statement:
 
     def _load(self, name: str, point: Sequence[Index], type: Type) -> Expression:
         read, dtype = Read(self.buffers[name], self._offset(name, point)), self.tensors[name].dtype
-        return read if read.type is type else _computed(type, lambda x: values.widen(x, dtype, type), read)
+        return read if read.type is type else _computed(type, lambda x: widen(x, dtype, type), read)
 
     def _activated(self, value: Expression) -> Expression:
         activation = self.operation.activation
         assert activation
-        apply = values.ACTIVATIONS[activation.mode]
+        apply = ACTIVATIONS[activation.mode]
         return _computed(self.type, lambda x: apply(x, activation), value, cost=_ACTIVATION_COST)
 
     def _stores(self, point: Point, result: Expression) -> list[Store]:
@@ -83,12 +83,12 @@ class Statement:
         if self.operation.kind == "fused_forward":
             value = self._activated(_computed(type, Value.__add__, value, self._load("bias", point, type)))
         buffer = self.buffers[self.destination]
-        stored = _computed(buffer.type, lambda x: values.narrow(x, dtype), value)
+        stored = _computed(buffer.type, lambda x: narrow(x, dtype), value)
         return [Store(buffer, self._offset(self.destination, point), stored)]
 
     def _convolution(self, algorithm: str) -> Problem:
         source, weight, *_ = self.tensors
-        type = values.sum_type(self.tensors[source].dtype)
+        type = sum_type(self.tensors[source].dtype)
         return Convolution(
             geometry=geometry_of(self.operation),
             type=type,

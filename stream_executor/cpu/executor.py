@@ -4,15 +4,11 @@ from __future__ import annotations
 
 import ctypes
 import weakref
-from typing import TYPE_CHECKING
 
 from stream_executor.executor import StreamExecutor
 from stream_executor.host.heap import host_heap
 from stream_executor.memory import DeviceMemory, MemoryStats
 from stream_executor.stream import Bytes, InlineStream
-
-if TYPE_CHECKING:
-    from stream_executor.dnn import DnnSupport
 
 
 class HostExecutor(StreamExecutor):
@@ -37,11 +33,6 @@ class HostExecutor(StreamExecutor):
 
     def copy_on_device(self, destination: DeviceMemory, source: DeviceMemory) -> None:
         ctypes.memmove(destination.handle, source.handle, source.size)
-
-    def dnn_support(self) -> DnnSupport:
-        from stream_executor.host.dnn.support import host_dnn_support
-
-        return host_dnn_support()
 
     def allocate(self, size: int) -> DeviceMemory:
         """The heap is a pool already, which native code shares."""

@@ -31,8 +31,8 @@ from codegen.llvm.jit import LoadedCode, load_module
 from codegen.simd.context import CONTEXT
 from codegen.targets.host import host_target
 from stream_executor.collectives import KINDS, SMALL_SUM_BYTES, Collective
+from stream_executor.cpu.team import JOB, MEMBER, TEAM, blame, is_set, member_of, wait_until, wake
 from stream_executor.host.native import call_c, once
-from stream_executor.host.team import JOB, MEMBER, TEAM, blame, is_set, member_of, wait_until, wake
 from stream_executor.meeting import ABSENT, MISMATCHED, TIMED_OUT
 
 _SITE = Record(

@@ -7,9 +7,9 @@ from codegen.llvm.jit import load_module
 from codegen.simd.context import CONTEXT, Status
 from codegen.targets.host import host_target
 from stream_executor.collectives import Collective
+from stream_executor.cpu.team import JOB, MEMBER, blame, shared_team, team_symbols
+from stream_executor.cpu.team_collectives import TeamSite
 from stream_executor.host.launch import PROGRAM
-from stream_executor.host.team import JOB, MEMBER, blame, shared_team, team_symbols
-from stream_executor.host.team_collectives import TeamSite
 
 ENTRY = ctypes.CFUNCTYPE(ctypes.c_int32, *[ctypes.c_void_p] * 4)
 PATIENCE_SECONDS = 20

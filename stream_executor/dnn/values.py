@@ -10,7 +10,7 @@ import numpy as np
 from codegen.ir import F32, F64, I8, I32, U16, Type, Value
 from codegen.math import exponential, narrow_floats
 from codegen.math.rounding import round_nearest_even
-from stream_executor.dnn import ActivationDescriptor
+from stream_executor.dnn.descriptors import ActivationDescriptor
 
 STORAGE_TYPES = {"float32": F32, "float64": F64, "float16": U16, "bfloat16": U16, "int8": I8}
 _NARROW_FLOATS = {"float16": narrow_floats.HALF, "bfloat16": narrow_floats.BFLOAT}
