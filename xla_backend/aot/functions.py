@@ -15,7 +15,7 @@ from xla_backend.frontend.programs import UserProgram, shape_of
 from xla_backend.hlo import ops
 from xla_backend.hlo.ir import Computation, Module
 from xla_backend.hlo.rewrite import clone
-from xla_backend.runtime.jax_internals import stages
+from xla_backend.runtime.jax_internals import jax_functions
 
 _HEAD = re.compile(r"\w*")
 _FIRST_KEY = re.compile(r"result(\[[^\]]*\]|\.\w+)")
@@ -44,7 +44,7 @@ class AotFunction:
         # A program with tokens has effects, which the build reports.
         if not isinstance(convention, TreeConvention) or len(module.entry.parameters) > len(convention.kept):
             return AotFunction.of_module(prefix, module)
-        arguments = stages.argument_paths(program.traced) if program.traced else []
+        arguments = jax_functions.argument_paths(program.traced) if program.traced else []
         if len(arguments) != len(program.leaves):
             trees = enumerate(convention.in_tree.children()[0].children())
             arguments = [path for number, tree in trees for path in leaf_paths(f"arg{number}", tree)]

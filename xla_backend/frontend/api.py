@@ -26,7 +26,7 @@ from xla_backend.support.validation import as_path
 
 @contextlib.contextmanager
 def reporting_failures(executable: Executable, device: Device) -> Iterator[None]:
-    """Internal. Whatever a driver raises while a program runs becomes an error of ours."""
+    """Turn whatever a driver raises while a program runs into an error of ours."""
     try:
         yield
     except Error:
@@ -42,13 +42,14 @@ class LoadedExecutable:
     def __init__(
         self, source: Source, convention: Convention, executable: Executable, device: Device
     ) -> None:
-        self._source, self._convention = source, convention
+        self._source = source
+        self._convention = convention
         self._executable = executable
         self._device = device
 
-    @property
+    @functools.cached_property
     def argument_shapes(self) -> tuple[Shape, ...]:
-        """Those of the module's parameters."""
+        """The shape of each of the module's parameters."""
         return tuple(parameter.shape for parameter in self._executable.module.entry.parameters)
 
     @functools.cached_property
@@ -56,10 +57,12 @@ class LoadedExecutable:
         return self._convention.parameter_names(len(self.argument_shapes))
 
     def _literals(self, arguments: Sequence[Any]) -> list[Literal]:
-        module, shapes = self._executable.module, self.argument_shapes
-        values, literals = self._convention.flatten(arguments, shapes), []
+        """A call's arguments as the module's flat arrays, checked against its parameters."""
+        module = self._executable.module
+        values = self._convention.flatten(arguments, self.argument_shapes)
         check_count(module, len(values))
-        for name, value, shape in zip(self._argument_names, values, shapes, strict=True):
+        literals = []
+        for name, value, shape in zip(self._argument_names, values, self.argument_shapes, strict=True):
             literal = as_literal(name, value, shape)
             if literal.shape != shape and shape.element_type is not TOKEN:
                 raise InvalidArgumentError(f"{name} of {module.name} must be {shape}, not {literal.shape}")
@@ -68,7 +71,8 @@ class LoadedExecutable:
 
     def __call__(self, *arguments: Any) -> Any:
         """Run and wait. The arguments stay as they are, and the results are new arrays."""
-        device, literals = self._device, self._literals(arguments)
+        device = self._device
+        literals = self._literals(arguments)
         with reporting_failures(self._executable, device):
             inputs = [device.put(literal) for literal in literals]
             results, done = device.run(self._executable, inputs, donated=range(len(inputs)))
@@ -103,7 +107,7 @@ def compile_for(
     options: Options | None,
     makes_up: bool = False,
 ) -> LoadedExecutable:
-    """Internal. `import_module` explains `makes_up`."""
+    """`compile`, for a device that may be absent. `import_module` explains `makes_up`."""
     options = given_or_default(options)
     program = read_program(function_or_module, examples, device.platform)
     source = dataclasses.replace(program.source, makes_up=makes_up)

@@ -1,4 +1,4 @@
-"""How a call's Python values become a module's arrays, and back. Internal."""
+"""Calling conventions: how a call's Python values become a module's arrays, and back."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from transfer import Shape
-from xla_backend.runtime.jax_internals import stages
+from xla_backend.runtime.jax_internals import jax_functions
 from xla_backend.support.errors import InvalidArgumentError, UnsupportedError
 
 Array = np.ndarray[Any, Any]
@@ -22,6 +22,7 @@ def is_key(value: Any) -> bool:
 
 
 def leaves_of(tree: Any, arguments: Sequence[Any]) -> list[Any]:
+    """The leaves of a call's positional arguments, which must have the structure of `tree`."""
     leaves, given = jax.tree.flatten((tuple(arguments), {}))
     if given != tree:
         positional, keywords = tree.children()
@@ -78,9 +79,9 @@ def physical(value: Any, expected: Any) -> Any:
 
 
 def result_kind(type: Any) -> Any:
-    """`PLAIN`, `FLOAT0`, or the implementation of a random key."""
+    """What a result's array stands for: `PLAIN`, `FLOAT0`, or the implementation of a random key."""
     if is_key(type):
-        return stages.key_implementation(type.dtype)
+        return jax_functions.key_implementation(type.dtype)
     return FLOAT0 if type.dtype == jax.dtypes.float0 else PLAIN
 
 
@@ -91,7 +92,7 @@ def _restore(array: Array, kind: Any) -> Any:
 
 
 def _has_type(value: Any, dtype: str, dimensions: Sequence[int]) -> bool:
-    """A Python scalar has whichever dtype is wanted."""
+    """Whether a value has this type. A Python scalar has whichever dtype is wanted."""
     value = plain_array(value)
     if np.shape(value) != tuple(dimensions):
         return False
@@ -102,7 +103,7 @@ def _has_type(value: Any, dtype: str, dimensions: Sequence[int]) -> bool:
 
 
 class Convention:
-    """That of a bare module: flat arrays, and one result or a tuple of several."""
+    """The calling convention of a bare module: flat arrays, and one result or a tuple of several."""
 
     def flatten(self, arguments: Sequence[Any], parameters: Sequence[Shape]) -> list[Any]:
         return list(arguments)
@@ -117,8 +118,11 @@ class Convention:
 
 @dataclass(frozen=True, kw_only=True)
 class TreeConvention(Convention):
-    """JAX's. The module takes a token for each ordered effect, then those `kept` of `hidden` and the
-    leaves; it returns the tokens and then the leaves."""
+    """The calling convention of a JAX function, whose arguments and results are pytrees.
+
+    The module takes a token for each ordered effect, and then those of `hidden` and of the arguments' leaves
+    whose numbers are in `kept`. It returns the tokens, and then the results' leaves.
+    """
 
     in_tree: Any
     out_tree: Any

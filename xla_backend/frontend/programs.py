@@ -1,4 +1,4 @@
-"""Turns whatever a user may compile into a module's source, with a way to call it. Internal."""
+"""Turns whatever a user may compile into a module's source, with a way to call it."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ from xla_backend.frontend.convention import (
     result_kind,
 )
 from xla_backend.importer import foreign
-from xla_backend.runtime.jax_internals import stages
+from xla_backend.runtime.jax_internals import jax_functions
 from xla_backend.runtime.source import Source
 from xla_backend.saved import container, executables
 from xla_backend.support import limits
@@ -37,11 +37,13 @@ from xla_backend.support.validation import as_path
 _SCALAR_TYPES = (bool, int, float, complex)
 _PIECE_BYTES = 16 << 20
 _EXPORT_FILE = re.compile(rb".\0\0\0.*?ML\xefR", re.DOTALL)
-"""A flatbuffer, which starts with a small offset, around MLIR's bytecode."""
+"""The start of a serialised export: a flatbuffer, which opens with a small offset, around MLIR bytecode."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class UserProgram:
+    """A module, with what we know of the function that it came from."""
+
     source: Source
     convention: Convention = field(default_factory=Convention)
     leaves: Sequence[Any] = ()
@@ -52,6 +54,7 @@ class UserProgram:
 
 
 def read_program(source: Any, examples: Sequence[Any], platform: str) -> UserProgram:
+    """Read a function, an export, a module or a path. `examples` give the arguments' shapes."""
     examples = [_plain_leaves(example) for example in examples]
     for leaf in jax.tree.leaves(examples):
         if isinstance(leaf, jax.ShapeDtypeStruct) and any(map(jax.export.is_symbolic_dim, leaf.shape)):
@@ -83,11 +86,12 @@ def read_program(source: Any, examples: Sequence[Any], platform: str) -> UserPro
 
 
 def _is_path(text: str) -> bool:
-    """Every module that does anything has a brace."""
+    """Whether text is a path rather than a module. Every module that does anything has a brace."""
     return os.path.exists(text) or (bool(text) and not any(mark in text for mark in "{\n\0"))
 
 
 def _read_file(path: Path) -> bytes:
+    """A file's or a pipe's bytes. Reading stops as soon as they are known to exceed the limit."""
     pieces, size = [], 0
     try:
         with path.open("rb") as file:
@@ -102,14 +106,14 @@ def _read_file(path: Path) -> bytes:
 
 
 def _plain_leaves(example: Any) -> Any:
-    """A static argument stays the object that it is."""
+    """The example with other libraries' arrays as NumPy's. One without any stays the same object."""
     leaves, tree = jax.tree.flatten(example)
     plain = list(map(plain_array, leaves))
     return example if all(map(operator.is_, plain, leaves)) else tree.unflatten(plain)
 
 
 def as_literal(name: str, value: Any, expected: Shape | None = None) -> Literal:
-    """A Python scalar takes the expected type, if that is of its kind or a wider one."""
+    """A value as a literal. A Python scalar takes the expected type, if that is of its kind or wider."""
     try:
         if expected is not None and type(value) in _SCALAR_TYPES:
             element_type = expected.element_type
@@ -128,7 +132,7 @@ def as_literal(name: str, value: Any, expected: Shape | None = None) -> Literal:
 
 
 def shape_of(number: int, example: Any) -> Shape:
-    """An example need only have a shape and a dtype."""
+    """The shape of an argument's example, which need only have a `shape` and a `dtype`."""
     name = f"argument {number}"
     if is_key(example):
         example = jax.eval_shape(jax.random.key_data, example)
@@ -142,8 +146,10 @@ def shape_of(number: int, example: Any) -> Shape:
 
 
 def without_static(source: Any, examples: Sequence[Any]) -> list[Any]:
-    """The examples as the arguments of a call."""
-    static = {position + len(examples) * (position < 0) for position in stages.static_positions(source)}
+    """The examples as the arguments of a call, which takes no static ones."""
+    static = {
+        position + len(examples) * (position < 0) for position in jax_functions.static_positions(source)
+    }
     return [example for position, example in enumerate(examples) if position not in static]
 
 
@@ -159,9 +165,9 @@ def _snapshot(constant: Any) -> np.ndarray:
 def _from_function(function: Callable[..., Any], examples: Sequence[Any], platform: str) -> UserProgram:
     jitted = function if isinstance(function, jax.stages.Wrapped) else jax.jit(function, keep_unused=True)
     traced = jitted.trace(*examples)
-    lowered = stages.lower(traced, platform)
+    lowered = jax_functions.lower(traced, platform)
     out_types, out_tree = jax.tree.flatten(lowered.out_info)
-    kept, hidden = stages.parameters(lowered)
+    kept, hidden = jax_functions.parameters(lowered)
     leaves = jax.tree.leaves(lowered.args_info)
     convention = TreeConvention(
         in_tree=lowered.in_tree,
@@ -171,7 +177,7 @@ def _from_function(function: Callable[..., Any], examples: Sequence[Any], platfo
         hidden=list(map(_snapshot, hidden)),
         dropped=_dropped(leaves, {number - len(hidden) for number in kept}),
     )
-    source = Source(content=stages.bytecode(lowered))
+    source = Source(content=jax_functions.bytecode(lowered))
     return UserProgram(source=source, convention=convention, leaves=leaves, traced=traced, origin=lowered)
 
 
@@ -184,7 +190,9 @@ def _example_for(example: Any, declared: Any) -> Any:
 def _from_exported(exported: Any, examples: Sequence[Any], platform: str) -> UserProgram:
     if exported.nr_devices != 1:
         raise UnsupportedError(f"{exported.fun_name} was exported for {exported.nr_devices} devices, not one")
-    kept, leaves, shapes = exported.module_kept_var_idx, exported.in_avals, None
+    kept = exported.module_kept_var_idx
+    leaves = exported.in_avals
+    shapes = None
     if examples:
         leaves = list(map(_example_for, leaves_of(exported.in_tree, examples), exported.in_avals))
         shapes = [TOKEN_SHAPE] * len(exported.ordered_effects)
@@ -206,15 +214,15 @@ def _from_exported(exported: Any, examples: Sequence[Any], platform: str) -> Use
 
 
 def _read_export_file(content: bytes, shapes: Sequence[Shape] | None, platform: str) -> Source:
-    """Like any other file it takes flat arrays: one for each leaf, even if the function ignores it."""
+    """Read a serialised export, whose module then takes an array for each leaf, even an unused one."""
     try:
         exported = jax.export.deserialize(bytearray(content))
-    except Exception as error:  # JAX's reader checks little, and needs the package flatbuffers.
+    except Exception as error:  # JAX's reader checks little.
         raise InvalidArgumentError(f"cannot read the file of jax.export: {error!r}") from None
     source = _from_exported(exported, (), platform).source
     kept, leaves = exported.module_kept_var_idx, exported.in_avals
     if len(kept) < len(leaves):
-        from xla_backend.importer.module import with_unused_arguments
+        from xla_backend.importer.module import with_unused_arguments  # Loading MLIR is slow.
 
         unused = [None if number in kept else shape_of(number, leaf) for number, leaf in enumerate(leaves)]
         module = with_unused_arguments(bytes(exported.mlir_module_serialized), unused)

@@ -25,7 +25,7 @@ def save(
     executable: Executable,
     device: Device,
 ) -> None:
-    from xla_backend.importer.portable import portable_artifact
+    from xla_backend.importer.portable import portable_artifact  # Loading MLIR is slow.
 
     if machine_code.calls_python(executable):
         raise UnsupportedError(f"{executable.module.name} cannot be saved, as it has a callback into Python")
@@ -38,10 +38,14 @@ def save(
 def load(
     path: Path, platform: str | None, options: Options, is_flat: bool = False
 ) -> tuple[Source, Convention, Executable, Device]:
-    """With `is_flat` the function's pytrees are left out, so their classes need not be known."""
+    """Read a file into what makes a `LoadedExecutable`.
+
+    With `is_flat` the function's pytrees are left out, so their classes need not be known.
+    """
     saved = executables.read(path)
     with executables.reading_manifest(str(path)):
-        source, platform = executables.source_of(saved), platform or saved.manifest["platform"]
+        source = executables.source_of(saved)
+        platform = platform or saved.manifest["platform"]
         convention = stored_conventions.decode_convention(
             None if is_flat else saved.manifest["convention"], saved.sections
         )

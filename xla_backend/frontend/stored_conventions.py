@@ -12,7 +12,7 @@ import numpy as np
 from transfer import Shape
 from xla_backend.frontend.convention import FLOAT0, PLAIN, Convention, TreeConvention, physical
 from xla_backend.hlo.ir import Module
-from xla_backend.runtime.jax_internals import stages
+from xla_backend.runtime.jax_internals import jax_functions
 from xla_backend.saved.executables import decode_shape, encode_shape
 from xla_backend.support.errors import InvalidArgumentError, UnsupportedError
 
@@ -25,7 +25,8 @@ _HOW_TO_REGISTER = "jax.export.register_namedtuple_serialization or register_pyt
 def _encode_tree(tree: Any) -> Any:
     if tree.node_data() is None:
         return _LEAF
-    (kind, data), children = tree.node_data(), list(map(_encode_tree, tree.children()))
+    kind, data = tree.node_data()
+    children = list(map(_encode_tree, tree.children()))
     if kind is type(None):
         return None
     if kind in _SEQUENCES.values():
@@ -34,7 +35,7 @@ def _encode_tree(tree: Any) -> Any:
         if any(type(key) not in (str, int, bool) for key in data):
             raise UnsupportedError(f"a saved function's dicts have strings or integers as keys, not {data}")
         return {"node": "dict", "keys": list(data), "children": children}
-    serializer = stages.node_serializers()[0].get(kind)
+    serializer = jax_functions.node_serializers()[0].get(kind)
     if serializer is None:
         raise UnsupportedError(
             f"to save a function of a {kind.__name__}, first call {_HOW_TO_REGISTER} on it"
@@ -55,7 +56,7 @@ def _example(stored: Any) -> Any:
         return {key: values[key] for key in sorted(values)}
     if stored["node"] != "custom":
         return _SEQUENCES[stored["node"]](children)
-    deserializer = stages.node_serializers()[1].get(stored["name"])
+    deserializer = jax_functions.node_serializers()[1].get(stored["name"])
     if deserializer is None:
         raise InvalidArgumentError(
             f"to load a function of a {stored['name']}, first call {_HOW_TO_REGISTER} on it"
@@ -65,6 +66,7 @@ def _example(stored: Any) -> Any:
 
 
 def encode_convention(convention: Convention, sections: list[memoryview]) -> dict[str, Any] | None:
+    """The manifest's entry for a convention, or None for a flat one. Constants join the `sections`."""
     if not isinstance(convention, TreeConvention):
         return None
     constants = []
@@ -76,7 +78,7 @@ def encode_convention(convention: Convention, sections: list[memoryview]) -> dic
         "arguments": _encode_tree(convention.in_tree),
         "results": _encode_tree(convention.out_tree),
         "result_kinds": [
-            kind if kind in (PLAIN, FLOAT0) else _KEY + stages.key_implementation_name(kind)
+            kind if kind in (PLAIN, FLOAT0) else _KEY + jax_functions.key_implementation_name(kind)
             for kind in convention.result_kinds
         ],
         "kept": list(convention.kept),
@@ -100,7 +102,7 @@ def decode_convention(stored: dict[str, Any] | None, sections: Sequence[memoryvi
 
 
 def check_convention(convention: Convention, module: Module) -> None:
-    """Raises ValueError or TypeError if a stored convention does not fit its module."""
+    """Raise ValueError or TypeError if a stored convention does not fit its module."""
     if not isinstance(convention, TreeConvention):
         return
     kinds, results = convention.result_kinds, module.entry.results

@@ -1,4 +1,7 @@
-"""The targets of custom calls, by platform and name."""
+"""The targets of custom calls, by platform and name.
+
+Each kind of target is imported when it is first bound, since few programs need any.
+"""
 
 from __future__ import annotations
 
@@ -21,7 +24,7 @@ _OF_OTHER_BACKENDS = re.compile(r"(cu|hip)(blas|solver|sparse)?_|tpu_custom_call
 
 _targets: dict[tuple[str, str], Target] = {}
 _native_functions: list[Any] = []
-"""Kept for good: programs hold only their addresses, and may outlive a registration."""
+"""Every native target, kept alive for good: programs hold only its address, and may outlive its name."""
 
 
 def register_custom_call(name: str, target: Any, *, platform: str = "cpu", typed: bool = True) -> None:

@@ -1,4 +1,4 @@
-"""From HLO to an executable."""
+"""The base class of compilers, which turn HLO into an executable."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ from stream_executor import StreamExecutor
 from transfer import TransferManager
 from xla_backend.hlo.ir import Module
 from xla_backend.passes.base import HloPass
+from xla_backend.passes.pipeline import Pipeline
 from xla_backend.passes.result_accuracy import ResultAccuracy, asks_for_accuracy
 from xla_backend.runtime.executable import Executable
 from xla_backend.runtime.tolerances import Tolerances
@@ -25,15 +26,16 @@ _dump_numbers = itertools.count()
 
 
 class Compiler(ABC):
-    """One instance serves a platform, from any thread. Its methods block, and run nothing on the device.
+    """Turns a module into an `Executable` for a device, in two steps: passes, and then code generation.
 
+    One instance serves a platform, from any thread. Its methods block, and run nothing on the device.
     Raise `UnsupportedError`, naming the instruction, for whatever the device cannot do.
     """
 
     platform: str = "cpu"
     """Internal. The name under which it is registered, once that platform has started."""
     transfers: TransferManager = TransferManager()
-    """Internal. That platform's."""
+    """Internal. That platform's transfer manager, which chooses the arrays' layouts."""
 
     @abstractmethod
     def run_hlo_passes(self, module: Module, executor: StreamExecutor, options: Options) -> Module:
@@ -44,14 +46,16 @@ class Compiler(ABC):
         """Generate code for a module that `run_hlo_passes` returned."""
 
     def compile(self, module: Module, executor: StreamExecutor, options: Options) -> Executable:
-        name, optimized = type(self).__name__, self.optimized_module(module, executor, options)
+        """Run both steps."""
+        name = type(self).__name__
+        optimized = self.optimized_module(module, executor, options)
         require(isinstance(optimized, Module), f"what {name}.run_hlo_passes returns", "a module", optimized)
         built = self.run_backend(optimized, executor, options)
         require(isinstance(built, Executable), f"what {name} builds", "an Executable", built)
         return built
 
     def optimized_module(self, module: Module, executor: StreamExecutor, options: Options) -> Module:
-        """Internal. It meets each `result_accuracy` first, so that no backend's passes see one."""
+        """Internal. Run the passes, after meeting each `result_accuracy` so that no backend sees one."""
         if asks_for_accuracy(module):
             accuracy = ResultAccuracy(self.widens_for_accuracy(executor), self.tolerances(executor).ulps)
             module = accuracy.run(module)
@@ -66,11 +70,11 @@ class Compiler(ABC):
         return Tolerances()
 
     def describe_device(self, executor: StreamExecutor) -> dict[str, str]:
-        """Internal. All that must be the same wherever an executable's `machine_code` is restored."""
+        """Internal. What must be the same on another device for it to use this one's `machine_code`."""
         return {}
 
     def as_usable(self, description: dict[str, str], executor: StreamExecutor) -> dict[str, str]:
-        """Internal. A stored description, with this device's values in place of those it can adapt to."""
+        """Internal. A stored `describe_device`, with this device's values wherever it can adapt."""
         return description
 
     def absent_device(self, architecture: str) -> StreamExecutor:
@@ -84,8 +88,6 @@ class Compiler(ABC):
     @staticmethod
     def run_pipeline(passes: Sequence[HloPass], module: Module, options: Options) -> Module:
         """Internal. Run passes in order, verifying and dumping between them as the options say."""
-        from xla_backend.passes.pipeline import Pipeline
-
         dump = None if options.dump_dir is None else _Dumper(Path(options.dump_dir), module)
         return Pipeline(passes, verify=options.verify, after_pass=dump).run(module)
 
@@ -100,7 +102,7 @@ class _Dumper:
         self("input", module)
 
     def __call__(self, name: str, module: Module) -> None:
-        from xla_backend.hlo.printer import print_module
+        from xla_backend.hlo.printer import print_module  # Few processes print, so start-up skips it.
 
         if module is self._last:
             return

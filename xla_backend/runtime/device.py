@@ -1,4 +1,4 @@
-"""Drives a backend's four classes on one device: the part of a runtime that all backends share. Internal."""
+"""Drives a backend's four classes on one device: the part of a runtime that all backends share."""
 
 from __future__ import annotations
 
@@ -27,12 +27,15 @@ Allocated = TypeVar("Allocated")
 
 _MOST_CALLS_IN_FLIGHT = 32
 _MOST_BYTES_IN_FLIGHT = 1 << 30
-"""Of new results. Whatever its size, one call may be pending while the next is enqueued."""
+"""The bytes of pending calls' new results. One call of any size may be pending while the next is enqueued."""
 
 
 @dataclass(eq=False, slots=True)
 class DeviceArray:
-    """It never changes. Freezing it would slow down every call."""
+    """An array on a device, which pending work may still be filling.
+
+    Nobody changes its fields. It is not frozen only because that would slow down every call.
+    """
 
     buffer: ShapedBuffer
     ready: Event
@@ -44,13 +47,13 @@ Outcome = tuple[list[DeviceArray], Event]
 
 
 class _Result(NamedTuple):
-    """Where a result goes. It is worked out once, because a call may have hundreds."""
+    """Where one result of an executable goes. It is worked out once, as a call may have hundreds."""
 
     shape: Shape
     layout: Layout
     byte_size: int
     parameter: int | None
-    """The one whose memory it takes."""
+    """The parameter whose memory it takes, if any."""
 
 
 class PreparedCall(NamedTuple):
@@ -61,7 +64,7 @@ class PreparedCall(NamedTuple):
     inputs: list[ShapedBuffer]
     """The arguments' buffers, but new ones where a result would overwrite one that is not donated."""
     copied: list[int]
-    """The numbers of those."""
+    """The numbers of the arguments that have to be copied into those new buffers."""
     results: list[ShapedBuffer]
     new_bytes: int
     reservation: object
@@ -79,6 +82,7 @@ def check_count(module: Module, count: int) -> None:
 
 
 def check_arguments(module: Module, shapes: Sequence[Shape]) -> None:
+    """Refuse arguments whose shapes are not those of the module's parameters."""
     check_count(module, len(shapes))
     for number, (parameter, shape) in enumerate(zip(module.entry.parameters, shapes, strict=True)):
         expected = parameter.shape
@@ -90,8 +94,11 @@ def check_arguments(module: Module, shapes: Sequence[Shape]) -> None:
 
 
 class Device:
-    """All work but reads goes to one stream, which orders it. Only `read`, `throttle` and a full
-    memory wait for it."""
+    """Compiles programs for one device, moves arrays to and from it, and runs the programs.
+
+    All work but reads goes to one stream, which orders it. A method returns without waiting for that work,
+    except for `read`, `throttle`, and any that finds the memory full.
+    """
 
     def __init__(
         self, platform: str, executor: StreamExecutor, compiler: Compiler, transfers: TransferManager
@@ -117,7 +124,7 @@ class Device:
         return executable
 
     def with_usable_aliases(self, module: Module) -> Module:
-        """Arrays of equal size on the host may differ on a device that pads them."""
+        """The module without the aliases between arrays whose sizes differ once the device pads them."""
 
         def size(shape: Shape) -> int:
             return self.transfers.choose_layout(shape).byte_size(shape)
@@ -142,6 +149,7 @@ class Device:
         return done
 
     def _with_room(self, allocate: Callable[..., Allocated], *arguments: Any) -> Allocated:
+        """Call `allocate`, and if memory is short, once more after the pending calls have ended."""
         try:
             return allocate(*arguments)
         except MemoryError:
@@ -154,6 +162,7 @@ class Device:
         return self._with_room(self.transfers.allocate, self.executor, shape)
 
     def put(self, literal: Literal, buffer: ShapedBuffer | None = None) -> DeviceArray:
+        """Start copying a value to the device, into `buffer` or a new one."""
         buffer = buffer or self.allocate(literal.shape)
         done = self._work(lambda: self.transfers.transfer_to_device(self.stream, buffer, literal), (), buffer)
         return DeviceArray(buffer, done)
@@ -163,7 +172,7 @@ class Device:
         return self.executor.stream_class(self.executor)
 
     def read(self, array: DeviceArray) -> Literal:
-        """Waits for this array alone, not for later work, so a host callback may call it."""
+        """Copy an array to the host. It waits for no later work, so a host callback may call it."""
         array.ready.wait()
         try:
             finish = self.transfers.transfer_from_device(self._read_stream, array.buffer)
@@ -194,7 +203,7 @@ class Device:
             self._await(done)
 
     def _await(self, done: Event) -> None:
-        """Its failure is for others to report. A host callback cannot wait for its own stream."""
+        """Wait for a call, and leave its failure to others. A callback cannot wait for its own stream."""
         if not (isinstance(self.stream, ThreadStream) and self.stream.is_current_thread()):
             with contextlib.suppress(Exception):
                 done.wait()
@@ -202,16 +211,18 @@ class Device:
     def run(
         self, executable: Executable, arguments: Sequence[DeviceArray], donated: Collection[int] = ()
     ) -> Outcome:
-        """The caller gives up the `donated` arguments, which may change."""
+        """Start a call. The caller gives up the `donated` arguments, which may change."""
         check_arguments(executable.module, [argument.buffer.shape for argument in arguments])
         return self.start(self.prepare(executable, arguments, donated), new_run_id())
 
     def _results_of(self, executable: Executable) -> list[_Result]:
         results = self._results.get(executable)
         if results is None:
-            module, results = executable.module, []
+            module = executable.module
+            results = []
             for number, result in enumerate(module.entry.results):
-                shape, layout = result.shape, self.transfers.choose_layout(result.shape)
+                shape = result.shape
+                layout = self.transfers.choose_layout(shape)
                 results.append(_Result(shape, layout, layout.byte_size(shape), module.aliases.get(number)))
             self._results[executable] = results
         return results
@@ -219,7 +230,10 @@ class Device:
     def prepare(
         self, executable: Executable, arguments: Sequence[DeviceArray], donated: Collection[int]
     ) -> PreparedCall:
-        """The first half of `run`, after `check_arguments`. If it raises, the donated arguments are whole."""
+        """Get all the memory of a call whose arguments have been checked: the first half of `run`.
+
+        If it raises, the donated arguments are whole.
+        """
         allocate = self.executor.allocate
         inputs = [argument.buffer for argument in arguments]
         copied, results, new_bytes = [], [], 0
@@ -241,7 +255,7 @@ class Device:
         return PreparedCall(executable, arguments, inputs, copied, results, new_bytes, reservation)
 
     def start(self, call: PreparedCall, run_id: int) -> Outcome:
-        """The second half of `run`. All devices of one execution get the same `run_id`."""
+        """Enqueue a call: the second half of `run`. All devices of one execution get one `run_id`."""
 
         def enqueue() -> None:
             for parameter in call.copied:

@@ -1,4 +1,4 @@
-"""A compiled program."""
+"""The base class of compiled programs."""
 
 from __future__ import annotations
 
@@ -22,15 +22,18 @@ def try_room(executor: StreamExecutor, byte_count: int) -> None:
 
 
 class Executable(ABC):
-    """What `Compiler.run_backend` returns, for one device. It is immutable, so any thread may run it."""
+    """A program compiled for one device, as `Compiler.run_backend` returns it.
+
+    It is immutable, so any thread may run it.
+    """
 
     workspace_bytes: int = 0
     """The temporary memory of one call, as `memory_analysis()` reports it."""
     code_bytes: int = 0
     recover_module: Callable[[], Module] | None = None
-    """Internal. Set where `module` is only a signature, because the machine code was read from a file."""
+    """Internal. Optimises the source again, where restored machine code left `module` a mere signature."""
     compile_seconds: Mapping[str, float] = MappingProxyType({})
-    """Internal: the time that each stage of its compile took."""
+    """Internal. The time that each stage of its compile took."""
 
     def __init__(self, module: Module) -> None:
         self.module = module
@@ -58,12 +61,12 @@ class Executable(ABC):
         return None
 
     def timings(self, reset: bool = False) -> Timings | None:
-        """Internal: what its kernels have taken, if it was compiled to be profiled. No run may be pending."""
+        """Internal. The times of its kernels, if it was compiled to be profiled. No run may be pending."""
         return None
 
     def text(self, stage: str) -> str:
         """The program for people to read. Every executable has the stage `optimized`."""
-        from xla_backend.hlo.printer import print_module
+        from xla_backend.hlo.printer import print_module  # Few processes print, so start-up skips it.
 
         if stage != "optimized":
             raise UnsupportedError(f"{type(self).__name__} has no stage {stage!r}")
@@ -74,5 +77,5 @@ class Executable(ABC):
         return self.module if self.recover_module is None else self.recover_module()
 
     def machine_code(self) -> Any:
-        """Internal. What `Compiler.restore` needs, as data that `aot.plain_data` can store; or None."""
+        """Internal. What `Compiler.restore` needs, in a form that `saved.codec` can store; or None."""
         return None

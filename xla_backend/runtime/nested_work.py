@@ -1,4 +1,4 @@
-"""Lets work that is running on a stream enqueue more on its device, and wait for it. Internal."""
+"""Lets work that is running on a stream enqueue more on its device, and wait for it."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from stream_executor.stream import InlineStream, ThreadStream
 
 @functools.cache
 def _nested_stream(executor: StreamExecutor) -> Stream:
-    """A driver's queue would wait for itself, so it needs a second one. A blocking driver needs none."""
+    """The stream for nested work: a second queue if the driver has queues, or else this thread."""
     is_blocking = executor.stream_class is ThreadStream
     return InlineStream(executor) if is_blocking else executor.stream_class(executor)
 

@@ -1,4 +1,4 @@
-"""The backends that this process knows."""
+"""The backends that this process knows, and the devices of those that have started."""
 
 from __future__ import annotations
 
@@ -75,7 +75,8 @@ def is_built_in(name: str) -> bool:
 
 
 def _installed() -> dict[str, str]:
-    from importlib.metadata import entry_points
+    """Where the backends of installed packages are, by their platforms' names."""
+    from importlib.metadata import entry_points  # It is slow to load.
 
     return {point.name: point.value for point in entry_points(group=ENTRY_POINT_GROUP)}
 
@@ -85,6 +86,7 @@ def platform_names() -> list[str]:
 
 
 def get_backend(name: str) -> Backend:
+    """A platform's backend, whose package is imported now if it is not yet."""
     with _lock:
         if name in _BUILT_IN:
             return pkgutil.resolve_name(_BUILT_IN[name])
@@ -101,7 +103,8 @@ def get_backend(name: str) -> Backend:
 def _new_compiler(name: str) -> Compiler:
     backend = get_backend(name)
     compiler = backend.compiler()
-    compiler.platform, compiler.transfers = name, backend.transfer_manager()
+    compiler.platform = name
+    compiler.transfers = backend.transfer_manager()
     return compiler
 
 
@@ -114,7 +117,7 @@ def absent_device(name: str, architecture: str) -> Device:
 
 @contextlib.contextmanager
 def _starting(name: str) -> Iterator[None]:
-    """A missing package, driver or device is no fault of ours, and needs no traceback."""
+    """Report a built-in platform's missing package, driver or device as an error with no traceback."""
     try:
         yield
     except (ImportError, RuntimeError) as error:
@@ -124,7 +127,7 @@ def _starting(name: str) -> Iterator[None]:
 
 
 def get_devices(name: str) -> list[Device]:
-    """Start a platform, once."""
+    """A platform's devices. The first call starts the platform."""
     require(isinstance(name, str), "the platform", "a name such as 'cpu'", name)
     with _lock, _starting(name):
         if name not in _devices:

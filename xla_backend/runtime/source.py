@@ -1,4 +1,4 @@
-"""A program as it arrives, before any work is done on it. Internal."""
+"""A program as it arrives, before any work is done on it."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from xla_backend.support.options import Options
 
 @dataclass(frozen=True, kw_only=True)
 class Source:
-    """A module, and how to read it. `import_module` explains most fields."""
+    """A module's text or bytes, and how to read it. `import_module` explains most fields."""
 
     content: str | bytes | tuple[memoryview, ...]
     """A saved file gives it in pieces, which are joined only if it is read."""
@@ -29,6 +29,7 @@ class Source:
     """False for a file that was saved while every `result_accuracy` was ignored. It must still load."""
 
     def joined(self) -> str | bytes:
+        """The content in one piece."""
         return b"".join(self.content) if isinstance(self.content, tuple) else self.content
 
     def read(self) -> Module:
@@ -46,7 +47,7 @@ class Source:
         """Read and compile it. With a `profile_dir`, the executable is reported on at exit."""
         executable = device.compile(self.read(), options)
         if options.profile_dir is not None:
-            from xla_backend.runtime.profiling.reports import watch
+            from xla_backend.runtime.profiling.reports import watch  # Start-up skips the profiler.
 
             watch(device, executable, options)
         return executable

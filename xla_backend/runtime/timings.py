@@ -18,12 +18,12 @@ class Site:
     parent: int | None = None
     """The number of the loop's site that this one lies in."""
     is_timed: bool = True
-    """If not, its time is part of the loop's own."""
+    """Whether it has a clock of its own. If not, its time is part of the loop's own."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Timings:
-    """Totals over all runs so far. A loop's seconds include those of the sites in it."""
+    """The calls and seconds of each site, over all runs so far. A loop's time includes its body's."""
 
     sites: Sequence[Site]
     calls: Sequence[int]

@@ -15,7 +15,7 @@ _ARITHMETIC = opcodes.UNARY | opcodes.BINARY | {"convert"}
 
 @dataclass(frozen=True, kw_only=True)
 class Tolerances:
-    """What `check` allows a device. The defaults are the numerical contract."""
+    """The errors that `check` allows a device. The defaults are the numerical contract."""
 
     ulps: Mapping[str, int] = field(default_factory=dict)
     """By elementwise opcode, the units in the last place by which a float result may miss the right one."""

@@ -1,1 +1,1 @@
-"""All use of the private API of JAX and jaxlib."""
+"""All use of the private API of JAX and jaxlib. Their parts that JAX's start does not load are lazy."""

@@ -33,7 +33,7 @@ def _deleters() -> dict[int, int]:
 
 
 def _registered_function(name: str, platform: str) -> tuple[Any, bool] | None:
-    """A function or bundle, and whether it is typed."""
+    """The native function or bundle that JAX knows by this name, and whether it uses the typed FFI."""
     found = ffi_registrations.targets.get((f"xb_{platform}", name))
     if found or platform != "cpu":
         return found
@@ -46,7 +46,7 @@ def _registered_function(name: str, platform: str) -> tuple[Any, bool] | None:
 
 
 def _jaxlib_function(name: str) -> tuple[Any, bool] | None:
-    """A module may come from a file, so JAX need not have registered these."""
+    """One of jaxlib's own targets. A module may come from a file, so JAX need not have registered it."""
     if name.startswith("lapack_"):
         from jaxlib import lapack as library
     elif name.startswith("cpu_csr_"):

@@ -26,7 +26,7 @@ from xla_backend.support.errors import InvalidArgumentError
 _callbacks: weakref.WeakValueDictionary[int, Callable[..., Any]] = weakref.WeakValueDictionary()
 
 _keys = itertools.count(int.from_bytes(os.urandom(7)))
-"""They start at random, so that a program saved by another process never finds one of our callbacks."""
+"""The table's keys. They start at random, so that another process's saved program never finds a callback."""
 
 
 class _AsCpu:
@@ -41,7 +41,7 @@ class _AsCpu:
         return getattr(self._module_context, name)
 
     def get_backend(self) -> Any:
-        """Ours, or None when lowering ahead of time. JAX asks for every callback, but only TPUs use it."""
+        """Our client, or None ahead of time. JAX asks for it with every callback, but only TPUs use it."""
         return self._module_context.backend
 
     def add_host_callback(self, callback: Callable[..., Any]) -> None:
@@ -88,7 +88,7 @@ def _bind_python(instruction: Instruction, body: Callable[..., Any]) -> BoundCal
     from xla_backend.runtime.custom_calls.python_call import PythonCall
 
     def without_mesh(*arrays: np.ndarray) -> Any:
-        """It may run on the caller's thread, whose mesh is not that of its arguments."""
+        """Call the body outside the mesh of the caller's thread, which is not that of its arguments."""
         with (
             sharding_impls._internal_use_concrete_mesh(mesh.empty_concrete_mesh),
             mesh.use_abstract_mesh(mesh.empty_abstract_mesh),
@@ -106,7 +106,7 @@ def _bind_callback(instruction: Instruction) -> BoundCall:
 
 
 class _Buffer(np.ndarray):
-    """What `buffer_callback` documents of a buffer is all in an array, but for this."""
+    """A buffer as `buffer_callback` documents it: an array, with one more property."""
 
     @property
     def writeable(self) -> bool:
@@ -128,7 +128,7 @@ class _ExecutionContext:
 
 
 def _bind_buffer_callback(instruction: Instruction) -> BoundCall:
-    """The callback fills its results in place."""
+    """Bind a `buffer_callback`, which fills its results in place."""
     callback = _find_callback(instruction)
     shapes, aliases = instruction.shape.tuple_shapes, dict(instruction.attributes.aliases)
 

@@ -14,7 +14,7 @@ from jax._src import stages
 
 @functools.cache
 def install(find_text: Callable[[str, bytes], str | None]) -> None:
-    """`find_text` takes a JAX platform's name and an executable's fingerprint; None leaves it to JAX."""
+    """Ask `find_text` first, with a JAX platform's name and a fingerprint. None leaves it to JAX."""
     original = stages.Executable.as_text
 
     @functools.wraps(original)

@@ -29,22 +29,22 @@ _PREFER_GENERIC = frozenset(
         "random_gamma_grad",
     }
 )
-"""Primitives by name. Most of the rules for `cpu` that remain call LAPACK, sparse kernels or Python."""
+"""The primitives whose rule for `cpu` we pass over. Most others call LAPACK, sparse kernels or Python."""
 
 _PLAIN_ON_CPU = frozenset({"erfc"})
-"""It avoids `exp2`. The primitives that it is made of are lowered by our rules, not by those for `cpu`."""
+"""Those whose rule for `cpu` we take, since it avoids `exp2`, but whose parts get our own rules."""
 
 _PREFER_GPU = frozenset({"logistic", "lgamma", "digamma"})
-"""Where JAX has a rule of plain ops that keeps subnormals, as we do, it registers that for GPUs alone."""
+"""Those whose rule of plain ops keeps subnormals, as we do. JAX registers it for GPUs alone."""
 
 _ONLY_GPU = frozenset({"pbroadcast"})
-"""Their one rule is plain StableHLO, which XLA runs only on GPUs."""
+"""Those whose one rule is plain StableHLO, which XLA runs only on GPUs."""
 
 _PLAIN_GPU = "oneapi"
 """The GPU platform for which no library call replaces those rules."""
 
 _jax_platform_names: set[str] = set()
-"""Those that are fully prepared."""
+"""The platforms for which JAX is fully prepared."""
 _lock = threading.Lock()
 
 
@@ -107,7 +107,7 @@ class _Rules(dict[Any, Any]):
 
 
 def _extend_rules_chosen_while_lowering() -> None:
-    """Some generic rules, such as those of `platform_dependent` and Pallas, hold a table of platforms."""
+    """Add our platforms beside `cpu` in the tables of generic rules, such as those of Pallas."""
     lower = mlir.lower_per_platform
 
     @functools.wraps(lower)
@@ -120,7 +120,7 @@ def _extend_rules_chosen_while_lowering() -> None:
 
 
 def _lower_cond(rule: Callable[..., Any], platform: str, ctx: Any, /, *operands: Any, **params: Any) -> Any:
-    """`platform_dependent` takes the branch for `cpu` unless one names the platform."""
+    """Make `platform_dependent` take the branch for `cpu`, unless one names the platform."""
     branches = params.get("branches_platforms")
     if branches and not any(platform in names for names in branches if names):
         params["branches_platforms"] = tuple(
@@ -130,7 +130,7 @@ def _lower_cond(rule: Callable[..., Any], platform: str, ctx: Any, /, *operands:
 
 
 def _lower_exported(rule: Callable[..., Any], platform: str, ctx: Any, *operands: Any, exported: Any) -> Any:
-    """A module that was exported for `cpu` runs on the platform."""
+    """Let a module that was exported for `cpu` run on the platform."""
     if platform not in exported.platforms and "cpu" in exported.platforms:
         platforms = tuple(platform if name == "cpu" else name for name in exported.platforms)
         exported = dataclasses.replace(exported, platforms=platforms)
@@ -138,12 +138,12 @@ def _lower_exported(rule: Callable[..., Any], platform: str, ctx: Any, *operands
 
 
 def _lower_unpartitioned(_: Callable[..., Any], __: str, ctx: Any, /, *operands: Any, **params: Any) -> Any:
-    """Only XLA can call the rules of a `custom_partitioning`. Its function means the same."""
+    """Lower a `custom_partitioning` as its plain function, since only XLA can call its rules."""
     return mlir.lower_fun(core.jaxpr_as_fun(params["call"]), multiple_results=True)(ctx, *operands)
 
 
 def _lower_as_cpu(rule: Callable[..., Any], _: str, ctx: Any, /, *operands: Any, **params: Any) -> Any:
-    """A rule that serves several platforms may read the platform's name to choose its target."""
+    """Run a rule as if for `cpu`, since it may choose its target by the platform's name."""
     cpu_ctx = callbacks.as_cpu(ctx)
     results = rule(cpu_ctx, *operands, **params)
     if cpu_ctx.tokens_out is not ctx.tokens_out:

@@ -11,7 +11,7 @@ from jax._src import compilation_cache
 
 @functools.cache
 def install(prefix: str) -> None:
-    """For the platforms whose names have the prefix."""
+    """Make the cache treat the platforms whose names have the prefix as it treats `cpu`."""
     is_cache_used = compilation_cache.is_cache_used
 
     @functools.wraps(is_cache_used)

@@ -19,12 +19,12 @@ def named_platforms() -> list[str]:
 
 
 def register_platform(name: str, start: Callable[[], Any]) -> None:
-    """A failure to start is an error if JAX_PLATFORMS names the platform, and silent otherwise."""
+    """Offer JAX a platform. Failing to start is an error only if JAX_PLATFORMS names it."""
     xla_bridge.register_backend_factory(name, start, priority=_BELOW_CPU, fail_quietly=True)
 
 
 def keep_cpu_available() -> None:
-    """JAX and many libraries put host data on `jax.devices("cpu")`. Listed last, it is not the default."""
+    """Add `cpu` as the last platform, since JAX and libraries put host data on `jax.devices("cpu")`."""
     if "cpu" not in named_platforms():
         jax.config.update("jax_platforms", ",".join([*named_platforms(), "cpu"]))
 
@@ -36,6 +36,7 @@ def process_place() -> tuple[int, int]:
 
 
 def create_client(name: str, capsule: object, options: Mapping[str, int]) -> Any:
+    """JAX's client for the PJRT table in the capsule."""
     if not xla_client.pjrt_plugin_loaded(name):
         xla_client.load_pjrt_plugin_with_c_api(name, capsule)
         xla_client.initialize_pjrt_plugin(name)
@@ -48,5 +49,5 @@ def value_reader_globals() -> dict[str, Any]:
 
 
 def stablehlo_version() -> list[int]:
-    """The newest that jaxlib reads, which is then also what it writes for us."""
+    """The newest version that jaxlib reads, which is then also what it writes for us."""
     return [int(part) for part in stablehlo.get_current_version().split(".")]

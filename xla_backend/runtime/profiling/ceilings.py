@@ -26,11 +26,11 @@ _SLOW_PRODUCT_SECONDS = 0.01
 _MOST_RUNS, _MOST_SECONDS = 6, 1.0
 _TRAFFIC_PER_RUN = 1 << 27
 LARGE_ARRAY_BYTES = 1 << 28
-"""Larger than caches."""
+"""The size of an array that no cache holds."""
 
 
 def _best_seconds(run: Callable[[], object]) -> float:
-    """The first run may include compiling, so there are at least two."""
+    """The shortest time of a few runs. The first may include compiling, so there are at least two."""
     times: list[float] = []
     while len(times) < _MOST_RUNS and sum(times[1:]) < _MOST_SECONDS:
         start = time.perf_counter()
@@ -49,26 +49,30 @@ def _program_seconds(
 
 
 def _host_flops(threads: int | None) -> float:
-    """Independent multiply-adds in registers, on every thread."""
-    target, pool = host_target(), shared_thread_pool(threads)
+    """The speed of independent multiply-adds in registers, on every thread."""
+    target = host_target()
+    pool = shared_thread_pool(threads)
     builder = Builder(KernelModule(target), "multiply_adds", [POINTER, I64, I64], exported=True)
-    memory, type = builder.parameters[0], F32.with_lanes(target.lanes(4))
+    memory = builder.parameters[0]
+    type = F32.with_lanes(target.lanes(4))
     factor = builder.load(type, memory)
     chains = [builder.variable(chain, type) for chain in range(_CHAINS)]
     with builder.loop(0, _STEPS):
         for chain in chains:
             chain.set(builder.multiply_add(factor, chain.value, factor))
     builder.store(sum((chain.value for chain in chains), factor), memory, type.lanes)
-    library, numbers = load_module(builder.module), np.full(2 * type.lanes, 0.5, np.float32)
+    library = load_module(builder.module)
+    numbers = np.full(2 * type.lanes, 0.5, np.float32)
     parallel_for = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 3, ctypes.c_int64)(pool.parallel_for)
-    task, tasks = library.address(builder.function.name), 8 * pool.thread_count
+    task = library.address(builder.function.name)
+    tasks = 8 * pool.thread_count
     seconds = _best_seconds(lambda: parallel_for(pool.address, task, numbers.ctypes.data, tasks))
     return 2 * type.lanes * _CHAINS * _STEPS * tasks / seconds
 
 
 @functools.cache
 def peak_flops(device: Device, threads: int | None = None) -> float:
-    """In f32. Off the host it is the speed of a matrix product, as large as the device does quickly."""
+    """The most f32 operations a second. Off the host, that is the speed of a large matrix product."""
     if isinstance(device.executor, HostExecutor):
         return _host_flops(threads)
     speeds = []

@@ -5,10 +5,11 @@ from __future__ import annotations
 import collections
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from xla_backend.hlo.cost_analysis import instruction_cost
+from xla_backend.hlo.ir import Instruction
 from xla_backend.hlo.traits import is_hero
 from xla_backend.runtime.executable import Executable
 from xla_backend.runtime.timings import Site, Timings
@@ -22,7 +23,7 @@ _SHOWN_ROWS, _SHOWN_OPS, _SHOWN_LINES = 30, 5, 2
 
 @dataclass(frozen=True, kw_only=True)
 class KernelProfile:
-    """Totals over all profiled runs. A loop's row covers the kernels that were inlined into it."""
+    """One row of a profile, with totals over all runs. A loop's covers the kernels inlined into it."""
 
     name: str
     ops: tuple[str, ...]
@@ -43,7 +44,22 @@ def _name(site: Site) -> str:
     return f"{kind} {max(site.instruction.shape.tuple_shapes, key=lambda shape: shape.byte_size, default='')}"
 
 
+def _cost(site: Site) -> Mapping[str, float]:
+    """The work of one call, by the names of `instruction_cost`."""
+    return (
+        instruction_cost(site.instruction) if site.instruction else {"bytes accessed": 2 * site.copied_bytes}
+    )
+
+
+def _telling_ops(sites: Sequence[Site]) -> list[Instruction]:
+    """The ops that say what a row computes, heroes first."""
+    outer = [site.instruction for site in sites if site.instruction]
+    inner = [x for instruction in outer for body in instruction.computations for x in body.walk()]
+    return sorted((x for x in inner or outer if x.opcode not in _UNINFORMATIVE), key=is_hero, reverse=True)
+
+
 def _rows(timings: Timings) -> list[KernelProfile]:
+    """A row for each timed site that ran. A loop's row takes in the sites that have no time of their own."""
     seconds = list(timings.seconds)
     costs = [collections.Counter[str]() for _ in timings.sites]
     members: list[list[Site]] = [[] for _ in timings.sites]
@@ -52,33 +68,21 @@ def _rows(timings: Timings) -> list[KernelProfile]:
             seconds[site.parent] -= timings.seconds[number]
         if site.instruction is None or site.instruction.opcode != "while":
             row = number if site.is_timed or site.parent is None else site.parent
-            cost = (
-                instruction_cost(site.instruction)
-                if site.instruction
-                else {"bytes accessed": 2 * site.copied_bytes}
-            )
-            costs[row].update({name: amount * timings.calls[number] for name, amount in cost.items()})
+            costs[row].update({name: amount * timings.calls[number] for name, amount in _cost(site).items()})
             members[row].append(site)
-    rows = []
-    for number, site in enumerate(timings.sites):
-        if site.is_timed and timings.calls[number]:
-            outer = [member.instruction for member in members[number] if member.instruction]
-            inner = [
-                x for instruction in outer for body in instruction.computations for x in body.walk()
-            ] or outer
-            informative = sorted(
-                (x for x in inner if x.opcode not in _UNINFORMATIVE), key=is_hero, reverse=True
-            )
-            row_of_site = KernelProfile(
-                name=_name(site),
-                ops=tuple(dict.fromkeys(x.opcode for x in informative)),
-                source_lines=tuple(dict.fromkeys(x.location for x in informative if x.location)),
-                calls=timings.calls[number],
-                seconds=seconds[number],
-                flops=costs[number]["flops"] + costs[number]["transcendentals"],
-                bytes_accessed=costs[number]["bytes accessed"],
-            )
-            rows.append(row_of_site)
+    rows = [
+        KernelProfile(
+            name=_name(site),
+            ops=tuple(dict.fromkeys(x.opcode for x in ops)),
+            source_lines=tuple(dict.fromkeys(x.location for x in ops if x.location)),
+            calls=timings.calls[number],
+            seconds=seconds[number],
+            flops=costs[number]["flops"] + costs[number]["transcendentals"],
+            bytes_accessed=costs[number]["bytes accessed"],
+        )
+        for number, (site, ops) in enumerate(zip(timings.sites, map(_telling_ops, members), strict=True))
+        if site.is_timed and timings.calls[number]
+    ]
     return sorted(rows, key=lambda row: -row.seconds)
 
 
@@ -89,16 +93,13 @@ def _printable(text: str) -> str:
 class Profile:
     """What the runs of an executable took. `str` gives a table."""
 
-    def __init__(
-        self, executable: Executable, compile_seconds: Mapping[str, float], ceilings: tuple[float, float]
-    ) -> None:
-        timings = executable.timings()
-        assert timings is not None
+    def __init__(self, executable: Executable, timings: Timings, ceilings: tuple[float, float]) -> None:
         module = executable.module
-        self._timings, self._name = timings, module.name
+        self._timings = timings
+        self._name = module.name
         self.kernels = _rows(timings)
         """The slowest first."""
-        self.compile_seconds = dict(compile_seconds)
+        self.compile_seconds = dict(executable.compile_seconds)
         self.peak_flops, self.peak_bandwidth = ceilings
         own_results = [x for number, x in enumerate(module.entry.results) if number not in module.aliases]
         self.peak_bytes = executable.workspace_bytes + sum(
@@ -120,22 +121,18 @@ class Profile:
         total = sum(row.seconds for row in self.kernels)
         rest = self.kernels[_SHOWN_ROWS:]
         stages = ", ".join(f"{name} {seconds * 1e3:.1f}" for name, seconds in self.compile_seconds.items())
-        return "\n".join(
-            [
-                f"{_printable(self._name)}: {total * 1e3:.3f} ms in kernels, "
-                f"peak memory {self.peak_bytes / 2**20:.2f} MiB",
-                f"ceilings: {self.peak_flops / 1e9:.1f} GFLOP/s in f32, "
-                f"{self.peak_bandwidth / 1e9:.1f} GB/s beyond the caches",
-                "  time   calls    us/call  GFLOP/s  peak    GB/s  peak  kernel [ops] source",
-                *(self._line(row, total or 1) for row in self.kernels[:_SHOWN_ROWS]),
-                *(
-                    [f"{sum(row.seconds for row in rest) / total:6.1%} in {len(rest)} more kernels"]
-                    if rest
-                    else []
-                ),
-                f"compile: {sum(self.compile_seconds.values()) * 1e3:.1f} ms ({stages})",
-            ]
-        )
+        lines = [
+            f"{_printable(self._name)}: {total * 1e3:.3f} ms in kernels, "
+            f"peak memory {self.peak_bytes / 2**20:.2f} MiB",
+            f"ceilings: {self.peak_flops / 1e9:.1f} GFLOP/s in f32, "
+            f"{self.peak_bandwidth / 1e9:.1f} GB/s beyond the caches",
+            "  time   calls    us/call  GFLOP/s  peak    GB/s  peak  kernel [ops] source",
+            *(self._line(row, total or 1) for row in self.kernels[:_SHOWN_ROWS]),
+        ]
+        if rest:
+            lines.append(f"{sum(row.seconds for row in rest) / total:6.1%} in {len(rest)} more kernels")
+        lines.append(f"compile: {sum(self.compile_seconds.values()) * 1e3:.1f} ms ({stages})")
+        return "\n".join(lines)
 
     def write_trace(self, path: str | os.PathLike[str]) -> None:
         """Write the first calls of the kernels as a Chrome trace, which Perfetto opens."""

@@ -20,10 +20,12 @@ _watched: list[tuple[Device, Executable, Options]] = []
 
 
 def profile_of(device: Device, executable: Executable, options: Options) -> Profile:
-    if executable.timings() is None:
+    """The report on the runs so far of an executable that times its kernels."""
+    timings = executable.timings()
+    if timings is None:
         raise UnsupportedError(f"platform {device.platform} does not time its kernels")
     limits = ceilings.peak_flops(device, options.threads), ceilings.bandwidth(device, options.threads)
-    return Profile(executable, executable.compile_seconds, limits)
+    return Profile(executable, timings, limits)
 
 
 @functools.cache
@@ -41,8 +43,11 @@ def watch(device: Device, executable: Executable, options: Options) -> None:
 
 
 def _write_reports(process: int) -> None:
-    for number, (device, executable, options) in enumerate(_watched if process == os.getpid() else ()):
-        folder, name = Path(options.profile_dir or ""), file_stem(executable.module.name)
+    if process != os.getpid():
+        return  # A forked child leaves the reports to its parent.
+    for number, (device, executable, options) in enumerate(_watched):
+        folder = Path(options.profile_dir or "")
+        name = file_stem(executable.module.name)
         try:
             report = profile_of(device, executable, options)
             folder.mkdir(parents=True, exist_ok=True)

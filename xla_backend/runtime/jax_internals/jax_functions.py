@@ -1,4 +1,4 @@
-"""Lowers a JAX function for one of our platforms, which JAX need not have started."""
+"""Lowers a JAX function, and reads what JAX keeps private about its arguments and results."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ from xla_backend.support.errors import UnsupportedError
 
 
 def lower(traced: Any, platform: str) -> Any:
+    """Lower a traced function for one of our platforms, which JAX need not have started."""
     name = f"xb_{platform}"
     lowerings.install(name)
     lowered = traced.lower(lowering_platforms=(name,))
@@ -29,7 +30,7 @@ def parameters(lowered: Any) -> tuple[list[int], list[Any]]:
 
 
 def static_positions(function: Any) -> tuple[int, ...]:
-    """Those of a jitted function's static arguments; none for anything else."""
+    """The positions of a jitted function's static arguments; none for anything else."""
     return getattr(getattr(function, "_jit_info", None), "static_argnums", ())
 
 
