@@ -5,7 +5,8 @@ from __future__ import annotations
 from typing import Any
 
 from stream_executor.cpu.executor import HostExecutor
-from xla_backend.backends.native.compiler import NativeCompiler, NativeExecutable
+from xla_backend.backends.native.compiler import NativeCompiler
+from xla_backend.backends.native.executable import NativeExecutable
 from xla_backend.runtime.registry import Backend
 from xla_backend.support.options import cpu_device_count
 

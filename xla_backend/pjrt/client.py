@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from stream_executor.host.native import never_free
-from xla_backend.backends.native.launching import HostExecutable
+from xla_backend.backends.native.executable import NativeExecutable
 from xla_backend.pjrt.answers import ApiObject, int32, words
 from xla_backend.pjrt.native.records import MEMORY
 from xla_backend.runtime.device import Device
@@ -77,7 +77,7 @@ class ClientDevice(AnyDevice):
     def __init__(self, id: int, process: int, device: Device) -> None:
         super().__init__(id, process)
         self.device = device
-        self.is_host = issubclass(get_backend(device.platform).executable, HostExecutable)
+        self.is_host = issubclass(get_backend(device.platform).executable, NativeExecutable)
         self.memories = {name: Memory(self, name) for name in MEMORY_KINDS}
 
 

@@ -22,7 +22,7 @@ from stream_executor.host.native import once
 from stream_executor.meeting import Meeting, Seat, seated
 from stream_executor.runs import new_run_id
 from stream_executor.stream import ThreadStream
-from xla_backend.backends.native.launching import HostExecutable
+from xla_backend.backends.native.executable import NativeExecutable
 from xla_backend.pjrt.answers import object_at
 from xla_backend.pjrt.core import core
 from xla_backend.pjrt.device_set import DeviceSet
@@ -108,7 +108,7 @@ class Ensemble:
         self._site = device_set
         self._processes = {device.id: device.process for device in device_set.devices}
         self._timeout = Options.from_environment().collective_timeout
-        hosted = [x for x in executables[: len(device_set.owners)] if isinstance(x, HostExecutable)]
+        hosted = [x for x in executables[: len(device_set.owners)] if isinstance(x, NativeExecutable)]
         if not hosted:
             return
         self._programs = (PROGRAM.structure * len(hosted))(*[executable.program for executable in hosted])

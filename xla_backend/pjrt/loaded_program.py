@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 from stream_executor.host.native import once
 from transfer import Shape
-from xla_backend.backends.native.launching import HostExecutable
+from xla_backend.backends.native.executable import NativeExecutable
 from xla_backend.pjrt.answers import ApiObject, int32, words
 from xla_backend.pjrt.core import core, describe
 from xla_backend.pjrt.device_set import DeviceSet
@@ -65,14 +65,14 @@ class LoadedProgram(ApiObject):
         record.results = self._slots(results, result_kinds, module.aliases)
         if module.aliases:
             record.execute_donating = _execute_donating()
-        if isinstance(executable, HostExecutable):
+        if isinstance(executable, NativeExecutable):
             record.out_of_memory_message = self.text(executable.out_of_memory_message)[0]
         self.ensemble: Ensemble | None = None
         if not device_set.is_one_own_device:
             from xla_backend.pjrt import ensemble
 
             self.ensemble = ensemble.Ensemble(device_set, executables, record)
-        elif isinstance(executable, HostExecutable):
+        elif isinstance(executable, NativeExecutable):
             record.program = ctypes.addressof(executable.program)
 
         logical_ids = [x for number in device_set.numbers for x in divmod(number, placement.partitions)]
