@@ -1,4 +1,4 @@
-"""The arrays that commands read and write. Internal.
+"""The .npy and .npz files that commands read and write.
 
 NumPy saves bfloat16 and other types that it does not know as plain bytes, which are called raw here.
 """
@@ -9,7 +9,6 @@ import io
 import zipfile
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -18,10 +17,8 @@ from transfer.element_type import BF16
 from xla_backend.support.errors import InvalidArgumentError
 from xla_backend.support.files import write_file
 
-Array = np.ndarray[Any, Any]
 
-
-def _read_file(path: Path) -> list[Array]:
+def _read_file(path: Path) -> list[np.ndarray]:
     with path.open("rb") as opened:
         file = opened if opened.seekable() else io.BytesIO(opened.read())
         is_archive = file.read(2) == b"PK"
@@ -32,8 +29,8 @@ def _read_file(path: Path) -> list[Array]:
             return [np.lib.format.read_array(archive.open(x), allow_pickle=False) for x in archive.infolist()]
 
 
-def read_arrays(paths: Sequence[Path]) -> list[Array]:
-    """A .npz file gives all its arrays, in the order in which they were saved. Nothing is unpickled."""
+def read_arrays(paths: Sequence[Path]) -> list[np.ndarray]:
+    """The files' arrays, with those of an archive in the order of their saving. Nothing is unpickled."""
     arrays = []
     for path in paths:
         try:
@@ -44,7 +41,7 @@ def read_arrays(paths: Sequence[Path]) -> list[Array]:
     return [x.view(BF16.dtype) if _is_raw(x) and x.itemsize == BF16.byte_size else x for x in arrays]
 
 
-def write_arrays(path: str, results: Sequence[Array]) -> None:
+def write_arrays(path: str, results: Sequence[np.ndarray]) -> None:
     # NumPy writes a header for float8_e5m2 that it cannot read back, so such types all go raw.
     arrays = [array if array.dtype.isbuiltin == 1 else array.view(f"V{array.itemsize}") for array in results]
     archive = io.BytesIO()
@@ -52,17 +49,17 @@ def write_arrays(path: str, results: Sequence[Array]) -> None:
     write_file(path, archive.getbuffer())
 
 
-def _is_raw(array: Array) -> bool:
+def _is_raw(array: np.ndarray) -> bool:
     return array.dtype.type is np.void and array.dtype.names is None
 
 
-def as_examples(inputs: list[Array]) -> list[Array]:
-    """Raw arrays say too little to size a module."""
+def as_examples(inputs: list[np.ndarray]) -> list[np.ndarray]:
+    """The inputs as examples that size a module, or none if any is raw, and so says too little."""
     return [] if any(map(_is_raw, inputs)) else inputs
 
 
-def as_arguments(inputs: Sequence[Array], shapes: Sequence[Shape]) -> list[Array]:
-    """Raw arrays take their parameter's type."""
+def as_arguments(inputs: Sequence[np.ndarray], shapes: Sequence[Shape]) -> list[np.ndarray]:
+    """The inputs as arguments for parameters of these shapes, whose types the raw ones take."""
     if len(inputs) != len(shapes):
         raise InvalidArgumentError(f"give one --input for each of {list(shapes)}, not {len(inputs)}")
     dtypes = [shape.element_type.dtype for shape in shapes]

@@ -48,7 +48,7 @@ def test_ctrl_c_needs_no_traceback(monkeypatch, capsys):
     def interrupt(*_, **__):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr("xla_backend.tools.cli.compile_for", interrupt)
+    monkeypatch.setattr("xla_backend.tools.program_commands.compile_for", interrupt)
     assert main(["run", "square.mlir"]) == 130
     assert capsys.readouterr().err == "xla-backend: interrupted\n"
 
@@ -87,6 +87,14 @@ def test_errors_are_one_line(command, message, capsys):
     assert main(command.split()) == 1
     (line,) = capsys.readouterr().err.splitlines()
     assert message in line
+
+
+@pytest.mark.parametrize("flag", ["--help", "--version"])
+def test_asking_about_the_command_loads_no_compiler(flag):
+    process = run_python("-X", "importtime", "-m", "xla_backend", flag)
+    imported = {line.split()[-1] for line in process.stderr.splitlines()}
+    assert process.returncode == 0 and "xla_backend.tools.cli" in imported
+    assert not imported & {"jax", "jaxlib", "llvmlite", "xla_backend.hlo"}
 
 
 def test_devices():
