@@ -1,65 +1,116 @@
-"""Stores the values that describe machine code as JSON and sections. Reading them runs no code.
+"""Stores the values that describe machine code as JSON and sections.
 
-Only the release that wrote this form ever reads it, so it may change freely.
+Reading makes only the classes that are listed or registered here, so it runs and imports nothing else that
+a file names. Only the build that wrote this form ever reads it, so it may change freely.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+import dataclasses
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from transfer import Shape
 from transfer.element_type import ELEMENT_TYPES, ElementType
+from transfer.shape import Shape
 from xla_backend.hlo import ops
-from xla_backend.hlo.ir import ArrayAttribute, Instruction
+from xla_backend.hlo.ir import ArrayAttribute, Computation, Instruction, Module
 
 
-def _custom_call(
-    shape: Shape, operands: Sequence[Shape], attributes: dict[str, Any], location: str
-) -> Instruction:
-    return Instruction("custom_call", shape, map(ops.parameter, operands), attributes, (), location)
+class _Form(NamedTuple):
+    """How a class is stored: as parts that can be stored themselves."""
+
+    kind: type
+    take_apart: Callable[[Any], Iterable[Any]]
+    make: Callable[..., Any]
 
 
-_FORMS: dict[str, tuple[Any, Callable[[Any], Any], Callable[..., Any]]] = {
-    "scalar": (
-        np.generic,
-        lambda x: (ElementType.from_dtype(x.dtype), x.tobytes()),
-        lambda element_type, data: np.frombuffer(data, element_type.dtype)[0],
+def _shapes(values: Iterable[Instruction]) -> list[Shape]:
+    return [value.shape for value in values]
+
+
+def _lone_op(opcode: str, shape: Shape, operands: list[Shape], attributes: Any, location: str) -> Instruction:
+    return Instruction(opcode, shape, map(ops.parameter, operands), attributes, (), location)
+
+
+def _signature(parameters: list[Shape], results: list[Shape]) -> Computation:
+    arguments = list(map(ops.parameter, parameters))
+    return Computation(arguments, ops.unpack(Instruction("machine_code", Shape.tuple_of(results), arguments)))
+
+
+_FORMS = {
+    "scalar": _Form(np.generic, lambda x: [np.asarray(x)], lambda array: array[()]),
+    "float": _Form(float, lambda x: [x.hex()], float.fromhex),
+    "list": _Form(list, iter, lambda *items: list(items)),
+    "tuple": _Form(tuple, iter, lambda *items: items),
+    "set": _Form(frozenset, sorted, lambda *items: frozenset(items)),
+    "map": _Form(Mapping, lambda x: x.items(), lambda *pairs: dict(pairs)),
+    "bytes": _Form(bytes, lambda x: [memoryview(x)], bytes),
+    "type": _Form(ElementType, lambda x: [x.name], ELEMENT_TYPES.__getitem__),
+    "dtype": _Form(np.dtype, lambda x: [ElementType.from_dtype(x)], lambda type: type.dtype),
+    "array": _Form(
+        np.ndarray,
+        lambda x: (x.dtype, x.shape, x.ravel().view(np.uint8).data),
+        lambda dtype, shape, data: np.frombuffer(data, dtype).reshape(shape),
     ),
-    "list": (list, iter, lambda *items: list(items)),
-    "tuple": (tuple, iter, lambda *items: items),
-    "set": (frozenset, sorted, lambda *items: frozenset(items)),
-    "map": (Mapping, lambda x: x.items(), lambda *pairs: dict(pairs)),
-    "bytes": (bytes, lambda x: [memoryview(x)], bytes),
-    "type": (ElementType, lambda x: [x.name], ELEMENT_TYPES.__getitem__),
-    "shape": (Shape, lambda x: (x.element_type, x.dimensions, x.tuple_shapes), Shape),
-    "array": (ArrayAttribute, lambda x: (x.element_type, x.data), ArrayAttribute),
-    "call": (
-        Instruction,
-        lambda x: (x.shape, [y.shape for y in x.operands], x.attributes, x.location),
-        _custom_call,
+    # Machine code needs no graph: an op keeps only its operands' shapes, and a computation its signature.
+    "op": _Form(
+        Instruction, lambda x: (x.opcode, x.shape, _shapes(x.operands), x.attributes, x.location), _lone_op
     ),
+    "signature": _Form(Computation, lambda x: (_shapes(x.parameters), _shapes(x.results)), _signature),
 }
-"""By tag: a class, a function that takes an instance apart, and one that makes it from those parts."""
+"""By tag. Each also takes the subclasses of its class, and the first that fits is used."""
+_RECORDS: dict[str, _Form] = {}
+"""By the name of the class, which is the tag."""
+
+
+def _record_form(kind: Any) -> _Form:
+    names = kind._fields if issubclass(kind, tuple) else [field.name for field in dataclasses.fields(kind)]
+    return _Form(
+        kind,
+        lambda record: [getattr(record, name) for name in names],
+        lambda *values: kind(**dict(zip(names, values, strict=True))),
+    )
+
+
+def register(*kinds: type) -> None:
+    """Let these frozen dataclasses and named tuples be stored, field by field. Their names must differ."""
+    for kind in kinds:
+        if _RECORDS.setdefault(kind.__name__, _record_form(kind)).kind is not kind:
+            raise TypeError(f"two records are named {kind.__name__}")
+
+
+register(ArrayAttribute, Module, Shape)
+
+
+def _form_of(value: Any) -> tuple[str, _Form]:
+    name = type(value).__name__
+    if name in _RECORDS and _RECORDS[name].kind is type(value):
+        return name, _RECORDS[name]
+    for tag, form in _FORMS.items():
+        if isinstance(value, form.kind):
+            return tag, form
+    raise TypeError(f"cannot store a {name}")
 
 
 def encode(value: Any, sections: list[memoryview]) -> Any:
-    """Buffers are added to `sections`, and come back as plain bytes in a `memoryview`."""
+    """The value as JSON. The contents of its arrays and byte strings are added to `sections`."""
     if value is None or type(value) in (bool, int, str):
         return value
-    if isinstance(value, memoryview | np.ndarray):
-        sections.append(np.frombuffer(value, np.uint8).data)
+    if isinstance(value, memoryview):
+        sections.append(value)
         return ["section", len(sections) - 1]
-    for tag, (kind, take_apart, _) in _FORMS.items():
-        if isinstance(value, kind):
-            return [tag, *(encode(part, sections) for part in take_apart(value))]
-    raise TypeError(f"cannot store a {type(value).__name__}")
+    tag, form = _form_of(value)
+    return [tag, *(encode(part, sections) for part in form.take_apart(value))]
 
 
-def decode(value: Any, sections: Sequence[memoryview]) -> Any:
-    if not isinstance(value, list):
-        return value
-    tag, *parts = value
-    return sections[parts[0]] if tag == "section" else _FORMS[tag][2](*(decode(x, sections) for x in parts))
+def decode(stored: Any, sections: Sequence[memoryview]) -> Any:
+    """The value that `encode` was given. Its arrays are views of the sections."""
+    if not isinstance(stored, list):
+        return stored
+    tag, *parts = stored
+    if tag == "section":
+        return sections[parts[0]]
+    form = _RECORDS.get(tag) or _FORMS[tag]
+    return form.make(*(decode(part, sections) for part in parts))

@@ -13,9 +13,6 @@ from typing import Any
 import jaxlib.version
 import llvmlite
 
-from transfer import Shape
-from xla_backend.hlo import ops
-from xla_backend.hlo.ir import Computation, Instruction, Module
 from xla_backend.hlo.opcodes import OPAQUE_CALLS
 from xla_backend.runtime.device import Device
 from xla_backend.runtime.executable import Executable
@@ -69,12 +66,10 @@ def calls_python(executable: Executable) -> bool:
 
 def store(executable: Executable, device: Device, sections: list[memoryview]) -> dict[str, Any] | None:
     """The manifest's entry for the machine code, if the platform can give that."""
-    code, module = executable.machine_code(), executable.module
+    code = executable.machine_code()
     if code is None:
         return None
-    shapes = [[value.shape for value in values] for values in (module.entry.parameters, module.entry.results)]
-    content = codec.encode([{**vars(module), "entry": shapes}, code], sections)
-    return {"fingerprint": fingerprint(device), "content": content}
+    return {"fingerprint": fingerprint(device), "content": codec.encode([executable.module, code], sections)}
 
 
 def difference(stored: dict[str, Any] | None, device: Device) -> str:
@@ -89,17 +84,11 @@ def difference(stored: dict[str, Any] | None, device: Device) -> str:
     return ""
 
 
-def _signature(parameters: Sequence[Shape], results: Sequence[Shape]) -> Computation:
-    arguments = list(map(ops.parameter, parameters))
-    return Computation(arguments, ops.unpack(Instruction("machine_code", Shape.tuple_of(results), arguments)))
-
-
 def restore(
     stored: dict[str, Any], sections: Sequence[memoryview], source: Source, device: Device, options: Options
 ) -> Executable:
     """For machine code with no `difference`. The source is read only if somebody asks to see the program."""
-    fields, code = codec.decode(stored["content"], sections)
-    signature = Module(**{**fields, "entry": _signature(*fields["entry"])})
+    signature, code = codec.decode(stored["content"], sections)
     executable = device.compiler.restore(signature, code, device.executor, options)
     executable.recover_module = functools.cache(
         lambda: device.compiler.optimized_module(

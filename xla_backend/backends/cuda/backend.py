@@ -17,7 +17,7 @@ from stream_executor.cuda.executor import CudaExecutor
 from stream_executor.cuda.limits import GRID, MOST_KERNEL_ARGUMENTS, OLDEST_ARCHITECTURE
 from stream_executor.cuda.stream import CudaStream
 from transfer import Literal, ShapedBuffer, TransferManager
-from xla_backend.backends.cuda.code import CudaCode, from_plain_data
+from xla_backend.backends.cuda.code import CudaCode
 from xla_backend.backends.cuda.executable import CudaExecutable, UnloadedExecutable
 from xla_backend.backends.cuda.pipeline import early_passes, library_passes
 from xla_backend.backends.grid.capabilities import Capabilities
@@ -125,7 +125,9 @@ class CudaCompiler(LlvmCompiler):
         return description | self.describe_device(executor) if is_no_newer else description
 
     def restore(self, signature: Module, code: Any, executor: StreamExecutor, options: Options) -> Executable:
-        return _load(from_plain_data(code, signature, self.platform), executor, options)
+        from xla_backend.runtime.call_registry import bind  # Lazy, to keep start-up short.
+
+        return _load(code.with_targets(lambda op: bind(op, self.platform)), executor, options)
 
 
 class CudaTransferManager(TransferManager):

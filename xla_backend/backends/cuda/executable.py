@@ -6,7 +6,6 @@ import dataclasses
 import logging
 import threading
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 from stream_executor import DeviceMemory, Stream
 from stream_executor.cuda.driver import THREAD_STREAM
@@ -17,7 +16,7 @@ from stream_executor.cuda.limits import needs_ptx
 from stream_executor.cuda.solver import Routine
 from stream_executor.cuda.stream import CudaStream
 from transfer import ShapedBuffer
-from xla_backend.backends.cuda.code import CudaCode, as_plain_data, nested_steps
+from xla_backend.backends.cuda.code import CudaCode, nested_steps
 from xla_backend.backends.cuda.library_calls import DnnCall, LibraryCall, library_call_of
 from xla_backend.backends.cuda.plans import FORWARD_COMPATIBILITY_IS_OFF, ConvolutionPlan, make_plans
 from xla_backend.backends.cuda.replay import Replay, own_workspace_bytes
@@ -54,8 +53,8 @@ class UnloadedExecutable(Executable):
             return "\n".join(binary.ptx.decode() for binary in self.code.binaries)
         return self.code.program.source if stage in ("kernel", "llvm") else Executable.text(self, stage)
 
-    def machine_code(self) -> Any:
-        return as_plain_data(self.code)
+    def machine_code(self) -> CudaCode:
+        return self.code.with_targets(lambda _: None)  # Targets belong to this process.
 
 
 class CudaExecutable(UnloadedExecutable, KernelExecutable):

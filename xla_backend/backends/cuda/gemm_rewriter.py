@@ -12,7 +12,7 @@ from codegen.tensor.index import row_major_strides
 from stream_executor.cuda.gemm import Gemm, Matrix
 from transfer import Shape
 from transfer.element_type import BF16, F16, F32, F64, S8, S32
-from xla_backend.backends.cuda.library_calls import MATMUL, call_library
+from xla_backend.backends.cuda.library_calls import call_library
 from xla_backend.hlo import opcodes, ops
 from xla_backend.hlo.cost_analysis import flops_of
 from xla_backend.hlo.ir import Computation, Instruction
@@ -162,7 +162,7 @@ def _call(dot: Instruction, is_swapped: bool, bias: Sequence[Instruction], activ
     )
     order = [*range(len(left.batch)), *left.places, *right.places]
     shape = Shape(dot.element_type, tuple(dot.dimensions[axis] for axis in order))
-    (result,) = call_library(MATMUL, gemm, [lhs, rhs, *bias], [shape], flops_of(dot))
+    (result,) = call_library("__cublas$lt$matmul", gemm, [lhs, rhs, *bias], [shape], flops_of(dot))
     result.operands[0].location = dot.location
     return ops.transpose(result, map(order.index, range(dot.rank)))
 

@@ -1,4 +1,4 @@
-"""The custom calls into NVIDIA's libraries. Other passes see them as opaque native ops."""
+"""Calls into NVIDIA's libraries, in HLO: a `native_call` around a `custom_call` that holds `library_call`."""
 
 from __future__ import annotations
 
@@ -13,11 +13,11 @@ from transfer import Shape
 from xla_backend.hlo import ops
 from xla_backend.hlo.ir import Instruction
 
-MATMUL = "__cublas$lt$matmul"
-
 
 @dataclass(frozen=True, kw_only=True)
 class DnnCall:
+    """A convolution for cuDNN, with the scales of its result and of any side input."""
+
     operation: dnn.Operation
     names: tuple[str, ...]
     """The tensor that each operand is, and then the result."""
@@ -28,14 +28,6 @@ class DnnCall:
 LibraryCall = Gemm | DnnCall | Transform | Routine
 
 
-def native_form(
-    target: str, call: LibraryCall, operands: Sequence[Shape], results: Sequence[Shape]
-) -> Instruction:
-    """What a step holds. Its operands only give their shapes."""
-    attributes = {"call_target_name": target, "library_call": call}
-    return Instruction("custom_call", Shape.tuple_of(results), map(ops.parameter, operands), attributes)
-
-
 def call_library(
     target: str,
     call: LibraryCall,
@@ -44,11 +36,15 @@ def call_library(
     flops: int,
     aliases: Sequence[tuple[int, int]] = (),
 ) -> list[Instruction]:
-    """The call's results. `aliases` pairs those that overwrite an operand with it."""
+    """Make a call, and return its results. `aliases` pairs those that overwrite an operand with it."""
     attributes = {"call_target_name": target, "library_call": call, "aliases": tuple(aliases)}
     op = Instruction("custom_call", Shape.tuple_of(shapes), operands, attributes)
     return ops.unpack(ops.native_call(op, flops))
 
 
-def library_call_of(instruction: Instruction) -> LibraryCall:
-    return instruction.attributes["library_call"]
+def is_library_call(op: Instruction) -> bool:
+    return "library_call" in op.attributes
+
+
+def library_call_of(op: Instruction) -> LibraryCall:
+    return op.attributes["library_call"]

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from xla_backend.hlo.ir import Instruction, Module
+from xla_backend.saved import codec
 
 if TYPE_CHECKING:
     from xla_backend.runtime.custom_calls.bound_call import BoundCall
@@ -92,3 +93,6 @@ class KernelProgram:
     """Their sizes in bytes."""
     sites: Sequence[Site] | None
     """What the steps stand for, if they are to be timed."""
+
+
+codec.register(Branch, Call, Kernel, KernelProgram, Launch, Loop, Swap)

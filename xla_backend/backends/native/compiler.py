@@ -60,4 +60,4 @@ class NativeCompiler(Compiler):
 
     def restore(self, signature: Module, code: Any, executor: StreamExecutor, options: Options) -> Executable:
         target = _threaded_target(options)
-        return NativeExecutable(signature, MachineCode(**code), target, executor.ordinal, self.platform)
+        return NativeExecutable(signature, code, target, executor.ordinal, self.platform)

@@ -22,6 +22,7 @@ from transfer import ShapedBuffer
 from xla_backend.hlo.ir import Instruction, Module
 from xla_backend.runtime.executable import Executable
 from xla_backend.runtime.timings import Site, Timings
+from xla_backend.saved import codec
 from xla_backend.support.errors import ExecutionError
 
 
@@ -38,6 +39,9 @@ class MachineCode:
     has_loops: bool
     sites: Sequence[Site] | None = None
     """What its probes count, if it is profiled."""
+
+
+codec.register(MachineCode)
 
 
 class NativeExecutable(Executable):
@@ -112,7 +116,7 @@ class NativeExecutable(Executable):
 
     def machine_code(self) -> Any:
         has_bodies = any(call.computations for call in self._code.custom_calls)
-        return None if has_bodies or self._code.sites is not None else vars(self._code)
+        return None if has_bodies or self._code.sites is not None else self._code
 
     def timings(self, reset: bool = False) -> Timings | None:
         from codegen.simd.probes import FIRST_SITE, MOST_EVENTS

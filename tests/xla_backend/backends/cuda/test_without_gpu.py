@@ -16,7 +16,8 @@ from tests.support.cuda import absent_gpu
 from tests.support.library_cases import CONVOLUTIONS, operands
 from tests.support.process import run_python
 from tests.support.programs import module_of, text_of
-from xla_backend.saved import executables
+from xla_backend.backends.grid.program import Call
+from xla_backend.saved import codec, executables
 from xla_backend.tools.cli import main
 
 RESIDUAL, SHAPES, _ = CONVOLUTIONS["residual"]
@@ -26,6 +27,16 @@ def program(x, w, bias):
     y = RESIDUAL(x, w, bias).reshape(-1, 16) + np.arange(16, dtype=np.float32)
     y = lax.fori_loop(0, 9, lambda _, y: jnp.sin(y[::-1]), y @ y.T)
     return lax.cond(y[0, 0] > 0, jnp.cos, lambda y: y, y)
+
+
+def calls_of(code):
+    from xla_backend.backends.cuda.code import nested_steps
+
+    return [step for step in nested_steps(code.program.steps) if isinstance(step, Call)]
+
+
+def library_calls_of(code):
+    return [step.instruction.attributes["library_call"] for step in calls_of(code)]
 
 
 def test_kernels_have_wide_accesses_and_shuffles_and_contract_nothing():
@@ -41,8 +52,6 @@ def test_a_saved_executable_restores_on_its_own_and_newer_architectures(tmp_path
     arguments = operands(SHAPES)
     source.write_text(text_of(program, *arguments))
     absent_gpu()
-    from xla_backend.backends.cuda.code import as_plain_data
-
     assert main(["compile", str(source), "--platform", "cuda", "--arch", "sm_86", "-o", str(path)]) == 0
 
     def restored(architecture):
@@ -53,13 +62,31 @@ def test_a_saved_executable_restores_on_its_own_and_newer_architectures(tmp_path
     compiled = absent_gpu("sm_86").compile(module_of(program, *arguments), xb.Options()).code
     for code in map(restored, ("sm_86", "sm_90")):
         assert (code.architecture, code.binaries) == (86, compiled.binaries)
-        assert as_plain_data(code)["steps"] == as_plain_data(compiled)["steps"]
+        assert codec.encode(code.program.steps, []) == codec.encode(compiled.program.steps, [])
+        assert library_calls_of(code) == library_calls_of(compiled) != []
     assert not caplog.text
     assert restored("sm_80").architecture == 80
     assert "another architecture (sm_86, not sm_80)" in caplog.text
     np.testing.assert_allclose(
         np.squeeze(xb.load(path, platform="cpu")(*arguments)), program(*arguments), atol=1e-4
     )
+
+
+def test_restoring_binds_the_calls_on_the_host_inside_loops_and_branches():
+    def double(x):
+        return jax.ffi.ffi_call("double_after_restoring", jax.ShapeDtypeStruct(x.shape, x.dtype))(x)
+
+    def program(x):
+        x = lax.while_loop(lambda x: double(x)[0] < 9, double, x)
+        return lax.cond(x[0] > 0, double, jnp.sin, x)
+
+    xb.register_custom_call("double_after_restoring", lambda x: 2 * x)
+    device, x, sections = absent_gpu(), np.ones(3, np.float32), []
+    compiled = device.compile(module_of(program, x), xb.Options())
+    code = codec.decode(codec.encode(compiled.machine_code(), sections), sections)
+    restored = device.compiler.restore(code.program.module, code, device.executor, xb.Options())
+    for executable in (compiled, restored):
+        assert [step.target([x])[0].tolist() for step in calls_of(executable.code)] == [[2, 2, 2]] * 3
 
 
 @pytest.mark.parametrize(
