@@ -19,7 +19,7 @@ from codegen.tensor.integers import round_up
 from codegen.tensor.scope import Scope
 from stream_executor.host.thread_pool import shared_thread_pool
 from xla_backend.backends.native import program as cpu_program
-from xla_backend.backends.native.steps import StepEmitter
+from xla_backend.backends.native.steps import NativeStepEmitter
 
 _PATTERN = 0xA5
 _NO_ACCESS = 0
@@ -103,7 +103,7 @@ class SplitWorkspace(WholeWorkspace):
 
     def emit(self, module):
         steps, kernels = (functools.partial(type, self) for type in (_SplitSteps, _SplitKernel))
-        with mock.patch.multiple(cpu_program, StepEmitter=steps, KernelCode=kernels):
+        with mock.patch.multiple(cpu_program, NativeStepEmitter=steps, KernelCode=kernels):
             return super().emit(module)
 
     def allocate(self, program, fences):
@@ -111,15 +111,15 @@ class SplitWorkspace(WholeWorkspace):
         return fences.table([fences.allocate(size) for _, size in self._pieces.values() for _ in workers])
 
 
-class _SplitSteps(StepEmitter):
+class _SplitSteps(NativeStepEmitter):
     def __init__(self, split, *arguments):
         super().__init__(*arguments)
         self.split, self.arena_bytes = split, 0
 
-    def _address(self, slot):
-        if slot.kind in ("temporary", "local") and slot not in self._swapped:
+    def _locate(self, slot):
+        if slot.kind in ("temporary", "local"):
             return self.split.address(self.workspace, slot, slot.shape.byte_size)
-        return super()._address(slot)
+        return super()._locate(slot)
 
 
 class _SplitKernel(KernelCode):

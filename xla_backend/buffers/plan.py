@@ -1,4 +1,4 @@
-"""A program as steps on slots of memory."""
+"""The buffer plan: a program as a list of steps, which read and write slots of memory."""
 
 from __future__ import annotations
 
@@ -25,14 +25,21 @@ class Slot:
 
 @dataclass(frozen=True)
 class _Operation:
+    """A step that carries out an instruction."""
+
     instruction: Instruction
     operands: Sequence[Slot]
     results: Sequence[Slot]
 
+    @property
+    def slots(self) -> list[Slot]:
+        """In the order of a kernel's pointers."""
+        return [*self.operands, *self.results]
+
 
 @dataclass(frozen=True)
 class Compute(_Operation):
-    """A fusion, tiled call or custom call."""
+    """Runs a kernel or a call: a fusion, a tiled call, a row chain, a custom call or a native op."""
 
 
 @dataclass(frozen=True)
@@ -40,11 +47,18 @@ class Copy:
     source: Slot
     destination: Slot
 
+    @property
+    def slots(self) -> list[Slot]:
+        return [self.source, self.destination]
+
 
 @dataclass(frozen=True)
 class While(_Operation):
-    """After each trip, the two slots of each of the `swaps` trade memory, in place of a copy from the
-    second to the first. When the loop ends the first has its own memory back, with its contents."""
+    """A loop, whose results are its carries.
+
+    After each trip, the two slots of each of the `swaps`, a carry and a spare, trade memory in place of a
+    copy from the spare. When the loop ends the carry has its own memory back, with its contents.
+    """
 
     condition: Sequence[Step]
     predicate: Slot
@@ -54,6 +68,8 @@ class While(_Operation):
 
 @dataclass(frozen=True)
 class Case(_Operation):
+    """Runs the branch that `index` picks, or the last if that is out of range."""
+
     branches: Sequence[Sequence[Step]]
 
     @property
@@ -66,6 +82,8 @@ Step = Compute | Copy | While | Case
 
 @dataclass(frozen=True)
 class BufferPlan:
+    """A whole program. Its temporaries lie in one arena."""
+
     steps: Sequence[Step]
     arena_bytes: int
     arguments: Sequence[Slot]

@@ -4,4 +4,49 @@ from typing import NamedTuple
 
 
 class StepCosts(NamedTuple):
-    """The defaults suit a CPU."""
+    """Each group of fields has one base of backends as its reader, and defaults that suit its devices."""
+
+    # One native function. LLVM's time grows faster than a function does.
+    steps_per_function: int = 200
+    """A longer program is cut into several functions."""
+    inlined_instructions: int = 6000
+    """How many a function takes from its kernels before it calls the rest."""
+    brief_work: int = 300
+    """Vector instructions that even unoptimised code runs in less time than a call from Python takes."""
+    cold_share: float = 0.01
+    """The part of a program's work that may be left unoptimised, to compile sooner."""
+    cold_call_share: float = 1 / 8
+    """The part of what remains of that which one call may take."""
+    tile_tasks_per_thread: int = 16
+
+    # Launches on a grid
+    largest_group: int = 256
+    most_merged_points: int = 1 << 12
+    """One group does this much in less time than a launch takes, so such steps share a kernel."""
+    most_merged_steps: int = 24
+    most_points_in_loop: int = 1 << 15
+    """A loop in a kernel saves every launch of every trip, so some of its steps may be this large."""
+    most_mean_points_in_loop: int = 1 << 13
+    """With more in the average step, launches that use the whole device are faster."""
+    most_steps_in_loop: int = 400
+    most_serial_points: int = 16
+    """Up to this, one item is faster than many, for it needs no barriers and keeps arrays in registers."""
+    largest_private_bytes: int = 256
+    """The size of the largest array that such an item keeps to itself."""
+    merged_points_per_item: int = 4
+    smallest_merged_group: int = 32
+    most_oversize: int = 8
+    oversize_bytes: int = 1 << 16
+    """A temporary takes no allocation that has more than both this and `most_oversize` times its size."""
+
+    # Passes for a grid
+    most_chained_fusions: int = 8
+    most_chained_operands: int = 32
+    permuted_update_depth: int = 3
+    """Of the ops that compute a sorted scatter's update, so many in a row are repeated in the new order."""
+
+    # Parts for a device that has only some ops
+    transfer_latency_bytes: int = 16 << 10
+    """Starting a transfer costs as much as moving this much."""
+    assumed_trips: int = 8
+    """How often a transfer in a loop is taken to run."""

@@ -73,7 +73,7 @@ from tests.support.programs import module_of
 
 resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
 kind, distance = sys.argv[1], int(sys.argv[2])
-find = guard_pages._SplitSteps._address
+find = guard_pages._SplitSteps._locate
 
 def find_and_read(emitter, slot):
     address = find(emitter, slot)
@@ -81,7 +81,7 @@ def find_and_read(emitter, slot):
         emitter.builder.atomic_load(U8, emitter.builder.offset(address, distance))
     return address
 
-guard_pages._SplitSteps._address = find_and_read
+guard_pages._SplitSteps._locate = find_and_read
 x = np.arange(100, dtype=np.uint8)
 module = optimize(module_of(lambda y: lax.optimization_barrier(y * x).sum(dtype=np.uint8), x))
 print("compiled", flush=True)

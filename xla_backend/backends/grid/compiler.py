@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from codegen.targets.costs import CPU_COSTS, GPU_COSTS
+from codegen.targets.grid import Grid
 from codegen.targets.target import Target
 from stream_executor import StreamExecutor
 from transfer import Layout
@@ -23,9 +24,7 @@ from xla_backend.support.options import Options
 
 if TYPE_CHECKING:
     from codegen import ir
-    from codegen.targets.grid import Grid
 
-_LARGEST_GROUP = 256
 _MOST_ITEMS_OF_CPU = 4096
 """A device that so few work items keep busy has little arithmetic to spare, and is tuned as a CPU is."""
 _MOST_NARROWLY_INDEXED = 1 << 29
@@ -33,16 +32,17 @@ _MOST_NARROWLY_INDEXED = 1 << 29
 
 
 def _grid(capabilities: Capabilities) -> Grid:
-    from codegen.targets.grid import Grid
+    """The machine that the schedules see. Its size alone picks the cost record."""
     from codegen.tensor.integers import power_below
 
+    costs = GPU_COSTS if capabilities.parallel_items > _MOST_ITEMS_OF_CPU else CPU_COSTS
     return Grid(
-        group_size=power_below(min(capabilities.max_group_size, _LARGEST_GROUP)),
+        group_size=power_below(min(capabilities.max_group_size, costs.steps.largest_group)),
         shared_bytes=capabilities.shared_memory_bytes,
         subgroup_size=capabilities.subgroup_size,
         parallel_items=capabilities.parallel_items,
         has_cheap_barriers=capabilities.has_cheap_barriers,
-        costs=GPU_COSTS if capabilities.parallel_items > _MOST_ITEMS_OF_CPU else CPU_COSTS,
+        costs=costs,
     )
 
 

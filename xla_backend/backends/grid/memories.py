@@ -9,15 +9,14 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
-from xla_backend.buffers.plan import BufferPlan, Copy, Slot, Step, While, all_steps
+from codegen.targets.costs.steps import StepCosts
+from xla_backend.buffers.plan import BufferPlan, Slot, Step, While, all_steps
 
 
 def slots_of(steps: Sequence[Step]) -> Iterator[Slot]:
     """Each mention of a slot, in nested steps too."""
     for step in all_steps(steps):
-        yield from (
-            (step.source, step.destination) if isinstance(step, Copy) else (*step.operands, *step.results)
-        )
+        yield from step.slots
         if isinstance(step, While):
             yield step.predicate
             yield from (slot for pair in step.swaps for slot in pair)
@@ -27,35 +26,40 @@ def is_temporary(slot: Slot) -> bool:
     return slot.kind in ("temporary", "local")
 
 
-def _share_allocations(slots: Iterable[Slot]) -> dict[Slot, int]:
-    """Number allocations so that slots in use at the same time differ. Each slot takes the tightest free
-    one that holds it, or else grows the largest."""
+def _share_allocations(slots: Iterable[Slot], costs: StepCosts) -> dict[Slot, int]:
+    """Number allocations so that slots in use at the same time differ.
+
+    Each slot takes the tightest free one that holds it, or else grows the largest.
+    """
     numbers: dict[Slot, int] = {}
-    free: list[tuple[int, int]] = []
-    in_use: list[tuple[int, int, int]] = []
+    free: list[tuple[int, int]] = []  # Size and number
+    in_use: list[tuple[int, int, int]] = []  # End of use, size and number
     for slot in sorted(slots, key=lambda slot: slot.start):
         while in_use and in_use[0][0] < slot.start:
             bisect.insort(free, heapq.heappop(in_use)[1:])
         needed = slot.shape.byte_size
         position = min(bisect.bisect(free, (needed, -1)), len(free) - 1)
         # A small slot that held on to a large allocation would make the next large slot need another.
-        is_wasteful = bool(free) and free[position][0] > max(8 * needed, 1 << 16)
-        size, numbers[slot] = (0, len(free) + len(in_use)) if not free or is_wasteful else free.pop(position)
+        if free and free[position][0] <= max(costs.most_oversize * needed, costs.oversize_bytes):
+            size, numbers[slot] = free.pop(position)
+        else:
+            size, numbers[slot] = 0, len(free) + len(in_use)
         heapq.heappush(in_use, (slot.end, max(size, needed), numbers[slot]))
     return numbers
 
 
 class Memories:
-    """The table of one call. Only what `use` has seen is allocated."""
+    """Numbers the allocations in the table of one call. Only what `use` has seen is allocated."""
 
-    def __init__(self, plan: BufferPlan) -> None:
+    def __init__(self, plan: BufferPlan, costs: StepCosts) -> None:
         self.mentions = collections.Counter(slots_of(plan.steps))
         self._numbers = {slot: number for number, slot in enumerate([*plan.arguments, *plan.results])}
         self.scratch = len(plan.arguments) + len(plan.results)
         """Memory that any one step may use as it likes. It also stands in for every empty array."""
-        allocations = _share_allocations(x for x in self.mentions if is_temporary(x) and x.shape.byte_size)
+        temporaries = [slot for slot in self.mentions if is_temporary(slot) and slot.shape.byte_size]
+        allocations = _share_allocations(temporaries, costs)
         self._numbers |= {slot: self.scratch + 1 + number for slot, number in allocations.items()}
-        self.count = self.scratch + 2 + max(allocations.values(), default=-1)
+        self._first_constant = self.scratch + 2 + max(allocations.values(), default=-1)
         self.constants: dict[int, np.ndarray] = {}
         self.temporaries: dict[int, int] = {}
         self._constant_numbers: dict[int, int] = {}
@@ -65,12 +69,11 @@ class Memories:
             return self.scratch
         if slot.kind != "constant":
             return self._numbers[slot]
-        if id(slot.place) not in self._constant_numbers:
-            self._constant_numbers[id(slot.place)] = self.count
-            self.count += 1
-        return self._constant_numbers[id(slot.place)]
+        known = self._constant_numbers
+        return known.setdefault(id(slot.place), self._first_constant + len(known))
 
     def use(self, slot: Slot) -> int:
+        """The slot's number, whose allocation will now exist and be large enough."""
         number = self.number(slot)
         if is_temporary(slot) or number == self.scratch:
             self._reserve(number, slot.shape.byte_size)

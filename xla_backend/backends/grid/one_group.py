@@ -3,43 +3,47 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import dataclasses
-import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
-from codegen.grid.schedule import ScratchLayout, emit_sweep_in_one_group, schedule
+from codegen.grid.schedule import ScratchLayout, emit_sweep_in_one_group, point_count, schedule
 from codegen.grid.scope import aligned
-from codegen.ir import U8, U32, Value, Variable
+from codegen.ir import U8, U32, Value
 from codegen.ir.grid import GridBuilder
 from codegen.targets.grid import Grid
 from codegen.tensor.integers import power_above
 from xla_backend.backends.grid.memories import Memories, is_temporary, slots_of
-from xla_backend.backends.grid.work import Works, arguments_of
-from xla_backend.buffers.plan import Case, Compute, Copy, Slot, Step, While, all_steps
-
-_MOST_SERIAL_POINTS = 16
-"""Up to this, one item is faster than many, for it needs no barriers and keeps its arrays in registers."""
-_SMALLEST_GROUP = 32
-_LARGEST_PRIVATE_ARRAY = 256
+from xla_backend.backends.kernel_cache import KernelCache, StepProblem
+from xla_backend.backends.step_emitter import StepEmitter
+from xla_backend.buffers.plan import Compute, Copy, Slot, Step, While, all_steps
 
 
 def one_group_grid(points: int, device: Grid) -> Grid:
-    """Half of the shared memory is for the sweeps, and half for the arrays that pass between them."""
-    size = min(device.group_size, max(power_above(points // 4), _SMALLEST_GROUP, device.subgroup_size))
-    size = 1 if points <= _MOST_SERIAL_POINTS or not device.has_cheap_barriers else size
-    return dataclasses.replace(
-        device, group_size=size, parallel_items=size, shared_bytes=device.shared_bytes // 2
-    )
+    """The device as a single group sees it, when its largest step has so many points.
+
+    Half of the shared memory is for the sweeps, and half for the arrays that pass between them.
+    """
+    costs = device.costs.steps
+    size = 1
+    if points > costs.most_serial_points and device.has_cheap_barriers:
+        wanted = power_above(points // costs.merged_points_per_item)
+        size = min(device.group_size, max(wanted, costs.smallest_merged_group, device.subgroup_size))
+    shared_bytes = device.shared_bytes // 2
+    return dataclasses.replace(device, group_size=size, parallel_items=size, shared_bytes=shared_bytes)
 
 
 class OneGroupKernel:
-    """Its arguments are the `memories`, and then the scratch."""
+    """The plan of such a kernel: its group, and where its slots lie. It takes `memories` and the scratch."""
 
-    def __init__(self, steps: Sequence[Step], works: Works, memories: Memories, device: Grid) -> None:
-        self.steps, self.works = steps, works
+    def __init__(
+        self, steps: Sequence[Step], problems: KernelCache[StepProblem], memories: Memories, device: Grid
+    ) -> None:
+        self.steps = steps
+        self.problems = problems
         nested = list(all_steps(steps))
-        points = max((works.of(x).points for x in nested if isinstance(x, Compute | Copy)), default=1)
-        self.grid = one_group_grid(points, device)
+        points = [point_count(problems[x].problem) for x in nested if isinstance(x, Compute | Copy)]
+        self.grid = one_group_grid(max(points, default=1), device)
         mentions = collections.Counter(slots_of(steps))
         swapped = {slot for x in nested if isinstance(x, While) for pair in x.swaps for slot in pair}
         own = [x for x, count in mentions.items() if is_temporary(x) and count == memories.mentions[x]]
@@ -47,89 +51,79 @@ class OneGroupKernel:
         numbers = {slot: memories.use(slot) for slot in mentions if slot not in self.on_chip}
         self.memories = list(dict.fromkeys(numbers.values()))
         self.positions = {slot: self.memories.index(number) for slot, number in numbers.items()}
-        self.scratch_bytes = 0
 
     def _place(self, slots: Sequence[Slot]) -> tuple[dict[Slot, int], int]:
         """Offsets in shared memory for the smallest slots; with one item, they are private arrays."""
-        offsets, top = {}, 0
+        offsets = {}
+        top = 0
         for slot in sorted(slots, key=lambda slot: slot.shape.byte_size):
             size = aligned(max(slot.shape.byte_size, 1))
-            is_serial = self.grid.group_size == 1
-            if size <= _LARGEST_PRIVATE_ARRAY if is_serial else top + size <= self.grid.shared_bytes:
+            if self.grid.group_size == 1:
+                if size <= self.grid.costs.steps.largest_private_bytes:
+                    offsets[slot] = 0
+            elif top + size <= self.grid.shared_bytes:
                 offsets[slot] = top
-                top += 0 if is_serial else size
+                top += size
         return offsets, top
 
     @property
     def key(self) -> object:
         """Equal for kernels that have the same code."""
-        if not all(isinstance(step, Compute | Copy) for step in self.steps):
+        steps = [step for step in self.steps if isinstance(step, Compute | Copy)]
+        if len(steps) < len(self.steps):
             return self
         names = {slot: ~number for number, slot in enumerate(self.on_chip)} | self.positions
-        steps = [step for step in self.steps if isinstance(step, Compute | Copy)]
-        return tuple((self.works.of(step), *(names[slot] for slot in arguments_of(step))) for step in steps)
+        return tuple((self.problems[step], *(names[slot] for slot in step.slots)) for step in steps)
 
-    def emit(self, builder: GridBuilder) -> None:
-        self.builder = builder
-        self._addresses: dict[Slot, Value] = {x: builder.parameters[n] for x, n in self.positions.items()}
-        for slot, offset in self.on_chip.items():
+
+class OneGroupEmitter(StepEmitter):
+    """Emits such a kernel. All its items take the same way through the loops and branches."""
+
+    builder: GridBuilder
+
+    def __init__(self, builder: GridBuilder, kernel: OneGroupKernel) -> None:
+        super().__init__(builder)
+        self.kernel = kernel
+        self.scratch_bytes = 0
+        self._homes = {slot: builder.parameters[position] for slot, position in kernel.positions.items()}
+        is_serial = kernel.grid.group_size == 1
+        for slot, offset in kernel.on_chip.items():
             size = max(slot.shape.byte_size, 1)
-            is_serial = self.grid.group_size == 1
-            self._addresses[slot] = (
-                builder.local(U8, size) if is_serial else builder.shared_memory(offset, size)
-            )
-        self._swapped: Mapping[Slot, Variable] = {}
-        self._emit(self.steps)
+            self._homes[slot] = builder.local(U8, size) if is_serial else builder.shared_memory(offset, size)
 
-    def _address(self, slot: Slot) -> Value:
-        return self._swapped[slot].value if slot in self._swapped else self._addresses[slot]
+    def _locate(self, slot: Slot) -> Value:
+        return self._homes[slot]
 
-    def _emit(self, steps: Sequence[Step]) -> None:
-        for step in steps:
-            if isinstance(step, While):
-                self._while(step)
-            elif isinstance(step, Case):
-                self._case(step)
-            else:
-                self._run(step, list(map(self._address, arguments_of(step))))
+    def _run(self, step: Compute | Copy) -> None:
+        self._solve(self.kernel.problems[step], list(map(self._address, step.slots)))
 
-    def _run(self, step: Compute | Copy, addresses: Sequence[Value]) -> None:
-        work = self.works.of(step)
-        scheduled = schedule(work.problem, self.grid)
+    def _copy_home(self, copy: Copy, homes: Mapping[Slot, Value]) -> None:
+        # Copying an array onto itself does no harm, and keeps barriers out of a branch.
+        self._solve(self.kernel.problems[copy], [self._address(copy.destination), homes[copy.destination]])
+
+    def _solve(self, lowered: StepProblem, addresses: Sequence[Value]) -> None:
+        kernel = self.kernel
+        scheduled = schedule(lowered.problem, kernel.grid)
         scratch = ScratchLayout(scheduled.scratch)
         self.scratch_bytes = max(self.scratch_bytes, scratch.byte_count)
-        pointers = {buffer: addresses[position] for buffer, position in work.positions.items()}
+        pointers = {buffer: addresses[position] for buffer, position in lowered.positions.items()}
         pointers |= scratch.pointers(self.builder.parameters[-1])
         for sweep in scheduled.sweeps:
-            emit_sweep_in_one_group(self.builder, sweep, pointers, self.grid, self.on_chip_bytes)
+            emit_sweep_in_one_group(self.builder, sweep, pointers, kernel.grid, kernel.on_chip_bytes)
 
-    def _case(self, case: Case) -> None:
-        """A negative index counts as huge, and so picks the last branch."""
-        builder = self.builder
-        index = builder.minimum(builder.load(U32, self._address(case.index)), len(case.branches) - 1)
-        builder.barrier()
-        for number, branch in enumerate(case.branches):
-            with builder.if_(index.eq(number)):
-                self._emit(branch)
+    def _barrier(self) -> None:
+        self.builder.barrier()
 
-    def _while(self, loop: While) -> None:
-        builder, outer = self.builder, self._swapped
-        homes = {slot: self._address(slot) for pair in loop.swaps for slot in pair}
-        self._swapped = {**outer, **{slot: builder.variable(home) for slot, home in homes.items()}}
-        trip_count = loop.instruction.attributes.get("trip_count", math.inf)
-        is_counted = trip_count < 2**31
-        with builder.loop(0, trip_count) if is_counted else builder.forever():
-            if not is_counted:
-                self._emit(loop.condition)
-                is_done = builder.load(U8, self._address(loop.predicate)).eq(0)
-                builder.barrier()
-                builder.break_if(is_done)
-            self._emit(loop.body)
-            for carry, spare in loop.swaps:
-                carried, following = self._address(carry), self._address(spare)
-                self._swapped[carry].set(following)
-                self._swapped[spare].set(carried)
-        for carry, spare in loop.swaps:
-            # Copying an array onto itself does no harm, and keeps barriers out of a branch.
-            self._run(Copy(spare, carry), [self._address(carry), homes[carry]])
-        self._swapped = outer
+    def _choose(self, index: Value, count: int) -> Iterator[int]:
+        chosen = self.builder.minimum(self.builder.load(U32, index), count - 1)
+        self._barrier()
+        for number in range(count):
+            with self.builder.if_(chosen.eq(number)):
+                yield number
+
+    @contextlib.contextmanager
+    def _trips(self, loop: While) -> Iterator[None]:
+        """A loop that counts to a constant, which any index type holds, skips its condition."""
+        count = loop.instruction.attributes.trip_count
+        with super()._trips(loop) if count is None or count >= 2**31 else self.builder.loop(0, count):
+            yield

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 
 from codegen.targets.grid import Grid
 from xla_backend.backends.grid.capabilities import Capabilities
-from xla_backend.backends.grid.planner import MOST_MERGED_POINTS
 from xla_backend.backends.grid.row_chaining import RowChaining
 from xla_backend.backends.grid.scatter_sorting import ScatterSorting
 from xla_backend.passes.base import HloPass
@@ -47,5 +46,5 @@ def kernel_passes(
         TripCounting(),
         Fusion(storing_cost=grid.costs.passes.storing),
         Scheduler(),
-        RowChaining(grid, fewest_elements=MOST_MERGED_POINTS + 1),
+        RowChaining(grid),
     ]

@@ -8,22 +8,36 @@ from dataclasses import dataclass
 
 from codegen.grid.rows import can_run
 from codegen.targets.grid import Grid
+from codegen.tensor.problems import RowChain
+from xla_backend.backends.kernel_cache import StepProblem
 from xla_backend.hlo import ops, traits
 from xla_backend.hlo.ir import Computation, Instruction
 from xla_backend.lowering.fusion import FusionLowering
 from xla_backend.lowering.row_chain import origin, row_chain
 from xla_backend.passes.base import ComputationPass
 
-_MOST_FUSIONS = 8
-_MOST_OPERANDS = 32
 _VIEWS = ("get_tuple_element", "reshape")
 
 Chain = tuple[Instruction, ...]
+"""Fusions in their order, of which the first reduces rows."""
+
+
+def lower_chain(body: Computation) -> StepProblem[RowChain]:
+    """The problem of a call that this pass made."""
+    lowerings = [FusionLowering(x) for x in body.instructions if x.opcode == "fusion"]
+    chain = row_chain(lowerings, body.results)
+    positions = {buffer: position for position, buffer in enumerate(chain.outputs, len(body.parameters))}
+    for lowering in lowerings:
+        for buffer, operand in zip(lowering.operands, lowering.fusion.operands, strict=True):
+            if buffer not in chain.sources:
+                positions[buffer] = body.parameters.index(origin(operand)[0])
+    return StepProblem(chain, positions)
 
 
 def _call(
     chain: Chain, outputs: Sequence[Instruction], replaced: dict[Instruction, Instruction]
 ) -> Instruction:
+    """A call that computes the chain's outputs, from what has replaced its operands."""
     parameters: dict[Instruction, Instruction] = {}
     copies: dict[Instruction, Instruction] = {}
 
@@ -43,24 +57,24 @@ def _call(
 
 @dataclass(frozen=True)
 class RowChaining(ComputationPass):
-    """It runs on fused computations."""
+    """Chains a computation's fusions, but no reduction so small that it will share a kernel anyway."""
 
     grid: Grid
-    fewest_elements: int
-    """Smaller reductions are left alone."""
 
     def enters(self, instruction: Instruction) -> bool:
         return instruction.opcode in ("case", "while")
 
     def _chains(self, computation: Computation) -> list[Chain]:
-        """A chain runs in the place of its last fusion, so it stops growing once anything else needs it."""
+        """Find them. Each runs in the place of its last fusion, so it ends once anything else needs it."""
+        costs = self.grid.costs.steps
         lower = functools.cache(FusionLowering)
         positions = {instruction: number for number, instruction in enumerate(computation.instructions)}
         growing: list[Chain] = []
         finished: list[Chain] = []
 
         def is_valid(chain: Chain) -> bool:
-            is_short = len(chain) <= _MOST_FUSIONS and sum(len(x.operands) for x in chain) <= _MOST_OPERANDS
+            operands = sum(len(x.operands) for x in chain)
+            is_short = len(chain) <= costs.most_chained_fusions and operands <= costs.most_chained_operands
             return is_short and can_run(row_chain(list(map(lower, chain))), self.grid)
 
         for x in computation.instructions:
@@ -77,8 +91,9 @@ class RowChaining(ComputationPass):
                 growing.append(joined)
                 continue
             finished += feeding
-            if hero and is_reduction and hero.operands[0].shape.element_count >= self.fewest_elements:
-                growing += [(x,)] if is_valid((x,)) else []
+            reduced = hero.operands[0].shape.element_count if hero and is_reduction else 0
+            if reduced > costs.most_merged_points and is_valid((x,)):
+                growing.append((x,))
         return [chain for chain in (*finished, *growing) if len(chain) > 1]
 
     def run_on(self, computation: Computation) -> Computation:
@@ -100,8 +115,7 @@ class RowChaining(ComputationPass):
                 replaced[x] = x.with_operands([replaced[operand] for operand in x.operands])
                 continue
             if x is chain[-1]:
-                call = _call(chain, [ops.get_tuple_element(*output) for output in outputs[chain]], replaced)
-                replaced[x] = call
+                replaced[x] = _call(chain, [ops.get_tuple_element(*y) for y in outputs[chain]], replaced)
             elif x.opcode in _VIEWS and origin(x) in outputs[chain]:
                 postponed[chain].append(x)
             while chain[-1] in replaced and postponed[chain]:

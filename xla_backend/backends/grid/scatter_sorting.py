@@ -16,11 +16,10 @@ from xla_backend.passes.base import HloPass, RewritePass
 from xla_backend.passes.loop_invariant_motion import LoopInvariantMotion, invariants
 from xla_backend.passes.standard import cleanup_passes
 
-_DEEPEST = 3
-"""Of the ops that compute an update, so many in a row are repeated in the new order."""
-
 
 class _Sort(NamedTuple):
+    """What decides the order of a scatter's updates."""
+
     indices: Instruction
     target_count: int
 
@@ -34,12 +33,14 @@ def _is_candidate(x: Instruction, grid: Grid) -> bool:
     """Whether this scatters one list of slices along one dimension, and its schedule would sort them."""
     if x.opcode != "scatter" or x.attributes.is_sorted or x.attributes.input_batching_dims:
         return False
-    indexed, window = x.attributes.scatter_dims_to_operand_dims, x.attributes.update_window_dims
+    indexed = x.attributes.scatter_dims_to_operand_dims
+    window = x.attributes.update_window_dims
     update = x.operands[-1]
     if len(indexed) != 1 or indexed[0] not in x.attributes.inserted_window_dims:
         return False
     indices, targets = _sort_of(x)
-    count, width = indices.shape.element_count, math.prod(update.dimensions[axis] for axis in window)
+    count = indices.shape.element_count
+    width = math.prod(update.dimensions[axis] for axis in window)
     is_one_list = update.rank == len(window) + 1
     return is_one_list and max(count, targets) < 2**31 and needs_sorting(count, width, grid)
 
@@ -57,8 +58,11 @@ def _take(array: Instruction, order: Instruction, dimension: int) -> Instruction
 
 
 def _permuted(update: Instruction, order: Instruction, dimension: int, depth: int) -> Instruction:
-    """Single elements are costly to gather. So the sources of an update such as `x[senders] * weights` are
-    permuted instead, which happens before the loop for those that it keeps."""
+    """The updates in the new order.
+
+    Single elements are costly to gather. So the sources of an update such as `x[senders] * weights` are
+    permuted instead, which happens before the loop for those that it keeps.
+    """
     if depth and update.rank == 1:
         if update.opcode in opcodes.ELEMENTWISE:
             return update.with_operands([_permuted(x, order, 0, depth - 1) for x in update.operands])
@@ -68,8 +72,8 @@ def _permuted(update: Instruction, order: Instruction, dimension: int, depth: in
     return _take(update, order, dimension)
 
 
-def _sorted(scatter: Instruction) -> Instruction:
-    """The sort is stable, so each element takes its updates in the same order as before."""
+def _sorted(scatter: Instruction, depth: int) -> Instruction:
+    """The scatter with sorted indices. The sort is stable, so each element's updates keep their order."""
     indices, targets = _sort_of(scatter)
     count = len(scatter.operands) // 2
     inputs, updates = scatter.operands[:count], scatter.operands[count + 1 :]
@@ -82,14 +86,14 @@ def _sorted(scatter: Instruction) -> Instruction:
     return ops.scatter(
         inputs,
         _take(keys, order, 0),
-        [_permuted(update, order, dimension, _DEEPEST) for update in updates],
+        [_permuted(update, order, dimension, depth) for update in updates],
         scatter.computations[0],
         **{**scatter.attributes, "index_vector_dim": 1, "is_sorted": True},
     )
 
 
 def _repeated_sorts(module: Module, grid: Grid) -> set[_Sort]:
-    """Those that several scatters share, or that are the same throughout a loop."""
+    """The sorts that several scatters share, or that are the same throughout a loop."""
     instructions = [x for body in module.entry.distinct_computations() for x in body.instructions]
     uses = collections.Counter(_sort_of(x) for x in instructions if _is_candidate(x, grid))
     bodies = [x.computations[1] for x in instructions if uses and x.opcode == "while"]
@@ -106,12 +110,12 @@ class _SortUpdates(RewritePass):
 
     def rewrite(self, instruction: Instruction) -> Instruction | None:
         is_chosen = _is_candidate(instruction, self.grid) and _sort_of(instruction) in self.repeated
-        return _sorted(instruction) if is_chosen else None
+        return _sorted(instruction, self.grid.costs.steps.permuted_update_depth) if is_chosen else None
 
 
 @dataclass(frozen=True)
 class ScatterSorting(HloPass):
-    """Makes those sorts ops of their own, which then merge, and leave their loops."""
+    """Makes repeated sorts ops of their own, which then merge, and leave their loops."""
 
     grid: Grid
 

@@ -1,4 +1,7 @@
-"""Picks each convolution call's algorithm for a CPU: by the heuristic, or on request by timing."""
+"""Picks each convolution call's algorithm for a CPU: by the heuristic, or on request by timing.
+
+Only timing needs the DNN library, so only that imports it.
+"""
 
 from __future__ import annotations
 
@@ -8,11 +11,10 @@ import hashlib
 import os
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from codegen.simd.convolution import rank_algorithms
 from codegen.targets.target import Target
-from stream_executor import StreamExecutor, dnn
-from xla_backend.backends.dnn_operations import operation_of
 from xla_backend.hlo import convolution_calls as calls
 from xla_backend.hlo.ir import Instruction
 from xla_backend.lowering import types
@@ -20,13 +22,16 @@ from xla_backend.lowering.convolution import geometry_of
 from xla_backend.passes.base import RewritePass
 from xla_backend.support.files import private_folder, write_privately
 
+if TYPE_CHECKING:
+    from stream_executor.dnn import Operation
+
 
 @functools.cache
-def _fastest(
-    executor: StreamExecutor, operation: dnn.Operation, excluded: tuple[str, ...], folder: Path | None
-) -> str:
-    """Each convolution is timed once in a process, and with a folder once for all that share it."""
-    with dnn.Handle(executor.stream_class(executor)) as handle:
+def _fastest(operation: Operation, excluded: tuple[str, ...], folder: Path | None) -> str:
+    """Times the algorithms here: once in a process, and with a folder once for all that share it."""
+    from stream_executor.dnn import Handle
+
+    with Handle() as handle:
         key = repr((operation, excluded, handle.version, handle.newest_device))
         name = f"convolution-{hashlib.sha256(key.encode()).hexdigest()}"
         if folder:
@@ -42,21 +47,26 @@ def _fastest(
 
 @dataclass(frozen=True)
 class AlgorithmPicker(RewritePass):
+    """Gives an algorithm to each convolution call that has none."""
+
     target: Target
     allows_winograd: bool = False
     """Even then, a convolution that asks for more than the default precision does without."""
-    timed_on: StreamExecutor | None = None
-    """The device on which to time the candidates. Integer convolutions always go by the heuristic."""
+    is_timed: bool = False
+    """Whether to time the candidates on this machine. Integer convolutions always go by the heuristic."""
     cache_dir: Path | str | None = None
 
     def rewrite(self, instruction: Instruction) -> Instruction | None:
         if instruction.opcode != "convolution_call" or calls.config_of(instruction).algorithm:
             return None
-        config, element_type = calls.config_of(instruction), instruction.operands[0].element_type
+        config = calls.config_of(instruction)
+        element_type = instruction.operands[0].element_type
         excluded = [] if self.allows_winograd and config.precision == "DEFAULT" else ["winograd"]
-        if self.timed_on is not None and element_type.is_float:
+        if self.is_timed and element_type.is_float:
+            from xla_backend.backends.dnn_operations import operation_of
+
             folder = Path(self.cache_dir) if self.cache_dir else None
-            fastest = _fastest(self.timed_on, operation_of(instruction), tuple(excluded), folder)
+            fastest = _fastest(operation_of(instruction), tuple(excluded), folder)
             return calls.changed(instruction, algorithm=fastest)
         data = "x" if calls.target_of(instruction) == calls.BACKWARD_INPUT else "y"
         is_channels_last = config.order(data)[1] == len(config.x_order) - 1

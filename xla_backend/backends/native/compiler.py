@@ -29,8 +29,7 @@ class NativeCompiler(Compiler):
         from xla_backend.backends.native.pipeline import cpu_passes
 
         target = host_target()
-        timed_on = executor if options.time_convolutions else None
-        picker = AlgorithmPicker(target, options.winograd, timed_on, options.cache_dir)
+        picker = AlgorithmPicker(target, options.winograd, options.time_convolutions, options.cache_dir)
         return self.run_pipeline(cpu_passes(target, picker=picker), module, options)
 
     def run_backend(self, module: Module, executor: StreamExecutor, options: Options) -> Executable:

@@ -26,14 +26,14 @@ def _has_inputs_last(call: Instruction) -> bool:
 
 
 def _laid_out(w: Instruction, permutation: tuple[int, ...]) -> Instruction:
-    from xla_backend.hlo.evaluator import evaluate
+    from xla_backend.hlo.evaluator import evaluate  # Lazy, since few programs have constant filters.
 
     return ops.constant(evaluate(Computation([], [ops.transpose(w, permutation)]), [])[0])
 
 
 @dataclass(frozen=True)
 class ConstantFilterFolding(ComputationPass):
-    """The dimension along which the CPU's vectors run comes last."""
+    """Stores each constant filter so that the dimension along which the CPU's vectors run comes last."""
 
     widens: bool = True
     """Whether a filter of a narrow type is stored in the type of the sums."""

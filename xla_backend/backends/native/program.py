@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import hashlib
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -21,31 +21,23 @@ from codegen.simd.sweeps import SimdSchedule, TaskSweep
 from codegen.targets.target import Target
 from codegen.tensor.expression import Buffer
 from codegen.tensor.scope import Scope
-from xla_backend.backends.native.steps import StepEmitter
+from xla_backend.backends.kernel_cache import KernelCache, KernelSubject, lower
+from xla_backend.backends.native.steps import NativeStepEmitter
 from xla_backend.buffers.assignment import assign_buffers
-from xla_backend.buffers.plan import Compute, Copy, Step, all_steps
+from xla_backend.buffers.plan import Compute, Step, all_steps
 from xla_backend.hlo import traits
 from xla_backend.hlo.cost_analysis import flops_of
 from xla_backend.hlo.ir import Instruction, Module
-from xla_backend.lowering.fusion import FusionLowering, copy_problem
 from xla_backend.runtime.timings import Site
 from xla_backend.support.compile_times import stage
 
-_STEPS_PER_FUNCTION = 200
-"""LLVM's time grows faster than a function does."""
-_BRIEF_WORK = 300
-"""Vector instructions that even unoptimised code runs in less time than a call from Python takes."""
-_COLD_SHARE = 0.01
-"""The part of a program's work that may be left unoptimised, to compile sooner."""
-_TILE_TASKS_PER_THREAD = 16
 _ENTRY_PARAMETERS = [POINTER] * 4
-
-OnFinished = Callable[[Sequence[Function]], None]
-"""Is told of kernels as soon as they are built."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class NativeProgram:
+    """A program in the kernel IR, and the memory and custom calls that its caller must provide."""
+
     kernels: ir.KernelModule
     entry: Function
     """Its calling convention is in `codegen.simd.context`."""
@@ -53,6 +45,7 @@ class NativeProgram:
     shared_bytes: int
     private_bytes: int
     promote_locals: bool
+    """Whether it has arrays on the stack that LLVM should move to registers."""
     sites: list[Site] | None
     """What its probes count, if it is profiled."""
 
@@ -60,83 +53,72 @@ class NativeProgram:
         return self.shared_bytes + thread_count * self.private_bytes
 
 
-def _kernel_key(step: Compute | Copy) -> Hashable:
-    """Equal for steps that one kernel serves. A tiled call's body does not give its operands' sizes."""
-    if isinstance(step, Copy):
-        return step.source.shape
-    return traits.attribute_key(step.instruction), *(operand.shape for operand in step.instruction.operands)
-
-
-class Kernels:
-    """Compiles each distinct kernel of a module once."""
+class ProgramEmitter:
+    """Emits programs into one kernel module, in which they share their kernels and constants."""
 
     def __init__(
         self,
         module: ir.KernelModule,
         is_freestanding: bool = False,
         is_profiled: bool = False,
-        on_finished: OnFinished = lambda _: None,
+        on_finished: Callable[[Sequence[Function]], None] = lambda _: None,
+        cold_budget: float = 0.0,
     ) -> None:
-        self.module, self.is_freestanding = module, is_freestanding
+        self.module = module
+        self.is_freestanding = is_freestanding
         self.custom_calls: list[Instruction] = []
         self.sites: list[Site] | None = [] if is_profiled else None
         self.on_finished = on_finished
+        """It is told of kernels as soon as they are built."""
         self.has_locals = False
-        self.cold_budget = 0.0
-        self._known: dict[Hashable, KernelCode] = {}
+        self._cold_budget = cold_budget
+        self._caches: dict[Target, KernelCache[KernelCode]] = {}
 
-    def _make(self, step: Compute | Copy, target: Target) -> KernelCode:
-        if isinstance(step, Copy):
-            problem, buffers = copy_problem(step.source.shape)
-            return KernelCode("copy", schedule(problem, target), buffers, self.module)
-        if step.instruction.opcode == "tiled_call":
-            return self._tiled(step.instruction, target)
-        lowering = FusionLowering(step.instruction)
-        name = type(lowering.problem).__name__.lower()
-        buffers = [*lowering.operands, *lowering.results]
-        return KernelCode(name, schedule(lowering.problem, target), buffers, self.module)
+    def kernels_for(self, target: Target) -> KernelCache[KernelCode]:
+        """A tile's body has a target of its own, which has no threads."""
+        return self._caches.setdefault(target, KernelCache(functools.partial(self._schedule, target)))
 
-    def code(self, step: Compute | Copy, target: Target) -> KernelCode:
-        key = target, _kernel_key(step)
-        code = self._known.get(key)
-        if code is None:
-            code = self._known[key] = self._make(step, target)
-        return code
+    def _schedule(self, target: Target, subject: KernelSubject) -> KernelCode:
+        if isinstance(subject, Instruction) and subject.opcode == "tiled_call":
+            return self._tiled(subject, target)
+        lowered = lower(subject)
+        name = lowered.name if isinstance(subject, Instruction) else "copy"
+        return KernelCode(name, schedule(lowered.problem, target), list(lowered.positions), self.module)
 
     def affords_cold(self, work: float) -> bool:
         """Whether one more call of this much work, as unoptimised code, goes unnoticed."""
-        is_negligible = work < self.cold_budget / 8
-        self.cold_budget -= work if is_negligible else 0
-        return is_negligible or work < _BRIEF_WORK
+        costs = self.module.target.costs.steps
+        if work < self._cold_budget * costs.cold_call_share:
+            self._cold_budget -= work
+            return True
+        return work < costs.brief_work
 
     def constant(self, value: np.ndarray) -> ir.Data:
+        """The array as data. Only a freestanding module spends the time to keep one copy of equal arrays."""
         key = "constant", id(value)
         if key not in self.module.shared:
             item_bytes = value.itemsize // (2 if value.dtype.kind == "c" else 1)
-            self.module.shared[key] = self._data(value.ravel().view(f"u{item_bytes}"))
-        return self.module.shared[key]
-
-    def _data(self, items: np.ndarray) -> ir.Data:
-        """Only a freestanding module spends the time to keep one copy of equal arrays."""
-        if not self.is_freestanding:
-            return self.module.add_data(items)
-        key = "content", items.itemsize, hashlib.sha256(items.data).digest()
-        if key not in self.module.shared:
-            self.module.shared[key] = self.module.add_data(items)
+            items = value.ravel().view(f"u{item_bytes}")
+            digest = hashlib.sha256(items.data).digest() if self.is_freestanding else key
+            content = "content", item_bytes, digest
+            if content not in self.module.shared:
+                self.module.shared[content] = self.module.add_data(items)
+            self.module.shared[key] = self.module.shared[content]
         return self.module.shared[key]
 
     def _tiled(self, call: Instruction, target: Target) -> KernelCode:
-        """Each task runs the body, a program of its own with no threads, on some of the tiles."""
-        (body,), count = call.computations, call.attributes.count
-        program = self.program(
-            Module(name="tile", entry=body), dataclasses.replace(target, thread_count=1), "tile"
-        )
+        """A kernel whose tasks each run the body, a program of its own with no threads, on some tiles."""
+        (body,) = call.computations
+        count = call.attributes.count
+        serial = dataclasses.replace(target, thread_count=1)
+        program = self.program(Module(name="tile", entry=body), serial, "tile")
         arrays = [*body.parameters, *body.results]
         pieces = [x.shape.byte_size // y.shape.byte_size for x, y in zip(call.operands, arrays, strict=False)]
         walks = [*zip(call.attributes.repeats, pieces, strict=True), *[(1, count)] * len(body.results)]
         buffers = [Buffer(U8, 0) for _ in arrays]
         workspace = Buffer(U8, program.workspace_bytes(1))
-        tasks = 1 if target.thread_count == 1 else min(count, _TILE_TASKS_PER_THREAD * target.thread_count)
+        most_tasks = target.costs.steps.tile_tasks_per_thread * target.thread_count
+        tasks = 1 if target.thread_count == 1 else min(count, most_tasks)
 
         def emit(scope: Scope, task: Value) -> None:
             builder = scope.builder
@@ -149,32 +131,29 @@ class Kernels:
                 results = builder.offset(pointers, len(body.parameters), POINTER)
                 builder.call(program.entry, pointers, results, scope.pointers[workspace], 0)
 
-        return KernelCode(
-            "tiles", SimdSchedule([TaskSweep(tasks, emit)], private=[workspace]), buffers, self.module
-        )
+        scheduled = SimdSchedule([TaskSweep(tasks, emit)], private=[workspace])
+        return KernelCode("tiles", scheduled, buffers, self.module)
 
     def program(self, module: Module, target: Target, name: str, exported: bool = False) -> NativeProgram:
         plan = assign_buffers(module)
-        start = functools.partial(StepEmitter, self, target, plan.arena_bytes, exported)
-        entry = start(Builder(self.module, name, _ENTRY_PARAMETERS, I32, exported))
-        parts = _parts(plan.steps)
-        if len(parts) == 1:
-            emitters = [entry]
-            entry.emit_function(plan.steps)
-        else:
-            emitters = []
-            for steps in parts:
-                emitters.append(start(Builder(self.module, "part", _ENTRY_PARAMETERS, I32)))
-                emitters[-1].emit_function(steps)
+        start = functools.partial(NativeStepEmitter, self, target, plan.arena_bytes, exported)
+        entry = Builder(self.module, name, _ENTRY_PARAMETERS, I32, exported)
+        parts = _parts(plan.steps, target.costs.steps.steps_per_function)
+        emitters = []
+        for steps in parts:
+            builder = entry if len(parts) == 1 else Builder(self.module, "part", _ENTRY_PARAMETERS, I32)
+            emitters.append(start(builder))
+            emitters[-1].emit_function(steps)
+        if len(parts) != 1:
             for emitter in emitters:
-                status = entry.builder.call(emitter.builder.function, *entry.builder.parameters)
-                with entry.builder.if_(status.ne(0)):
-                    entry.builder.return_(status)
-            entry.builder.return_(Status.OK)
+                status = entry.call(emitter.builder.function, *entry.parameters)
+                with entry.if_(status.ne(0)):
+                    entry.return_(status)
+            entry.return_(Status.OK)
         used = [code for emitter in emitters for code in emitter.used]
         return NativeProgram(
             kernels=self.module,
-            entry=entry.builder.function,
+            entry=entry.function,
             custom_calls=self.custom_calls,
             shared_bytes=plan.arena_bytes + max((code.shared_bytes for code in used), default=0),
             private_bytes=max((code.private_bytes for code in used), default=0),
@@ -183,12 +162,12 @@ class Kernels:
         )
 
 
-def _parts(steps: Sequence[Step]) -> list[list[Step]]:
+def _parts(steps: Sequence[Step], steps_per_function: int) -> list[list[Step]]:
     """Runs of steps, each for a function. The copies around a loop stay with it, as they use its locals."""
     parts: list[list[Step]] = []
-    size = _STEPS_PER_FUNCTION
+    size = 0
     for step in steps:
-        if size >= _STEPS_PER_FUNCTION and (not parts or isinstance(step, Compute)):
+        if not parts or (size >= steps_per_function and isinstance(step, Compute)):
             parts.append([])
             size = 0
         parts[-1].append(step)
@@ -197,8 +176,8 @@ def _parts(steps: Sequence[Step]) -> list[list[Step]]:
 
 
 def emit_program(module: Module, target: Target) -> NativeProgram:
-    """The module has been through `cpu_passes`."""
-    return Kernels(ir.KernelModule(target)).program(module, target, "entry", exported=True)
+    """The kernel IR of a module that has been through `cpu_passes`."""
+    return ProgramEmitter(ir.KernelModule(target)).program(module, target, "entry", exported=True)
 
 
 def _least_work(module: Module, target: Target) -> float:
@@ -213,8 +192,10 @@ def compile_program(module: Module, target: Target, is_profiled: bool) -> tuple[
     kernels = ir.KernelModule(target)
     with lean_code_generation(), ParallelCompiler(kernels) as compiler:
         with stage("kernels"):
-            emitter = Kernels(kernels, is_profiled=is_profiled, on_finished=compiler.offer)
-            emitter.cold_budget = _COLD_SHARE * _least_work(module, target)
+            cold = target.costs.steps.cold_share * _least_work(module, target)
+            emitter = ProgramEmitter(
+                kernels, is_profiled=is_profiled, on_finished=compiler.offer, cold_budget=cold
+            )
             program = emitter.program(module, target, "entry", exported=True)
         with stage("llvm"):
             return program, compiler.finish(program.promote_locals)
@@ -225,5 +206,5 @@ def emit_freestanding_programs(modules: Sequence[Module], target: Target) -> lis
 
     Of their context they read only `parallel_for` and `pool`, and only if the target has threads.
     """
-    kernels = Kernels(ir.KernelModule(target), is_freestanding=True)
-    return [kernels.program(module, target, "entry") for module in modules]
+    emitter = ProgramEmitter(ir.KernelModule(target), is_freestanding=True)
+    return [emitter.program(module, target, "entry") for module in modules]
