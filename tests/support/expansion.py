@@ -3,20 +3,20 @@
 import jax
 import numpy as np
 
+from codegen.targets.costs import CPU_COSTS
 from transfer.shape import Shape
 from xla_backend.hlo import ops
 from xla_backend.hlo.evaluator import evaluate
 from xla_backend.hlo.ir import Module
 from xla_backend.hlo.verifier import verify
 from xla_backend.importer import import_module
-from xla_backend.passes.expanders import expansion_passes
+from xla_backend.passes.expanders.expansion import Expansion
 
 _EXPANDED = {"cholesky", "triangular_solve", "fft", "rng_bit_generator", "select_and_scatter", "custom_call"}
 
 
 def expand(module: Module, **options) -> Module:
-    for each in expansion_passes(**options):
-        module = each.run(module)
+    module = Expansion(CPU_COSTS.passes, **options).run(module)
     verify(module)
     return module
 

@@ -12,7 +12,7 @@ from xla_backend.hlo.ir import Instruction
 
 def operation_of(call: Instruction) -> dnn.Operation:
     """The operation leaves out the call's epilogue, which costs every algorithm the same."""
-    config, size = calls.config_of(call), calls.sizes(call)
+    config, size = call.attributes.convolution, calls.sizes(call)
     tensors: dict[str, Any] = {}
     shapes = call.operands[0].shape, call.operands[1].shape, call.shape.tuple_shapes[0]
     for role, shape in zip(calls.roles(call), shapes, strict=True):

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from codegen.targets.costs import CPU_COSTS
 from stream_executor import DeviceMemory, Stream, StreamExecutor
 from stream_executor.runs import in_current_run
 from stream_executor.stream import Bytes
@@ -101,7 +102,7 @@ class InterpreterCompiler(Compiler):
         def keep(x: Instruction) -> bool:
             return x.opcode not in ("custom_call", "reduce_window") or lapack_routine(x) is not None
 
-        return self.run_pipeline([CallInliner(), OpExpander(keep)], module, options)
+        return self.run_pipeline([CallInliner(), OpExpander(CPU_COSTS.passes, keep)], module, options)
 
     def run_backend(self, module: Module, executor: StreamExecutor, options: Options) -> Executable:
         return InterpreterExecutable(module)

@@ -7,13 +7,13 @@ from dataclasses import dataclass, field
 
 from xla_backend.hlo.ir import Instruction
 
-ATTRIBUTE = "result_accuracy"
-"""Of a `call` that computes one function in the usual way. A compiler meets the request, and removes it."""
-
 
 @dataclass(frozen=True, kw_only=True)
 class AccuracyRequest:
-    """The error may be up to `max(atol, abs(exact) * max(rtol, ulps * epsilon))`."""
+    """A bound on a function's error: `max(atol, abs(exact) * max(rtol, ulps * epsilon))`.
+
+    It is an attribute of a `call` that computes the function as usual. A compiler meets it, and removes it.
+    """
 
     function: str
     """The name of its op, without the dialect."""

@@ -1,19 +1,48 @@
-"""The attributes of instructions, with their names and types."""
+"""The attributes of instructions with their names and types, and views of those that belong together."""
 
 from __future__ import annotations
 
 import operator
-from typing import TYPE_CHECKING, Any
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import numpy as np
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # These hold instructions, which hold attributes.
     from xla_backend.hlo.accuracy import AccuracyRequest
     from xla_backend.hlo.convolution_calls import ConvolutionConfig
     from xla_backend.hlo.ir import Instruction
 
+_T = TypeVar("_T")
 Integers = tuple[int, ...]
 Pairs = tuple[tuple[int, int], ...]
+
+
+class CollectiveDescription(NamedTuple):
+    """What a collective does, and among which devices: see `collective_calls`."""
+
+    kind: str
+    groups: tuple[Integers, ...]
+    senders: tuple[int | None, ...]
+    """For a `permute`, the device from which each receives."""
+
+
+class Indexing(NamedTuple):
+    """The dimension numbers that gather and scatter share, each under names of its own."""
+
+    window: Integers
+    dropped: Integers
+    index_map: Integers
+    operand_batching: Integers
+    indices_batching: Integers
+
+
+class DotSide(NamedTuple):
+    """The dimensions of one operand of a `dot_general`, by their role."""
+
+    batching: Integers
+    contracting: Integers
+    free: Integers
 
 
 class Attributes(dict[str, Any]):
@@ -106,9 +135,13 @@ class Attributes(dict[str, Any]):
     trip_count: int | None = None
     result_accuracy: AccuracyRequest | None = None
     aliases: Pairs = ()
+    """(result, operand) pairs that must share memory."""
     overwritable: Integers = ()
+    """A fusion's operands that it reads only where it writes, so that a result may take their memory."""
     inner_results: Integers = ()
+    """A fusion's results that have the shape of its reduction's input."""
     hero_transposes: tuple[tuple[Integers, Integers], ...]
+    """The operand's dimensions and the permutation of each transpose between a fusion's hero and results."""
 
     # Calls
     call_target_name: str
@@ -117,10 +150,69 @@ class Attributes(dict[str, Any]):
     api_version: int
     operand_layouts: tuple[Integers, ...] = ()
     result_layouts: tuple[Integers, ...] = ()
-    collective: tuple[Any, ...] | None = None
     convolution: ConvolutionConfig
     native_op: Instruction
     flops: int = 0
+    has_side_effect: bool = False
+
+    @property
+    def collective(self) -> CollectiveDescription | None:
+        """The key holds a plain tuple, as saved programs do."""
+        return CollectiveDescription(*self["collective"]) if "collective" in self else None
+
+    @property
+    def slice_bounds(self) -> tuple[Integers, Integers, Integers]:
+        return self.start_indices, self.limit_indices, self.strides
+
+    @property
+    def pad_amounts(self) -> tuple[Integers, Integers, Integers]:
+        return self.edge_padding_low, self.edge_padding_high, self.interior_padding
+
+    @property
+    def gather_indexing(self) -> Indexing:
+        batching = self.operand_batching_dims, self.start_indices_batching_dims
+        return Indexing(self.offset_dims, self.collapsed_slice_dims, self.start_index_map, *batching)
+
+    @property
+    def scatter_indexing(self) -> Indexing:
+        window = self.update_window_dims, self.inserted_window_dims
+        batching = self.input_batching_dims, self.scatter_indices_batching_dims
+        return Indexing(*window, self.scatter_dims_to_operand_dims, *batching)
+
+    @property
+    def convolution_orders(self) -> tuple[Integers, Integers, Integers]:
+        """The dimensions of a `convolution`'s input, kernel and output, as in `ConvolutionConfig`."""
+        kernel_features = self.kernel_output_feature_dimension, self.kernel_input_feature_dimension
+        return (
+            (self.input_batch_dimension, self.input_feature_dimension, *self.input_spatial_dimensions),
+            (*kernel_features, *self.kernel_spatial_dimensions),
+            (self.output_batch_dimension, self.output_feature_dimension, *self.output_spatial_dimensions),
+        )
+
+
+def dot_sides(dot: Instruction) -> tuple[DotSide, DotSide]:
+    """The roles of the dimensions of a `dot_general`'s left and right operand."""
+
+    def side(operand: Instruction, batching: Integers, contracting: Integers) -> DotSide:
+        free = tuple(axis for axis in range(operand.rank) if axis not in batching and axis not in contracting)
+        return DotSide(batching, contracting, free)
+
+    attributes = dot.attributes
+    return (
+        side(dot.operands[0], attributes.lhs_batching_dimensions, attributes.lhs_contracting_dimensions),
+        side(dot.operands[1], attributes.rhs_batching_dimensions, attributes.rhs_contracting_dimensions),
+    )
+
+
+def split_scatter(operands: Sequence[_T]) -> tuple[Sequence[_T], _T, Sequence[_T]]:
+    """A scatter's operands, or their values, as its inputs, its indices and its updates."""
+    count = len(operands) // 2
+    return operands[:count], operands[count], operands[count + 1 :]
+
+
+def split_reduction(operands: Sequence[_T]) -> tuple[Sequence[_T], Sequence[_T]]:
+    """The operands of a `reduce` or `reduce_window`, or their values, as its inputs and initial values."""
+    return operands[: len(operands) // 2], operands[len(operands) // 2 :]
 
 
 def _field(name: str) -> property:

@@ -8,7 +8,6 @@ lists those that act together, each in the order of its members. The kinds are t
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import numpy as np
 
@@ -19,18 +18,6 @@ from xla_backend.hlo.ir import Instruction
 
 Groups = Sequence[Sequence[int]]
 DEVICE_NUMBER = "device_number"
-
-
-class Description(NamedTuple):
-    kind: str
-    groups: tuple[tuple[int, ...], ...]
-    senders: tuple[int | None, ...]
-    """For a `permute`, the device from which each receives."""
-
-
-def description_of(instruction: Instruction) -> Description | None:
-    fields = instruction.attributes.collective
-    return None if fields is None else Description(*fields)
 
 
 def _call(

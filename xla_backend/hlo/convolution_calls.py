@@ -30,8 +30,9 @@ _DIMENSION_NAMES = {
 
 @dataclass(frozen=True, kw_only=True)
 class ConvolutionConfig:
-    """An order lists an array's dimensions as (batch, feature, *spatial); w's as (output, input, *spatial).
+    """All that a call says about its convolution, besides its arrays.
 
+    An order lists an array's dimensions as (batch, feature, *spatial), and w's as (output, input, *spatial).
     The fused call gives `activation(result_scale * y + bias + side_input_scale * side_input)`, rounded
     from left to right. The bias, a vector, and the side input follow x and w, where they are present.
     """
@@ -65,17 +66,8 @@ def make_call(
     target: str, operands: Sequence[Instruction], dimensions: Sequence[int], config: ConvolutionConfig
 ) -> Instruction:
     shape = Shape.tuple_of([Shape(operands[0].element_type, tuple(dimensions))])
-    return Instruction(
-        "convolution_call", shape, operands, {"call_target_name": target, "convolution": config}
-    )
-
-
-def target_of(call: Instruction) -> str:
-    return call.attributes.call_target_name
-
-
-def config_of(call: Instruction) -> ConvolutionConfig:
-    return call.attributes.convolution
+    attributes = {"call_target_name": target, "convolution": config}
+    return Instruction("convolution_call", shape, operands, attributes)
 
 
 def changed(
@@ -84,30 +76,30 @@ def changed(
     dimensions: Sequence[int] | None = None,
     **fields: Any,
 ) -> Instruction:
-    config = dataclasses.replace(config_of(call), **fields)
-    dimensions = dimensions or call.shape.tuple_shapes[0].dimensions
-    result = make_call(target_of(call), operands or call.operands, dimensions, config)
-    result.location = call.location
-    return result
+    """The call on other operands, with a result of other dimensions, or with other fields in its config."""
+    config = dataclasses.replace(call.attributes.convolution, **fields)
+    result = make_call(call.name, operands or call.operands, dimensions or call.result_dimensions, config)
+    return result.changed(location=call.location)
 
 
 def roles(call: Instruction) -> str:
     """Which of x, w and y the first two operands and the result are."""
-    return _ROLES[target_of(call)]
+    return _ROLES[call.name]
 
 
 def sizes(call: Instruction) -> dict[str, tuple[int, ...]]:
     """The dimensions of x, w and y, in the sequence of their orders."""
     shapes = call.operands[0].shape, call.operands[1].shape, call.shape.tuple_shapes[0]
     return {
-        role: tuple(shape.dimensions[axis] for axis in config_of(call).order(role))
+        role: tuple(shape.dimensions[axis] for axis in call.attributes.convolution.order(role))
         for role, shape in zip(roles(call), shapes, strict=True)
     }
 
 
 def output_places(call: Instruction, padding: Sequence[tuple[int, int]]) -> tuple[int, ...]:
     """The spatial dimensions that y would have with this padding."""
-    config, size = config_of(call), sizes(call)
+    config = call.attributes.convolution
+    size = sizes(call)
     ones = [1] * len(padding)
     steps = config.strides, padding, ones, config.dilations
     return tuple(map(ops.window_count, size["x"][2:], size["w"][2:], *steps))
@@ -184,21 +176,15 @@ def _convolution(
 
 
 def swapped(order: Sequence[int]) -> tuple[int, ...]:
+    """The order with its first two dimensions exchanged, as batch and feature are in a gradient."""
     return (order[1], order[0], *order[2:])
-
-
-def orders_of(convolution: Instruction) -> list[tuple[int, ...]]:
-    """Those of a plain convolution's input, kernel and output."""
-    attributes = convolution.attributes
-    return [
-        (*(attributes[f"{array}_{x}_dimension"] for x in names), *attributes[f"{array}_spatial_dimensions"])
-        for array, names in _DIMENSION_NAMES.items()
-    ]
 
 
 def decompose(call: Instruction, operands: Sequence[Instruction]) -> Instruction:
     """The call's result on these operands, as a `convolution` and elementwise ops."""
-    config, size, (first, second, *extras) = config_of(call), sizes(call), operands
+    config = call.attributes.convolution
+    size = sizes(call)
+    first, second, *extras = operands
     x_order, w_order, y_order = map(config.order, "xwy")
     reach = [(taps - 1) * step for taps, step in zip(size["w"][2:], config.dilations, strict=True)]
     # The padding after which the last window ends.
@@ -208,7 +194,7 @@ def decompose(call: Instruction, operands: Sequence[Instruction]) -> Instruction
             config.padding, size["y"][2:], config.strides, reach, size["x"][2:], strict=True
         )
     ]
-    if target_of(call) == BACKWARD_INPUT:
+    if call.name == BACKWARD_INPUT:
         kernel = second if config.is_flipped else ops.reverse(second, sorted(w_order[2:]))
         return _convolution(
             config,
@@ -221,7 +207,7 @@ def decompose(call: Instruction, operands: Sequence[Instruction]) -> Instruction
             feature_group_count=config.groups,
         )
     flipped = sorted(w_order[2:]) if config.is_flipped else ()
-    if target_of(call) == BACKWARD_FILTER:
+    if call.name == BACKWARD_FILTER:
         gradient = _convolution(
             config,
             first,

@@ -1,12 +1,12 @@
-"""Instructions, computations and modules.
+"""The IR: a module holds computations, and a computation is a graph of instructions.
 
-Instructions are immutable nodes of a graph; a pass builds new ones in place of those it changes.
-Arrays are dense and row-major. `ops` makes instructions and documents each opcode's attributes.
+Instructions are immutable, so a pass builds new ones in place of those it changes. Arrays are dense and
+row-major. `ops` makes instructions and documents each opcode's attributes.
 """
 
 from __future__ import annotations
 
-from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,7 +17,11 @@ from xla_backend.support.errors import InvalidArgumentError
 
 
 class Instruction:
-    """One op. An op with several results has a tuple shape, read through `get_tuple_element`."""
+    """One op on its operands, which also stands for the value that it computes.
+
+    An op with several results has a tuple shape, read through `get_tuple_element`. Instructions compare by
+    identity and never change, except that the importer and `rewrite` give a new one its source line.
+    """
 
     __slots__ = ("attributes", "computations", "has_side_effect", "location", "opcode", "operands", "shape")
 
@@ -37,7 +41,7 @@ class Instruction:
         self.computations = tuple(computations)
         self.location = location
         """The user's source line as `file:line`, or empty."""
-        self.has_side_effect: bool = self.attributes.get("has_side_effect", False) or (
+        self.has_side_effect: bool = self.attributes.has_side_effect or (
             bool(computations) and any(computation.effects for computation in computations)
         )
 
@@ -53,12 +57,45 @@ class Instruction:
     def rank(self) -> int:
         return len(self.shape.dimensions)
 
+    @property
+    def name(self) -> str:
+        """Internal. The target of a call, or else the opcode."""
+        return self.attributes.get("call_target_name", self.opcode)
+
+    @property
+    def result_shapes(self) -> tuple[Shape, ...]:
+        """Internal. The shape of each result, whether or not they form a tuple."""
+        return self.shape.tuple_shapes if self.shape.is_tuple else (self.shape,)
+
+    @property
+    def result_dimensions(self) -> tuple[int, ...]:
+        """Internal. The dimensions of the first result."""
+        return self.result_shapes[0].dimensions
+
     def with_operands(
         self, operands: Iterable[Instruction], computations: Sequence[Computation] | None = None
     ) -> Instruction:
-        """The same op, of the same shape, on other operands."""
+        """Internal. The same op, of the same shape, on other operands."""
         computations = self.computations if computations is None else computations
         return Instruction(self.opcode, self.shape, operands, self.attributes, computations, self.location)
+
+    def changed(
+        self,
+        shape: Shape | None = None,
+        operands: Iterable[Instruction] | None = None,
+        computations: Sequence[Computation] | None = None,
+        location: str | None = None,
+        **attributes: Any,
+    ) -> Instruction:
+        """Internal. An unchecked copy, in which whatever is not given stays, each attribute included."""
+        return Instruction(
+            self.opcode,
+            shape or self.shape,
+            self.operands if operands is None else operands,
+            self.attributes | attributes if attributes else self.attributes,
+            self.computations if computations is None else computations,
+            self.location if location is None else location,
+        )
 
     def replace(
         self,
@@ -72,7 +109,7 @@ class Instruction:
 
         What is not given stays, except that another opcode starts without attributes or computations.
         """
-        from xla_backend.hlo.verifier import verify_instruction
+        from xla_backend.hlo.verifier import verify_instruction  # Few compiles need to load it.
 
         is_same_op = opcode in (None, self.opcode)
         if attributes is None:
@@ -95,6 +132,11 @@ class Instruction:
         return f"{self.opcode}({operands}) -> {self.shape}{where}"
 
 
+def map_arrays(shape: Shape, function: Callable[[Shape], Shape]) -> Shape:
+    """The function's result for an array's shape, or for each array of a tuple."""
+    return Shape.tuple_of(map(function, shape.tuple_shapes)) if shape.is_tuple else function(shape)
+
+
 def post_order(roots: Iterable[Instruction], known: Container[Instruction] = ()) -> Iterator[Instruction]:
     """Yield what the roots depend on, operands first, without entering `known` instructions."""
     seen: set[Instruction] = set()
@@ -114,11 +156,11 @@ def post_order(roots: Iterable[Instruction], known: Container[Instruction] = ())
 
 
 class Computation:
-    """A function over arrays. It is closed: it reads nothing but its parameters.
+    """A function over arrays: a program's entry, a loop's body, a reducer or a fusion.
 
-    `instructions` holds the parameters and then every live instruction, operands first, following
-    `order` where that lists them. An instruction with a side effect is live if `order` lists it.
-    Dead code never exists.
+    It is closed, and reads nothing but its parameters. `instructions` holds those and then every live
+    instruction, operands first, following `order` where that lists them. An instruction with a side effect is
+    live if `order` lists it, and `effects` holds these. Dead code never exists.
     """
 
     __slots__ = ("effects", "instructions", "parameters", "results")
@@ -157,7 +199,8 @@ class Computation:
 
     def distinct_computations(self) -> Iterator[Computation]:
         """This one and all that are nested in it, each once however many instructions use it."""
-        pending, seen = [self], {self}
+        pending = [self]
+        seen = {self}
         while pending:
             computation = pending.pop()
             yield computation

@@ -9,6 +9,7 @@ import numpy as np
 from transfer.element_type import F32, F64, PRED, S32, Kind
 from transfer.shape import Shape
 from xla_backend.hlo import convolution_calls, opcodes, ops
+from xla_backend.hlo.attributes import Indexing, dot_sides
 from xla_backend.hlo.ir import Computation, Instruction
 
 Check = Callable[..., Instruction | None]
@@ -169,7 +170,7 @@ def _reverse(x: Instruction, operand: Instruction) -> Instruction:
 
 @check("slice")
 def _slice(x: Instruction, operand: Instruction) -> Instruction:
-    bounds = [x.attributes[name] for name in ("start_indices", "limit_indices", "strides")]
+    bounds = x.attributes.slice_bounds
     for start, limit, stride, size in zip(*bounds, operand.dimensions, strict=True):
         require(0 <= start <= limit <= size and stride > 0, "the bounds are outside the operand")
     return ops.slice_(operand, *bounds)
@@ -178,9 +179,8 @@ def _slice(x: Instruction, operand: Instruction) -> Instruction:
 @check("pad")
 def _pad(x: Instruction, operand: Instruction, value: Instruction) -> Instruction:
     require(value.shape == Shape(operand.element_type), "the padding value is not a scalar of its type")
-    amounts = [x.attributes[name] for name in ("edge_padding_low", "edge_padding_high", "interior_padding")]
-    require(min(amounts[2], default=0) >= 0, "interior padding is negative")
-    return ops.pad(operand, value, *amounts)
+    require(min(x.attributes.interior_padding, default=0) >= 0, "interior padding is negative")
+    return ops.pad(operand, value, *x.attributes.pad_amounts)
 
 
 @check("concatenate")
@@ -212,9 +212,9 @@ def _update(x: Instruction, operand: Instruction, update: Instruction, *starts: 
     return operand
 
 
-def _indexes(x: Instruction, operand: Instruction, indices: Instruction, names: Sequence[str]) -> None:
-    """The rules that gather and scatter share, each under its own attribute names."""
-    window_dims, dropped, index_map, operand_batching, indices_batching = (x.attributes[n] for n in names)
+def _indexes(x: Instruction, operand: Instruction, indices: Instruction, indexing: Indexing) -> None:
+    """Checks the rules that gather and scatter share."""
+    window_dims, dropped, index_map, operand_batching, indices_batching = indexing
     vector_dim = x.attributes.index_vector_dim
     require(indices.element_type.is_integer, "the indices are not integers")
     _axes([*indices_batching, vector_dim], indices.rank + 1)
@@ -228,10 +228,7 @@ def _indexes(x: Instruction, operand: Instruction, indices: Instruction, names: 
 
 @check("gather")
 def _gather(x: Instruction, operand: Instruction, indices: Instruction) -> Instruction:
-    names = (
-        "offset_dims collapsed_slice_dims start_index_map operand_batching_dims start_indices_batching_dims"
-    )
-    _indexes(x, operand, indices, names.split())
+    _indexes(x, operand, indices, x.attributes.gather_indexing)
     sizes = x.attributes.slice_sizes
     _window_fits(operand, sizes)
     dropped = x.attributes.collapsed_slice_dims + x.attributes.operand_batching_dims
@@ -248,8 +245,7 @@ def _scatter(x: Instruction, *operands: Instruction) -> Instruction:
     inputs, indices, updates = operands[:count], operands[count], operands[count + 1 :]
     _combines(body, inputs)
     _combines(body, updates)
-    names = "update_window_dims inserted_window_dims scatter_dims_to_operand_dims input_batching_dims"
-    _indexes(x, inputs[0], indices, [*names.split(), "scatter_indices_batching_dims"])
+    _indexes(x, inputs[0], indices, attributes.scatter_indexing)
     window_dims = attributes.update_window_dims
     batch = _sizes(updates[0], (axis for axis in range(updates[0].rank) if axis not in window_dims))
     index_axes = (axis for axis in range(indices.rank) if axis != attributes.index_vector_dim)
@@ -321,36 +317,29 @@ def _top_k(x: Instruction, operand: Instruction) -> Instruction:
 
 @check("dot_general")
 def _dot_general(x: Instruction, lhs: Instruction, rhs: Instruction) -> Instruction:
-    contracting = x.attributes.lhs_contracting_dimensions, x.attributes.rhs_contracting_dimensions
-    batching = x.attributes.lhs_batching_dimensions, x.attributes.rhs_batching_dimensions
-    left, right = batching[0] + contracting[0], batching[1] + contracting[1]
-    _axes(left, lhs.rank)
-    _axes(right, rhs.rank)
-    _same(map(len, batching), "the counts of batch dimensions")
-    _same([_sizes(lhs, left), _sizes(rhs, right)], "the sizes of paired dimensions")
-    return ops.dot_general(lhs, rhs, contracting, batching, x.element_type)
+    left, right = dot_sides(x)
+    _axes(left.batching + left.contracting, lhs.rank)
+    _axes(right.batching + right.contracting, rhs.rank)
+    _same([len(left.batching), len(right.batching)], "the counts of batch dimensions")
+    paired = _sizes(lhs, left.batching + left.contracting), _sizes(rhs, right.batching + right.contracting)
+    _same(paired, "the sizes of paired dimensions")
+    contracting = left.contracting, right.contracting
+    return ops.dot_general(lhs, rhs, contracting, (left.batching, right.batching), x.element_type)
 
 
 @check("convolution")
 def _convolution(x: Instruction, lhs: Instruction, rhs: Instruction) -> Instruction:
     attributes = x.attributes
-    sizes = {}
-    for array, kind, names in (
-        (lhs, "input", ("batch", "feature")),
-        (rhs, "kernel", ("input_feature", "output_feature")),
-        (x, "output", ("batch", "feature")),
-    ):
-        axes = [attributes[f"{kind}_{name}_dimension"] for name in names]
-        every_axis = sorted([*axes, *attributes[f"{kind}_spatial_dimensions"]])
-        require(
-            every_axis == list(range(x.rank)) and array.rank == x.rank, f"the {kind} dimensions are wrong"
-        )
-        sizes[kind] = _sizes(array, axes)
+    orders = attributes.convolution_orders
+    for kind, array, order in zip(("input", "kernel", "output"), (lhs, rhs, x), orders, strict=True):
+        is_permutation = sorted(order) == list(range(x.rank))
+        require(is_permutation and array.rank == x.rank, f"the {kind} dimensions are wrong")
+    batch, features, *_ = _sizes(lhs, orders[0])
+    outputs, inputs, *_ = _sizes(rhs, orders[1])
     feature_groups, batch_groups = attributes.feature_group_count, attributes.batch_group_count
     require(min(feature_groups, batch_groups) == 1, "it has both kinds of group")
-    _same([sizes["input"][1], sizes["kernel"][0] * feature_groups], "the input's and kernel's features")
-    remainders = sizes["input"][0] % batch_groups, sizes["kernel"][1] % (feature_groups * batch_groups)
-    require(not any(remainders), "the groups are uneven")
+    _same([features, inputs * feature_groups], "the input's and kernel's features")
+    require(batch % batch_groups == outputs % (feature_groups * batch_groups) == 0, "the groups are uneven")
     return ops.convolution(lhs, rhs, attributes, x.element_type)
 
 
@@ -432,7 +421,7 @@ def _case(x: Instruction, index: Instruction, *operands: Instruction) -> Instruc
 
 @check("convolution_call")
 def _convolution_call(x: Instruction, *operands: Instruction) -> None:
-    config, size = convolution_calls.config_of(x), convolution_calls.sizes(x)
+    config, size = x.attributes.convolution, convolution_calls.sizes(x)
     (shape,) = x.shape.tuple_shapes
     _same([shape.element_type, *(operand.element_type for operand in operands)], "the element types")
     places = convolution_calls.output_places(x, config.padding)

@@ -13,6 +13,7 @@ import numpy as np
 
 from transfer.element_type import C64, C128, F32, PRED, S32, ElementType
 from transfer.shape import TOKEN_SHAPE, Shape
+from xla_backend.hlo.attributes import Attributes
 from xla_backend.hlo.ir import Computation, Instruction
 
 Operand = Instruction | bool | int | float | complex
@@ -452,20 +453,13 @@ def convolution(
     lhs: Instruction, rhs: Instruction, attributes: Mapping[str, Any], element_type: ElementType | None = None
 ) -> Instruction:
     """`attributes` has `precision` and all that the specification lists except `window_reversal`."""
-    dimensions = [0] * lhs.rank
-    batch = lhs.dimensions[attributes["input_batch_dimension"]] // attributes["batch_group_count"]
-    features = rhs.dimensions[attributes["kernel_output_feature_dimension"]]
-    dimensions[attributes["output_batch_dimension"]] = batch
-    dimensions[attributes["output_feature_dimension"]] = features
-    for position, axis in enumerate(attributes["output_spatial_dimensions"]):
-        dimensions[axis] = window_count(
-            lhs.dimensions[attributes["input_spatial_dimensions"][position]],
-            rhs.dimensions[attributes["kernel_spatial_dimensions"][position]],
-            *(
-                attributes[name][position]
-                for name in ("window_strides", "padding", "lhs_dilation", "rhs_dilation")
-            ),
-        )
+    attributes = Attributes(attributes)
+    input_order, kernel_order, output_order = attributes.convolution_orders
+    batch, _, *places = (lhs.dimensions[axis] for axis in input_order)
+    features, _, *taps = (rhs.dimensions[axis] for axis in kernel_order)
+    steps = attributes.window_strides, attributes.padding, attributes.lhs_dilation, attributes.rhs_dilation
+    sizes = [batch // attributes.batch_group_count, features, *map(window_count, places, taps, *steps)]
+    dimensions = (sizes[output_order.index(axis)] for axis in range(lhs.rank))
     shape = Shape(element_type or lhs.element_type, tuple(dimensions))
     return Instruction("convolution", shape, (lhs, rhs), attributes)
 
@@ -602,11 +596,10 @@ def native_call(op: Instruction, flops: int = 0) -> Instruction:
     The call has a tuple shape even if the op has none. `flops` is the op's work, where that is known.
     """
     attributes = {
-        "call_target_name": op.attributes.get("call_target_name", op.opcode),
+        "call_target_name": op.name,
         "native_op": op.with_operands(parameter(operand.shape) for operand in op.operands),
         "has_side_effect": op.has_side_effect,
         "aliases": op.attributes.aliases,
         "flops": flops,
     }
-    shape = op.shape if op.shape.is_tuple else Shape.tuple_of([op.shape])
-    return Instruction("native_call", shape, op.operands, attributes)
+    return Instruction("native_call", Shape.tuple_of(op.result_shapes), op.operands, attributes)

@@ -1,8 +1,8 @@
-"""The one traversal that applies a rule to every instruction of a computation."""
+"""The traversals that passes are made of: rewriting a computation by a rule, and copying one."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from transfer.shape import Shape
 from xla_backend.hlo import ops, traits
@@ -10,16 +10,18 @@ from xla_backend.hlo.ir import Computation, Instruction, post_order
 
 Rule = Callable[[Instruction], Instruction | None]
 """Returns a replacement of the same shape, or None to keep the instruction."""
+Copy = Callable[[Instruction, list[Instruction]], Instruction]
+"""Builds what stands for an instruction, from what stands for its operands."""
 
 
 def rewrite(
     computation: Computation, rule: Rule, nested: Callable[[Computation], Computation] | None = None
 ) -> Computation:
-    """Apply `rule` to each instruction, operands first, and again to whatever it builds.
+    """The computation with `rule` applied to each instruction, and again to whatever that builds.
 
-    The rule sees instructions whose operands are already rewritten, and whose computations went
-    through `nested`. New instructions take the place in the order, and the source line, of the one
-    they replace. A computation that nothing changes is returned itself.
+    The rule sees instructions whose operands are already rewritten, and whose computations went through
+    `nested`. New instructions take the place in the order, and the source line, of the one they replace.
+    A computation that nothing changes is returned itself. A graph may be of any depth.
     """
     done: dict[Instruction, Instruction] = {parameter: parameter for parameter in computation.parameters}
     order: list[Instruction] = []
@@ -55,37 +57,43 @@ def rewrite(
             else:
                 stack.append((instruction, replacement))
                 stack.extend((new, None) for new in reversed(list(post_order([replacement], done))))
-    if order == computation.instructions[len(computation.parameters) :] and all(
-        done[result] is result for result in computation.results
-    ):
+    has_same_results = all(done[result] is result for result in computation.results)
+    if has_same_results and order == computation.instructions[len(computation.parameters) :]:
         return computation
     return Computation(computation.parameters, [done[result] for result in computation.results], order)
 
 
-def clone(computation: Computation, arguments: Sequence[Instruction]) -> dict[Instruction, Instruction]:
+def append_new(order: dict[Instruction, None], roots: Iterable[Instruction], location: str) -> None:
+    """For a pass with a traversal of its own: puts what it just built into `order`, with a source line."""
+    for new in list(post_order(roots, order)):
+        new.location = new.location or location
+        order[new] = None
+
+
+def clone(
+    computation: Computation, arguments: Sequence[Instruction], copy: Copy = Instruction.with_operands
+) -> dict[Instruction, Instruction]:
     """Copy a computation's instructions onto `arguments`; maps each original, in order, to its copy."""
     copies = dict(zip(computation.parameters, arguments, strict=True))
     for instruction in computation.instructions[len(arguments) :]:
-        copies[instruction] = instruction.with_operands([copies[operand] for operand in instruction.operands])
+        copies[instruction] = copy(instruction, [copies[operand] for operand in instruction.operands])
     return copies
 
 
-def inline(computation: Computation, arguments: Sequence[Instruction]) -> list[Instruction]:
+def inline(
+    computation: Computation, arguments: Sequence[Instruction], copy: Copy = Instruction.with_operands
+) -> list[Instruction]:
     """The results of a computation without side effects, computed in place from `arguments`."""
-    copies = clone(computation, arguments)
+    copies = clone(computation, arguments, copy)
     return [copies[result] for result in computation.results]
 
 
 def inline_elementwise(body: Computation, arguments: Sequence[Instruction]) -> list[Instruction] | None:
     """A computation on scalars applied to each element of arrays; None unless all its ops are elementwise."""
-    if not traits.is_elementwise(body):
-        return None
-    dimensions = arguments[0].dimensions
-    arrays = dict(zip(body.parameters, arguments, strict=True))
-    for x in body.instructions[len(arguments) :]:
+
+    def on_arrays(x: Instruction, operands: list[Instruction]) -> Instruction:
         if x.opcode == "constant":
-            arrays[x] = ops.broadcast(x.with_operands(()), dimensions, ())
-        else:
-            operands = [arrays[operand] for operand in x.operands]
-            arrays[x] = Instruction(x.opcode, Shape(x.element_type, dimensions), operands, x.attributes)
-    return [arrays[result] for result in body.results]
+            return ops.broadcast(x.with_operands(()), arguments[0].dimensions, ())
+        return Instruction(x.opcode, Shape(x.element_type, arguments[0].dimensions), operands, x.attributes)
+
+    return inline(body, arguments, on_arrays) if traits.is_elementwise(body) else None

@@ -22,7 +22,7 @@ def _arranged(values: Sequence[Any], order: Sequence[int]) -> tuple[Any, ...]:
 
 
 def geometry_of(call: Instruction) -> Geometry:
-    config = calls.config_of(call)
+    config = call.attributes.convolution
     return Geometry.of(
         calls.roles(call)[2],
         calls.sizes(call),
@@ -38,7 +38,7 @@ def call_problem(
     call: Instruction, values: Elements, stores: Callable[[Point, Expression], Sequence[Store]]
 ) -> Convolution:
     """`stores(point, value)` gives what the fusion writes where the call's result has that value."""
-    config, (shape,) = calls.config_of(call), call.shape.tuple_shapes
+    config, (shape,) = call.attributes.convolution, call.shape.tuple_shapes
     *operand_orders, result_order = map(config.order, calls.roles(call))
     sums = ops.parameter(shape)
     result = calls.finish(config, sums, call.operands[2:])
@@ -72,7 +72,7 @@ def general_product(
     feature = Axis(rhs.dimensions[attributes.kernel_output_feature_dimension] // group.extent)
     places = [Axis(hero.dimensions[axis]) for axis in attributes.output_spatial_dimensions]
     taps = [Axis(rhs.dimensions[axis]) for axis in attributes.kernel_spatial_dimensions]
-    input_order, kernel_order, output_order = calls.orders_of(hero)
+    input_order, kernel_order, output_order = hero.attributes.convolution_orders
     steps = attributes.window_strides, attributes.rhs_dilation, attributes.padding
     window = [
         place.index * stride + tap.index * dilation - padding[0]

@@ -26,6 +26,7 @@ from codegen.tensor.problems import (
 from transfer.element_type import PRED, S16, S32, U32, ElementType
 from transfer.shape import Shape
 from xla_backend.hlo import opcodes, traits
+from xla_backend.hlo.attributes import dot_sides
 from xla_backend.hlo.ir import Computation, Instruction
 from xla_backend.lowering import convolution, elements, reduction_order, types
 from xla_backend.lowering.elements import Elements, Point
@@ -220,7 +221,8 @@ class FusionLowering:
             ]
 
         taps = volume(window)
-        if not window or window[-1].extent <= attributes.window_strides[-1] or taps > _MOST_UNROLLED_TAPS:
+        overlaps = window and window[-1].extent > attributes.window_strides[-1]
+        if not overlaps or taps > _MOST_UNROLLED_TAPS:
             return self._fold([hero], kept, window, inputs(_point(window)))
         # Windows overlap along the vectors, whose loads are plain or shuffled only if each tap is known.
         totals = initial
@@ -317,16 +319,16 @@ class FusionLowering:
         )
 
     def _dot_general(self, hero: Instruction) -> Problem:
-        attributes, lhs = hero.attributes, hero.operands[0]
-        batch = _axes([lhs.dimensions[axis] for axis in attributes.lhs_batching_dimensions])
-        reduced = _axes([lhs.dimensions[axis] for axis in attributes.lhs_contracting_dimensions])
+        sides = dot_sides(hero)
+        batch = _axes([hero.operands[0].dimensions[axis] for axis in sides[0].batching])
+        reduced = _axes([hero.operands[0].dimensions[axis] for axis in sides[0].contracting])
         free, points = [], []
-        for side, operand in zip(("lhs", "rhs"), hero.operands, strict=True):
-            paired = attributes[f"{side}_batching_dimensions"] + attributes[f"{side}_contracting_dimensions"]
-            shared = dict(zip(paired, batch + reduced, strict=True))
-            axes = [shared.get(axis) or Axis(size) for axis, size in enumerate(operand.dimensions)]
-            free.append([axis for number, axis in enumerate(axes) if number not in shared])
-            points.append(_point(axes))
+        for side, operand in zip(sides, hero.operands, strict=True):
+            free.append(_axes([operand.dimensions[axis] for axis in side.free]))
+            axes = dict(
+                zip(side.batching + side.contracting + side.free, batch + reduced + free[-1], strict=True)
+            )
+            points.append(_point([axes[number] for number in range(operand.rank)]))
         left, right = map(self.elements.at, hero.operands, points)
         product = self._product(hero, [batch, *free, reduced], left, right, _point(batch + free[0] + free[1]))
         return dataclasses.replace(product, in_pairs=self._in_pairs(product, hero, points))

@@ -6,27 +6,28 @@ import itertools
 import math
 from dataclasses import dataclass
 
+from codegen.targets.costs.passes import PassCosts
 from transfer.element_type import F32, F64, PRED, S32, S64, ElementType
 from transfer.shape import Shape
 from xla_backend.hlo import ops, traits
+from xla_backend.hlo.attributes import dot_sides
 from xla_backend.hlo.ir import Instruction
 from xla_backend.hlo.widening import accumulating_in_f32
 from xla_backend.passes.base import RewritePass
 
-_FEW_TERMS = 2
-_FEW_TERMS_WHEN_SMALL = 8
-
 
 def _accumulator(types: list[ElementType]) -> ElementType:
-    """The result's type comes first. Integers wrap alike whatever their sign, so any of a width serves."""
+    """The type of a product's sums, from its result's and then its operands'."""
     if any(element_type.is_float for element_type in types):
         return F64 if F64 in types else F32
     wide = S64 if any(element_type.bits == 64 for element_type in types) else S32
+    # Integers wrap alike whatever their sign, so any of a width serves.
     return types[0] if types[0].bits == wide.bits else wide
 
 
 def _widen_product(instruction: Instruction) -> Instruction | None:
-    result_type, operands = instruction.element_type, instruction.operands
+    result_type = instruction.element_type
+    operands = instruction.operands
     if result_type.is_integer:
         # A float operand of an integer product is converted first, as XLA does.
         operands = tuple(ops.convert(x, result_type) if x.element_type.is_float else x for x in operands)
@@ -34,9 +35,7 @@ def _widen_product(instruction: Instruction) -> Instruction | None:
     if all(value.element_type is wide for value in (instruction, *instruction.operands)):
         return None
     widened = [ops.convert(operand, wide) for operand in operands]
-    product = Instruction(
-        instruction.opcode, Shape(wide, instruction.dimensions), widened, instruction.attributes
-    )
+    product = instruction.changed(Shape(wide, instruction.dimensions), widened)
     return ops.compare(product, "NE", 0) if result_type is PRED else ops.convert(product, result_type)
 
 
@@ -44,28 +43,26 @@ def _widen_reduction(instruction: Instruction) -> Instruction | None:
     body = accumulating_in_f32(instruction.computations[0])
     if body is instruction.computations[0]:
         return None
-    shapes = instruction.shape.tuple_shapes
     types = [result.element_type for result in body.results]
     operands = map(ops.convert, instruction.operands, itertools.cycle(types))
-    wide_shape = Shape.tuple_of(Shape(type, shapes[0].dimensions) for type in types)
-    wide = Instruction(instruction.opcode, wide_shape, operands, instruction.attributes, [body])
-    return ops.make_tuple(
-        [ops.convert(x, shape.element_type) for x, shape in zip(ops.unpack(wide), shapes, strict=True)]
-    )
+    shape = Shape.tuple_of(Shape(type, instruction.result_dimensions) for type in types)
+    totals = ops.unpack(instruction.changed(shape, operands, [body]))
+    return ops.make_tuple(list(map(ops.convert, totals, (x.element_type for x in instruction.result_shapes))))
 
 
-def _as_sum_of_products(dot: Instruction) -> Instruction | None:
-    """A product with few terms fuses with its neighbours once it is a multiply and a short reduction."""
-    attributes, (lhs, _) = dot.attributes, dot.operands
-    terms = [lhs.dimensions[axis] for axis in attributes.lhs_contracting_dimensions]
-    if math.prod(terms) > (_FEW_TERMS_WHEN_SMALL if traits.is_small(dot) else _FEW_TERMS):
+def _as_sum_of_products(dot: Instruction, costs: PassCosts) -> Instruction | None:
+    """A product with few terms as a multiplication and a short reduction, which fuse with its neighbours."""
+    sides = dot_sides(dot)
+    terms = [dot.operands[0].dimensions[axis] for axis in sides[0].contracting]
+    most = costs.most_unrolled_terms_when_small if traits.is_small(dot) else costs.most_unrolled_terms
+    if math.prod(terms) > most:
         return None
     reduced = range(dot.rank, dot.rank + len(terms))
-    free = iter(range(len(attributes.lhs_batching_dimensions), dot.rank))
+    free = iter(range(len(sides[0].batching), dot.rank))
     factors = []
-    for side, operand in zip(("lhs", "rhs"), dot.operands, strict=True):
-        places = {axis: place for place, axis in enumerate(attributes[f"{side}_batching_dimensions"])}
-        places |= dict(zip(attributes[f"{side}_contracting_dimensions"], reduced, strict=True))
+    for side, operand in zip(sides, dot.operands, strict=True):
+        places = {axis: place for place, axis in enumerate(side.batching)}
+        places |= dict(zip(side.contracting, reduced, strict=True))
         mapping = [places[axis] if axis in places else next(free) for axis in range(operand.rank)]
         factors.append(ops.broadcast(operand, (*dot.dimensions, *terms), mapping))
     return ops.reduce_with("add", ops.elementwise("multiply", *factors), 0, reduced)
@@ -75,9 +72,9 @@ def _as_sum_of_products(dot: Instruction) -> Instruction | None:
 class AccumulationWidening(RewritePass):
     opcodes = ("convolution", "cumulative", "dot_general", "reduce", "reduce_window")
 
+    costs: PassCosts
+
     def rewrite(self, instruction: Instruction) -> Instruction | None:
-        if instruction.opcode in ("reduce", "reduce_window", "cumulative"):
-            return _widen_reduction(instruction)
         if instruction.opcode == "dot_general":
-            return _widen_product(instruction) or _as_sum_of_products(instruction)
-        return _widen_product(instruction) if instruction.opcode == "convolution" else None
+            return _widen_product(instruction) or _as_sum_of_products(instruction, self.costs)
+        return (_widen_product if instruction.opcode == "convolution" else _widen_reduction)(instruction)

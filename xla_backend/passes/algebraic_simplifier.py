@@ -8,8 +8,10 @@ from dataclasses import dataclass
 
 import ml_dtypes
 
+from codegen.targets.costs.passes import PassCosts
 from transfer.shape import Shape
 from xla_backend.hlo import opcodes, ops
+from xla_backend.hlo.attributes import split_scatter
 from xla_backend.hlo.ir import Instruction
 from xla_backend.hlo.rewrite import Rule, inline, inline_elementwise
 from xla_backend.hlo.traits import constant_starts, splat_value
@@ -62,9 +64,7 @@ def _transpose(instruction: Instruction) -> Instruction | None:
 
 def _slice(instruction: Instruction) -> Instruction | None:
     (operand,) = instruction.operands
-    starts, limits, strides = (
-        list(instruction.attributes[x]) for x in ("start_indices", "limit_indices", "strides")
-    )
+    starts, limits, strides = map(list, instruction.attributes.slice_bounds)
     if operand.shape == instruction.shape:
         return operand
     if operand.opcode == "broadcast_in_dim" and not operand.operands[0].rank:
@@ -117,9 +117,8 @@ def _gather(instruction: Instruction) -> Instruction | None:
 
 def _scatter(instruction: Instruction) -> Instruction | None:
     """A scatter of one window at a known place is a slice and an update, which fuse."""
-    operands, attributes = instruction.operands, instruction.attributes
-    count = len(operands) // 2
-    inputs, indices, updates = operands[:count], operands[count], operands[count + 1 :]
+    attributes = instruction.attributes
+    inputs, indices, updates = split_scatter(instruction.operands)
     vector = _constant_index_vector(instruction, indices)
     if vector is None:
         return None
@@ -201,9 +200,7 @@ def _sink_broadcasts(instruction: Instruction) -> Instruction | None:
     dimensions = tuple(instruction.dimensions[axis] for axis in mapping)
     sources = [operand.operands[0] for operand in operands]
     sources = [source if source.rank else ops.broadcast(source, dimensions, ()) for source in sources]
-    small = Instruction(
-        instruction.opcode, Shape(instruction.element_type, dimensions), sources, instruction.attributes
-    )
+    small = instruction.changed(Shape(instruction.element_type, dimensions), sources)
     return ops.broadcast(small, instruction.dimensions, mapping)
 
 
@@ -226,14 +223,18 @@ _RULES: dict[str, Rule] = {
 
 @dataclass(frozen=True)
 class AlgebraicSimplifier(RewritePass):
-    """It folds constants too, as each kind of rewrite opens the way for the other."""
+    """Applies the rules above and folds constants, since each kind of rewrite opens the way for the other."""
 
+    costs: PassCosts
     keeps_weights: bool = False
-    """Whether arrays of constants stay as they are given."""
+    """Whether no array of constants is copied, as the copy might be wider and the original stay in use."""
 
     def rewrite(self, instruction: Instruction) -> Instruction | None:
-        rule = _RULES.get(instruction.opcode)
-        replacement = fold_constants(instruction, self.keeps_weights) or (rule(instruction) if rule else None)
+        replacement = fold_constants(
+            instruction, 1 if self.keeps_weights else self.costs.most_folded_elements
+        )
+        if replacement is None and instruction.opcode in _RULES:
+            replacement = _RULES[instruction.opcode](instruction)
         if replacement is None and instruction.opcode in opcodes.ELEMENTWISE:
             return _sink_broadcasts(instruction)
         return replacement

@@ -1,4 +1,4 @@
-"""What a pass is."""
+"""What a pass is, and the two traversals that most passes inherit."""
 
 from __future__ import annotations
 
@@ -10,11 +10,12 @@ from collections.abc import Container
 from typing import ClassVar
 
 from xla_backend.hlo.ir import Computation, Instruction, Module
+from xla_backend.hlo.opcodes import CONTROL_FLOW
 from xla_backend.hlo.rewrite import rewrite
 
 
 class HloPass(ABC):
-    """A function from module to module. Subclasses are frozen dataclasses whose fields are their options."""
+    """A function from module to module. One with options is a frozen dataclass, and they are its fields."""
 
     @property
     def name(self) -> str:
@@ -37,8 +38,8 @@ class ComputationPass(HloPass):
         """Transform one computation, whose nested computations are already done."""
 
     def enters(self, instruction: Instruction) -> bool:
-        """Whether the pass applies to this instruction's computations."""
-        return True
+        """Whether the pass applies to this instruction's computations: by default, to those on arrays."""
+        return instruction.opcode in CONTROL_FLOW
 
     def run(self, module: Module) -> Module:
         @functools.cache
@@ -66,19 +67,23 @@ class RewritePass(HloPass):
     """A pass that replaces instructions one at a time, in every computation, until none applies."""
 
     opcodes: ClassVar[Container[str] | None] = None
-    """If the pass replaces only these, it skips computations that have none of them."""
+    """If given, `rewrite` sees only these, and computations that have none of them are skipped."""
 
     @abstractmethod
     def rewrite(self, instruction: Instruction) -> Instruction | None:
         """Return a replacement of the same shape, or None to keep the instruction."""
 
     def run(self, module: Module) -> Module:
+        opcodes = self.opcodes
         done: dict[Computation, Computation] = {}
+
+        def rule(instruction: Instruction) -> Instruction | None:
+            return self.rewrite(instruction) if opcodes is None or instruction.opcode in opcodes else None
 
         def visit(computation: Computation) -> Computation:
             if computation not in done:
-                applies = self.opcodes is None or any(x.opcode in self.opcodes for x in computation.walk())
-                result = rewrite(computation, self.rewrite, visit) if applies else computation
+                applies = opcodes is None or any(x.opcode in opcodes for x in computation.walk())
+                result = rewrite(computation, rule, visit) if applies else computation
                 done[computation] = done[result] = result
             return done[computation]
 

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 from xla_backend.hlo.ir import Computation, Instruction
 from xla_backend.hlo.rewrite import clone
 from xla_backend.passes.base import ComputationPass
 
 
-@dataclass(frozen=True)
 class CallInliner(ComputationPass):
+    def enters(self, instruction: Instruction) -> bool:
+        return True
+
     def run_on(self, computation: Computation) -> Computation:
         if all(instruction.opcode != "call" for instruction in computation.instructions):
             return computation

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Hashable
-from dataclasses import dataclass
 
 from xla_backend.hlo.ir import Computation, Instruction
 from xla_backend.hlo.rewrite import rewrite
@@ -11,8 +10,10 @@ from xla_backend.hlo.traits import attribute_key
 from xla_backend.passes.base import ComputationPass
 
 
-@dataclass(frozen=True)
 class CommonSubexpressionElimination(ComputationPass):
+    def enters(self, instruction: Instruction) -> bool:
+        return True
+
     def run_on(self, computation: Computation) -> Computation:
         first: dict[Hashable, Instruction] = {}
 

@@ -16,8 +16,9 @@ from transfer.element_type import C128, F32, F64, S32, U32, U64
 from transfer.shape import Shape
 from xla_backend.hlo import ops
 from xla_backend.hlo.arrays import Array, apply, where
-from xla_backend.hlo.ir import Computation, Instruction, Module, post_order
+from xla_backend.hlo.ir import Computation, Instruction, Module, map_arrays
 from xla_backend.hlo.opcodes import OPAQUE_CALLS
+from xla_backend.hlo.rewrite import append_new
 from xla_backend.passes.base import HloPass
 from xla_backend.support.errors import UnsupportedError
 
@@ -63,9 +64,7 @@ def _to_memory(value: Instruction, shape: Shape) -> Instruction:
 
 
 def _demoted(shape: Shape) -> Shape:
-    if shape.is_tuple:
-        return Shape.tuple_of(map(_demoted, shape.tuple_shapes))
-    return Shape(F32, shape.dimensions) if shape.element_type is F64 else shape
+    return map_arrays(shape, lambda x: Shape(F32, x.dimensions) if x.element_type is F64 else x)
 
 
 def _demote_op(x: Instruction, operands: Sequence[Instruction], bodies: Sequence[Computation]) -> Instruction:
@@ -81,7 +80,7 @@ def _demote_op(x: Instruction, operands: Sequence[Instruction], bodies: Sequence
         return x.with_operands(true)
     if x.opcode == "convert":
         return ops.convert(operands[0], _demoted(x.shape).element_type)
-    return Instruction(x.opcode, _demoted(x.shape), operands, x.attributes, bodies)
+    return x.changed(_demoted(x.shape), operands, bodies)
 
 
 def _has_f64(instruction: Instruction) -> bool:
@@ -112,8 +111,7 @@ class F64Demotion(HloPass):
             order: dict[Instruction, None] = {}
             for x in computation.instructions[len(parameters) :]:
                 copies[x] = _demote_op(x, [copies[y] for y in x.operands], list(map(demote, x.computations)))
-                for new in list(post_order([copies[x]], order)):
-                    new.location, order[new] = new.location or x.location, None
+                append_new(order, [copies[x]], x.location)
             results = [_to_memory(copies[x], x.shape) if is_entry else copies[x] for x in computation.results]
             return Computation(parameters, results, order)
 

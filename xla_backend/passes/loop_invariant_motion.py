@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from codegen.targets.costs.passes import PassCosts
 from xla_backend.hlo import opcodes, ops, traits
 from xla_backend.hlo.ir import Computation, Instruction, post_order
 from xla_backend.hlo.rewrite import clone
@@ -15,8 +16,6 @@ _STAYS = opcodes.CONTROL_FLOW | opcodes.OPAQUE_CALLS | {"optimization_barrier", 
 """These may not end, may fail, or must not move; the loop might never have run them."""
 _FREE = frozenset({"broadcast_in_dim", "constant", "iota", "reshape", "slice"})
 """These cost nothing inside a kernel, and would cost memory outside."""
-_NEGLIGIBLE_BYTES = 1 << 16
-"""A value this small may be hoisted even if it is larger than what it reads."""
 
 
 def _is_literal(operand: Instruction) -> bool:
@@ -81,7 +80,7 @@ def invariants(body: Computation) -> set[Instruction]:
     return found
 
 
-def _worth_hoisting(body: Computation) -> list[Instruction]:
+def _worth_hoisting(body: Computation, costs: PassCosts) -> list[Instruction]:
     """The invariant values that take work, are no larger than what they read, and that variant work uses."""
     bytes_read = {parameter: parameter.shape.byte_size for parameter in body.parameters[len(body.results) :]}
     takes_work: set[Instruction] = set()
@@ -97,7 +96,7 @@ def _worth_hoisting(body: Computation) -> list[Instruction]:
                 continue  # It folds to a constant, which is worth more inside.
             if x in uniform and not traits.is_small(x):
                 continue  # It becomes a broadcast of a scalar, which costs nothing inside.
-            is_compact = x.shape.byte_size <= max(size, _NEGLIGIBLE_BYTES)
+            is_compact = x.shape.byte_size <= max(size, costs.negligible_hoisted_bytes)
             if x.opcode not in _FREE and (traits.is_hero(x) or is_compact):
                 takes_work.add(x)
     pending = [x for user in body.instructions if user not in bytes_read for x in user.operands]
@@ -114,13 +113,13 @@ def _worth_hoisting(body: Computation) -> list[Instruction]:
     return [x for x in body.instructions if x in hoisted and not x.shape.is_tuple]
 
 
-def _hoist(loop: Instruction) -> Instruction | None:
+def _hoist(loop: Instruction, costs: PassCosts) -> Instruction | None:
     condition, body = loop.computations
-    if not _worth_hoisting(body):
+    if not _worth_hoisting(body, costs):
         return None
     # As parameters, twins could no longer be told to be equal.
     body = CommonSubexpressionElimination().run_on(body)
-    hoisted = _worth_hoisting(body)
+    hoisted = _worth_hoisting(body, costs)
     outside = dict(zip(body.parameters, loop.operands, strict=True))
     for x in post_order(hoisted, outside):
         outside[x] = x.with_operands([outside[operand] for operand in x.operands])
@@ -139,14 +138,12 @@ def _hoist(loop: Instruction) -> Instruction | None:
 class LoopInvariantMotion(RewritePass):
     opcodes = ("case", "while")
 
+    costs: PassCosts
     hoists: bool = True
     """Whether work moves out of loops, where its results take memory."""
 
     def rewrite(self, instruction: Instruction) -> Instruction | None:
         if instruction.opcode == "case":
             return _sink_literals(instruction, skipped=1, fixed=0)
-        if instruction.opcode == "while":
-            carries = len(instruction.shape.tuple_shapes)
-            leaner = _sink_literals(instruction, skipped=0, fixed=carries)
-            return _hoist(instruction) if leaner is None and self.hoists else leaner
-        return None
+        leaner = _sink_literals(instruction, skipped=0, fixed=len(instruction.result_shapes))
+        return _hoist(instruction, self.costs) if leaner is None and self.hoists else leaner

@@ -15,17 +15,13 @@ class NativeOps(ComputationPass):
     names: frozenset[str]
     """Opcodes and custom calls' targets. A backend's own ops need not be among them."""
 
-    def enters(self, instruction: Instruction) -> bool:
-        return instruction.opcode in opcodes.CONTROL_FLOW
-
     def _is_native(self, op: Instruction) -> bool:
         if opcodes.is_own(op.opcode):
             return True
         if op.opcode == "custom_call":
-            return op.attributes.call_target_name in self.names
+            return op.name in self.names
         # An op on empty arrays vanishes in simplification.
-        results = op.shape.tuple_shapes if op.shape.is_tuple else [op.shape]
-        shapes = [*results, *(operand.shape for operand in op.operands)]
+        shapes = [*op.result_shapes, *(operand.shape for operand in op.operands)]
         return op.opcode in self.names and all(shape.byte_size for shape in shapes)
 
     def _wrap(self, op: Instruction) -> Instruction | None:

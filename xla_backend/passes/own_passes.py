@@ -6,7 +6,6 @@ import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
-from xla_backend.hlo import opcodes
 from xla_backend.hlo.ir import Computation, Instruction, post_order
 from xla_backend.hlo.rewrite import rewrite
 from xla_backend.passes.base import ComputationPass, HloPass
@@ -27,9 +26,6 @@ class OwnPass(ComputationPass):
     @property
     def name(self) -> str:
         return re.sub(r"[^\w-]", "", getattr(self.function, "__name__", type(self.function).__name__))
-
-    def enters(self, instruction: Instruction) -> bool:
-        return instruction.opcode in opcodes.CONTROL_FLOW
 
     def run_on(self, computation: Computation) -> Computation:
         seen = set(computation.parameters)

@@ -8,13 +8,13 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any
 
 import ml_dtypes
 
 from transfer.element_type import C64, C128, F32, F64, ElementType
 from xla_backend.hlo import ops
-from xla_backend.hlo.accuracy import ATTRIBUTE, AccuracyRequest
+from xla_backend.hlo.accuracy import AccuracyRequest
 from xla_backend.hlo.ir import Instruction, Module
 from xla_backend.passes.base import RewritePass
 from xla_backend.support.errors import UnsupportedError
@@ -89,19 +89,17 @@ def _allowed_ulps(request: AccuracyRequest, element_type: ElementType) -> float:
 
 
 def asks_for_accuracy(module: Module) -> bool:
-    return any(
-        ATTRIBUTE in x.attributes for y in module.entry.distinct_computations() for x in y.instructions
-    )
+    bodies = module.entry.distinct_computations()
+    return any(x.attributes.result_accuracy for body in bodies for x in body.instructions)
 
 
-@dataclass(frozen=True)
 class IgnoreAccuracy(RewritePass):
     """Leaves the usual function in place of each request."""
 
-    opcodes: ClassVar = frozenset({"call"})
+    opcodes = ("call",)
 
     def rewrite(self, instruction: Instruction) -> Instruction | None:
-        is_request = ATTRIBUTE in instruction.attributes
+        is_request = instruction.attributes.result_accuracy is not None
         return ops.call(instruction.computations[0], instruction.operands) if is_request else None
 
 
@@ -113,10 +111,10 @@ class ResultAccuracy(RewritePass):
     """Whether the device computes in f64."""
     stated_ulps: Mapping[str, int]
     """As in `Tolerances`: by how much the device's own ops may miss the correctly rounded result."""
-    opcodes: ClassVar = frozenset({"call"})
+    opcodes = ("call",)
 
     def rewrite(self, instruction: Instruction) -> Instruction | None:
-        request = instruction.attributes.get(ATTRIBUTE)
+        request = instruction.attributes.result_accuracy
         if request is None:
             return None
         (operand,) = instruction.operands
@@ -127,7 +125,7 @@ class ResultAccuracy(RewritePass):
         allowed = _allowed_ulps(request, element_type)
         if usual <= allowed:
             return ops.call(instruction.computations[0], [operand])
-        if wider and best <= allowed:
+        if wider and request.build and best <= allowed:
             return ops.make_tuple([ops.convert(request.build(ops.convert(operand, wider)), element_type)])
         error = f"may be {best:.3g} ulps off" if math.isfinite(best) else "has no known bound on its error"
         place = instruction.location and f" at {instruction.location}"

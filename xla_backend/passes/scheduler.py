@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
-from xla_backend.hlo import opcodes, traits
+from xla_backend.hlo import traits
 from xla_backend.hlo.ir import Computation, Instruction
 from xla_backend.passes.base import ComputationPass
 
@@ -64,10 +62,6 @@ class _Scheduler:
             pending += [x for x in reversed(self.users[instruction]) if _is_view(x)]
 
 
-@dataclass(frozen=True)
 class Scheduler(ComputationPass):
-    def enters(self, instruction: Instruction) -> bool:
-        return instruction.opcode in opcodes.CONTROL_FLOW
-
     def run_on(self, computation: Computation) -> Computation:
         return Computation(computation.parameters, computation.results, _Scheduler(computation).order)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from transfer.element_type import ELEMENT_TYPES, F32, S8, U8, Kind
 from xla_backend.hlo import ops
@@ -94,15 +93,12 @@ def _take_along_rows(rows: Instruction, positions: Instruction) -> Instruction:
     )
 
 
-@dataclass(frozen=True)
 class SortRewriter(RewritePass):
     opcodes = ("sort", "top_k")
 
     def rewrite(self, instruction: Instruction) -> Instruction | None:
-        if instruction.opcode not in self.opcodes:
-            return None
         first = instruction.operands[0]
-        dimension = instruction.attributes.get("dimension", first.rank - 1)
+        dimension = instruction.attributes.dimension if instruction.opcode == "sort" else first.rank - 1
         if first.dimensions[dimension] >= 2**31:
             raise UnsupportedError(f"rows of 2^31 elements or more cannot be sorted: {instruction!r}")
         if instruction.opcode == "top_k":

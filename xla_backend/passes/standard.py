@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from codegen.targets.costs.passes import PassCosts
 from xla_backend.passes.accumulation_widening import AccumulationWidening
 from xla_backend.passes.algebraic_simplifier import AlgebraicSimplifier
 from xla_backend.passes.base import HloPass
@@ -12,17 +13,17 @@ from xla_backend.passes.loop_invariant_motion import LoopInvariantMotion
 from xla_backend.passes.sort_rewriter import SortRewriter
 
 
-def cleanup_passes(saves_memory: bool = False) -> list[HloPass]:
-    return [AlgebraicSimplifier(keeps_weights=saves_memory), CommonSubexpressionElimination()]
+def cleanup_passes(costs: PassCosts, saves_memory: bool = False) -> list[HloPass]:
+    return [AlgebraicSimplifier(costs, keeps_weights=saves_memory), CommonSubexpressionElimination()]
 
 
-def simplification_passes(saves_memory: bool = False) -> list[HloPass]:
-    """They take an expanded module, and leave only ops that fusion and lowering know."""
+def simplification_passes(costs: PassCosts, saves_memory: bool = False) -> list[HloPass]:
+    """The passes that take an expanded module, and leave only ops that fusion and lowering know."""
     return [
         EmptyArrayElimination(),
         SortRewriter(),
         PoolingGradientRewriter(),
-        AccumulationWidening(),
-        LoopInvariantMotion(hoists=not saves_memory),
-        *cleanup_passes(saves_memory),
+        AccumulationWidening(costs),
+        LoopInvariantMotion(costs, hoists=not saves_memory),
+        *cleanup_passes(costs, saves_memory),
     ]

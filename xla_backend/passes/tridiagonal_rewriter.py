@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass
 
 from xla_backend.hlo.ir import Computation, Instruction
 from xla_backend.hlo.rewrite import rewrite
@@ -17,29 +16,29 @@ _MOST_ROWS = 1 << 29
 
 def _is_solve(instruction: Instruction) -> bool:
     """Of column-major right sides, as JAX emits them."""
-    if instruction.opcode != "custom_call" or not _TARGET.fullmatch(instruction.attributes.call_target_name):
+    if instruction.opcode != "custom_call" or not _TARGET.fullmatch(instruction.name):
         return False
     diagonal, right = instruction.operands[0], instruction.operands[_SOLUTION]
     return (
         right.dimensions == (*diagonal.dimensions[:-1], right.dimensions[-2], diagonal.dimensions[-1])
-        and instruction.attributes.get("operand_layouts", [()])[-1][:1] == (right.rank - 2,)
+        and (instruction.attributes.operand_layouts or [()])[-1][:1] == (right.rank - 2,)
         and right.shape.element_count > 0
         and right.dimensions[-1] <= _MOST_ROWS
     )
 
 
-@dataclass(frozen=True)
 class TridiagonalRewriter(ComputationPass):
+    def enters(self, instruction: Instruction) -> bool:
+        return True
+
     def run_on(self, computation: Computation) -> Computation:
         solves = set(filter(_is_solve, computation.instructions))
         if not solves:
             return computation
-        from xla_backend.passes.expanders.tridiagonal import expand
+        from xla_backend.passes.expanders.tridiagonal import expand  # Few compiles need to load it.
 
-        reads_factors = any(
-            not solves.isdisjoint(x.operands) and x.attributes.get("index", 0) < _SOLUTION
-            for x in computation.instructions
-        )
+        parts = (x for x in computation.instructions if not solves.isdisjoint(x.operands))
+        reads_factors = any(part.attributes.index < _SOLUTION for part in parts)
         if reads_factors or not solves.isdisjoint(computation.results):
             return computation
         return rewrite(computation, lambda x: expand(x) if _is_solve(x) else None)

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 import numpy as np
 
 from xla_backend.hlo import traits
@@ -40,17 +38,11 @@ def _trip_count(loop: Instruction) -> int | None:
     return None if may_wrap else max(0, (stop - int(start) + step - 1) // step)
 
 
-@dataclass(frozen=True)
 class TripCounting(RewritePass):
     """Gives such a `while` the attribute `trip_count`. No later pass may change what the loop starts from."""
 
+    opcodes = ("while",)
+
     def rewrite(self, instruction: Instruction) -> Instruction | None:
-        if instruction.opcode != "while" or instruction.attributes.trip_count is not None:
-            return None
-        count = _trip_count(instruction)
-        if count is None:
-            return None
-        attributes = {**instruction.attributes, "trip_count": count}
-        return Instruction(
-            "while", instruction.shape, instruction.operands, attributes, instruction.computations
-        )
+        count = _trip_count(instruction) if instruction.attributes.trip_count is None else None
+        return None if count is None else instruction.changed(trip_count=count)

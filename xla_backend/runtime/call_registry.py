@@ -12,7 +12,6 @@ from typing import Any
 
 import numpy as np
 
-from xla_backend.hlo.collective_calls import description_of
 from xla_backend.hlo.ir import Instruction
 from xla_backend.hlo.random_seeds import is_seed
 from xla_backend.runtime.custom_calls.bound_call import BoundCall, Target, describe
@@ -53,7 +52,7 @@ def bind(instruction: Instruction, platform: str) -> BoundCall:
     """Find and instantiate the target of a `custom_call`. Do it once, when compiling."""
     from xla_backend.runtime.jax_internals.call_targets import find_target
 
-    if (description := description_of(instruction)) is not None:
+    if (description := instruction.attributes.collective) is not None:
         from xla_backend.runtime.custom_calls.collective_call import CollectiveCall
 
         return CollectiveCall(instruction, description)

@@ -14,7 +14,7 @@ from codegen.targets.costs.steps import StepCosts
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Costs:
-    """A section for each part of the compiler. Records compare by identity, so they are cheap in keys."""
+    """One target's tuning, in sections. Records compare by identity, so they are cheap in keys."""
 
     passes: PassCosts = PassCosts()
     simd: SimdCosts = SimdCosts()

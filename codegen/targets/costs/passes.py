@@ -4,6 +4,95 @@ from typing import NamedTuple
 
 
 class PassCosts(NamedTuple):
-    """The defaults suit a CPU."""
+    """The defaults suit a CPU. *Work* is counted in vector instructions for each element."""
 
+    # Expanders
+    largest_inline_substitution: int = 8
+    """Up to this size, the expansion of a real Cholesky factorisation or triangular solve beats LAPACK."""
+    largest_inline_factorisation: int = 4
+    """The same, for LU and QR."""
+    most_unrolled_columns: int = 8
+    """A factorisation this narrow is unrolled, so that its masks are constants and its slices static."""
+    panel_columns: int = 32
+    """A wider factorisation runs on panels of this width, and matrix products do the rest of its work."""
+    most_unrolled_pooling_terms: int = 32
+    """Up to this many taps, or overlapping windows, `select_and_scatter` becomes elementwise ops."""
+
+    # Fourier transforms
+    largest_fft_prime: int = 127
+    """A length with a larger prime factor is transformed by Bluestein's method."""
+    fft_stage: int = 20
+    """A stage costs its radix plus this much, for its passes over memory."""
+    largest_twiddle_table: int = 1 << 14
+    """A table with more factors becomes the product of a coarse and a fine one."""
+    shortest_dft: int = 33
+    """Products do the stages of shorter transforms, even where the op `dft` exists."""
+    largest_dft_prime: int = 13
+    """They also do those whose length has a larger prime factor."""
+    longest_dft_radix: int = 1024
+    """One `dft` of this length fits in cache."""
+    fewest_dft_transforms: int = 8
+    """A `dft` runs transforms side by side in vectors, so it needs about this many."""
+
+    # Simplification
+    most_folded_elements: int = 1 << 10
+    """The size of the largest constant that is computed at compile time."""
+    most_unrolled_terms: int = 2
+    """A product with so few terms in each sum becomes a multiplication and a reduction, which fuse."""
+    most_unrolled_terms_when_small: int = 8
+    """The same, for a result that fits in registers."""
+    negligible_hoisted_bytes: int = 1 << 16
+    """A value this small may leave its loop even if it is larger than what it reads."""
+
+    # Convolutions
+    fewest_channels_last: int = 8
+    """Fewer channels are not moved last, since they would leave vectors mostly empty."""
+    most_gradient_taps: int = 16
+    """What would be a filter gradient with so many taps for each place of y is a forward convolution."""
+    most_thin_channels: int = 32
+    """A convolution between one channel and up to this many counts as thin."""
+
+    # Row tiling
+    caches_per_tiled_array: int = 2
+    """An array is worth tiling if it fills a core's cache this many times."""
+    tiles_per_cache: int = 16
+    """So many tiles of the largest array should fit in that cache."""
+    most_tiles_per_cache: int = 256
+    """With smaller tiles, the calls cost too much."""
+    fewest_tiles: int = 32
+    """Enough for many threads. The count shapes partial sums, so it must not depend on how many there are."""
+    most_tile_counts: int = 4
+    """How many different counts of tiles are tried on one computation."""
+    fewest_tile_rows: int = 96
+    """With fewer rows in a product's tile, packing a shared right operand for each tile costs too much."""
+    fewest_tile_terms: int = 8
+    """A reduction across tiles needs so many terms in each."""
+
+    # Fusion
     storing: int = 0
+    """Where arrays do not stay in caches, the work of writing an element and reading it back; else 0."""
+    cheap_work: int = 6
+    """So little work is repeated in each kernel that needs it, rather than stored."""
+    cheap_work_when_small: int = 12
+    """The same, for an array that fits in registers."""
+    most_kernel_work: int = 1200
+    """The work at which a kernel stops growing."""
+    most_kernel_outputs: int = 8
+    most_regroupings: int = 6
+    """Of a kernel's reshapes that split or merge a changed index. Each at least doubles the index's size."""
+    most_inlined_pieces: int = 4
+    """Unless loops can be cut at its seams, a concatenation computes every piece for each element."""
+    shortest_cut_piece: int = 16
+    """Pieces of a concatenation with fewer consecutive elements share their vectors with other pieces."""
+    interleaving: int = 20
+    """The work of a pass of its own that interleaves such pieces, once they are stored."""
+    longest_scalar_window: int = 4
+    """A scatter computes windows this short one element at a time."""
+    shortest_gathered_row: int = 8
+    """A gather's rows fill whole lines of memory from this length on."""
+    most_costed_producers: int = 128
+    """How many ops are searched to estimate the work behind a value."""
+    most_traced_producers: int = 64
+    """How many are searched to tell whether an update is computed from the array that it goes into."""
+    most_unrolled_taps: int = 25
+    """Up to this size, the kernel of overlapping windows spells out each tap."""

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from jax import lax
 
+from codegen.targets.costs import CPU_COSTS
 from tests.support.cpu import whole_numbers
 from tests.support.programs import module_of, run
 from xla_backend.passes.algebraic_simplifier import AlgebraicSimplifier
@@ -53,7 +54,7 @@ def opcodes(computation):
     ],
 )
 def test_simplifier(function, expected):
-    assert opcodes(transformed(AlgebraicSimplifier(), function, X)) == expected
+    assert opcodes(transformed(AlgebraicSimplifier(CPU_COSTS.passes), function, X)) == expected
 
 
 def test_equal_values_merge_but_not_across_a_barrier():
@@ -75,7 +76,9 @@ def test_invariant_work_leaves_a_loop():
     def function(x, y):
         return lax.fori_loop(0, 3, lambda _, total: total + y @ y, x)
 
-    entry = transformed(LoopInvariantMotion(), function, whole_numbers(9, 9), whole_numbers(9, 9, seed=1))
+    entry = transformed(
+        LoopInvariantMotion(CPU_COSTS.passes), function, whole_numbers(9, 9), whole_numbers(9, 9, seed=1)
+    )
     (loop,) = (x for x in entry.instructions if x.opcode == "while")
     assert "dot_general" in opcodes(entry) and "dot_general" not in opcodes(loop.computations[1])
 
@@ -84,7 +87,9 @@ def test_equal_invariants_leave_a_loop_as_one():
     def function(x, y):
         return lax.fori_loop(0, 3, lambda _, total: total * (y @ y) + y @ y, x)
 
-    entry = transformed(LoopInvariantMotion(), function, whole_numbers(9, 9), whole_numbers(9, 9, seed=1))
+    entry = transformed(
+        LoopInvariantMotion(CPU_COSTS.passes), function, whole_numbers(9, 9), whole_numbers(9, 9, seed=1)
+    )
     assert [x.opcode for x in entry.instructions].count("dot_general") == 1
 
 
@@ -92,7 +97,7 @@ def test_arrays_of_equal_elements_stay_in_a_loop():
     def function(x, y):
         return lax.fori_loop(0, 3, lambda _, total: total % lax.abs(jnp.full_like(total, y)), x)
 
-    entry = transformed(LoopInvariantMotion(), function, whole_numbers(99), np.float32(-3))
+    entry = transformed(LoopInvariantMotion(CPU_COSTS.passes), function, whole_numbers(99), np.float32(-3))
     assert opcodes(entry).count("abs") == 0
 
 

@@ -5,6 +5,7 @@ import dataclasses
 import numpy as np
 import pytest
 
+from codegen.targets.costs import CPU_COSTS
 from xla_backend.backends import interpreter
 from xla_backend.hlo import ops
 from xla_backend.hlo.evaluator import grouping
@@ -12,7 +13,7 @@ from xla_backend.hlo.op_checks import CHECKS
 from xla_backend.hlo.printer import print_module
 from xla_backend.importer.rules import RULES
 from xla_backend.passes.base import RewritePass
-from xla_backend.passes.expanders import expansion_passes
+from xla_backend.passes.expanders.expansion import Expansion
 from xla_backend.runtime import registry
 from xla_backend.tools.fuzz import investigate, main
 from xla_backend.tools.testing.comparison import mismatch
@@ -76,7 +77,7 @@ def _own_registry(monkeypatch):
 
 
 def test_a_wrong_pass_is_found_shrunk_and_named():
-    failure = _first_failure(_checker_with("forgetful", [*expansion_passes(), ForgetfulReverse()]))
+    failure = _first_failure(_checker_with("forgetful", [Expansion(CPU_COSTS.passes), ForgetfulReverse()]))
     assert failure.kind == "wrong result" and "first changed by: forgetful-reverse" in failure.detail
     assert " reverse(" in failure.detail and failure.detail.count(" = ") <= 4
 

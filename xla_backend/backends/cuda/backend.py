@@ -9,6 +9,7 @@ from typing import Any, NoReturn
 
 from codegen.llvm.grid_target import LlvmTarget
 from codegen.llvm.ptx import ptx_spelling, ptx_target
+from codegen.targets.costs import GPU_COSTS
 from codegen.targets.target import Target
 from stream_executor import Stream, StreamExecutor
 from stream_executor.cuda.assembler import assemble, nearest_architecture
@@ -87,10 +88,10 @@ class CudaCompiler(LlvmCompiler):
         return ptx_target(executor.architecture, index_bits)
 
     def passes(self, executor: StreamExecutor) -> Sequence[HloPass]:
-        return early_passes()
+        return early_passes(GPU_COSTS)
 
     def library_passes(self, executor: StreamExecutor) -> Sequence[HloPass]:
-        return library_passes()
+        return library_passes(GPU_COSTS)
 
     def dnn_passes(self, executor: StreamExecutor) -> Sequence[HloPass]:
         return ()

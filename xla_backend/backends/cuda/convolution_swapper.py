@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
-from xla_backend.hlo import convolution_calls as calls
 from xla_backend.hlo import ops
 from xla_backend.hlo.ir import Instruction
 from xla_backend.passes.base import RewritePass
@@ -22,7 +21,7 @@ _TRADED_ATTRIBUTES = (
 def _is_transposed_filter_gradient(convolution: Instruction) -> bool:
     """Its input is dilated and summed over the batch, and its kernel is an image."""
     attributes, (_, kernel) = convolution.attributes, convolution.operands
-    input_order, kernel_order, output_order = calls.orders_of(convolution)
+    input_order, kernel_order, output_order = convolution.attributes.convolution_orders
     taps = math.prod(kernel.dimensions[axis] for axis in kernel_order[2:])
     places = math.prod(convolution.dimensions[axis] for axis in output_order[2:])
     return (
@@ -48,7 +47,7 @@ class ConvolutionSwapper(RewritePass):
         if instruction.opcode != "convolution" or not _is_transposed_filter_gradient(instruction):
             return None
         attributes, (lhs, rhs) = instruction.attributes, instruction.operands
-        lhs_order, rhs_order, result_order = calls.orders_of(instruction)
+        lhs_order, rhs_order, result_order = instruction.attributes.convolution_orders
         padding = []
         for number, (low, _) in enumerate(attributes.padding):
             lhs_size, rhs_size, result_size = (

@@ -39,7 +39,7 @@ class _Layouts:
     """Every tensor is NHWC. Zeros fill up the input channels of x and w, and so add nothing to a sum."""
 
     def __init__(self, call: Instruction) -> None:
-        self.config, self.type = calls.config_of(call), call.operands[0].element_type
+        self.config, self.type = call.attributes.convolution, call.operands[0].element_type
         self.sizes = {role: list(size) for role, size in calls.sizes(call).items()}
         run = _CHANNEL_BYTES // self.type.byte_size
         missing = -self.sizes["x"][1] % run if self.config.groups == 1 else 0
@@ -73,7 +73,7 @@ class CudnnRewriter(RewritePass):
     def rewrite(self, instruction: Instruction) -> Instruction | None:
         if instruction.opcode != "convolution_call":
             return None
-        layouts, target = _Layouts(instruction), calls.target_of(instruction)
+        layouts, target = _Layouts(instruction), instruction.name
         config, (*names, destination) = layouts.config, list(calls.roles(instruction))
         operands = list(map(layouts.given, names, instruction.operands))
         fields: dict[str, object] = {role: layouts.descriptor(role) for role in "xwy"}

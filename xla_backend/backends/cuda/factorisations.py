@@ -6,14 +6,16 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+from codegen.targets.costs import GPU_COSTS
 from stream_executor.cuda.solver import Routine
 from transfer import Shape
 from transfer.element_type import S32
 from xla_backend.backends.cuda.library_calls import call_library
 from xla_backend.hlo.arrays import Array, where
 from xla_backend.passes.expanders import matrices
-from xla_backend.passes.expanders.linear_algebra_calls import PORTABLE, Algorithms
+from xla_backend.passes.expanders.linear_algebra_calls import portable_algorithms
 
+PORTABLE = portable_algorithms(GPU_COSTS.passes)
 _LARGEST_UNROLLED = 4
 _FEWEST_ELEMENTS = 1 << 12
 """Stacks of narrower matrices are elementwise work, and smaller stacks fit into one kernel."""
@@ -33,7 +35,9 @@ def _steps(a: Array) -> int:
 
 def _is_large(a: Array, *others: Array) -> bool:
     elements = max(x.instruction.shape.element_count for x in (a, *others))
-    is_wide = _steps(a) > matrices.BLOCK or (_steps(a) > _LARGEST_UNROLLED and elements >= _FEWEST_ELEMENTS)
+    is_wide = _steps(a) > GPU_COSTS.passes.panel_columns or (
+        _steps(a) > _LARGEST_UNROLLED and elements >= _FEWEST_ELEMENTS
+    )
     return is_wide and elements <= _MOST_ELEMENTS
 
 
@@ -122,7 +126,7 @@ def _triangular_solve(a: Array, b: Array, **options: Any) -> Array:
     return _call("trsm", b, [a.transposed], [], is_batched=_suits_one_call(a), **options)[0]
 
 
-LIBRARIES = Algorithms(
+LIBRARIES = PORTABLE._replace(
     cholesky=_cholesky,
     eigh=_eigh,
     householder_product=_householder_product,

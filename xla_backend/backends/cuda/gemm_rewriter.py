@@ -14,6 +14,7 @@ from transfer import Shape
 from transfer.element_type import BF16, F16, F32, F64, S8, S32
 from xla_backend.backends.cuda.library_calls import call_library
 from xla_backend.hlo import opcodes, ops
+from xla_backend.hlo.attributes import dot_sides
 from xla_backend.hlo.cost_analysis import flops_of
 from xla_backend.hlo.ir import Computation, Instruction
 from xla_backend.hlo.rewrite import rewrite
@@ -60,9 +61,7 @@ class _Side(NamedTuple):
 
 def _sides(dot: Instruction) -> list[_Side]:
     sides, start = [], len(dot.attributes.lhs_batching_dimensions)
-    for name, value in zip(("lhs", "rhs"), dot.operands, strict=True):
-        batch, contracted = (dot.attributes[f"{name}_{x}_dimensions"] for x in ("batching", "contracting"))
-        free = [axis for axis in range(value.rank) if axis not in (*batch, *contracted)]
+    for value, (batch, contracted, free) in zip(dot.operands, dot_sides(dot), strict=True):
         sides.append(_Side(value, batch, free, contracted, range(start, start + len(free))))
         start += len(free)
     return sides

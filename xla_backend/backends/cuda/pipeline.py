@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from codegen.targets.costs import Costs
 from transfer.element_type import BF16, F16, F32, F64
 from xla_backend.backends.cuda.convolution_swapper import ConvolutionSwapper
 from xla_backend.backends.cuda.cudnn_rewriter import CudnnRewriter
@@ -19,28 +20,28 @@ from xla_backend.passes.convolutions.padding_legalization import ConvolutionPadd
 from xla_backend.passes.convolutions.rewriter import ConvolutionRewriter
 from xla_backend.passes.standard import cleanup_passes
 
-_FEWEST_CONVOLUTION_TERMS = 1 << 18
-"""Smaller convolutions, and thin ones, gain more from fusing with their neighbours."""
+
+def early_passes(costs: Costs) -> list[HloPass]:
+    """The passes that take ops which would otherwise be expanded."""
+    return [
+        *if_convolutions(PoolingGradientLayoutAssignment(costs.passes)),
+        FftRewriter(),
+        SolverRewriter(costs),
+    ]
 
 
-def early_passes() -> list[HloPass]:
-    """They take ops that would otherwise be expanded."""
-    return [*if_convolutions(PoolingGradientLayoutAssignment()), FftRewriter(), SolverRewriter()]
-
-
-def library_passes() -> list[HloPass]:
-    """They come before simplification widens the operands of products."""
+def library_passes(costs: Costs) -> list[HloPass]:
+    """The passes that take convolutions and products, before simplification widens their operands."""
+    fewest_terms = costs.libraries.fewest_convolution_terms
     convolutions = [
         ConvolutionSwapper(),
-        ConvolutionRewriter(
-            types=(BF16, F16, F32, F64), fewest_terms=_FEWEST_CONVOLUTION_TERMS, takes_thin=False
-        ),
+        ConvolutionRewriter(costs.passes, (BF16, F16, F32, F64), fewest_terms, takes_thin=False),
         ConvolutionPaddingLegalization(even_for_gradients=True),
-        ConvolutionLayoutAssignment(),
-        *cleanup_passes(),
+        ConvolutionLayoutAssignment(costs.passes),
+        *cleanup_passes(costs.passes),
         # Our own kernels take other activations, together with whatever follows those.
         FusedConvolutionRewriter(activations=("relu",), fuses_groups=False),
         CudnnRewriter(),
     ]
-    cleanup = [OnlyWith(("convolution", "dot_general"), x) for x in cleanup_passes()]
+    cleanup = [OnlyWith(("convolution", "dot_general"), x) for x in cleanup_passes(costs.passes)]
     return [*cleanup, *if_convolutions(*convolutions), GemmRewriter()]

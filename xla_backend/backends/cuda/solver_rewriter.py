@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from codegen.targets.costs import Costs
 from xla_backend.hlo.ir import Instruction
 from xla_backend.passes.base import RewritePass
 from xla_backend.passes.expanders.expansion import is_linear_algebra
@@ -15,10 +16,12 @@ class SolverRewriter(RewritePass):
 
     opcodes = ("cholesky", "custom_call", "triangular_solve")
 
+    costs: Costs
+
     def rewrite(self, instruction: Instruction) -> Instruction | None:
         if not is_linear_algebra(instruction):
             return None
         from xla_backend.backends.cuda.factorisations import LIBRARIES
         from xla_backend.passes.expanders.linear_algebra_calls import expand
 
-        return expand(instruction, LIBRARIES)
+        return expand(instruction, self.costs.passes, LIBRARIES)

@@ -81,7 +81,7 @@ class KernelCompiler(Compiler):
         """Internal. They follow simplification, and hand convolutions to the executor's `DnnSupport`."""
         from xla_backend.backends.grid.dnn_calls import DnnCalls
 
-        return [DnnCalls(executor)]
+        return [DnnCalls(executor, _grid(self.capabilities(executor)).costs.passes)]
 
     def widens_for_accuracy(self, executor: StreamExecutor) -> bool:
         return self.capabilities(executor).has_f64

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from codegen.targets.costs.passes import PassCosts
 from stream_executor import StreamExecutor
 from xla_backend.backends.dnn_operations import operation_of
 from xla_backend.hlo import convolution_calls as calls
@@ -29,7 +30,7 @@ class _AlgorithmChoice(RewritePass):
         if support is None or not call.operands[0].element_type.is_float:
             return None
         operation = operation_of(call)
-        is_full_precision = calls.config_of(call).precision != "DEFAULT"
+        is_full_precision = call.attributes.convolution.precision != "DEFAULT"
         for entry in support.algorithms(operation):
             is_plain = entry.is_deterministic and entry.notes <= {"tensor_core"}
             if is_plain and (entry.math_type == "fma" or not is_full_precision):
@@ -50,12 +51,17 @@ class DnnCalls(HloPass):
     """It follows simplification. The library is not even loaded for a program without convolutions."""
 
     executor: StreamExecutor
+    costs: PassCosts
 
     def run(self, module: Module) -> Module:
         has_convolution = any(x.opcode == "convolution" for x in module.entry.walk())
         if not has_convolution or self.executor.dnn_support() is None:
             return module
-        steps = ConvolutionRewriter(), ConvolutionPaddingLegalization(), _AlgorithmChoice(self.executor)
+        steps = (
+            ConvolutionRewriter(self.costs),
+            ConvolutionPaddingLegalization(),
+            _AlgorithmChoice(self.executor),
+        )
         for step in (*steps, NativeOps(frozenset())):
             module = step.run(module)
         return module

@@ -10,9 +10,9 @@ from xla_backend.backends.grid.row_chaining import RowChaining
 from xla_backend.backends.grid.scatter_sorting import ScatterSorting
 from xla_backend.passes.base import HloPass
 from xla_backend.passes.call_inliner import CallInliner
-from xla_backend.passes.expanders import expansion_passes
+from xla_backend.passes.expanders.expansion import Expansion
 from xla_backend.passes.f64_demotion import F64Demotion
-from xla_backend.passes.fusion import Fusion
+from xla_backend.passes.fusion.planner import Fusion
 from xla_backend.passes.native_ops import NativeOps
 from xla_backend.passes.scheduler import Scheduler
 from xla_backend.passes.standard import simplification_passes
@@ -29,6 +29,7 @@ def kernel_passes(
     options: Options,
     libraries: Sequence[HloPass] = (),
 ) -> list[HloPass]:
+    costs = grid.costs.passes
     # Expansions make ops of their own, such as products, that the device may want too.
     native = [NativeOps(capabilities.native_ops)] if capabilities.native_ops or own else []
     return [
@@ -36,15 +37,15 @@ def kernel_passes(
         *own,
         *native,
         TridiagonalRewriter(),
-        *expansion_passes(),
+        Expansion(costs),
         *([] if capabilities.has_f64 else [F64Demotion(is_allowed=options.demote_f64)]),
         *native,
         *libraries,
-        *simplification_passes(),
+        *simplification_passes(costs),
         ScatterSorting(grid),
         *dnn,
         TripCounting(),
-        Fusion(storing_cost=grid.costs.passes.storing),
+        Fusion(costs),
         Scheduler(),
         RowChaining(grid),
     ]

@@ -121,6 +121,11 @@ class ScatterSorting(HloPass):
 
     def run(self, module: Module) -> Module:
         if repeated := _repeated_sorts(module, self.grid):
-            for step in (_SortUpdates(self.grid, repeated), LoopInvariantMotion(), *cleanup_passes()):
+            costs = self.grid.costs.passes
+            for step in (
+                _SortUpdates(self.grid, repeated),
+                LoopInvariantMotion(costs),
+                *cleanup_passes(costs),
+            ):
                 module = step.run(module)
         return module

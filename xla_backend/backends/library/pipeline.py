@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
+from codegen.targets.costs import CPU_COSTS
 from xla_backend.hlo.ir import Instruction
 from xla_backend.passes.algebraic_simplifier import AlgebraicSimplifier
 from xla_backend.passes.base import HloPass
@@ -15,7 +15,6 @@ from xla_backend.passes.loop_invariant_motion import LoopInvariantMotion
 from xla_backend.passes.own_passes import PassFunction, own_passes
 
 
-@dataclass(frozen=True)
 class RealSimplifier(AlgebraicSimplifier):
     """Complex arithmetic rounds as its expansion does, so it cannot be folded before that."""
 
@@ -28,8 +27,8 @@ def library_passes(own: Sequence[PassFunction]) -> list[HloPass]:
     return [
         CallInliner(),
         EmptyArrayElimination(),
-        LoopInvariantMotion(),
-        RealSimplifier(),
+        LoopInvariantMotion(CPU_COSTS.passes),
+        RealSimplifier(CPU_COSTS.passes),
         CommonSubexpressionElimination(),
         *own_passes(own),
     ]

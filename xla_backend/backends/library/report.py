@@ -15,12 +15,8 @@ from xla_backend.support.errors import UnsupportedError
 _logger = logging.getLogger("xla_backend")
 
 
-def _name(op: Instruction) -> str:
-    return op.attributes.get("call_target_name", op.opcode)
-
-
 def _describe(op: Instruction) -> str:
-    return f"{_name(op)!r}, a {op!r}" if op.opcode == "custom_call" else repr(op)
+    return f"{op.name!r}, a {op!r}" if op.opcode == "custom_call" else repr(op)
 
 
 def refuse(platform: str, lacking: Sequence[Instruction], has_fallback: bool) -> None:
@@ -29,7 +25,7 @@ def refuse(platform: str, lacking: Sequence[Instruction], has_fallback: bool) ->
         if opcodes.is_own(op.opcode):
             raise UnsupportedError(f"platform {platform} does not support its own op {op!r}")
     if lacking and not has_fallback:
-        others = ", ".join(sorted(set(map(_name, lacking)) - {_name(lacking[0])}))
+        others = ", ".join(sorted({op.name for op in lacking} - {lacking[0].name}))
         raise UnsupportedError(
             f"platform {platform} cannot run {_describe(lacking[0])}"
             + (f" (other such ops here: {others})" if others else "")
@@ -47,7 +43,7 @@ def _lines(step: SideWork | Steering) -> Iterator[str]:
             maker = value.operands[0] if value.opcode == "get_tuple_element" else value
             where = f" at {maker.location}" if maker.location else ""
             if value.shape.byte_size:
-                yield f"transfer to {step.side.name}: {value.shape} from {_name(maker)}{where}"
+                yield f"transfer to {step.side.name}: {value.shape} from {maker.name}{where}"
 
 
 def _cpu_ops(block: StepBlock) -> list[Instruction]:
@@ -75,7 +71,7 @@ def log(name: str, platform: str, block: StepBlock) -> None:
     """One warning for a program that uses the cpu, and each of its ops there and transfers as information."""
     if not (on_cpu := _cpu_ops(block)):
         return
-    names = ", ".join(sorted(set(map(_name, on_cpu))))
+    names = ", ".join(sorted({op.name for op in on_cpu}))
     _logger.warning("%s; the cpu runs %s", _summary(name, platform, block), names)
     for _, step in block.walk() if _logger.isEnabledFor(logging.INFO) else ():
         if isinstance(step, Transfer) or (isinstance(step, Part) and step.side.name == CPU):

@@ -57,9 +57,9 @@ class AlgorithmPicker(RewritePass):
     cache_dir: Path | str | None = None
 
     def rewrite(self, instruction: Instruction) -> Instruction | None:
-        if instruction.opcode != "convolution_call" or calls.config_of(instruction).algorithm:
+        if instruction.opcode != "convolution_call" or instruction.attributes.convolution.algorithm:
             return None
-        config = calls.config_of(instruction)
+        config = instruction.attributes.convolution
         element_type = instruction.operands[0].element_type
         excluded = [] if self.allows_winograd and config.precision == "DEFAULT" else ["winograd"]
         if self.is_timed and element_type.is_float:
@@ -68,7 +68,7 @@ class AlgorithmPicker(RewritePass):
             folder = Path(self.cache_dir) if self.cache_dir else None
             fastest = _fastest(operation_of(instruction), tuple(excluded), folder)
             return calls.changed(instruction, algorithm=fastest)
-        data = "x" if calls.target_of(instruction) == calls.BACKWARD_INPUT else "y"
+        data = "x" if instruction.name == calls.BACKWARD_INPUT else "y"
         is_channels_last = config.order(data)[1] == len(config.x_order) - 1
         type = types.register_type(element_type)
         if self.target.saves_memory and instruction.operands[1].opcode not in ("constant", "parameter"):

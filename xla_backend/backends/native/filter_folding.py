@@ -19,8 +19,8 @@ _REARRANGEMENTS = ("reshape", "reverse", "transpose")
 def _has_inputs_last(call: Instruction) -> bool:
     """Whether vectors run along the filter's input channels. Groups count among its outputs."""
     outputs, inputs = calls.sizes(call)["w"][:2]
-    outputs //= calls.config_of(call).groups
-    if calls.target_of(call) == calls.BACKWARD_INPUT:
+    outputs //= call.attributes.convolution.groups
+    if call.name == calls.BACKWARD_INPUT:
         return inputs > 1 and not vectorizes_terms(inputs, outputs)
     return vectorizes_terms(outputs, inputs)
 
@@ -53,7 +53,7 @@ class ConstantFilterFolding(ComputationPass):
             source = source.operands[0]
         if source.opcode != "constant":
             return None
-        outputs, inputs, *taps = order = calls.config_of(instruction).w_order
+        outputs, inputs, *taps = order = instruction.attributes.convolution.w_order
         has_inputs_last = _has_inputs_last(instruction)
         permutation = (*taps, outputs, inputs) if has_inputs_last else (*taps, inputs, outputs)
         if ops.transpose(w, permutation) is source:

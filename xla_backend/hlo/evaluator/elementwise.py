@@ -251,7 +251,7 @@ def bitcast_convert(instruction: Instruction, operand: Array) -> Array:
 @rule("reduce_precision")
 def reduce_precision(instruction: Instruction, operand: Array) -> Array:
     """Rounds to nearest even; then a narrower exponent overflows to infinity and has no subnormals."""
-    exponent_bits, mantissa_bits = (instruction.attributes[x] for x in ("exponent_bits", "mantissa_bits"))
+    exponent_bits, mantissa_bits = instruction.attributes.exponent_bits, instruction.attributes.mantissa_bits
     own, result = ml_dtypes.finfo(operand.dtype), double(operand)
     if mantissa_bits < own.nmant:
         exponent = np.maximum(np.frexp(result)[1] - 1, own.minexp)

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from xla_backend.hlo.attributes import Indexing, split_scatter
 from xla_backend.hlo.evaluator.interpreter import Arrays, rule, vectorize
 from xla_backend.hlo.evaluator.movement import positions
 from xla_backend.hlo.evaluator.numbers import native
@@ -16,26 +17,17 @@ Array = np.ndarray
 _FAR_OUTSIDE = 2**62
 
 
-def _window_starts(
-    indices: Array,
-    rank: int,
-    index_vector_dim: int,
-    index_map: Sequence[int],
-    operand_batching_dims: Sequence[int],
-    indices_batching_dims: Sequence[int],
-) -> Array:
+def _window_starts(indices: Array, rank: int, vector_dim: int, indexing: Indexing) -> Array:
     """Where each window starts: the batch dimensions of `indices`, then one over the operand's."""
     indices = native(indices)
     if indices.dtype == np.uint64:
         indices = np.minimum(indices, _FAR_OUTSIDE)
-    vectors = (
-        indices[..., None] if index_vector_dim == indices.ndim else np.moveaxis(indices, index_vector_dim, -1)
-    )
+    vectors = indices[..., None] if vector_dim == indices.ndim else np.moveaxis(indices, vector_dim, -1)
     batch = vectors.shape[:-1]
     starts = np.zeros((*batch, rank), np.int64)
-    starts[..., list(index_map)] = vectors
-    for operand_axis, axis in zip(operand_batching_dims, indices_batching_dims, strict=True):
-        starts[..., operand_axis] = positions(batch, axis - (axis > index_vector_dim))
+    starts[..., list(indexing.index_map)] = vectors
+    for operand_axis, axis in zip(indexing.operand_batching, indexing.indices_batching, strict=True):
+        starts[..., operand_axis] = positions(batch, axis - (axis > vector_dim))
     return starts
 
 
@@ -53,20 +45,14 @@ def gather(instruction: Instruction, operand: Array, start_indices: Array) -> Ar
     attributes = instruction.attributes
     if not instruction.shape.element_count or not operand.size:
         return np.zeros(instruction.dimensions, operand.dtype)
-    starts = _window_starts(
-        start_indices,
-        operand.ndim,
-        attributes.index_vector_dim,
-        attributes.start_index_map,
-        attributes.operand_batching_dims,
-        attributes.start_indices_batching_dims,
-    )
-    sizes, offset_dims = [max(size, 1) for size in attributes.slice_sizes], attributes.offset_dims
+    indexing = attributes.gather_indexing
+    starts = _window_starts(start_indices, operand.ndim, attributes.index_vector_dim, indexing)
+    sizes = [max(size, 1) for size in attributes.slice_sizes]
     starts = np.clip(starts, 0, np.array(operand.shape, np.int64) - np.array(sizes, np.int64))
     batch = starts.shape[:-1]
     windows = np.asarray(operand.ravel()[_flat_places(operand.shape, starts, sizes)])
-    windows = windows.reshape([*batch, *(instruction.dimensions[axis] for axis in offset_dims)])
-    return np.moveaxis(windows, range(len(batch), windows.ndim), offset_dims)
+    windows = windows.reshape([*batch, *(instruction.dimensions[axis] for axis in indexing.window)])
+    return np.moveaxis(windows, range(len(batch), windows.ndim), indexing.window)
 
 
 def combine_at(inputs: Arrays, places: Array, updates: Arrays, body: Computation) -> list[Array]:
@@ -85,24 +71,19 @@ def combine_at(inputs: Arrays, places: Array, updates: Arrays, body: Computation
 
 @rule("scatter")
 def scatter(instruction: Instruction, *operands: Array) -> Arrays:
-    attributes, count = instruction.attributes, len(operands) // 2
-    inputs, scatter_indices, updates = operands[:count], operands[count], operands[count + 1 :]
-    dimensions, window_dims = inputs[0].shape, attributes.update_window_dims
+    inputs, scatter_indices, updates = split_scatter(operands)
+    dimensions = inputs[0].shape
     if not inputs[0].size or not updates[0].size:
         return inputs
+    indexing = instruction.attributes.scatter_indexing
     starts = _window_starts(
-        scatter_indices,
-        len(dimensions),
-        attributes.index_vector_dim,
-        attributes.scatter_dims_to_operand_dims,
-        attributes.input_batching_dims,
-        attributes.scatter_indices_batching_dims,
+        scatter_indices, len(dimensions), instruction.attributes.index_vector_dim, indexing
     )
-    inserted = {*attributes.inserted_window_dims, *attributes.input_batching_dims}
-    window = (updates[0].shape[axis] for axis in window_dims)
+    inserted = indexing.dropped + indexing.operand_batching
+    window = (updates[0].shape[axis] for axis in indexing.window)
     sizes = [1 if axis in inserted else next(window) for axis in range(len(dimensions))]
     is_inside = np.all((starts >= 0) & (starts <= np.subtract(dimensions, sizes)), axis=-1)
     last = range(is_inside.ndim, updates[0].ndim)
-    kept = [np.moveaxis(update, window_dims, last)[is_inside].ravel() for update in updates]
+    kept = [np.moveaxis(update, indexing.window, last)[is_inside].ravel() for update in updates]
     places = _flat_places(dimensions, starts[is_inside], sizes).ravel()
     return combine_at(inputs, places, kept, instruction.computations[0])

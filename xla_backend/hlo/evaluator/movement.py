@@ -74,15 +74,13 @@ def reverse(instruction: Instruction, operand: Array) -> Array:
 
 @rule("slice")
 def slice_(instruction: Instruction, operand: Array) -> Array:
-    bounds = (instruction.attributes[name] for name in ("start_indices", "limit_indices", "strides"))
-    return operand[tuple(map(slice, *bounds))]
+    return operand[tuple(map(slice, *instruction.attributes.slice_bounds))]
 
 
 @rule("pad")
 def pad(instruction: Instruction, operand: Array, padding_value: Array) -> Array:
-    attributes = instruction.attributes
-    padding = list(zip(attributes.edge_padding_low, attributes.edge_padding_high, strict=True))
-    return padded(operand, padding_value, padding, [gap + 1 for gap in attributes.interior_padding])
+    low, high, interior = instruction.attributes.pad_amounts
+    return padded(operand, padding_value, list(zip(low, high, strict=True)), [gap + 1 for gap in interior])
 
 
 @rule("concatenate")

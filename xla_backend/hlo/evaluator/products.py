@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from transfer.element_type import ElementType
+from xla_backend.hlo.attributes import DotSide, dot_sides
 from xla_backend.hlo.evaluator.interpreter import rule
 from xla_backend.hlo.evaluator.movement import padded
 from xla_backend.hlo.evaluator.numbers import convert, double, native
@@ -26,18 +27,13 @@ def _factor(operand: Array, result_type: ElementType) -> Array:
 
 @rule("dot_general")
 def dot_general(instruction: Instruction, lhs: Array, rhs: Array) -> Array:
-    def as_matrices(operand: Array, side: str) -> Array:
-        batching = instruction.attributes[f"{side}_batching_dimensions"]
-        contracting = instruction.attributes[f"{side}_contracting_dimensions"]
-        free = [axis for axis in range(operand.ndim) if axis not in batching + contracting]
-        sizes = [math.prod(operand.shape[axis] for axis in group) for group in (batching, free, contracting)]
-        return (
-            _factor(operand, instruction.element_type)
-            .transpose([*batching, *free, *contracting])
-            .reshape(sizes)
-        )
+    def as_matrices(operand: Array, side: DotSide) -> Array:
+        groups = side.batching, side.free, side.contracting
+        sizes = [math.prod(operand.shape[axis] for axis in group) for group in groups]
+        return _factor(operand, instruction.element_type).transpose(sum(groups, ())).reshape(sizes)
 
-    product = as_matrices(lhs, "lhs") @ as_matrices(rhs, "rhs").swapaxes(1, 2)
+    left, right = map(as_matrices, (lhs, rhs), dot_sides(instruction))
+    product = left @ right.swapaxes(1, 2)
     return convert(product, instruction.element_type).reshape(instruction.dimensions)
 
 
@@ -46,14 +42,10 @@ def convolution(instruction: Instruction, lhs: Array, rhs: Array) -> Array:
     attributes, element_type = instruction.attributes, instruction.element_type
     if not instruction.shape.element_count or not rhs.size:
         return np.zeros(instruction.dimensions, element_type.dtype)
-
-    def order(kind: str, first: str, last: str) -> list[int]:
-        spatial = attributes[f"{kind}_spatial_dimensions"]
-        return [attributes[f"{kind}_{first}_dimension"], *spatial, attributes[f"{kind}_{last}_dimension"]]
-
-    inputs = _factor(lhs, element_type).transpose(order("input", "batch", "feature"))
-    kernel = _factor(rhs, element_type).transpose(order("kernel", "input_feature", "output_feature"))
-    output_order = order("output", "batch", "feature")
+    x, w, y = attributes.convolution_orders
+    inputs = _factor(lhs, element_type).transpose(x[0], *x[2:], x[1])
+    kernel = _factor(rhs, element_type).transpose(*w[1:], w[0])
+    output_order = y[0], *y[2:], y[1]
     batch, *counts, features = (instruction.dimensions[axis] for axis in output_order)
     windows = windows_of(
         padded(inputs, np.array(0), [(0, 0), *attributes.padding, (0, 0)], [1, *attributes.lhs_dilation, 1]),

@@ -59,7 +59,7 @@ def keeping_accuracy(rule: Rule) -> Rule:
         else:
             usual = ops.trace(request.build, op.shapes)
         return Instruction(
-            "call", Shape.tuple_of(op.shapes), op.operands, {accuracy.ATTRIBUTE: request}, [usual]
+            "call", Shape.tuple_of(op.shapes), op.operands, {"result_accuracy": request}, [usual]
         )
 
     return apply

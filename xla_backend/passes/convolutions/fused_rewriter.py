@@ -13,6 +13,7 @@ from xla_backend.hlo import opcodes, ops, traits
 from xla_backend.hlo.ir import Computation, Instruction
 from xla_backend.passes.base import ComputationPass
 
+_FUSED = calls.BIAS_ACTIVATION_FORWARD
 _COMMUTATIVE = ("add", "maximum", "minimum", "multiply")
 _WITH_COEFFICIENT = ("clipped_relu", "elu", "swish")
 _LONGEST_ACTIVATION = 9
@@ -37,7 +38,7 @@ def _other_operand(instruction: Instruction | None, opcode: str, operand: Instru
 
 def _bias(addend: Instruction, feature: int) -> Instruction | None:
     """The vector that the addend repeats at every place of every image."""
-    if addend.attributes.get("broadcast_dimensions") != (feature,):
+    if addend.opcode != "broadcast_in_dim" or addend.attributes.broadcast_dimensions != (feature,):
         return None
     return addend.operands[0] if addend.operands[0].dimensions == (addend.dimensions[feature],) else None
 
@@ -147,7 +148,7 @@ class EpilogueMatcher:
         factor = self._operand_beside("multiply")
         if factor is not None and (scale := _number(factor)):
             self._take(result_scale=scale)
-        extras += self._take_bias(calls.config_of(result.operands[0]).y_order[1])
+        extras += self._take_bias(result.operands[0].attributes.convolution.y_order[1])
         addend = self._operand_beside("add")
         if addend is not None and addend.opcode != "broadcast_in_dim":
             side_input, scale = self._scaled(addend)
@@ -162,17 +163,14 @@ class FusedConvolutionRewriter(ComputationPass):
     activations: tuple[str, ...] = tuple(calls.ACTIVATIONS)
     fuses_groups: bool = True
 
-    def enters(self, instruction: Instruction) -> bool:
-        return instruction.opcode in opcodes.CONTROL_FLOW
-
     def run_on(self, computation: Computation) -> Computation:
         forward = [
             x
             for x in computation.instructions
             if x.opcode == "convolution_call"
-            and calls.target_of(x) == calls.FORWARD
+            and x.name == calls.FORWARD
             and x.operands[0].element_type.is_float
-            and (self.fuses_groups or calls.config_of(x).groups == 1)
+            and (self.fuses_groups or x.attributes.convolution.groups == 1)
         ]
         if not forward:
             return computation
@@ -183,16 +181,13 @@ class FusedConvolutionRewriter(ComputationPass):
             if len(matcher.users[call]) == 1:
                 last, extras, fields = matcher.match(matcher.users[call][0])
                 if fields:
-                    matches[last] = call, extras, dataclasses.replace(calls.config_of(call), **fields)
+                    matches[last] = call, extras, dataclasses.replace(call.attributes.convolution, **fields)
         forms = {parameter: parameter for parameter in computation.parameters}
         for instruction in computation.instructions[len(forms) :]:
             if instruction in matches:
                 call, extras, config = matches[instruction]
                 operands = [forms[x] for x in (*call.operands, *extras)]
-                fused = calls.make_call(
-                    calls.BIAS_ACTIVATION_FORWARD, operands, instruction.dimensions, config
-                )
-                fused.location = call.location
+                fused = call.changed(operands=operands, call_target_name=_FUSED, convolution=config)
                 forms[instruction] = ops.get_tuple_element(fused, 0)
             else:
                 forms[instruction] = instruction.with_operands([forms[x] for x in instruction.operands])

@@ -6,14 +6,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from codegen.targets.costs.passes import PassCosts
 from transfer.shape import Shape
 from xla_backend.hlo import convolution_calls as calls
 from xla_backend.hlo import opcodes, ops
-from xla_backend.hlo.ir import Computation, Instruction
+from xla_backend.hlo.ir import Computation, Instruction, map_arrays
 from xla_backend.passes.base import ComputationPass, RewritePass
-
-_FEWEST_CHANNELS = 8
-"""Fewer would leave vectors mostly empty."""
 
 Permutation = tuple[int, ...]
 
@@ -32,12 +30,6 @@ def _permuted(values: Sequence[Any], permutation: Permutation) -> tuple[Any, ...
     return tuple(values[axis] for axis in permutation)
 
 
-def _permuted_shape(shape: Shape, permutation: Permutation) -> Shape:
-    if shape.is_tuple:
-        return Shape.tuple_of(_permuted_shape(x, permutation) for x in shape.tuple_shapes)
-    return Shape(shape.element_type, _permuted(shape.dimensions, permutation))
-
-
 def _inverse(permutation: Permutation) -> Permutation:
     return tuple(map(permutation.index, range(len(permutation))))
 
@@ -46,19 +38,21 @@ def _permuted_op(
     instruction: Instruction, operands: Sequence[Instruction], permutation: Permutation
 ) -> Instruction:
     """The op that gives the transposed result from transposed operands."""
-    attributes = dict(instruction.attributes)
-    for name in _PER_DIMENSION[instruction.opcode]:
-        attributes[name] = _permuted(attributes[name], permutation)
+    names = _PER_DIMENSION[instruction.opcode]
+    changes: dict[str, Any] = {name: _permuted(instruction.attributes[name], permutation) for name in names}
     if instruction.opcode == "concatenate":
-        attributes["dimension"] = permutation.index(instruction.attributes.dimension)
-    shape = _permuted_shape(instruction.shape, permutation)
-    return Instruction(instruction.opcode, shape, operands, attributes, instruction.computations)
+        changes["dimension"] = permutation.index(instruction.attributes.dimension)
+    shape = map_arrays(
+        instruction.shape, lambda x: Shape(x.element_type, _permuted(x.dimensions, permutation))
+    )
+    return instruction.changed(shape, operands, **changes)
 
 
 class _Assignment:
     """Each value gets a form in its own order, and some a transposed one. Unused forms are dead code."""
 
-    def __init__(self) -> None:
+    def __init__(self, costs: PassCosts) -> None:
+        self.costs = costs
         self.plain: dict[Instruction, Instruction] = {}
         self.moved: dict[Instruction, tuple[Instruction, Permutation]] = {}
 
@@ -68,27 +62,24 @@ class _Assignment:
         return ops.transpose(self.plain[value], permutation) if value.rank else self.plain[value]
 
     def _move(self, original: Instruction, moved: Instruction, permutation: Permutation) -> Instruction:
-        moved.location = original.location
+        """Records the original's transposed form, and gives its plain one."""
         self.moved[original] = moved, permutation
-        back = _inverse(permutation)
-        return moved if moved.shape.is_tuple else ops.transpose(moved, back)
+        return moved if moved.shape.is_tuple else ops.transpose(moved, _inverse(permutation))
 
     def _call(self, call: Instruction) -> Instruction:
-        config, size, roles = calls.config_of(call), calls.sizes(call), calls.roles(call)
+        config, size, roles = call.attributes.convolution, calls.sizes(call), calls.roles(call)
         rank = len(config.x_order)
         permutations = dict.fromkeys(roles, tuple(range(rank)))
         for role in "xy":
             order = config.order(role)
-            if order[1] != rank - 1 and size[role][1] >= _FEWEST_CHANNELS:
+            if order[1] != rank - 1 and size[role][1] >= self.costs.fewest_channels_last:
                 permutations[role] = (order[0], *order[2:], order[1])
         orders = {f"{x}_order": _permuted(_inverse(permutations[x]), config.order(x)) for x in roles}
         operands = [
             self._in_order(x, permutations[role]) for x, role in zip(call.operands, roles, strict=False)
         ]
         result = permutations[roles[2]]
-        moved = calls.changed(
-            call, operands, _permuted(call.shape.tuple_shapes[0].dimensions, result), **orders
-        )
+        moved = calls.changed(call, operands, _permuted(call.result_dimensions, result), **orders)
         return moved if result == tuple(range(rank)) else self._move(call, moved, result)
 
     def _follow(self, instruction: Instruction, permutation: Permutation) -> Instruction:
@@ -103,8 +94,7 @@ class _Assignment:
         if kept != sorted(kept) or list(places) != sorted(places):
             return None
         operands = [self._in_order(x, permutation) for x in reduce.operands]
-        attributes = {**reduce.attributes, "dimensions": places}
-        return Instruction("reduce", reduce.shape, operands, attributes, reduce.computations, reduce.location)
+        return reduce.changed(operands=operands, dimensions=places)
 
     def visit(self, instruction: Instruction) -> Instruction:
         if instruction.opcode == "convolution_call":
@@ -113,7 +103,7 @@ class _Assignment:
         if source is not None:
             value, permutation = source
             if instruction.opcode == "get_tuple_element":
-                part = ops.get_tuple_element(value, instruction.attributes.index)
+                part = instruction.changed(value.shape.tuple_shapes[instruction.attributes.index], [value])
                 return self._move(instruction, part, permutation)
             if instruction.opcode in _PER_DIMENSION and _keeps_rank(instruction):
                 return self._follow(instruction, permutation)
@@ -132,14 +122,15 @@ def _keeps_rank(instruction: Instruction) -> bool:
 class ConvolutionLayoutAssignment(ComputationPass):
     """It precedes the fused rewriter, and leaves transposes for simplification and fusion to absorb."""
 
-    def enters(self, instruction: Instruction) -> bool:
-        return instruction.opcode in opcodes.CONTROL_FLOW
+    costs: PassCosts
 
     def run_on(self, computation: Computation) -> Computation:
-        configs = (calls.config_of(x) for x in computation.instructions if x.opcode == "convolution_call")
+        configs = (
+            x.attributes.convolution for x in computation.instructions if x.opcode == "convolution_call"
+        )
         if all(x.x_order[1] == x.y_order[1] == len(x.x_order) - 1 for x in configs):
             return computation
-        assignment = _Assignment()
+        assignment = _Assignment(self.costs)
         for instruction in computation.instructions:
             assignment.plain[instruction] = assignment.visit(instruction)
         results = [assignment.plain[x] for x in computation.results]
@@ -153,11 +144,13 @@ class PoolingGradientLayoutAssignment(RewritePass):
     No layout can follow through the expansion. The transposes cancel with those of the convolutions.
     """
 
+    opcodes = ("reduce_window", "select_and_scatter")
+
+    costs: PassCosts
+
     def rewrite(self, instruction: Instruction) -> Instruction | None:
-        if instruction.opcode not in ("select_and_scatter", "reduce_window"):
-            return None
         source, window = instruction.operands[0], instruction.attributes.window_dimensions
-        if window[:2] != (1, 1) or window[-1] == 1 or source.dimensions[1] < _FEWEST_CHANNELS:
+        if window[:2] != (1, 1) or window[-1] == 1 or source.dimensions[1] < self.costs.fewest_channels_last:
             return None
         permutation = (0, *range(2, source.rank), 1)
 

@@ -20,7 +20,7 @@ class ConvolutionPaddingLegalization(RewritePass):
     def rewrite(self, instruction: Instruction) -> Instruction | None:
         if instruction.opcode != "convolution_call":
             return None
-        config, places = calls.config_of(instruction), calls.sizes(instruction)["y"][2:]
+        config, places = instruction.attributes.convolution, calls.sizes(instruction)["y"][2:]
         rank = len(config.x_order)
         is_gradient = calls.roles(instruction)[2] != "y"
         is_even = self.even_for_gradients and is_gradient
@@ -36,7 +36,7 @@ class ConvolutionPaddingLegalization(RewritePass):
             padding[number], before[axis], after[axis] = (kept[0], kept[1]), low - kept[0], high - kept[1]
         if tuple(padding) == config.padding:
             return None
-        if calls.target_of(instruction) != calls.BACKWARD_INPUT:
+        if instruction.name != calls.BACKWARD_INPUT:
             x, *others = instruction.operands
             return calls.changed(instruction, [ops.pad(x, 0, before, after), *others], padding=tuple(padding))
         dimensions = list(

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from dataclasses import dataclass
+import operator
 
 from xla_backend.hlo import ops, traits
 from xla_backend.hlo.ir import Instruction
@@ -25,12 +25,13 @@ def _is_plain_sum(reduce_window: Instruction) -> bool:
     return steps == {1} and not any(map(any, attributes.padding))
 
 
-@dataclass(frozen=True)
 class PoolingGradientRewriter(RewritePass):
     """JAX spreads the values out with zeros and sums windows, of which each then holds at most one value."""
 
+    opcodes = ("reduce_window",)
+
     def rewrite(self, instruction: Instruction) -> Instruction | None:
-        if instruction.opcode != "reduce_window" or len(instruction.operands) != 2:
+        if len(instruction.operands) != 2:
             return None
         (spread, initial), attributes = instruction.operands, instruction.attributes
         if spread.opcode != "pad" or not spread.element_type.is_float:
@@ -38,16 +39,13 @@ class PoolingGradientRewriter(RewritePass):
         (values, fill), window = spread.operands, attributes.window_dimensions
         if not _is_plain_sum(instruction) or not _is_positive_zero(fill):
             return None
-        is_tiling = tuple(size - 1 for size in window) == spread.attributes.interior_padding
-        is_empty = not (values.shape.element_count and instruction.shape.tuple_shapes[0].element_count)
-        if is_empty or not is_tiling:
+        gaps = spread.attributes.interior_padding
+        is_empty = 0 in (*values.dimensions, *instruction.result_dimensions)
+        if is_empty or gaps != tuple(size - 1 for size in window):
             return None
         cells = list(zip(values.dimensions, window, strict=True))
         repeated = ops.broadcast(values, [*itertools.chain(*cells)], range(0, 2 * len(cells), 2))
-        low, high = (
-            [edge - size + 1 for edge, size in zip(spread.attributes[name], window, strict=True)]
-            for name in ("edge_padding_low", "edge_padding_high")
-        )
+        low, high = (list(map(operator.sub, edges, gaps)) for edges in spread.attributes.pad_amounts[:2])
         whole = ops.pad(ops.reshape(repeated, map(math.prod, cells)), fill, low, high)
         # The sum turns a negative zero into a positive one.
         return ops.make_tuple([ops.elementwise("add", whole, initial)])

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
+from codegen.targets.costs.passes import PassCosts
 from transfer.element_type import F32, F64, S32, ElementType
 from xla_backend.hlo import convolution_calls as calls
 from xla_backend.hlo import ops
@@ -12,10 +13,6 @@ from xla_backend.hlo.convolution_calls import ConvolutionConfig, swapped
 from xla_backend.hlo.cost_analysis import flops_of
 from xla_backend.hlo.ir import Instruction
 from xla_backend.passes.base import RewritePass
-
-_MOST_TAPS_PER_PLACE = 16
-"""Where a filter gradient would have more taps than this for each place of y, it is a forward convolution."""
-_FEW_CHANNELS = 32
 
 
 def _unreversed(kernel: Instruction, spatial: tuple[int, ...]) -> Instruction | None:
@@ -29,7 +26,7 @@ def _unreversed(kernel: Instruction, spatial: tuple[int, ...]) -> Instruction | 
 def _backward_input(convolution: Instruction) -> Instruction | None:
     """Input dilation is the forward stride, and the padding is what the forward windows leave out."""
     attributes, (gradient, kernel) = convolution.attributes, convolution.operands
-    y_order, kernel_order, x_order = calls.orders_of(convolution)
+    y_order, kernel_order, x_order = convolution.attributes.convolution_orders
     original = _unreversed(kernel, kernel_order[2:])
     if max(attributes.window_strides) > 1 or attributes.batch_group_count > 1:
         return None
@@ -52,16 +49,17 @@ def _backward_input(convolution: Instruction) -> Instruction | None:
     return calls.make_call(calls.BACKWARD_INPUT, [gradient, w], convolution.dimensions, config)
 
 
-def _backward_filter(convolution: Instruction) -> Instruction | None:
+def _backward_filter(convolution: Instruction, costs: PassCosts) -> Instruction | None:
     """Batch and feature swap roles, as do stride and dilation. Either reading gives the same values."""
     attributes, (x, gradient) = convolution.attributes, convolution.operands
-    orders = calls.orders_of(convolution)
+    orders = convolution.attributes.convolution_orders
     x_order, y_order, w_order = map(swapped, orders)
     if max(attributes.lhs_dilation) > 1 or attributes.feature_group_count > 1:
         return None
     places = [gradient.dimensions[axis] for axis in y_order[2:]]
     taps = [convolution.dimensions[axis] for axis in w_order[2:]]
-    has_swapped_roles = x_order[0] < x_order[1] and _MOST_TAPS_PER_PLACE * math.prod(places) > math.prod(taps)
+    has_few_taps = math.prod(taps) < costs.most_gradient_taps * math.prod(places)
+    has_swapped_roles = x_order[0] < x_order[1] and has_few_taps
     if not has_swapped_roles and attributes.batch_group_count == 1:
         return None
     strides, dilations = attributes.rhs_dilation, attributes.window_strides
@@ -88,7 +86,7 @@ def _forward(convolution: Instruction) -> Instruction | None:
     attributes = convolution.attributes
     if max(attributes.lhs_dilation) > 1 or attributes.batch_group_count > 1:
         return None
-    x_order, w_order, y_order = calls.orders_of(convolution)
+    x_order, w_order, y_order = convolution.attributes.convolution_orders
     config = ConvolutionConfig(
         x_order=x_order,
         w_order=w_order,
@@ -103,21 +101,24 @@ def _forward(convolution: Instruction) -> Instruction | None:
 
 
 def _is_depthwise(convolution: Instruction) -> bool:
-    (x, _), (x_order, _, y_order) = convolution.operands, calls.orders_of(convolution)
+    (x, _), (x_order, _, y_order) = convolution.operands, convolution.attributes.convolution_orders
     groups = convolution.attributes.feature_group_count
     return 1 < groups == x.dimensions[x_order[1]] == convolution.dimensions[y_order[1]]
 
 
-def _has_few_channels(convolution: Instruction, call: Instruction) -> bool:
+def _has_few_channels(convolution: Instruction, call: Instruction, costs: PassCosts) -> bool:
     """A dilated input does not count, because only a call skips its zeros."""
     fewer, more = sorted(calls.sizes(call)[role][1] for role in "xy")
-    return fewer == 1 and more <= _FEW_CHANNELS and max(convolution.attributes.lhs_dilation) == 1
+    return fewer == 1 and more <= costs.most_thin_channels and max(convolution.attributes.lhs_dilation) == 1
 
 
 @dataclass(frozen=True)
 class ConvolutionRewriter(RewritePass):
     """It follows accumulation widening. A convolution that no call can express stays as it is."""
 
+    opcodes = ("convolution",)
+
+    costs: PassCosts
     types: tuple[ElementType, ...] = (F32, F64, S32)
     fewest_terms: int = 0
     """Those with fewer multiplications stay too."""
@@ -125,7 +126,7 @@ class ConvolutionRewriter(RewritePass):
     """Whether to rewrite depthwise ones, and those between one channel and a few."""
 
     def rewrite(self, instruction: Instruction) -> Instruction | None:
-        if instruction.opcode != "convolution" or not 3 <= instruction.rank <= 5:
+        if not 3 <= instruction.rank <= 5:
             return None
         arrays = [instruction, *instruction.operands]
         if len({x.element_type for x in arrays}) > 1 or instruction.element_type not in self.types:
@@ -136,10 +137,14 @@ class ConvolutionRewriter(RewritePass):
             return None
         if not all(x.shape.element_count for x in arrays):
             return None
-        call = _backward_input(instruction) or _backward_filter(instruction) or _forward(instruction)
-        if call is None or (not self.takes_thin and _has_few_channels(instruction, call)):
+        call = (
+            _backward_input(instruction) or _backward_filter(instruction, self.costs) or _forward(instruction)
+        )
+        if call is None or (not self.takes_thin and _has_few_channels(instruction, call, self.costs)):
             return None
-        for size, (low, high) in zip(calls.sizes(call)["x"][2:], calls.config_of(call).padding, strict=True):
+        for size, (low, high) in zip(
+            calls.sizes(call)["x"][2:], call.attributes.convolution.padding, strict=True
+        ):
             if size + min(low, 0) + min(high, 0) <= 0:
                 return None
         return ops.get_tuple_element(call, 0)

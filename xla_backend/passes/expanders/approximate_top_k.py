@@ -40,13 +40,11 @@ def _plain_direction(instruction: Instruction, axis: int) -> str | None:
     """GT or LT, if the call asks for just the largest or smallest floats and their indices."""
     (comparator,) = instruction.computations
     (test,) = comparator.results
-    if (
-        len(instruction.operands) != 4
-        or test.opcode != "compare"
-        or test.operands != comparator.parameters[:2]
-    ):
+    compares_keys = test.opcode == "compare" and test.operands == comparator.parameters[:2]
+    if len(instruction.operands) != 4 or not compares_keys:
         return None
     keys, indices = instruction.operands[:2]
-    is_plain = keys.element_type.is_float and indices.attributes.get("iota_dimension") == axis
+    are_positions = indices.opcode == "iota" and indices.attributes.iota_dimension == axis
+    is_plain = keys.element_type.is_float and are_positions
     direction = test.attributes.comparison_direction
     return direction if is_plain and direction in ("GT", "LT") else None

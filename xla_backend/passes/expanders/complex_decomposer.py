@@ -11,6 +11,7 @@ from xla_backend.hlo import opcodes, ops
 from xla_backend.hlo.arrays import Array, stack
 from xla_backend.hlo.ir import Computation, Instruction, Module, post_order
 from xla_backend.hlo.opcodes import OPAQUE_CALLS
+from xla_backend.hlo.rewrite import append_new
 from xla_backend.passes.base import HloPass
 from xla_backend.passes.expanders import complex_math
 from xla_backend.support.errors import UnsupportedError
@@ -41,7 +42,7 @@ _VARIADIC = _COMBINING | opcodes.CONTROL_FLOW | {"optimization_barrier", "sort"}
 class ComplexDecomposer(HloPass):
     """Complex types remain only in the entry's signature, at custom calls and at kept instructions."""
 
-    keep: Callable[[Instruction], bool] = lambda _: False
+    keep: Callable[[Instruction], bool]
 
     def run(self, module: Module) -> Module:
         entry = _Decomposition(self.keep, {}).of_entry(module.entry)
@@ -63,10 +64,6 @@ def _is_complex(shape: Shape) -> bool:
 def _grouped(pieces: Iterable[Instruction], shapes: Iterable[Shape]) -> list[Pieces]:
     remaining = iter(pieces)
     return [[next(remaining) for _ in _piece_shapes(shape)] for shape in shapes]
-
-
-def _like(instruction: Instruction, shape: Shape, operands: Iterable[Instruction]) -> Instruction:
-    return Instruction(instruction.opcode, shape, operands, instruction.attributes)
 
 
 def _interleaved_shape(shape: Shape) -> Shape:
@@ -101,7 +98,7 @@ def _product(instruction: Instruction, lhs: Pieces, rhs: Pieces) -> Pieces:
     shapes = _piece_shapes(instruction.shape)
     lhs, rhs = (pieces[:1] if _is_zero(pieces[-1]) else pieces for pieces in (lhs, rhs))
     terms = {
-        (i, j): Array(_like(instruction, shapes[0], [x, y]))
+        (i, j): Array(instruction.changed(shapes[0], [x, y]))
         for i, x in enumerate(lhs)
         for j, y in enumerate(rhs)
     }
@@ -123,8 +120,8 @@ def _elementwise(instruction: Instruction, operands: Sequence[Pieces]) -> Pieces
     values = [(Array(real), Array(imag)) for real, imag in operands]
     result: complex_math.Parts | Array
     if instruction.opcode == "compare":
-        direction, total_order = (instruction.attributes[x] for x in ("comparison_direction", "total_order"))
-        result = complex_math.compare(values[0], direction, values[1], total_order)
+        direction = instruction.attributes.comparison_direction
+        result = complex_math.compare(values[0], direction, values[1], instruction.attributes.total_order)
     elif instruction.opcode in complex_math.FUNCTIONS:
         result = complex_math.FUNCTIONS[instruction.opcode](*values)
     else:
@@ -165,9 +162,7 @@ class _Decomposition:
         order: dict[Instruction, None] = {}
         for instruction in computation.instructions[len(computation.parameters) :]:
             self.pieces[instruction] = self._decompose(instruction)
-            for new in list(post_order(self.pieces[instruction], order)):
-                new.location = new.location or instruction.location
-                order[new] = None
+            append_new(order, self.pieces[instruction], instruction.location)
         return order
 
     def _flat(self, values: Iterable[Instruction]) -> Pieces:
@@ -201,7 +196,7 @@ class _Decomposition:
             return [instruction.with_operands(self._flat(instruction.operands))]
         part_shape = _piece_shapes(shape)[0]
         if opcode in _DATA_MOVEMENT:
-            return [_like(instruction, part_shape, [x[part] for x in operands]) for part in (0, -1)]
+            return [instruction.changed(part_shape, [x[part] for x in operands]) for part in (0, -1)]
         if opcode in ("reinterpret", "bitcast_convert"):
             source = (
                 operands[0][0] if len(operands[0]) == 1 else stack([*map(Array, operands[0])], -1).instruction
@@ -215,12 +210,12 @@ class _Decomposition:
             value = instruction.attributes.value
             return [ops.constant(value.real), ops.constant(value.imag)]
         if opcode == "iota":
-            return [_like(instruction, part_shape, ()), ops.full(part_shape, 0)]
+            return [instruction.changed(part_shape, ()), ops.full(part_shape, 0)]
         raise UnsupportedError(f"{instruction!r} is not defined for complex numbers")
 
     def _variadic(self, instruction: Instruction) -> Pieces:
         """An op that takes any number of arrays takes both parts. Returns the ops that replace it."""
-        opcode, attributes = instruction.opcode, instruction.attributes
+        opcode = instruction.opcode
         shapes = _piece_shapes(instruction.shape)
         bodies = [self._of_body(body) for body in instruction.computations]
         if opcode == "sort":
@@ -232,14 +227,12 @@ class _Decomposition:
                 operands = [self.pieces[operand] for operand in instruction.operands]
                 shape = Shape.tuple_of(shapes[:1])
                 halves = [
-                    Instruction(opcode, shape, [x[part] for x in operands], attributes, [body])
+                    instruction.changed(shape, [x[part] for x in operands], [body])
                     for part, body in ((0, real), (-1, imag))
                 ]
                 self.elements[instruction] = [[ops.get_tuple_element(half, 0) for half in halves]]
                 return halves
-        new = Instruction(
-            opcode, Shape.tuple_of(shapes), self._flat(instruction.operands), attributes, bodies
-        )
+        new = instruction.changed(Shape.tuple_of(shapes), self._flat(instruction.operands), bodies)
         self.elements[instruction] = _grouped(ops.unpack(new), instruction.shape.tuple_shapes)
         return [new]
 

@@ -7,30 +7,29 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from codegen.targets.costs.passes import PassCosts
 from xla_backend.hlo.ir import Instruction, Module
 from xla_backend.passes.base import HloPass, RewritePass
 
 Keep = Callable[[Instruction], bool]
 
-_LINEAR_ALGEBRA = "linear_algebra_calls.expand"
+# The module of this package whose `expand` takes each opcode, or each custom call's target.
+_LINEAR_ALGEBRA = "linear_algebra_calls"
 _OPCODE_RULES = {
     "cholesky": _LINEAR_ALGEBRA,
-    "fft": "fft.expand",
-    "reduce_window": "prefix_scan.expand",
-    "rng_bit_generator": "random_bits.expand",
-    "select_and_scatter": "select_and_scatter.expand",
+    "fft": "fft",
+    "reduce_window": "prefix_scan",
+    "rng_bit_generator": "random_bits",
+    "select_and_scatter": "select_and_scatter",
     "triangular_solve": _LINEAR_ALGEBRA,
 }
 _TARGET_RULES = {
-    "ApproxTopK": "approximate_top_k.expand",
+    "ApproxTopK": "approximate_top_k",
     "Eigh": _LINEAR_ALGEBRA,
     "ProductOfElementaryHouseholderReflectors": _LINEAR_ALGEBRA,
     "Qr": _LINEAR_ALGEBRA,
 }
 _LAPACK_TARGET = re.compile(r"lapack_[sdcz](potrf|trsm|getrf|geqrf|orgqr|ungqr|syevd|heevd|gesdd|gesvd)_ffi")
-
-_LARGEST_INLINE_MATRIX = {"potrf": 8, "trsm": 8, "getrf": 4, "geqrf": 4, "orgqr": 4}
-"""Up to these sizes a real routine's unrolled expansion beats the call."""
 
 
 def lapack_routine(instruction: Instruction) -> str | None:
@@ -38,32 +37,29 @@ def lapack_routine(instruction: Instruction) -> str | None:
 
     Only calls on column-major matrices have one, and JAX emits no others.
     """
-    if instruction.opcode != "custom_call":
-        return None
-    match = _LAPACK_TARGET.fullmatch(instruction.attributes.call_target_name)
+    match = _LAPACK_TARGET.fullmatch(instruction.name) if instruction.opcode == "custom_call" else None
     if not match or not instruction.operands:
         return None
     rank = instruction.operands[0].rank
     column_major = (rank - 2, rank - 1, *reversed(range(rank - 2)))
-    return match[1] if instruction.attributes.get("operand_layouts", [()])[0] == column_major else None
+    return match[1] if instruction.attributes.operand_layouts[:1] == (column_major,) else None
 
 
-def prefers_lapack(instruction: Instruction) -> bool:
+def prefers_lapack(instruction: Instruction, costs: PassCosts) -> bool:
     """The `keep` of a backend that can call LAPACK: all such calls but those on tiny real matrices."""
     routine = lapack_routine(instruction)
     if routine is None:
         return False
+    limits = dict.fromkeys(("potrf", "trsm"), costs.largest_inline_substitution)
+    limits |= dict.fromkeys(("getrf", "geqrf", "orgqr"), costs.largest_inline_factorisation)
     matrix = instruction.operands[0]
-    largest = max(matrix.dimensions[-2:], default=0)
-    return matrix.element_type.is_complex or largest > _LARGEST_INLINE_MATRIX.get(routine, 0)
+    return matrix.element_type.is_complex or max(matrix.dimensions[-2:], default=0) > limits.get(routine, 0)
 
 
 def _rule_name(instruction: Instruction) -> str | None:
     if instruction.opcode != "custom_call":
         return _OPCODE_RULES.get(instruction.opcode)
-    if lapack_routine(instruction):
-        return _LINEAR_ALGEBRA
-    return _TARGET_RULES.get(instruction.attributes.call_target_name)
+    return _LINEAR_ALGEBRA if lapack_routine(instruction) else _TARGET_RULES.get(instruction.name)
 
 
 def is_linear_algebra(instruction: Instruction) -> bool:
@@ -75,6 +71,7 @@ def is_linear_algebra(instruction: Instruction) -> bool:
 class OpExpander(RewritePass):
     """Replaces each op outside the core by its algorithm, which may still use complex types."""
 
+    costs: PassCosts
     keep: Keep
     has_dft: bool = False
 
@@ -82,17 +79,27 @@ class OpExpander(RewritePass):
         name = _rule_name(instruction)
         if name is None or self.keep(instruction):
             return None
-        name = "fft.expand_with_kernels" if self.has_dft and instruction.opcode == "fft" else name
-        module, function = name.split(".")
-        return getattr(importlib.import_module(f"{__package__}.{module}"), function)(instruction)
+        expand = importlib.import_module(f"{__package__}.{name}").expand
+        if name == "fft":
+            return expand(instruction, self.costs, self.has_dft)
+        is_tuned = name in (_LINEAR_ALGEBRA, "select_and_scatter")
+        return expand(instruction, self.costs) if is_tuned else expand(instruction)
 
 
 @dataclass(frozen=True)
 class Expansion(HloPass):
-    """Expands ops and then complex types, after one scan that tells which of the two is needed."""
+    """Leaves only core ops on real types, once calls are inlined. One scan tells what is needed.
 
-    keep: Keep
+    It removes cholesky, triangular_solve, fft, rng_bit_generator, select_and_scatter, real, imag, complex and
+    the custom calls that have a portable algorithm, and turns prefix scans into `cumulative`. A complex array
+    remains only in the entry's signature or at a custom call, where `reinterpret` joins it to its parts.
+    """
+
+    costs: PassCosts
+    keep: Keep = lambda _: False
+    """Whether an instruction stays as it is."""
     has_dft: bool = False
+    """Whether transforms may use the op `dft`."""
 
     def run(self, module: Module) -> Module:
         has_ops = has_complex = False
@@ -102,20 +109,9 @@ class Expansion(HloPass):
             if instruction.opcode in _OPCODE_RULES or instruction.opcode == "custom_call":
                 has_ops = has_ops or _rule_name(instruction) is not None
         if has_ops:
-            module = OpExpander(self.keep, self.has_dft).run(module)
+            module = OpExpander(self.costs, self.keep, self.has_dft).run(module)
         if has_complex:
             from xla_backend.passes.expanders.complex_decomposer import ComplexDecomposer
 
             module = ComplexDecomposer(self.keep).run(module)
         return module
-
-
-def expansion_passes(keep: Keep = lambda _: False, has_dft: bool = False) -> list[HloPass]:
-    """The passes that leave only core ops, apart from instructions for which `keep` is true.
-
-    They run after calls are inlined. They remove cholesky, triangular_solve, fft, rng_bit_generator,
-    select_and_scatter, real, imag, complex and the custom calls that have a portable algorithm, and turn
-    prefix scans into `cumulative`. A complex array remains only as an entry parameter or result or at a
-    custom call, where `reinterpret` joins it to its parts. With `has_dft`, transforms use the op `dft`.
-    """
-    return [Expansion(keep, has_dft)]

@@ -13,32 +13,18 @@ import math
 
 import numpy as np
 
+from codegen.targets.costs.passes import PassCosts
 from transfer.element_type import ElementType
 from xla_backend.hlo import ops
 from xla_backend.hlo.arrays import Array, apply, concatenate, constant, iota, where
 from xla_backend.hlo.ir import Instruction
 from xla_backend.passes.expanders.complex_math import multiply
 
-_LARGEST_DIRECT_PRIME = 127
-_STAGE_COST = 20
-"""A stage costs its radix plus this much, for its passes over memory."""
-_LARGEST_KERNEL_PRIME = 13
-_LONGEST_PRODUCT_TRANSFORM = 32
-"""Up to this length, products do the stages even where there is a kernel."""
-_LONGEST_KERNEL = 1024
-_KERNEL_BATCH = 8
-"""A kernel runs transforms side by side in vectors, so it needs about this many."""
-_LARGEST_TWIDDLE_TABLE = 1 << 14
-
 Signal = list[Array]
 """The real part and, unless it is zero or unwanted, the imaginary part, each as [outer, length, inner]."""
 
 
-def expand_with_kernels(instruction: Instruction) -> Instruction:
-    return expand(instruction, has_kernel=True)
-
-
-def expand(instruction: Instruction, has_kernel: bool = False) -> Instruction:
+def expand(instruction: Instruction, costs: PassCosts, has_dft: bool) -> Instruction:
     operand = Array(instruction.operands[0])
     if 0 in operand.shape or 0 in instruction.dimensions:
         return ops.full(instruction.shape, 0)
@@ -55,7 +41,7 @@ def expand(instruction: Instruction, has_kernel: bool = False) -> Instruction:
         if to_real:
             parts = _weighted_half_spectrum(parts, length)
         shape[axis] = instruction.dimensions[axis]
-        parts = _transform(parts, length, 1 if inverse else -1, shape[axis], has_kernel, to_real)
+        parts = _transform(parts, length, 1 if inverse else -1, shape[axis], costs, has_dft, to_real)
     if inverse:
         parts = [part / math.prod(lengths) for part in parts]
     result = apply("complex", *parts) if len(parts) == 2 else parts[0]
@@ -83,7 +69,7 @@ def _prime_factors(number: int) -> list[int]:
     return [*factors, number]
 
 
-def _radices(length: int, longest: int | None = None) -> list[int]:
+def _radices(length: int, longest: int | None, costs: PassCosts) -> list[int]:
     """The cheapest balanced factorisation, the largest radix last, since it is the shortest row.
 
     With `longest`, the one with the fewest radices that are no longer.
@@ -99,7 +85,7 @@ def _radices(length: int, longest: int | None = None) -> list[int]:
     choices = map(balanced, range(1, len(primes) + 1))
     if longest:
         return next(radices for radices in choices if radices[-1] <= longest)
-    return min(choices, key=lambda radices: sum(radices) + _STAGE_COST * len(radices))
+    return min(choices, key=lambda radices: sum(radices) + costs.fft_stage * len(radices))
 
 
 def _roots(exponents: np.ndarray, order: int) -> np.ndarray:
@@ -117,34 +103,37 @@ def _times_constant(parts: Signal, factors: np.ndarray) -> Signal:
 
 
 def _transform(
-    parts: Signal, length: int, sign: int, count: int, has_kernel: bool, to_real: bool = False
+    parts: Signal, length: int, sign: int, count: int, costs: PassCosts, has_dft: bool, to_real: bool = False
 ) -> Signal:
     """The first `count` terms of the DFT of a signal that is extended with zeros to `length`."""
-    if _prime_factors(length)[-1] > _LARGEST_DIRECT_PRIME:
-        return _bluestein(parts, length, sign, count, has_kernel)[: 1 if to_real else 2]
+    largest_prime = _prime_factors(length)[-1]
+    if largest_prime > costs.largest_fft_prime:
+        return _bluestein(parts, length, sign, count, costs, has_dft)[: 1 if to_real else 2]
     outer, given, inner = parts[0].shape
-    has_kernel &= length > _LONGEST_PRODUCT_TRANSFORM and _prime_factors(length)[-1] <= _LARGEST_KERNEL_PRIME
-    longest = _LONGEST_KERNEL if outer * inner >= _KERNEL_BATCH else min(_LONGEST_KERNEL, length - 1)
-    radices = _radices(length, longest if has_kernel else None)
+    has_dft &= length >= costs.shortest_dft and largest_prime <= costs.largest_dft_prime
+    longest = costs.longest_dft_radix
+    if outer * inner < costs.fewest_dft_transforms:
+        longest = min(longest, length - 1)
+    radices = _radices(length, longest if has_dft else None, costs)
     done, remaining = 1, length
     for stage, radix in enumerate(radices):
         rest = remaining // radix
         is_last = stage == len(radices) - 1
         # Digits that only index the zero extension, or unwanted terms, are left out of the matrix.
-        inputs = -(-given // rest) if stage == 0 and not has_kernel else radix
+        inputs = -(-given // rest) if stage == 0 and not has_dft else radix
         outputs = -(-count // done) if is_last else radix
         if stage == 0:
             parts = [part.pad_to(inputs * rest, inner) for part in parts]
         parts = [part.reshape(outer, done, inputs, rest * inner) for part in parts]
         part_count = 1 if is_last and to_real else 2
-        if has_kernel:
+        if has_dft:
             real, imag = (*(part.instruction for part in parts), ops.full(parts[0].instruction.shape, 0))[:2]
             parts = list(map(Array, ops.unpack(ops.dft(real, imag, outputs, sign > 0))))[:part_count]
         else:
             matrix = _roots(sign * np.outer(np.arange(outputs), np.arange(inputs)), radix)
             parts = _stage(parts, matrix, part_count)
         if not is_last:
-            parts = _twiddled(parts, radices[stage + 1 :], sign, inner)
+            parts = _twiddled(parts, radices[stage + 1 :], sign, inner, costs)
         done, remaining = done * outputs, rest
     return [part.reshape(outer, done, inner)[:, :count] for part in parts]
 
@@ -174,26 +163,27 @@ def _stage(parts: list[Array], matrix: np.ndarray, part_count: int) -> list[Arra
     return [product[part].transpose(1, 0, 2, 3) for part in range(part_count)]
 
 
-def _twiddled(parts: list[Array], later_radices: list[int], sign: int, inner: int) -> list[Array]:
+def _twiddled(
+    parts: list[Array], later_radices: list[int], sign: int, inner: int, costs: PassCosts
+) -> list[Array]:
     """Multiply by the root of unity whose exponent is the new digit times the place among those left."""
     outer, radix, done, _ = parts[0].shape
     rest = math.prod(later_radices)
     # A long table is the product of a coarse and a fine one.
     coarse = 1
-    if radix * rest > _LARGEST_TWIDDLE_TABLE:
+    if radix * rest > costs.largest_twiddle_table:
         coarse = math.prod(later_radices[: len(later_radices) // 2])
     fine = rest // coarse
     parts = [part.reshape(outer, radix, done, coarse, fine, inner) for part in parts]
     digit = sign * np.arange(radix).reshape(radix, 1, 1, 1, 1)
     parts = _times_constant(parts, _roots(digit * np.arange(fine).reshape(fine, 1), radix * rest))
     if coarse > 1:
-        parts = _times_constant(
-            parts, _roots(digit * np.arange(coarse).reshape(coarse, 1, 1), radix * coarse)
-        )
+        exponents = digit * np.arange(coarse).reshape(coarse, 1, 1)
+        parts = _times_constant(parts, _roots(exponents, radix * coarse))
     return parts
 
 
-def _bluestein(parts: Signal, length: int, sign: int, count: int, has_kernel: bool) -> Signal:
+def _bluestein(parts: Signal, length: int, sign: int, count: int, costs: PassCosts, has_dft: bool) -> Signal:
     """The DFT as a convolution with a chirp, which transforms of a convenient length compute."""
     given = parts[0].shape[1]
     needed = given + count - 1
@@ -202,6 +192,6 @@ def _bluestein(parts: Signal, length: int, sign: int, count: int, has_kernel: bo
     kernel = np.zeros(size, complex)
     lags = np.arange(1 - given, count)
     kernel[lags] = chirp[abs(lags)].conj()
-    spectrum = _transform(_times_constant(parts, chirp[:given, None]), size, -1, size, has_kernel)
+    spectrum = _transform(_times_constant(parts, chirp[:given, None]), size, -1, size, costs, has_dft)
     spectrum = _times_constant(spectrum, np.fft.fft(kernel)[:, None] / size)
-    return _times_constant(_transform(spectrum, size, 1, count, has_kernel), chirp[:count, None])
+    return _times_constant(_transform(spectrum, size, 1, count, costs, has_dft), chirp[:count, None])

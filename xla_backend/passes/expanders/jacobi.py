@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from codegen.targets.costs.passes import PassCosts
 from transfer.element_type import PRED, S32
 from transfer.shape import Shape
 from xla_backend.hlo import ops
@@ -147,26 +148,25 @@ def _rotate_one_side(a: Array, basis: Array) -> tuple[Array, Array, Array]:
     return _next_round(rotation.of_rows(a)), _next_round(rotation.of_rows(basis)), is_needed
 
 
-def svd(a: Array, full_matrices: bool) -> tuple[Array, Array, Array, Array]:
+def svd(a: Array, full_matrices: bool, costs: PassCosts) -> tuple[Array, Array, Array, Array]:
     """U, the descending singular values, the adjoint of V, and `info`."""
     _, height, width = a.shape
     if height < width:
-        v, values, u_adjoint, info = svd(a.adjoint, full_matrices)
+        v, values, u_adjoint, info = svd(a.adjoint, full_matrices, costs)
         return u_adjoint.adjoint, values, v.adjoint, info
     if height > width:
-        packed, taus = qr(a)
-        u, values, v_adjoint, info = svd(
-            matrices.lower_triangle(packed[:, :width].transposed).transposed, True
-        )
+        packed, taus = qr(a, costs)
+        triangle = matrices.lower_triangle(packed[:, :width].transposed).transposed
+        u, values, v_adjoint, info = svd(triangle, True, costs)
         if full_matrices:
             packed, u = packed.pad_to(height), matrices.extended_by_identity(u, height)
-        return householder_product(packed, taus) @ u, values, v_adjoint, info
+        return householder_product(packed, taus, costs) @ u, values, v_adjoint, info
     scale = matrices.safe_scale(a, ROWS, COLUMNS)
     rows = matrices.over_real(a, scale).adjoint.pad_to(width + width % 2, height)
     rows, basis, info = _sweep_until_still(_rotate_one_side, rows)
     values, order = _sorted(sqrt(matrices.squared_magnitude(rows).sum(COLUMNS))[:, :width, 0], "GT")
     # The rows are now orthogonal. Their QR factorisation normalises them and supplies those that vanish.
-    packed, taus = qr(matrices.take_rows(rows, order).adjoint)
-    u = householder_product(packed, taus)
+    packed, taus = qr(matrices.take_rows(rows, order).adjoint, costs)
+    u = householder_product(packed, taus, costs)
     is_flipped = matrices.diagonal(packed).real[:, None] < 0
     return where(is_flipped, -u, u), values * scale[:, 0], matrices.take_rows(basis[..., :width], order), info

@@ -5,10 +5,11 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from codegen.targets.costs.passes import PassCosts
 from transfer.element_type import F32
 from transfer.shape import Shape
 from xla_backend.hlo import ops
@@ -28,17 +29,22 @@ Algorithm = Callable[..., Sequence[Array | None]]
 
 
 class Algorithms(NamedTuple):
-    """A backend with a library may put its own in the place of the portable ones."""
+    """The algorithms that all these ops come down to. A backend with a library may replace some."""
 
     cholesky: Callable[[Array], tuple[Array, Array]]
     eigh: Callable[[Array], tuple[Array, Array, Array]]
     householder_product: Callable[[Array, Array], Array]
     lu: Callable[[Array], tuple[Array, Array, Array]]
     qr: Callable[[Array], tuple[Array, Array]]
+    svd: Callable[[Array, bool], tuple[Array, Array, Array, Array]]
     triangular_solve: Callable[..., Array]
 
 
-PORTABLE = Algorithms(cholesky, jacobi.eigh, householder_product, lu, qr, triangular_solve)
+def portable_algorithms(costs: PassCosts) -> Algorithms:
+    """Those that are made of core ops alone."""
+    tuned = (cholesky, householder_product, lu, qr, jacobi.svd, triangular_solve)
+    bound: dict[str, Any] = {x.__name__: functools.partial(x, costs=costs) for x in tuned}
+    return Algorithms(eigh=jacobi.eigh, **bound)
 
 
 def _check_operands(instruction: Instruction, signature: str) -> None:
@@ -58,7 +64,8 @@ def _check_operands(instruction: Instruction, signature: str) -> None:
 def _on_stacks(instruction: Instruction, signature: str, algorithm: Algorithm) -> Instruction:
     """Run an algorithm with the batch dimensions merged into one, in at least single precision."""
     _check_operands(instruction, signature)
-    matrix, shapes = instruction.operands[0], instruction.shape.tuple_shapes or (instruction.shape,)
+    matrix = instruction.operands[0]
+    shapes = instruction.shape.tuple_shapes or (instruction.shape,)
     batch = matrix.dimensions[:-2]
     results: Sequence[Array | None] = [None] * len(shapes)
     if all(operand.shape.element_count for operand in instruction.operands if operand.rank == matrix.rank):
@@ -94,10 +101,6 @@ def _expand_triangular_solve(instruction: Instruction, algorithms: Algorithms) -
     signature = "mm mn" if instruction.attributes.left_side else "nn mn"
     solve = functools.partial(algorithms.triangular_solve, **instruction.attributes)
     return _on_stacks(instruction, signature, lambda a, b: [solve(a, b)])
-
-
-def _expand_qr(instruction: Instruction, algorithms: Algorithms) -> Instruction:
-    return _on_stacks(instruction, "mn", algorithms.qr)
 
 
 def _expand_householder_product(instruction: Instruction, algorithms: Algorithms) -> Instruction:
@@ -144,14 +147,10 @@ def _syevd(algorithms: Algorithms, options: Options, a: Array) -> Sequence[Array
     return algorithms.eigh(a if options["uplo"] == "L" else a.adjoint)
 
 
-def _gesdd(_: Algorithms, options: Options, a: Array) -> list[Array | None]:
+def _gesdd(algorithms: Algorithms, options: Options, a: Array) -> list[Array | None]:
     """The first result is the operand's memory, which LAPACK destroys."""
-    u, values, v_adjoint, info = jacobi.svd(a, full_matrices=options["mode"] == "A")
+    u, values, v_adjoint, info = algorithms.svd(a, options["mode"] == "A")
     return [a, values, None, None, info] if options["mode"] == "N" else [a, values, u, v_adjoint, info]
-
-
-def _orgqr(algorithms: Algorithms, _: Options, a: Array, taus: Array) -> list[Array]:
-    return [algorithms.householder_product(a, taus)]
 
 
 _ROUTINES: dict[str | None, tuple[Algorithm, str]] = {
@@ -160,20 +159,19 @@ _ROUTINES: dict[str | None, tuple[Algorithm, str]] = {
     "gesvd": (_gesdd, "nm"),
     "getrf": (lambda algorithms, _, a: algorithms.lu(a), "nm"),
     "heevd": (_syevd, "nn"),
-    "orgqr": (_orgqr, "nm k"),
+    "orgqr": (lambda algorithms, _, a, taus: [algorithms.householder_product(a, taus)], "nm k"),
     "potrf": (_potrf, "nn"),
     "syevd": (_syevd, "nn"),
     "trsm": (_trsm, "mm nm"),
-    "ungqr": (_orgqr, "nm k"),
+    "ungqr": (lambda algorithms, _, a, taus: [algorithms.householder_product(a, taus)], "nm k"),
 }
 """Each with the signature of its operands as they are stored."""
 
 
 def _expand_lapack(instruction: Instruction, algorithms: Algorithms) -> Instruction:
     """The call's matrices are column-major, so each array holds a matrix's transpose."""
-    options = {
-        name: chr(value) for name, value in instruction.attributes.config if isinstance(value, np.uint8)
-    }
+    config = instruction.attributes.config
+    options = {name: chr(value) for name, value in config if isinstance(value, np.uint8)}
     routine, signature = _ROUTINES[lapack_routine(instruction)]
     if options.get("side") == "R":
         signature = "nn nm"
@@ -196,10 +194,10 @@ _RULES = {
     "triangular_solve": _expand_triangular_solve,
     "Eigh": _expand_eigh,
     "ProductOfElementaryHouseholderReflectors": _expand_householder_product,
-    "Qr": _expand_qr,
+    "Qr": lambda instruction, algorithms: _on_stacks(instruction, "mn", algorithms.qr),
 }
 
 
-def expand(instruction: Instruction, algorithms: Algorithms = PORTABLE) -> Instruction:
-    name = instruction.attributes.get("call_target_name", instruction.opcode)
-    return _RULES.get(name, _expand_lapack)(instruction, algorithms)
+def expand(instruction: Instruction, costs: PassCosts, algorithms: Algorithms | None = None) -> Instruction:
+    """The op in terms of a backend's algorithms, or else of the portable ones."""
+    return _RULES.get(instruction.name, _expand_lapack)(instruction, algorithms or portable_algorithms(costs))

@@ -1,32 +1,32 @@
 """What the factorisations share. They work on stacks of matrices, of shape [batch, rows, columns].
 
-Each has one step per column, written on whole matrices with masks. Up to `LARGEST_UNROLLED` columns the steps
-are unrolled, so that the masks are constants and the slices static. Past `BLOCK` columns the steps run on
-panels of that width, and matrix products do the rest of the work.
+Each has one step per column, written on whole matrices with masks. The steps of a narrow matrix are unrolled.
+Those of a wide one run on panels, and matrix products do the rest of the work.
 """
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 
+from codegen.targets.costs.passes import PassCosts
 from transfer.element_type import S32
 from xla_backend.hlo import ops
 from xla_backend.hlo.arrays import Array, apply, constant, iota, where
 from xla_backend.passes.expanders.loops import Body, Index, for_loop
 
 ROWS, COLUMNS = 1, 2
-LARGEST_UNROLLED = 8
-BLOCK = 32
 
 
 def for_columns(
-    count: int, step: Body, carries: Sequence[Array], invariants: Sequence[Array] = ()
+    count: int, step: Body, carries: Sequence[Array], first_row: Index, costs: PassCosts
 ) -> list[Array]:
-    return for_loop(count, step, carries, invariants, unroll=count <= LARGEST_UNROLLED)
+    """Runs `step(j, first_row, *carries)` on each column of a panel whose diagonal begins at `first_row`."""
 
+    def body(j: Index, *arrays: Array) -> Sequence[Array]:
+        return step(j, first_row if isinstance(first_row, int) else arrays[-1], *arrays[:-1])
 
-def as_array(index: Index) -> Array:
-    return constant(index, S32) if isinstance(index, int) else index
+    invariant = constant(first_row, S32) if isinstance(first_row, int) else first_row
+    return for_loop(count, body, carries, [invariant], unroll=count <= costs.most_unrolled_columns)
 
 
 def row_numbers(matrix: Array) -> Array:
@@ -37,8 +37,9 @@ def column_numbers(matrix: Array) -> Array:
     return iota([1, 1, matrix.shape[COLUMNS]], COLUMNS)
 
 
-def whole_blocks(size: int) -> int:
-    return -(-size // BLOCK) * BLOCK
+def whole_panels(size: int, costs: PassCosts) -> int:
+    """The size, rounded up to a multiple of a panel's width."""
+    return -(-size // costs.panel_columns) * costs.panel_columns
 
 
 def identity_like(matrix: Array) -> Array:

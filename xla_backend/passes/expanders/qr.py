@@ -5,33 +5,38 @@ Reflector `j` is I - tau v v^H, where v is 0 above row `j`, 1 in it, and the pac
 
 from __future__ import annotations
 
+import functools
+
+from codegen.targets.costs.passes import PassCosts
 from xla_backend.hlo.arrays import Array, copysign, full, sqrt, where
 from xla_backend.passes.expanders import matrices
 from xla_backend.passes.expanders.loops import Index, for_loop, window, with_window
-from xla_backend.passes.expanders.matrices import BLOCK, COLUMNS, ROWS, column_numbers, row_numbers
+from xla_backend.passes.expanders.matrices import COLUMNS, ROWS, column_numbers, row_numbers
 from xla_backend.passes.expanders.triangular_solve import solve_lower
 
 
-def qr(a: Array) -> tuple[Array, Array]:
+def qr(a: Array, costs: PassCosts) -> tuple[Array, Array]:
     """As `geqrf`: R with the reflectors below it, and their factors tau."""
     batch, rows, columns = a.shape
     steps = min(rows, columns)
-    if steps <= BLOCK:
-        packed, taus = _factor_panel(a, 0)
+    if steps <= costs.panel_columns:
+        packed, taus = _factor_panel(a, 0, costs)
     else:
-        padded = a.pad_to(matrices.whole_blocks(rows), matrices.whole_blocks(columns))
-        taus = full([batch, 1, matrices.whole_blocks(steps)], 0, a.type)
-        packed, taus = for_loop(taus.shape[COLUMNS] // BLOCK, _factor_block, [padded, taus])
+        height, width, count = (matrices.whole_panels(size, costs) for size in (rows, columns, steps))
+        carries = [a.pad_to(height, width), full([batch, 1, count], 0, a.type)]
+        packed, taus = for_loop(
+            count // costs.panel_columns, functools.partial(_factor_block, costs), carries
+        )
     return packed[:, :rows, :columns], taus[:, 0, :steps]
 
 
-def householder_product(packed: Array, taus: Array) -> Array:
+def householder_product(packed: Array, taus: Array, costs: PassCosts) -> Array:
     """As `orgqr`: the leading columns of the product of as many reflectors as there are taus."""
     count = taus.shape[1]
     q = matrices.identity_like(packed)
     if count == 0:
         return q
-    width = 1 if count <= matrices.LARGEST_UNROLLED else min(count, BLOCK)
+    width = 1 if count <= costs.most_unrolled_columns else min(count, costs.panel_columns)
     blocks = -(-count // width)
 
     def step(index: Index, q: Array, packed: Array, taus: Array) -> list[Array]:
@@ -41,7 +46,7 @@ def householder_product(packed: Array, taus: Array) -> Array:
         if width == 1:
             updated = _reflected(q, vectors, own_taus)
         else:
-            updated = q - vectors @ (_block_factor(vectors, own_taus).adjoint @ (vectors.adjoint @ q))
+            updated = q - vectors @ (_block_factor(vectors, own_taus, costs).adjoint @ (vectors.adjoint @ q))
         return [where((row_numbers(q) >= start) & (column_numbers(q) >= start), updated, q)]
 
     invariants = [array.pad_to(blocks * width) for array in (packed[..., :count], taus[:, None])]
@@ -57,39 +62,37 @@ def _reflected(matrix: Array, vector: Array, tau: Array) -> Array:
     return matrix - vector * (tau * (vector.conj() * matrix).sum(ROWS))
 
 
-def _block_factor(vectors: Array, taus: Array) -> Array:
+def _block_factor(vectors: Array, taus: Array, costs: PassCosts) -> Array:
     """The lower triangle S for which the adjoint of the reflectors' product is I - V S V^H."""
     gram, scales = vectors.adjoint @ vectors, taus.adjoint
-    return solve_lower(scales * gram, scales * matrices.identity_like(gram), unit_diagonal=True)
+    return solve_lower(scales * gram, scales * matrices.identity_like(gram), costs, unit_diagonal=True)
 
 
-def _factor_block(block: Index, a: Array, taus: Array) -> list[Array]:
-    start = block * BLOCK
-    panel, new_taus = _factor_panel(window(a, COLUMNS, start, BLOCK), start)
+def _factor_block(costs: PassCosts, block: Index, a: Array, taus: Array) -> list[Array]:
+    start = block * costs.panel_columns
+    panel, new_taus = _factor_panel(window(a, COLUMNS, start, costs.panel_columns), start, costs)
     vectors = _vectors(panel, start)
-    updated = a - vectors @ (_block_factor(vectors, new_taus) @ (vectors.adjoint @ a))
+    updated = a - vectors @ (_block_factor(vectors, new_taus, costs) @ (vectors.adjoint @ a))
     a = where((column_numbers(a) >= start) & (row_numbers(a) >= start), updated, a)
     return [with_window(a, COLUMNS, start, panel), with_window(taus, COLUMNS, start, new_taus)]
 
 
-def _factor_panel(panel: Array, first_row: Index) -> list[Array]:
+def _factor_panel(panel: Array, first_row: Index, costs: PassCosts) -> list[Array]:
     """Factor columns whose diagonal begins at `first_row`."""
     batch, height, width = panel.shape
 
-    def step(j: Index, panel: Array, taus: Array, start: Array) -> list[Array]:
-        top = (first_row if isinstance(first_row, int) else start) + j
+    def step(j: Index, start: Index, panel: Array, taus: Array) -> list[Array]:
+        top = start + j
         rows, columns = row_numbers(panel), column_numbers(panel)
         vector, tau, head = _reflector(window(panel, COLUMNS, j), top)
         reflected = _reflected(where(rows >= top, panel, 0), vector, tau.conj())
         updated = where(columns == j, where(rows == top, head, vector), where(tau == 0, panel, reflected))
-        return [
-            where((rows >= top) & (columns >= j), updated, panel),
-            where(column_numbers(taus) == j, tau, taus),
-        ]
+        taus = where(column_numbers(taus) == j, tau, taus)
+        return [where((rows >= top) & (columns >= j), updated, panel), taus]
 
     steps = min(height, width)
     carries = [panel, full([batch, 1, steps], 0, panel.type)]
-    return matrices.for_columns(steps, step, carries, [matrices.as_array(first_row)])
+    return matrices.for_columns(steps, step, carries, first_row, costs)
 
 
 def _reflector(column: Array, top: Index) -> tuple[Array, Array, Array]:

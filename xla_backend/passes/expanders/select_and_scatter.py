@@ -9,6 +9,7 @@ from __future__ import annotations
 import itertools
 import math
 
+from codegen.targets.costs.passes import PassCosts
 from transfer.element_type import S32, S64
 from xla_backend.hlo import ops
 from xla_backend.hlo.arrays import Array, constant, iota, map_body, unpack, where
@@ -16,12 +17,11 @@ from xla_backend.hlo.ir import Instruction
 from xla_backend.hlo.rewrite import inline
 from xla_backend.hlo.traits import is_elementwise
 
-_MOST_UNROLLED_TERMS = 32
 _NOWHERE = -1
 """The position of padding, which a window selects only if it holds nothing else."""
 
 
-def expand(instruction: Instruction) -> Instruction:
+def expand(instruction: Instruction, costs: PassCosts) -> Instruction:
     operand, source, initial = map(Array, instruction.operands)
     result = initial.broadcast_to(operand.shape)
     if 0 in operand.shape or 0 in source.shape:
@@ -30,11 +30,11 @@ def expand(instruction: Instruction) -> Instruction:
     positions = iota([count], 0, S32 if count < 2**31 else S64).reshape(*operand.shape)
     select, scatter = instruction.computations
     window_size = math.prod(instruction.attributes.window_dimensions)
-    if is_elementwise(select) and window_size <= _MOST_UNROLLED_TERMS:
+    if is_elementwise(select) and window_size <= costs.most_unrolled_pooling_terms:
         selected = _select_by_slices(instruction, positions)
     else:
         selected = _select_by_reduction(instruction, positions)
-    if is_elementwise(scatter) and math.prod(_overlaps(instruction)) <= _MOST_UNROLLED_TERMS:
+    if is_elementwise(scatter) and math.prod(_overlaps(instruction)) <= costs.most_unrolled_pooling_terms:
         for shifts in itertools.product(*(reversed(range(overlap)) for overlap in _overlaps(instruction))):
             is_hit = _spread(instruction, selected, shifts, _NOWHERE) == positions
             (updated,) = map_body(scatter, result, _spread(instruction, source, shifts, 0))

@@ -4,45 +4,55 @@ from __future__ import annotations
 
 import functools
 
+from codegen.targets.costs.passes import PassCosts
 from xla_backend.hlo.arrays import Array, where
 from xla_backend.passes.expanders import matrices
 from xla_backend.passes.expanders.loops import Index, for_loop, window, with_window
-from xla_backend.passes.expanders.matrices import BLOCK, COLUMNS, ROWS, column_numbers, row_numbers
+from xla_backend.passes.expanders.matrices import COLUMNS, ROWS, column_numbers, row_numbers
 
 
 def triangular_solve(
-    a: Array, b: Array, *, left_side: bool, lower: bool, unit_diagonal: bool, transpose_a: str
+    a: Array,
+    b: Array,
+    costs: PassCosts,
+    *,
+    left_side: bool,
+    lower: bool,
+    unit_diagonal: bool,
+    transpose_a: str,
 ) -> Array:
-    """Transposing and reversing make every case a forward substitution."""
+    """Solves any kind of triangular system. Transposing and reversing make it a forward substitution."""
     if transpose_a == "ADJOINT":
         a = a.conj()
     if (transpose_a != "NO_TRANSPOSE") == left_side:
         a, lower = a.transposed, not lower
     b = b if left_side else b.transposed
     if lower:
-        x = solve_lower(a, b, unit_diagonal)
+        x = solve_lower(a, b, costs, unit_diagonal)
     else:
-        x = solve_lower(a.flip(ROWS, COLUMNS), b.flip(ROWS), unit_diagonal).flip(ROWS)
+        x = solve_lower(a.flip(ROWS, COLUMNS), b.flip(ROWS), costs, unit_diagonal).flip(ROWS)
     return x if left_side else x.transposed
 
 
-def solve_lower(a: Array, b: Array, unit_diagonal: bool) -> Array:
+def solve_lower(a: Array, b: Array, costs: PassCosts, unit_diagonal: bool) -> Array:
     """Solve a x = b. Neither the upper triangle nor a unit diagonal is read."""
     size = a.shape[ROWS]
-    if size <= BLOCK:
-        return matrices.for_columns(size, functools.partial(_substitute, unit_diagonal), [b], [a])[0]
+    width = costs.panel_columns
+    if size <= width:
+        substitute = functools.partial(_substitute, unit_diagonal)
+        return for_loop(size, substitute, [b], [a], unroll=size <= costs.most_unrolled_columns)[0]
 
     def solve_block(block: Index, x: Array, a: Array) -> list[Array]:
-        start = block * BLOCK
-        rows = window(a, ROWS, start, BLOCK)
+        start = block * width
+        rows = window(a, ROWS, start, width)
         known = where(column_numbers(rows) < start, rows, 0) @ where(row_numbers(x) < start, x, 0)
-        remaining = window(x, ROWS, start, BLOCK) - known
-        solved = solve_lower(window(rows, COLUMNS, start, BLOCK), remaining, unit_diagonal)
+        remaining = window(x, ROWS, start, width) - known
+        solved = solve_lower(window(rows, COLUMNS, start, width), remaining, costs, unit_diagonal)
         return [with_window(x, ROWS, start, solved)]
 
-    padded = matrices.whole_blocks(size)
+    padded = matrices.whole_panels(size, costs)
     b, a = b.pad_to(padded, b.shape[COLUMNS]), matrices.extended_by_identity(a, padded)
-    return for_loop(padded // BLOCK, solve_block, [b], [a])[0][:, :size]
+    return for_loop(padded // width, solve_block, [b], [a])[0][:, :size]
 
 
 def _substitute(unit_diagonal: bool, j: Index, x: Array, a: Array) -> list[Array]:

@@ -1,5 +1,1 @@
-"""Groups instructions into kernels."""
-
-from xla_backend.passes.fusion.planner import Fusion
-
-__all__ = ["Fusion"]
+"""Groups instructions into kernels. `planner` decides, by the estimates of `work`."""

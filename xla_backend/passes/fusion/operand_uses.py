@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import math
 
+from codegen.targets.costs.passes import PassCosts
 from xla_backend.hlo import convolution_calls, opcodes, traits
 from xla_backend.hlo.ir import Instruction
 from xla_backend.passes.fusion.groups import FusionGroup, Use
 
 _SCALAR = ("scalar",)
 """The path to an array of one element, which is the same from every point."""
-_SHORTEST_ROW = 8
 
 
 def _regroups(reshape: Instruction) -> bool:
@@ -19,14 +19,14 @@ def _regroups(reshape: Instruction) -> bool:
     return old != new
 
 
-def _reads_once(gather: Instruction) -> bool:
+def _reads_once(gather: Instruction, costs: PassCosts) -> bool:
     """Whether it reads fewer elements than there are, or as many in rows that fill whole lines of memory."""
     read, present = gather.shape.element_count, gather.operands[0].shape.element_count
     row = math.prod(gather.attributes.slice_sizes[-1:])
-    return read < present or (read == present and row >= _SHORTEST_ROW)
+    return read < present or (read == present and row >= costs.shortest_gathered_row)
 
 
-def operand_use(user: Instruction, number: int, use: Use, storing_cost: int) -> Use:
+def operand_use(user: Instruction, number: int, use: Use, costs: PassCosts) -> Use:
     """How a kernel that computes `user` for `use` reaches one of its operands."""
     operand, opcode = user.operands[number], user.opcode
     if opcode == "reshape" and use.path and _regroups(user):
@@ -41,7 +41,7 @@ def operand_use(user: Instruction, number: int, use: Use, storing_cost: int) -> 
         return use._replace(copies=use.copies * traits.reduced_count(user))
     if opcode == "gather":
         # Indices are computed once per window, since that work leaves the loop over the window.
-        is_load = number == 0 and (use.is_load or not storing_cost or not _reads_once(user))
+        is_load = number == 0 and (use.is_load or not costs.storing or not _reads_once(user, costs))
         return use._replace(is_load=is_load, is_repeated=use.is_repeated and number == 0)
     return use._replace(is_repeated=use.is_repeated or opcode == "broadcast_in_dim")
 
@@ -62,7 +62,7 @@ def hero_operand_use(hero: Instruction, number: int, group: FusionGroup) -> Use:
         return Use(group.space, path, is_repeated=is_windowed and number == 0, is_load=True)
     if hero.opcode == "convolution_call":
         # The side input is read once, and so is x by algorithms that copy it. The bias is broadcast.
-        is_copied = convolution_calls.config_of(hero).algorithm in ("direct", "winograd")
+        is_copied = hero.attributes.convolution.algorithm in ("direct", "winograd")
         is_windowed = math.prod(convolution_calls.sizes(hero)["w"][2:]) > 1 and not is_copied
         is_repeated = operand.rank == 1 or (number == 0 and is_windowed)
         return Use(group.space, path, is_repeated=is_repeated, is_load=number < 2)

@@ -14,24 +14,17 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
-from xla_backend.hlo import opcodes, ops, traits
+from codegen.targets.costs.passes import PassCosts
+from xla_backend.hlo import ops, traits
 from xla_backend.hlo.ir import Computation, Instruction
 from xla_backend.lowering.reduction_order import may_reorder
 from xla_backend.passes.base import ComputationPass
-from xla_backend.passes.fusion import costs
+from xla_backend.passes.fusion import work
 from xla_backend.passes.fusion.groups import FusionGroup, Use
 from xla_backend.passes.fusion.operand_uses import hero_operand_use, operand_use
 
-_KERNEL_BUDGET = 1200
-"""The instructions per element at which a kernel stops growing."""
-_MOST_OUTPUTS = 8
-_SEARCHED_PRODUCERS = 64
-_MOST_INLINED_PIECES = 4
-"""Unless loops can be cut at its seams, a concatenation computes every piece for each element."""
 _SOURCES = ("broadcast_in_dim", "constant", "iota", "reshape")
 """Kernels inline these even where they are stored as well."""
-_MOST_REGROUPINGS = 6
-"""Each one nests divisions in the index and at least doubles its size."""
 
 
 def _base(value: Instruction) -> Instruction:
@@ -46,10 +39,12 @@ def _can_share_loops(*reductions: Instruction) -> bool:
 
 
 class _Planner:
-    def __init__(self, computation: Computation, saves_memory: bool, storing_cost: int) -> None:
-        self.computation, self.saves_memory, self.storing_cost = computation, saves_memory, storing_cost
-        self.has_cheap_memory = not (saves_memory or storing_cost)
-        self.cones = costs.estimate_cones(computation, storing_cost)
+    def __init__(self, computation: Computation, costs: PassCosts, saves_memory: bool) -> None:
+        self.computation = computation
+        self.costs = costs
+        self.saves_memory = saves_memory
+        self.has_cheap_memory = not (saves_memory or costs.storing)
+        self.cones = work.estimate_cones(computation, costs)
         self.positions = {instruction: number for number, instruction in enumerate(computation.instructions)}
         self.groups: list[FusionGroup] = []
         self.uses: dict[Instruction, list[Use]] = collections.defaultdict(list)
@@ -90,7 +85,7 @@ class _Planner:
                 self._merge_siblings(value)
         if traits.is_hero(node):
             self._place_hero(node, values)
-        elif costs.is_inlinable(node):
+        elif work.is_inlinable(node):
             self._place(node, values)
         else:
             for operand in node.operands:
@@ -111,7 +106,10 @@ class _Planner:
         if earlier is later or earlier.first_use <= later.position or earlier.epoch != later.epoch:
             return
         output_count = len(earlier.outputs) + len(later.outputs)
-        if earlier.cost + later.cost > _KERNEL_BUDGET or output_count > _MOST_OUTPUTS:
+        if (
+            earlier.cost + later.cost > self.costs.most_kernel_work
+            or output_count > self.costs.most_kernel_outputs
+        ):
             return
         if earlier.hero and later.hero:
             if _can_share_loops(earlier.hero, later.hero):
@@ -138,11 +136,11 @@ class _Planner:
 
     def _inline(self, node: Instruction, use: Use) -> None:
         self._add_member(node, use.group)
-        use.group.cost += max(costs.own_cost(node), 1) * use.copies
-        if self.has_cheap_memory and costs.interleaves_costly_pieces(node):
+        use.group.cost += max(work.own_cost(node), 1) * use.copies
+        if self.has_cheap_memory and work.interleaves_costly_pieces(node, self.costs):
             use = use._replace(is_load=True)
         for number, operand in enumerate(node.operands):
-            self.uses[operand].append(operand_use(node, number, use, self.storing_cost))
+            self.uses[operand].append(operand_use(node, number, use, self.costs))
 
     def _outlives_update(self, node: Instruction, group: FusionGroup) -> bool:
         """Whether inlining would read an array after its update in place, which would force a copy of it."""
@@ -162,20 +160,20 @@ class _Planner:
                 return True
         elif node.opcode in _SOURCES:
             return not self._outlives_update(node, group)
-        elif use.regroupings >= _MOST_REGROUPINGS:
+        elif use.regroupings >= self.costs.most_regroupings:
             return False
-        is_too_costly = group.cost + costs.own_cost(node) * use.copies > _KERNEL_BUDGET
+        is_too_costly = group.cost + work.own_cost(node) * use.copies > self.costs.most_kernel_work
         if is_too_costly or self._outlives_update(node, group):
             return False
-        if is_large and node.opcode == "concatenate" and len(node.operands) > _MOST_INLINED_PIECES:
+        if is_large and node.opcode == "concatenate" and len(node.operands) > self.costs.most_inlined_pieces:
             return False
         if self.saves_memory and self.cones[node].only_decodes(self._values(node)[0]):
             return True
         if is_large and use.is_repeated and node.opcode in ("concatenate", "gather", "transpose"):
             return False
         if use.is_load:
-            return costs.only_indexes(node)
-        return not use.is_repeated or self.cones[node].is_cheap(self._values(node)[0])
+            return work.only_indexes(node)
+        return not use.is_repeated or self.cones[node].is_cheap(self._values(node)[0], self.costs)
 
     def _place(self, node: Instruction, values: Sequence[Instruction]) -> None:
         uses = self._uses(values)
@@ -191,15 +189,19 @@ class _Planner:
             elif is_stored and node.opcode != "constant":
                 self._inline(node, Use(self._new_group(node, values).space))
             return
-        is_worthwhile = repeats < 1 or costs.own_cost(node) == 0
-        is_worthwhile = is_worthwhile or self.cones[node].is_cheap(values[0], self.storing_cost // repeats)
-        is_worthwhile |= self.saves_memory and self.cones[node].only_decodes(values[0])
+        cone = self.cones[node]
+        is_worthwhile = (
+            repeats < 1
+            or work.own_cost(node) == 0
+            or cone.is_cheap(values[0], self.costs, self.costs.storing // repeats)
+            or (self.saves_memory and cone.only_decodes(values[0]))
+        )
         if not is_stored and is_worthwhile and all(self._accepts(node, use) for use in uses):
             for use in uses:
                 self._inline(node, use)
             return
         host = self._host(values, uses)
-        is_epilogue = self.cones[node].follows_hero and host is not None and host.group.hero is not None
+        is_epilogue = cone.follows_hero and host is not None and host.group.hero is not None
         if host is None or host.path or is_epilogue or not self._accepts(node, host):
             host = Use(self._new_group(node, values).space)
         else:
@@ -212,7 +214,7 @@ class _Planner:
         if len(own) != 1:
             return None
         group = uses[0].group
-        has_room = len(group.outputs) + len(values) <= _MOST_OUTPUTS
+        has_room = len(group.outputs) + len(values) <= self.costs.most_kernel_outputs
         return uses[0] if has_room and group.position < self._first_use(values, outside=group) else None
 
     def _add_outputs(self, values: Sequence[Instruction], host: Use) -> None:
@@ -224,7 +226,7 @@ class _Planner:
                 group.first_use = min(group.first_use, first_use)
 
     def _place_hero(self, hero: Instruction, values: Sequence[Instruction]) -> None:
-        host = self._host(values, self._uses(values)) if costs.has_epilogue(hero) else None
+        host = self._host(values, self._uses(values)) if work.has_epilogue(hero) else None
         if host is not None and self._takes_over(hero, values, host):
             group = host.group
             group.hero_transposes = [x for x in reversed(host.path) if isinstance(x, Instruction)]
@@ -244,7 +246,7 @@ class _Planner:
                 self._store(operand, group.position)
             else:
                 use = hero_operand_use(hero, number, group)
-                if self.has_cheap_memory and costs.scatters_costly_elements(hero, operand):
+                if self.has_cheap_memory and work.scatters_costly_elements(hero, operand, self.costs):
                     use = use._replace(is_load=True)
                 self.uses[operand].append(use)
 
@@ -255,10 +257,10 @@ class _Planner:
         if not targets or traits.reads_before_writing(hero):
             return False
         cone = [operand]
-        for value in itertools.islice(cone, _SEARCHED_PRODUCERS):
+        for value in itertools.islice(cone, self.costs.most_traced_producers):
             if value in targets:
                 return True
-            cone += value.operands if costs.is_inlinable(value) else ()
+            cone += value.operands if work.is_inlinable(value) else ()
         return False
 
     def _takes_over(self, hero: Instruction, values: Sequence[Instruction], host: Use) -> bool:
@@ -301,14 +303,9 @@ class _Planner:
 class Fusion(ComputationPass):
     """Afterwards only fusions, control flow, custom calls, barriers, constants and views remain."""
 
+    costs: PassCosts
     saves_memory: bool = False
     """Whether an array that is rearranged or dequantised is computed at every use, and never stored."""
-    storing_cost: int = 0
-    """On a device whose arrays do not stay in caches: the instructions that take as long as writing an
-    element and reading it back. Less work than that is repeated."""
-
-    def enters(self, instruction: Instruction) -> bool:
-        return instruction.opcode in opcodes.CONTROL_FLOW
 
     def run_on(self, computation: Computation) -> Computation:
-        return _Planner(computation, self.saves_memory, self.storing_cost).result()
+        return _Planner(computation, self.costs, self.saves_memory).result()

@@ -1,5 +1,1 @@
 """Runs chains of kernels on large arrays tile by tile, so that what passes between them stays in cache."""
-
-from xla_backend.passes.tiling.regions import RowTiling
-
-__all__ = ["RowTiling"]

@@ -6,16 +6,15 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
+from codegen.targets.costs.passes import PassCosts
 from transfer.shape import Shape
 from xla_backend.hlo import opcodes, traits
-from xla_backend.hlo.ir import Instruction
+from xla_backend.hlo.attributes import dot_sides
+from xla_backend.hlo.ir import Instruction, map_arrays
 
 Dimensions = tuple[int, ...]
 AxisMap = Mapping[int, int]
 """For some axes of the result, the operand's axis that moves with it."""
-
-_FEWEST_PRODUCT_ROWS = 96
-"""With fewer rows in a tile, packing a shared right operand for each tile costs too much."""
 
 
 @dataclass(frozen=True)
@@ -72,10 +71,8 @@ def _untouched(instruction: Instruction, touched: Callable[[int], object]) -> li
 
 
 def _dot_axes(dot: Instruction) -> list[AxisMap]:
-    lhs, rhs = (dict(enumerate(dot.attributes[f"{side}_batching_dimensions"])) for side in ("lhs", "rhs"))
-    paired = (*lhs.values(), *dot.attributes.lhs_contracting_dimensions)
-    free = [axis for axis in range(dot.operands[0].rank) if axis not in paired]
-    return [lhs | dict(enumerate(free, len(lhs))), rhs]
+    left, right = dot_sides(dot)
+    return [dict(enumerate(left.batching + left.free)), dict(enumerate(right.batching))]
 
 
 def _reduce_axes(reduce: Instruction) -> list[AxisMap]:
@@ -84,7 +81,7 @@ def _reduce_axes(reduce: Instruction) -> list[AxisMap]:
 
 
 def _pad_axes(pad: Instruction) -> list[AxisMap]:
-    return _untouched(pad, lambda axis: any(amounts[axis] for amounts in pad.attributes.values()))
+    return _untouched(pad, lambda axis: any(amounts[axis] for amounts in pad.attributes.pad_amounts))
 
 
 _AXIS_MAPS: dict[str, Callable[[Instruction], list[AxisMap]]] = {
@@ -108,21 +105,12 @@ _AXIS_MAPS: dict[str, Callable[[Instruction], list[AxisMap]]] = {
 }
 
 
-def result_dimensions(instruction: Instruction) -> Dimensions:
-    return (instruction.shape.tuple_shapes or (instruction.shape,))[0].dimensions
-
-
-def _reshaped(shape: Shape, dimensions: Dimensions) -> Shape:
-    if shape.is_tuple:
-        return Shape.tuple_of(Shape(element.element_type, dimensions) for element in shape.tuple_shapes)
-    return Shape(shape.element_type, dimensions)
-
-
-def _partial_reduction(reduce: Instruction, count: int) -> Cut | None:
+def _partial_reduction(reduce: Instruction, count: int, costs: PassCosts) -> Cut | None:
     """A sum down the rows, say, is a sum per tile and then one of those sums."""
     operand, monoids = reduce.operands[0], traits.monoids(reduce.computations[0])
     tile = tile_dimensions(operand.dimensions, count)
-    if tile is None or not monoids or len(monoids) > 1 or 8 * count > traits.reduced_count(reduce):
+    has_enough_terms = traits.reduced_count(reduce) >= count * costs.fewest_tile_terms
+    if tile is None or not monoids or len(monoids) > 1 or not has_enough_terms:
         return None
     cut = {axis for axis, size in enumerate(operand.dimensions) if size != tile[axis]}
     is_neutral = monoids[0].opcode in ("maximum", "minimum", "and", "or") or (
@@ -133,17 +121,18 @@ def _partial_reduction(reduce: Instruction, count: int) -> Cut | None:
     return Cut(reduce.shape, [Piece(tile, count, 1), Piece((), 1, 1)], is_partial=True)
 
 
-def cut_of(instruction: Instruction, count: int) -> Cut | None:
+def cut_of(instruction: Instruction, count: int, costs: PassCosts) -> Cut | None:
     """How the op runs as `count` tiles, if it can and should."""
-    opcode, dimensions = instruction.opcode, result_dimensions(instruction)
-    if opcode == "reduce" and (partial := _partial_reduction(instruction, count)):
+    opcode = instruction.opcode
+    if opcode == "reduce" and (partial := _partial_reduction(instruction, count, costs)):
         return partial
-    if (opcode not in _AXIS_MAPS and opcode not in ("iota", "reshape")) or 0 in dimensions:
+    if opcode not in _AXIS_MAPS and opcode not in ("iota", "reshape"):
         return None
-    tile = tile_dimensions(dimensions, count)
+    dimensions = instruction.result_dimensions
+    tile = None if 0 in dimensions else tile_dimensions(dimensions, count)
     if tile is None:
         return None
-    shape = _reshaped(instruction.shape, tile)
+    shape = map_arrays(instruction.shape, lambda array: Shape(array.element_type, tile))
     factors = [size // part for size, part in zip(dimensions, tile, strict=True)]
     if opcode == "iota":
         return Cut(shape, [])
@@ -158,16 +147,13 @@ def cut_of(instruction: Instruction, count: int) -> Cut | None:
         return None
     if opcode == "dot_general" and pieces[1].count < count:
         rows = math.prod(tile[axis] for axis in maps[0] if axis not in maps[1])
-        return Cut(shape, pieces) if rows >= _FEWEST_PRODUCT_ROWS else None
+        return Cut(shape, pieces) if rows >= costs.fewest_tile_rows else None
     return Cut(shape, pieces)
 
 
 def on_tile(instruction: Instruction, cut: Cut, operands: Sequence[Instruction]) -> Instruction:
-    attributes = dict(instruction.attributes)
-    if instruction.opcode == "slice":
-        attributes["limit_indices"] = tuple(
-            map(min, instruction.attributes.limit_indices, operands[0].dimensions)
-        )
-    return Instruction(
-        instruction.opcode, cut.shape, operands, attributes, instruction.computations, instruction.location
-    )
+    """The op that computes one tile, from the pieces of its operands."""
+    if instruction.opcode != "slice":
+        return instruction.changed(cut.shape, operands)
+    limits = map(min, instruction.attributes.limit_indices, operands[0].dimensions)
+    return instruction.changed(cut.shape, operands, limit_indices=tuple(limits))

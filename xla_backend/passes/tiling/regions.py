@@ -12,18 +12,13 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from codegen.targets.costs.passes import PassCosts
 from transfer.shape import Shape
 from xla_backend.hlo import ops, traits
 from xla_backend.hlo.ir import Computation, Instruction
 from xla_backend.passes.base import ComputationPass
-from xla_backend.passes.tiling.cuts import Cut, Piece, cut_of, on_tile, result_dimensions
+from xla_backend.passes.tiling.cuts import Cut, Piece, cut_of, on_tile
 
-_FEWEST_TILES = 32
-"""Enough for many threads. The count shapes partial sums, so it must not depend on how many there are."""
-_MOST_COUNTS = 4
-"""How many different tile counts are tried on one computation."""
-_TILES_PER_CACHE, _MOST_TILES_PER_CACHE = 16, 256
-"""How many tiles of the largest array should fit in the cache; past the most, calls cost too much."""
 _COPIED = frozenset({"broadcast_in_dim", "get_tuple_element", "iota", "reshape"})
 """These belong to no region: whoever needs one has a copy."""
 
@@ -42,8 +37,10 @@ def _tile_counts(dimensions: Sequence[int]) -> Iterator[int]:
 
 
 class _Regions:
-    def __init__(self, computation: Computation, count: int, large: int) -> None:
-        self.computation, self.count = computation, count
+    def __init__(self, computation: Computation, count: int, large: int, costs: PassCosts) -> None:
+        self.computation = computation
+        self.count = count
+        self.costs = costs
         self.cuts: dict[Instruction, Cut] = {}
         self.sources: dict[Instruction, Instruction | None] = {}
         """For each value that tiles compute, the member that it is or is a copied view of."""
@@ -77,7 +74,7 @@ class _Regions:
 
     def _cut(self, x: Instruction) -> Cut | None:
         if x.opcode != "get_tuple_element":
-            return cut_of(x, self.count)
+            return cut_of(x, self.count, self.costs)
         if x.operands[0] not in self.sources:
             return None
         shape = self.cuts[x.operands[0]].shape.tuple_shapes[x.attributes.index]
@@ -138,7 +135,7 @@ class _Regions:
                 axis = x.attributes.iota_dimension
                 counts = ops.iota(Shape(x.element_type, (x.dimensions[axis],)), 0)
                 spread = ops.broadcast(counts, x.dimensions, [axis])
-                cut = cut_of(spread, self.count) if spread is not counts else None
+                cut = cut_of(spread, self.count, self.costs) if spread is not counts else None
                 tile = self.cuts[x].shape.dimensions
                 if tile[axis] == x.dimensions[axis]:
                     inside[x] = on_tile(x, self.cuts[x], [])
@@ -157,11 +154,9 @@ class _Regions:
             for x in outputs
         ]
         body = Computation(parameters.values(), results, order)
-        call = ops.tiled_call(
-            body, self.count, [value for value, _ in parameters], [piece.repeat for _, piece in parameters]
-        )
-        call.location = next(filter(traits.is_hero, region)).location
-        return call
+        operands = [value for value, _ in parameters]
+        call = ops.tiled_call(body, self.count, operands, [piece.repeat for _, piece in parameters])
+        return call.changed(location=next(filter(traits.is_hero, region)).location)
 
     def _outputs(
         self, region: Sequence[Instruction], users: dict[Instruction, list[Instruction]]
@@ -218,6 +213,7 @@ def _substitute(
 
 @dataclass(frozen=True)
 class RowTiling(ComputationPass):
+    costs: PassCosts
     cache_bytes: int
     """The size of the cache that is private to a core."""
 
@@ -227,17 +223,17 @@ class RowTiling(ComputationPass):
     def _tile_count(self, hero: Instruction) -> int | None:
         """The fewest tiles that fit the cache several times over, or else the most that the op allows."""
         best = None
-        for count in _tile_counts(result_dimensions(hero)):
-            cut = cut_of(hero, count) if count >= _FEWEST_TILES else None
+        for count in _tile_counts(hero.result_dimensions):
+            cut = cut_of(hero, count, self.costs) if count >= self.costs.fewest_tiles else None
             if cut is not None and not cut.is_partial:
                 best = count
-                if _largest_array(hero) <= count * self.cache_bytes // _TILES_PER_CACHE:
+                if _largest_array(hero) <= count * self.cache_bytes // self.costs.tiles_per_cache:
                     break
-        smallest = self.cache_bytes // _MOST_TILES_PER_CACHE
+        smallest = self.cache_bytes // self.costs.most_tiles_per_cache
         return best if best and smallest <= _largest_array(hero) // best <= self.cache_bytes else None
 
     def run_on(self, computation: Computation) -> Computation:
-        large = 2 * self.cache_bytes
+        large = self.costs.caches_per_tiled_array * self.cache_bytes
         heroes = [
             x
             for x in computation.instructions
@@ -247,7 +243,7 @@ class RowTiling(ComputationPass):
         heroes.sort(key=lambda hero: (hero.opcode != "dot_general", -_largest_array(hero)))
         distinct = {(hero.opcode, hero.shape, hero.operands[0].shape): hero for hero in heroes}
         counts = dict.fromkeys(filter(None, map(self._tile_count, distinct.values())))
-        for count in list(counts)[:_MOST_COUNTS]:
-            regions = _Regions(computation, count, large)
+        for count in list(counts)[: self.costs.most_tile_counts]:
+            regions = _Regions(computation, count, large, self.costs)
             computation = regions.result() if regions.regions else computation
         return computation

@@ -14,7 +14,8 @@ from stream_executor import Collective, Collectives, StreamExecutor
 from stream_executor.collectives import run_on_host
 from stream_executor.meeting import CollectiveError, MeetingGroup, current_seat
 from transfer import ShapedBuffer
-from xla_backend.hlo.collective_calls import DEVICE_NUMBER, Description
+from xla_backend.hlo.attributes import CollectiveDescription
+from xla_backend.hlo.collective_calls import DEVICE_NUMBER
 from xla_backend.hlo.ir import Instruction
 from xla_backend.runtime.custom_calls.bound_call import BoundCall
 from xla_backend.runtime.custom_calls.python_call import PythonCall
@@ -27,7 +28,7 @@ _opened: dict[tuple[StreamExecutor, tuple[int, ...]], Collectives] = {}
 """By the device, and the ids of its group."""
 
 
-def _parts(description: Description, dtype: np.dtype) -> list[tuple[Sequence[int], Collective]]:
+def _parts(description: CollectiveDescription, dtype: np.dtype) -> list[tuple[Sequence[int], Collective]]:
     """For each device, its group and what that does."""
     kind, groups, senders = description
     parts = {}
@@ -48,7 +49,7 @@ class _QuietCall(PythonCall):
 
 
 class CollectiveCall(BoundCall):
-    def __init__(self, instruction: Instruction, description: Description) -> None:
+    def __init__(self, instruction: Instruction, description: CollectiveDescription) -> None:
         super().__init__(instruction)
         self._kind = description.kind
         self._parts = _parts(description, self.result_shapes[0].element_type.dtype)

@@ -40,7 +40,7 @@ def _name(site: Site) -> str:
     instruction = site.instruction
     if instruction.opcode == "fusion":
         instruction = next(filter(is_hero, instruction.computations[0].instructions), instruction)
-    kind = instruction.attributes.get("call_target_name", instruction.opcode)
+    kind = instruction.name
     return f"{kind} {max(site.instruction.shape.tuple_shapes, key=lambda shape: shape.byte_size, default='')}"
 
 

@@ -31,7 +31,9 @@ class Forced(AlgorithmPicker):
     algorithm: str = ""
 
     def rewrite(self, instruction):
-        is_open = instruction.opcode == "convolution_call" and not calls.config_of(instruction).algorithm
+        is_open = (
+            instruction.opcode == "convolution_call" and not instruction.attributes.convolution.algorithm
+        )
         if is_open and self.algorithm in rank_algorithms(geometry_of(instruction), F32, True, self.target):
             return calls.changed(instruction, algorithm=self.algorithm)
         return super().rewrite(instruction)
@@ -41,7 +43,7 @@ def forced(module, algorithm, target):
     passes = cpu_passes(target, picker=Forced(target, algorithm=algorithm))
     optimized = Pipeline(passes, verify=True).run(module)
     assert algorithm in [
-        calls.config_of(x).algorithm for x in optimized.entry.walk() if x.opcode == "convolution_call"
+        x.attributes.convolution.algorithm for x in optimized.entry.walk() if x.opcode == "convolution_call"
     ]
     return optimized
 

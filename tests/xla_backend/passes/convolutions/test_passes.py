@@ -37,7 +37,7 @@ def calls_in(module):
 
 
 def configs(module):
-    return list(map(calls.config_of, calls_in(module)))
+    return [call.attributes.convolution for call in calls_in(module)]
 
 
 @pytest.mark.parametrize(("stride", "groups"), [(1, 1), (2, 1), (2, 4)])
@@ -47,7 +47,7 @@ def test_both_gradients_are_recognised(stride, groups):
         return (y * y[::-1]).sum()
 
     module = check(jax.grad(loss, (0, 1)), X, W[:, :, : 16 // groups])
-    targets = sorted(map(calls.target_of, calls_in(module)))
+    targets = sorted(call.name for call in calls_in(module))
     assert targets == [calls.BACKWARD_FILTER, calls.BACKWARD_INPUT, calls.FORWARD]
     assert {(config.strides, config.groups) for config in configs(module)} == {((stride, stride), groups)}
 
@@ -116,9 +116,9 @@ def test_the_padding_of_gradients_can_be_evened_out(padding):
         return jax.grad(lambda x, w: (convolve(x, w, 2, padding) ** 2).sum(), (0, 1))(x, w)
 
     module = module_of(gradients, X, W)
-    passes = [ConvolutionRewriter(), ConvolutionPaddingLegalization(even_for_gradients=True)]
+    passes = [ConvolutionRewriter(HOST.costs.passes), ConvolutionPaddingLegalization(even_for_gradients=True)]
     even = Pipeline(passes, verify=True).run(module)
-    backward = [calls.config_of(x) for x in calls_in(even) if calls.roles(x)[2] != "y"]
+    backward = [x.attributes.convolution for x in calls_in(even) if calls.roles(x)[2] != "y"]
     assert len(backward) == 2
     assert all(low == high >= 0 for config in backward for low, high in config.padding)
     for actual, expected in zip(run(even, X, W), run(module, X, W), strict=True):

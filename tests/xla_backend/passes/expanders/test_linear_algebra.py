@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 from jax.lax import linalg
 
+from codegen.targets.costs import CPU_COSTS
 from tests.support.expansion import (
     assert_near,
     expand,
@@ -19,7 +20,7 @@ from tests.support.expansion import (
 from transfer.element_type import S32
 from transfer.shape import Shape
 from xla_backend.hlo import ops
-from xla_backend.passes.expanders import prefers_lapack
+from xla_backend.passes.expanders.expansion import prefers_lapack
 from xla_backend.support.errors import InvalidArgumentError
 
 SQUARE = [((), 1), ((2,), 3), ((), 8), ((2, 1), 11), ((2,), 45), ((0,), 3), ((), 0)]
@@ -188,5 +189,7 @@ def test_half_precision_is_factored_in_single():
     [(jnp.linalg.inv, 3, 0), (jnp.linalg.inv, 20, 3), (jnp.linalg.cholesky, 6, 0), (jnp.linalg.eigh, 2, 1)],
 )
 def test_only_tiny_factorisations_leave_lapack(function, size, calls):
-    module = expand(lowered(function, np.eye(size, dtype=np.float32)), keep=prefers_lapack)
+    module = expand(
+        lowered(function, np.eye(size, dtype=np.float32)), keep=lambda x: prefers_lapack(x, CPU_COSTS.passes)
+    )
     assert opcodes_of(module).count("custom_call") == calls

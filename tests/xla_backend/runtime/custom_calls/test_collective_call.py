@@ -31,7 +31,7 @@ class _Executor(InterpreterExecutor):
 def _sum_on(executors):
     """Each device's result, or the text of its error."""
     instruction = collective_calls.all_reduce(ops.parameter(SHAPE), [[0, 1]]).operands[0]
-    call = CollectiveCall(instruction, collective_calls.description_of(instruction))
+    call = CollectiveCall(instruction, instruction.attributes.collective)
     meeting = Meeting({0: 0, 1: 0}, timeout=60)
 
     def take_part(number):

@@ -7,6 +7,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from codegen.targets.costs.passes import PassCosts
 from xla_backend.hlo import opcodes, traits
 from xla_backend.hlo.ir import Computation, Instruction
 from xla_backend.lowering.elementwise import elementwise_cost
@@ -27,15 +28,6 @@ _INDEXING_COSTS = {
 """Ops that only choose which element to read."""
 
 _POINTWISE = opcodes.ELEMENTWISE | {"concatenate", "get_tuple_element", "reshape"}
-
-_CHEAP = 6
-_CHEAP_WHEN_SMALL = 12
-_SHORTEST_CUT_PIECE = 16
-"""In consecutive elements. Shorter pieces of a concatenation share their vectors with other pieces."""
-_STORING_PASS_COST = 20
-"""The instructions that take as long as a pass of its own that interleaves stored pieces."""
-_LONGEST_SCALAR_WINDOW = 4
-_SEARCHED_OPS = 128
 
 
 def is_inlinable(instruction: Instruction) -> bool:
@@ -64,7 +56,7 @@ def own_cost(instruction: Instruction) -> int:
     return _INDEXING_COSTS.get(instruction.opcode, 0)
 
 
-def interleaves_costly_pieces(instruction: Instruction) -> bool:
+def interleaves_costly_pieces(instruction: Instruction, costs: PassCosts) -> bool:
     """Whether this is a concatenation, as in `stack(axis=-1)`, whose pieces are better stored first.
 
     A vector of its result holds several pieces, so each of them would be computed in every lane.
@@ -72,24 +64,24 @@ def interleaves_costly_pieces(instruction: Instruction) -> bool:
     if instruction.opcode != "concatenate" or traits.is_small(instruction):
         return False
     axis, count = instruction.attributes.dimension, len(instruction.operands)
-    if math.prod(instruction.dimensions[axis:]) >= _SHORTEST_CUT_PIECE * count:
+    if math.prod(instruction.dimensions[axis:]) >= costs.shortest_cut_piece * count:
         return False
-    return _elementwise_work(instruction.operands) * (count - 1) > _STORING_PASS_COST * count
+    return _elementwise_work(instruction.operands, costs) * (count - 1) > costs.interleaving * count
 
 
-def scatters_costly_elements(hero: Instruction, operand: Instruction) -> bool:
+def scatters_costly_elements(hero: Instruction, operand: Instruction, costs: PassCosts) -> bool:
     """Whether a scatter's indices or updates are better computed first, in vectors, than one by one."""
     if hero.opcode != "scatter" or traits.is_small(operand):
         return False
     sizes = traits.new_values(hero).dimensions
     window = math.prod(sizes[axis] for axis in hero.attributes.update_window_dims)
-    return window <= _LONGEST_SCALAR_WINDOW and _elementwise_work([operand]) > _CHEAP
+    return window <= costs.longest_scalar_window and _elementwise_work([operand], costs) > costs.cheap_work
 
 
-def _elementwise_work(values: Sequence[Instruction]) -> int:
+def _elementwise_work(values: Sequence[Instruction], costs: PassCosts) -> int:
     """The cost of the nearest ops that compute the values point by point, whether shared or not."""
     cone, cost = list(dict.fromkeys(values)), 0
-    for value in itertools.islice(cone, _SEARCHED_OPS):
+    for value in itertools.islice(cone, costs.most_costed_producers):
         if value.opcode in _POINTWISE or traits.is_unrolled(value):
             cost += own_cost(value)
             cone += [operand for operand in dict.fromkeys(value.operands) if operand not in cone]
@@ -109,15 +101,15 @@ class Cone:
     follows_hero: bool
     """Whether it alone uses some hero's result, so that it is free as that hero's epilogue."""
 
-    def is_cheap(self, instruction: Instruction, storing_cost: int = 0) -> bool:
+    def is_cheap(self, instruction: Instruction, costs: PassCosts, storing_cost: int = 0) -> bool:
         """Whether copies of the cone cost less than writing its result and reading that back."""
         if self.cost == 0:
             return True
         if self.follows_hero:
             return False
         if traits.is_small(instruction):
-            return self.cost <= _CHEAP_WHEN_SMALL
-        return self.cost <= max(_CHEAP, storing_cost) and self._reads_little(instruction)
+            return self.cost <= costs.cheap_work_when_small
+        return self.cost <= max(costs.cheap_work, storing_cost) and self._reads_little(instruction)
 
     def only_decodes(self, instruction: Instruction) -> bool:
         """Whether the cone is one array in another form, such as quantised weights times their scales."""
@@ -131,7 +123,7 @@ class Cone:
         return 2 * read < 3 * instruction.shape.byte_size
 
 
-def estimate_cones(computation: Computation, storing_cost: int = 0) -> dict[Instruction, Cone]:
+def estimate_cones(computation: Computation, costs: PassCosts) -> dict[Instruction, Cone]:
     users = computation.users()
     cones: dict[Instruction, Cone] = {}
     for instruction in filter(is_inlinable, computation.instructions):
@@ -139,7 +131,7 @@ def estimate_cones(computation: Computation, storing_cost: int = 0) -> dict[Inst
         inputs: set[Instruction] = set()
         for operand in set(instruction.operands):
             cone, is_private = cones.get(producer(operand)), len(users[operand]) == 1
-            if cone and (is_private or cone.is_cheap(operand, storing_cost)):
+            if cone and (is_private or cone.is_cheap(operand, costs, costs.storing)):
                 copies = traits.reduced_count(instruction) if instruction.opcode == "reduce" else 1
                 cost += cone.cost * copies
                 inputs |= cone.inputs
@@ -149,7 +141,7 @@ def estimate_cones(computation: Computation, storing_cost: int = 0) -> dict[Inst
                 follows_hero |= is_private and has_epilogue(producer(operand))
         if instruction.opcode not in (*opcodes.ELEMENTWISE, "reshape", "transpose"):
             follows_hero = False
-        may_be_cheap = cost <= max(_CHEAP_WHEN_SMALL, storing_cost)
+        may_be_cheap = cost <= max(costs.cheap_work_when_small, costs.storing)
         cones[instruction] = Cone(cost, frozenset(inputs if may_be_cheap else ()), follows_hero)
     return cones
 
