@@ -1,4 +1,4 @@
-"""Prints the table of largest errors in docs/numerics.md.
+"""Prints the table of largest errors in docs/measurements.md.
 
 Run it from the repository's root: python -m benchmarks.math_accuracy [--stride N] [FUNCTION ...]
 """

@@ -44,7 +44,7 @@ REAL_ULPS = {
     "tan": (1.25, 1.26),
     "tanh": (1.63, 1.52),
 }
-"""The largest errors in f32 and in f64, with or without FMA, as docs/numerics.md gives them."""
+"""The largest errors in f32 and in f64, with or without FMA, as docs/measurements.md gives them."""
 
 _COMPLEX_FUNCTIONS = (
     "cbrt cosine exponential exponential_minus_one log log2 log_plus_one rsqrt sine sqrt tan tanh"
