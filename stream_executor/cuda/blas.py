@@ -7,18 +7,17 @@ import functools
 import threading
 from collections.abc import Sequence
 from ctypes import byref, c_int, c_int64, c_uint32, c_void_p, sizeof
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from stream_executor.cuda.driver import INSTALL_HINT, Context, CudaError
-from stream_executor.cuda.gemm import Gemm, Matrix
+from stream_executor.cuda.driver import ALIGNMENT, INSTALL_HINT, Context, CudaError
 from stream_executor.cuda.library import NvidiaLibrary, allows_tf32
 
 _OLDEST_VERSION = 130000
 _MOST_WORKSPACE_BYTES = 32 << 20
 _CACHED_PLANS = 1024
-_ALIGNMENT = 256
 
 # The numbers of cublasLt.h, cublas_api.h and library_types.h.
 _DATA_TYPES = {"float32": 0, "float64": 1, "float16": 2, "int8": 3, "int32": 10, "bfloat16": 14}
@@ -31,6 +30,36 @@ _ACTIVATION_EPILOGUES = {"identity": 0, "gelu": 32}
 _WORKSPACE_LIMIT, _REDUCTION_SCHEMES = 1, 3
 _REDUCE_IN_COMPUTE_TYPE = 2
 """Of the ways to join the parts of a split sum, the one that neither rounds early nor depends on timing."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Matrix:
+    """How an operand lies in memory, in elements."""
+
+    is_transposed: bool
+    """Whether its columns are contiguous, rather than its rows."""
+    pitch: int
+    """From one such row or column to the next."""
+    batch_stride: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Gemm:
+    """`activation(lhs @ rhs + bias)`, dense and row-major. The bias has an element for each column."""
+
+    batch: int
+    rows: int
+    columns: int
+    depth: int
+    lhs: Matrix
+    rhs: Matrix
+    operand_type: str
+    result_type: str
+    """NumPy's names."""
+    may_use_tf32: bool
+    has_bias: bool = False
+    activation: str = "identity"
+    """Or gelu, in its tanh form."""
 
 
 class _CublasLt(NvidiaLibrary):
@@ -86,7 +115,7 @@ class GemmPlan:
         epilogue = _ACTIVATION_EPILOGUES[gemm.activation] | (_BIAS_EPILOGUE if gemm.has_bias else 0)
         product.set(_EPILOGUE, c_uint32(epilogue or _NO_EPILOGUE))
         if gemm.has_bias:
-            product.set(_BIAS_POINTER, c_void_p(_ALIGNMENT))  # The heuristic looks at its alignment.
+            product.set(_BIAS_POINTER, c_void_p(ALIGNMENT))  # The heuristic looks at its alignment.
         result = Matrix(is_transposed=False, pitch=gemm.columns, batch_stride=gemm.rows * gemm.columns)
         self._layouts = [
             self._layout(gemm.rhs, gemm.depth, gemm.columns, gemm.operand_type),

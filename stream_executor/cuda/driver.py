@@ -8,6 +8,8 @@ from collections.abc import Callable
 from typing import Any
 
 INSTALL_HINT = "install xla-backend[cuda]"
+ALIGNMENT = 256
+"""Of the driver's allocations, and so of each array that we place in a workspace."""
 
 try:
     from cuda.bindings import driver as cu

@@ -16,10 +16,7 @@ from stream_executor.stream import Bytes
 
 if TYPE_CHECKING:
     from stream_executor.collectives import Collectives, Group
-    from stream_executor.cuda.blas import Blas
     from stream_executor.cuda.dnn.support import CudaDnnSupport
-    from stream_executor.cuda.fft import Fft
-    from stream_executor.cuda.solver import Solver
 
 _RESERVED_BYTES = 512 << 20
 """For the code, graphs and handles of the driver and the libraries, which cannot empty our pool."""
@@ -91,24 +88,6 @@ class CudaExecutor(StreamExecutor):
         with self.context:
             check(cu.cuMemcpyDtoDAsync(destination.handle, source.handle, source.size, THREAD_STREAM))
         self.synchronize()
-
-    @functools.cached_property
-    def blas(self) -> Blas:
-        from stream_executor.cuda.blas import Blas
-
-        return Blas(self.context)
-
-    @functools.cached_property
-    def fft(self) -> Fft:
-        from stream_executor.cuda.fft import Fft
-
-        return Fft(self.context)
-
-    @functools.cached_property
-    def solver(self) -> Solver:
-        from stream_executor.cuda.solver import Solver
-
-        return Solver(self.context)
 
     @functools.cached_property
     def _dnn(self) -> CudaDnnSupport:

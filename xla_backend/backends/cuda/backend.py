@@ -9,14 +9,14 @@ from typing import Any, NoReturn
 
 from codegen.llvm.grid_target import LlvmTarget
 from codegen.llvm.ptx import ptx_spelling, ptx_target
-from codegen.targets.costs import GPU_COSTS
 from codegen.targets.target import Target
-from stream_executor import Stream, StreamExecutor
 from stream_executor.cuda.assembler import assemble, nearest_architecture
 from stream_executor.cuda.driver import CudaError
 from stream_executor.cuda.executor import CudaExecutor
 from stream_executor.cuda.limits import GRID, MOST_KERNEL_ARGUMENTS, OLDEST_ARCHITECTURE
 from stream_executor.cuda.stream import CudaStream
+from stream_executor.executor import StreamExecutor
+from stream_executor.stream import Stream
 from transfer import Literal, ShapedBuffer, TransferManager
 from xla_backend.backends.cuda.code import CudaCode
 from xla_backend.backends.cuda.executable import CudaExecutable, UnloadedExecutable
@@ -40,11 +40,12 @@ _CAPABILITIES = Capabilities(
     subgroup_size=GRID.subgroup_size,
     parallel_items=GRID.parallel_items,
 )
+_COSTS = GRID.costs
 _TF32_BITS = 11
 
 
 class AbsentGpu(StreamExecutor):
-    """Only names the architecture to compile for."""
+    """Stands in for a GPU that is not here, and only names the architecture to compile for."""
 
     def __init__(self, architecture: int) -> None:
         super().__init__(0)
@@ -58,7 +59,7 @@ class AbsentGpu(StreamExecutor):
 
 @contextmanager
 def _reporting() -> Iterator[None]:
-    """A missing or unwilling library, as one of this package's errors."""
+    """Report a library that is missing, or refuses a call, as one of this package's errors."""
     try:
         yield
     except CudaError as error:
@@ -69,11 +70,11 @@ def _load(code: CudaCode, executor: Any, options: Options) -> Executable:
     if isinstance(executor, AbsentGpu):
         return UnloadedExecutable(code)
     with _reporting():
-        return CudaExecutable(code, executor, options)
+        return CudaExecutable(code, executor, options, _COSTS.libraries)
 
 
 class CudaCompiler(LlvmCompiler):
-    """It asks an executor for nothing but its architecture until code is loaded."""
+    """Compiles for NVIDIA GPUs. Until code is loaded, it asks an executor only for its architecture."""
 
     def capabilities(self, executor: StreamExecutor) -> Capabilities:
         return _CAPABILITIES
@@ -88,10 +89,10 @@ class CudaCompiler(LlvmCompiler):
         return ptx_target(executor.architecture, index_bits)
 
     def passes(self, executor: StreamExecutor) -> Sequence[HloPass]:
-        return early_passes(GPU_COSTS)
+        return early_passes(_COSTS)
 
     def library_passes(self, executor: StreamExecutor) -> Sequence[HloPass]:
-        return library_passes(GPU_COSTS)
+        return library_passes(_COSTS)
 
     def dnn_passes(self, executor: StreamExecutor) -> Sequence[HloPass]:
         return ()
@@ -111,7 +112,7 @@ class CudaCompiler(LlvmCompiler):
     # Saved executables
 
     def absent_device(self, architecture: str) -> StreamExecutor:
-        """The suffixes a and f only add instructions, which kernels do not use."""
+        """Takes a name such as sm_90. The suffixes a and f only add instructions that kernels do not use."""
         match = re.fullmatch(r"sm_([0-9]{2,3})[af]?", architecture)
         if match is None or int(match[1]) < OLDEST_ARCHITECTURE:
             raise InvalidArgumentError(f"expected sm_{OLDEST_ARCHITECTURE} or later, not {architecture!r}")
@@ -133,7 +134,7 @@ class CudaCompiler(LlvmCompiler):
 
 class CudaTransferManager(TransferManager):
     def transfer_to_device(self, stream: Stream, destination: ShapedBuffer, literal: Literal) -> None:
-        """Where the stream can take the bytes at once, they need no copy of their own."""
+        """Upload without a private copy of the bytes, if the stream can take them at once."""
         if isinstance(stream, CudaStream) and literal.shape == destination.shape and destination.memory.size:
             data = destination.layout.pack(literal.value)
             if stream.try_launch(lambda: stream.upload(destination.memory, data)):

@@ -8,8 +8,8 @@ from typing import Any
 
 from stream_executor import dnn
 from stream_executor.cuda.assembler import Binary
+from stream_executor.cuda.blas import Gemm, Matrix
 from stream_executor.cuda.fft import Transform
-from stream_executor.cuda.gemm import Gemm, Matrix
 from stream_executor.cuda.solver import Routine
 from xla_backend.backends.cuda.library_calls import DnnCall, is_library_call
 from xla_backend.backends.grid.program import Branch, Call, DeviceStep, KernelProgram, Loop

@@ -19,10 +19,10 @@ _TRADED_ATTRIBUTES = (
 
 
 def _is_transposed_filter_gradient(convolution: Instruction) -> bool:
-    """Its input is dilated and summed over the batch, and its kernel is an image."""
-    attributes, (_, kernel) = convolution.attributes, convolution.operands
-    input_order, kernel_order, output_order = convolution.attributes.convolution_orders
-    taps = math.prod(kernel.dimensions[axis] for axis in kernel_order[2:])
+    """Whether its input is dilated and summed over the batch, and its kernel is an image."""
+    attributes = convolution.attributes
+    input_order, kernel_order, output_order = attributes.convolution_orders
+    taps = math.prod(convolution.operands[1].dimensions[axis] for axis in kernel_order[2:])
     places = math.prod(convolution.dimensions[axis] for axis in output_order[2:])
     return (
         max(attributes.lhs_dilation, default=1) > 1
@@ -36,7 +36,7 @@ def _is_transposed_filter_gradient(convolution: Instruction) -> bool:
 
 @dataclass(frozen=True)
 class ConvolutionSwapper(RewritePass):
-    """Sliding the input over the kernel gives the same sums in reverse.
+    """Slides the input over the kernel instead, which gives the same sums in reverse.
 
     Otherwise cuDNN would get a data gradient with a few results and a filter the size of an image.
     """
@@ -46,8 +46,9 @@ class ConvolutionSwapper(RewritePass):
     def rewrite(self, instruction: Instruction) -> Instruction | None:
         if instruction.opcode != "convolution" or not _is_transposed_filter_gradient(instruction):
             return None
-        attributes, (lhs, rhs) = instruction.attributes, instruction.operands
-        lhs_order, rhs_order, result_order = instruction.attributes.convolution_orders
+        attributes = instruction.attributes
+        lhs, rhs = instruction.operands
+        lhs_order, rhs_order, result_order = attributes.convolution_orders
         padding = []
         for number, (low, _) in enumerate(attributes.padding):
             lhs_size, rhs_size, result_size = (

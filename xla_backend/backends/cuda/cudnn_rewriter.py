@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -36,10 +37,11 @@ def _resized_channels(array: Instruction, change: int) -> Instruction:
 
 
 class _Layouts:
-    """Every tensor is NHWC. Zeros fill up the input channels of x and w, and so add nothing to a sum."""
+    """A call's tensors x, w and y as cuDNN gets them: NHWC, with zeros that fill up the input channels."""
 
     def __init__(self, call: Instruction) -> None:
-        self.config, self.type = call.attributes.convolution, call.operands[0].element_type
+        self.config = call.attributes.convolution
+        self.type = call.operands[0].element_type
         self.sizes = {role: list(size) for role, size in calls.sizes(call).items()}
         run = _CHANNEL_BYTES // self.type.byte_size
         missing = -self.sizes["x"][1] % run if self.config.groups == 1 else 0
@@ -53,32 +55,35 @@ class _Layouts:
     def shape(self, role: str) -> Shape:
         return Shape(self.type, _channels_last(self.sizes[role]))
 
-    def given(self, role: str, array: Instruction) -> Instruction:
+    def to_library(self, role: str, array: Instruction) -> Instruction:
         order = self.config.order(role)
         if role == "w" and self.config.is_flipped:
             array = ops.reverse(array, sorted(order[2:]))
         return _resized_channels(ops.transpose(array, _channels_last(order)), self.added[role])
 
-    def taken(self, role: str, array: Instruction) -> Instruction:
+    def from_library(self, role: str, array: Instruction) -> Instruction:
         order = _channels_last(self.config.order(role))
         return ops.transpose(_resized_channels(array, -self.added[role]), map(order.index, range(array.rank)))
 
 
 @dataclass(frozen=True)
 class CudnnRewriter(RewritePass):
-    """It follows the fused rewriter. The engine is picked when an executable is loaded onto a GPU."""
+    """Turns each `convolution_call`, once it is fused, into a `DnnCall`. Loading picks its engine."""
 
     opcodes = ("convolution_call",)
 
     def rewrite(self, instruction: Instruction) -> Instruction | None:
         if instruction.opcode != "convolution_call":
             return None
-        layouts, target = _Layouts(instruction), instruction.name
-        config, (*names, destination) = layouts.config, list(calls.roles(instruction))
-        operands = list(map(layouts.given, names, instruction.operands))
-        fields: dict[str, object] = {role: layouts.descriptor(role) for role in "xwy"}
+        layouts = _Layouts(instruction)
+        config = layouts.config
+        target = instruction.name
+        *names, destination = list(calls.roles(instruction))
+        operands = list(map(layouts.to_library, names, instruction.operands))
+        fields: dict[str, Any] = {role: layouts.descriptor(role) for role in "xwy"}
         if target == calls.BIAS_ACTIVATION_FORWARD:
-            features, ones = layouts.sizes["y"][1], [1] * len(config.strides)
+            features = layouts.sizes["y"][1]
+            ones = [1] * len(config.strides)
             no_bias = ops.constant(np.full(features, -0.0), layouts.type)
             names.append("bias")
             operands.append(instruction.operands[2] if config.has_bias else no_bias)
@@ -86,7 +91,7 @@ class CudnnRewriter(RewritePass):
             fields["activation"] = dnn.ActivationDescriptor(mode=config.activation)
         if config.side_input_scale is not None:
             names.append("side_input")
-            operands.append(layouts.given("y", instruction.operands[-1]))
+            operands.append(layouts.to_library("y", instruction.operands[-1]))
         convolution = dnn.ConvolutionDescriptor(
             padding=config.padding,
             strides=config.strides,
@@ -95,10 +100,10 @@ class CudnnRewriter(RewritePass):
             math_type="fma" if config.precision == "HIGHEST" else "default",
         )
         call = DnnCall(
-            operation=dnn.Operation(kind=_KINDS[target], convolution=convolution, **fields),  # type: ignore[arg-type]
+            operation=dnn.Operation(kind=_KINDS[target], convolution=convolution, **fields),
             names=(*names, destination),
             alpha=config.result_scale,
             beta=config.side_input_scale or 0.0,
         )
         (result,) = call_library(target, call, operands, [layouts.shape(destination)], flops_of(instruction))
-        return ops.make_tuple([layouts.taken(destination, result)])
+        return ops.make_tuple([layouts.from_library(destination, result)])

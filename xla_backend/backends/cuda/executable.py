@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import logging
 import threading
 from collections.abc import Mapping, Sequence
 
-from stream_executor import DeviceMemory, Stream
+from codegen.targets.costs.libraries import LibraryCosts
 from stream_executor.cuda.driver import THREAD_STREAM
 from stream_executor.cuda.executor import CudaExecutor
 from stream_executor.cuda.graphs import RecordingError
@@ -15,13 +16,15 @@ from stream_executor.cuda.kernels import load_kernels
 from stream_executor.cuda.limits import needs_ptx
 from stream_executor.cuda.solver import Routine
 from stream_executor.cuda.stream import CudaStream
+from stream_executor.memory import DeviceMemory
+from stream_executor.stream import Stream
 from transfer import ShapedBuffer
 from xla_backend.backends.cuda.code import CudaCode, nested_steps
 from xla_backend.backends.cuda.library_calls import DnnCall, LibraryCall, library_call_of
 from xla_backend.backends.cuda.plans import FORWARD_COMPATIBILITY_IS_OFF, ConvolutionPlan, make_plans
 from xla_backend.backends.cuda.replay import Replay, own_workspace_bytes
 from xla_backend.backends.grid.executable import KernelExecutable
-from xla_backend.backends.grid.program import Branch, Call, DeviceStep, Kernel, KernelProgram, Loop
+from xla_backend.backends.grid.program import Branch, Call, DeviceStep, Kernel, Loop
 from xla_backend.hlo.ir import Instruction
 from xla_backend.runtime.executable import Executable
 from xla_backend.support.errors import UnsupportedError
@@ -58,12 +61,12 @@ class UnloadedExecutable(Executable):
 
 
 class CudaExecutable(UnloadedExecutable, KernelExecutable):
-    """The host steps only through those parts of a program that need it, unless it is profiled."""
+    """Code on a GPU. The host steps only through the parts that need it, or through all if it is profiled."""
 
     executor: CudaExecutor
 
-    def __init__(self, code: CudaCode, executor: CudaExecutor, options: Options) -> None:
-        """For a GPU newer than the code, the driver compiles the PTX."""
+    def __init__(self, code: CudaCode, executor: CudaExecutor, options: Options, costs: LibraryCosts) -> None:
+        """Load the kernels and plan the library calls. For a newer GPU, the driver compiles the PTX."""
         program = code.program
         from_ptx = needs_ptx(code.architecture, executor.architecture)
         if from_ptx and options.forward_compat_disable:
@@ -82,29 +85,20 @@ class CudaExecutable(UnloadedExecutable, KernelExecutable):
         }
         UnloadedExecutable.__init__(self, dataclasses.replace(code, algorithms=algorithms))
         self._threads = threading.local()
-        self._entry_count = 1 + max([_given_count(program), *program.constants, *program.temporaries])
+        given_count = len(program.module.entry.parameters) + len(program.module.entry.results)
+        self._entry_count = 1 + max([given_count, *program.constants, *program.temporaries])
+        self._replay = functools.partial(
+            Replay, self._functions, self._plans, executor.context, costs, self._entry_count
+        )
         self._temporary_sizes[_WORKSPACE] = own_workspace_bytes(program.steps, self._plans)
         self._attempts_left = _RECORDING_ATTEMPTS if program.sites is None else 0
         self._whole: Replay | None = None
         self._parts: dict[int, Replay | None] = {}
-        """By the id of a loop or branch."""
+        """By the id of a loop or branch, its replay, or None if it needs the host."""
         if self._uses_graphs and not _needs_host(program.steps):
             constants = {number: memory.handle or 0 for number, memory in self._constants.items()}
             self._whole = self._replay(program.steps, constants, program.temporaries)
             self.workspace_bytes = self._whole.workspace_bytes
-
-    def _replay(
-        self, steps: Sequence[DeviceStep], constants: Mapping[int, int], temporaries: Mapping[int, int]
-    ) -> Replay:
-        return Replay(
-            steps,
-            self._entry_count,
-            constants,
-            temporaries,
-            self._functions,
-            self._plans,
-            self.executor.context,
-        )
 
     @property
     def _uses_graphs(self) -> bool:
@@ -142,7 +136,7 @@ class CudaExecutable(UnloadedExecutable, KernelExecutable):
     # Step by step, on the calling thread's own stream
 
     def _run_steps(self, table: dict[int, DeviceMemory]) -> None:
-        """A callback may run the same program on this thread, with another workspace."""
+        # A callback may run the same program on this thread, with another workspace.
         outer = getattr(self._threads, "workspace", 0)
         self._threads.workspace = table[_WORKSPACE].handle or 0
         try:
@@ -182,11 +176,9 @@ class CudaExecutable(UnloadedExecutable, KernelExecutable):
         self.executor.synchronize()
 
 
-def _given_count(program: KernelProgram) -> int:
-    return len(program.module.entry.parameters) + len(program.module.entry.results)
-
-
 def _needs_host(steps: Sequence[DeviceStep]) -> bool:
+    """Whether any of them is a call that no graph can hold."""
+
     def waits(call: LibraryCall) -> bool:
         return isinstance(call, Routine) and call.waits
 

@@ -6,53 +6,30 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from codegen.targets.costs import GPU_COSTS
+from codegen.targets.costs import Costs
 from stream_executor.cuda.solver import Routine
 from transfer import Shape
 from transfer.element_type import S32
 from xla_backend.backends.cuda.library_calls import call_library
 from xla_backend.hlo.arrays import Array, where
 from xla_backend.passes.expanders import matrices
-from xla_backend.passes.expanders.linear_algebra_calls import portable_algorithms
+from xla_backend.passes.expanders.linear_algebra_calls import Algorithms, portable_algorithms
 
-PORTABLE = portable_algorithms(GPU_COSTS.passes)
-_LARGEST_UNROLLED = 4
-_FEWEST_ELEMENTS = 1 << 12
-"""Stacks of narrower matrices are elementwise work, and smaller stacks fit into one kernel."""
 _MOST_ELEMENTS = 2**31 - 1
 _LARGEST_BATCHED_EIGENPROBLEM = 32
 _LARGEST_EIGENPROBLEM = 20_000
 """The library counts elements in 32 bits, and its workspace here is several matrices."""
-_STEPS_PER_CALL = 32
-"""Our steps take a whole stack at once. A call, which takes one matrix, costs about this many of them."""
-_STEPS_PER_BATCHED_MATRIX = 128
-"""The batched routines give each matrix few threads, so a few large matrices go one by one."""
 
 
 def _steps(a: Array) -> int:
+    """How many rows or columns an algorithm takes in turn. Arrays here are stacks of matrices."""
     return min(a.shape[1:])
-
-
-def _is_large(a: Array, *others: Array) -> bool:
-    elements = max(x.instruction.shape.element_count for x in (a, *others))
-    is_wide = _steps(a) > GPU_COSTS.passes.panel_columns or (
-        _steps(a) > _LARGEST_UNROLLED and elements >= _FEWEST_ELEMENTS
-    )
-    return is_wide and elements <= _MOST_ELEMENTS
-
-
-def _suits_single_calls(a: Array) -> bool:
-    return _is_large(a) and a.shape[0] * _STEPS_PER_CALL < _steps(a)
-
-
-def _suits_one_call(a: Array) -> bool:
-    return a.shape[0] > 1 and a.shape[0] * _STEPS_PER_BATCHED_MATRIX >= _steps(a)
 
 
 def _call(
     name: str, a: Array, others: Sequence[Array], shapes: Sequence[Shape], **fields: Any
 ) -> list[Array]:
-    """The overwritten matrices, and results of the given shapes. `others` go to the library as they are."""
+    """Call a `Routine` on `a` and, untransposed, `others`. Return `a` overwritten, and the other results."""
     batch, rows, columns = a.shape
     routine = Routine(name=name, type=a.type.dtype.name, batch=batch, rows=rows, columns=columns, **fields)
     operands = [x.instruction for x in (a.transposed, *others)]
@@ -76,61 +53,76 @@ def _finite(a: Array) -> tuple[Array, Array]:
     return where(is_bad, 0, a), is_bad
 
 
-def _cholesky(a: Array) -> tuple[Array, Array]:
-    if not _is_large(a):
-        return PORTABLE.cholesky(a)
-    factor, info = _call("potrf", a, [], [_info(a)], is_batched=_suits_one_call(a))
-    # The library need not notice a NaN.
-    first_nan = matrices.first_true(~(matrices.diagonal(factor).real > 0))
-    return matrices.lower_triangle(factor), where(info == 0, first_nan, info)
+class _Solvers:
+    """Each algorithm calls a library, or else the portable algorithm of its name."""
+
+    def __init__(self, costs: Costs) -> None:
+        self._costs = costs.libraries
+        self._panel_columns = costs.passes.panel_columns
+        self._portable = portable_algorithms(costs.passes)
+        self.svd = self._portable.svd
+
+    def _is_large(self, a: Array, *others: Array) -> bool:
+        elements = max(x.instruction.shape.element_count for x in (a, *others))
+        is_long_stack = elements >= self._costs.fewest_stack_elements
+        is_wide = _steps(a) > self._costs.widest_elementwise_matrix
+        return (_steps(a) > self._panel_columns or (is_long_stack and is_wide)) and elements <= _MOST_ELEMENTS
+
+    def _suits_single_calls(self, a: Array) -> bool:
+        return self._is_large(a) and a.shape[0] * self._costs.steps_per_solver_call < _steps(a)
+
+    def _suits_batched_call(self, a: Array) -> bool:
+        return a.shape[0] > 1 and a.shape[0] * self._costs.steps_per_batched_matrix >= _steps(a)
+
+    def cholesky(self, a: Array) -> tuple[Array, Array]:
+        if not self._is_large(a):
+            return self._portable.cholesky(a)
+        factor, info = _call("potrf", a, [], [_info(a)], is_batched=self._suits_batched_call(a))
+        # The library need not notice a NaN.
+        first_nan = matrices.first_true(~(matrices.diagonal(factor).real > 0))
+        return matrices.lower_triangle(factor), where(info == 0, first_nan, info)
+
+    def lu(self, a: Array) -> tuple[Array, Array, Array]:
+        is_batched = self._is_large(a) and a.shape[1] == a.shape[2] and self._suits_batched_call(a)
+        if not (is_batched or self._suits_single_calls(a)):
+            return self._portable.lu(a)
+        shapes = [Shape(S32, (a.shape[0], _steps(a))), _info(a)]
+        finite, is_bad = _finite(a)
+        factors, pivots, info = _call("getrf", finite, [], shapes, is_batched=is_batched)
+        return where(is_bad, math.nan, factors), pivots, info
+
+    def qr(self, a: Array) -> tuple[Array, Array]:
+        if not self._suits_single_calls(a):
+            return self._portable.qr(a)
+        packed, taus, _ = _call("geqrf", a, [], [Shape(a.type, (a.shape[0], _steps(a))), _info(a)])
+        return packed, taus
+
+    def householder_product(self, packed: Array, taus: Array) -> Array:
+        _, rows, columns = packed.shape
+        count = taus.shape[1]
+        if not (self._suits_single_calls(packed) and rows >= columns >= count > 0):
+            return self._portable.householder_product(packed, taus)
+        return _call("orgqr", packed, [taus], [_info(packed)], reflectors=count)[0]
+
+    def eigh(self, a: Array) -> tuple[Array, Array, Array]:
+        is_batched = self._is_large(a) and _steps(a) <= _LARGEST_BATCHED_EIGENPROBLEM
+        if not (is_batched or (self._suits_single_calls(a) and _steps(a) <= _LARGEST_EIGENPROBLEM)):
+            return self._portable.eigh(a)
+        finite, is_bad = _finite(matrices.lower_triangle(a))
+        name = "syevj" if is_batched else "syevd"
+        shapes = [Shape(a.type.real_type, a.shape[:2]), _info(a)]
+        scale = matrices.safe_scale(finite, matrices.ROWS, matrices.COLUMNS)
+        vectors, values, info = _call(
+            name, matrices.over_real(finite, scale), [], shapes, is_batched=is_batched
+        )
+        return vectors, values * scale[:, 0], where(is_bad[:, 0, 0], 1, info)
+
+    def triangular_solve(self, a: Array, b: Array, **options: Any) -> Array:
+        if not self._is_large(a, b):
+            return self._portable.triangular_solve(a, b, **options)
+        return _call("trsm", b, [a.transposed], [], is_batched=self._suits_batched_call(a), **options)[0]
 
 
-def _lu(a: Array) -> tuple[Array, Array, Array]:
-    is_batched = _is_large(a) and a.shape[1] == a.shape[2] and _suits_one_call(a)
-    if not (is_batched or _suits_single_calls(a)):
-        return PORTABLE.lu(a)
-    shapes = [Shape(S32, (a.shape[0], _steps(a))), _info(a)]
-    finite, is_bad = _finite(a)
-    factors, pivots, info = _call("getrf", finite, [], shapes, is_batched=is_batched)
-    return where(is_bad, math.nan, factors), pivots, info
-
-
-def _qr(a: Array) -> tuple[Array, Array]:
-    if not _suits_single_calls(a):
-        return PORTABLE.qr(a)
-    packed, taus, _ = _call("geqrf", a, [], [Shape(a.type, (a.shape[0], _steps(a))), _info(a)])
-    return packed, taus
-
-
-def _householder_product(packed: Array, taus: Array) -> Array:
-    (_, rows, columns), count = packed.shape, taus.shape[1]
-    if not (_suits_single_calls(packed) and rows >= columns >= count > 0):
-        return PORTABLE.householder_product(packed, taus)
-    return _call("orgqr", packed, [taus], [_info(packed)], reflectors=count)[0]
-
-
-def _eigh(a: Array) -> tuple[Array, Array, Array]:
-    is_batched = _is_large(a) and _steps(a) <= _LARGEST_BATCHED_EIGENPROBLEM
-    if not (is_batched or (_suits_single_calls(a) and _steps(a) <= _LARGEST_EIGENPROBLEM)):
-        return PORTABLE.eigh(a)
-    finite, is_bad = _finite(matrices.lower_triangle(a))
-    name, shapes = "syevj" if is_batched else "syevd", [Shape(a.type.real_type, a.shape[:2]), _info(a)]
-    scale = matrices.safe_scale(finite, matrices.ROWS, matrices.COLUMNS)
-    vectors, values, info = _call(name, matrices.over_real(finite, scale), [], shapes, is_batched=is_batched)
-    return vectors, values * scale[:, 0], where(is_bad[:, 0, 0], 1, info)
-
-
-def _triangular_solve(a: Array, b: Array, **options: Any) -> Array:
-    if not _is_large(a, b):
-        return PORTABLE.triangular_solve(a, b, **options)
-    return _call("trsm", b, [a.transposed], [], is_batched=_suits_one_call(a), **options)[0]
-
-
-LIBRARIES = PORTABLE._replace(
-    cholesky=_cholesky,
-    eigh=_eigh,
-    householder_product=_householder_product,
-    lu=_lu,
-    qr=_qr,
-    triangular_solve=_triangular_solve,
-)
+def library_algorithms(costs: Costs) -> Algorithms:
+    solvers = _Solvers(costs)
+    return Algorithms(*(getattr(solvers, name) for name in Algorithms._fields))

@@ -8,8 +8,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from codegen.targets.costs.libraries import LibraryCosts
 from codegen.tensor.index import row_major_strides
-from stream_executor.cuda.gemm import Gemm, Matrix
+from stream_executor.cuda.blas import Gemm, Matrix
 from transfer import Shape
 from transfer.element_type import BF16, F16, F32, F64, S8, S32
 from xla_backend.backends.cuda.library_calls import call_library
@@ -22,18 +23,14 @@ from xla_backend.passes.base import ComputationPass
 from xla_backend.passes.convolutions.fused_rewriter import EpilogueMatcher
 
 _TYPES = {(BF16, BF16), (BF16, F32), (F16, F16), (F16, F32), (F32, F32), (F64, F64), (S8, S32)}
-"""Of both operands, and of the result."""
-_FEWEST_TERMS = 1 << 20
-_SMALLEST_MATRICES = 1 << 12
-_SHALLOWEST = 8
-"""Smaller, shallower and matrix-vector products gain more from fusing with their neighbours."""
+"""The pairs that the library takes: the type of both operands, and that of the result."""
 _LARGEST_EXTENT = 2**31 - 1
 _DEEPEST_INTEGER_SUM = 2**17 - 1
 """Such a sum cannot overflow, which the library would saturate."""
 
 
 def _gelu(x: Instruction, _: float) -> Instruction:
-    """As JAX spells its approximation."""
+    """The tanh form of GELU, as JAX spells it."""
 
     def times(*factors: Any) -> Instruction:
         return ops.elementwise("multiply", *factors)
@@ -60,14 +57,16 @@ class _Side(NamedTuple):
 
 
 def _sides(dot: Instruction) -> list[_Side]:
-    sides, start = [], len(dot.attributes.lhs_batching_dimensions)
+    sides = []
+    start = len(dot.attributes.lhs_batching_dimensions)
     for value, (batch, contracted, free) in zip(dot.operands, dot_sides(dot), strict=True):
         sides.append(_Side(value, batch, free, contracted, range(start, start + len(free))))
         start += len(free)
     return sides
 
 
-def _is_large(dot: Instruction) -> bool:
+def _suits_library(dot: Instruction, costs: LibraryCosts) -> bool:
+    """Whether it is a product that the library takes, and that gains less from fusing with its neighbours."""
     if dot.opcode != "dot_general":
         return False
     lhs, rhs = _sides(dot)
@@ -80,16 +79,16 @@ def _is_large(dot: Instruction) -> bool:
         len(types) == 1
         and types <= _TYPES
         and min(rows, columns) > 1
-        and depth >= _SHALLOWEST
-        and rows * columns * depth >= _SMALLEST_MATRICES
-        and batch * rows * columns * depth >= _FEWEST_TERMS
+        and depth >= costs.shallowest_product
+        and rows * columns * depth >= costs.fewest_terms_per_matrix
+        and batch * rows * columns * depth >= costs.fewest_product_terms
         and max(batch, rows, columns, depth) <= _LARGEST_EXTENT
     )
 
 
-def _in_library_types(dot: Instruction) -> Instruction | None:
+def _in_library_types(dot: Instruction, costs: LibraryCosts) -> Instruction | None:
     """A large product of other types, as one of operands that are widened exactly."""
-    if dot.opcode != "dot_general" or _is_large(dot):
+    if dot.opcode != "dot_general" or _suits_library(dot, costs):
         return None
     given = [operand.element_type for operand in dot.operands]
     types = {BF16 if type.is_float and type.bits < 16 else type for type in given}
@@ -103,11 +102,11 @@ def _in_library_types(dot: Instruction) -> Instruction | None:
     result_type = dot.element_type if (operand_type, dot.element_type) in _TYPES else sum_type
     operands = [ops.convert(operand, operand_type) for operand in dot.operands]
     widened = Instruction(dot.opcode, Shape(result_type, dot.dimensions), operands, dot.attributes)
-    return ops.convert(widened, dot.element_type) if _is_large(widened) else None
+    return ops.convert(widened, dot.element_type) if _suits_library(widened, costs) else None
 
 
 def _joint_stride(axes: Sequence[int], dimensions: Sequence[int], strides: Sequence[int]) -> int | None:
-    """That of the axes as one, if they can be walked so."""
+    """The stride with which the axes can be walked as one, if they can."""
     long = [axis for axis in axes if dimensions[axis] > 1]
     for outer, inner in itertools.pairwise(long):
         if strides[outer] != strides[inner] * dimensions[inner]:
@@ -122,10 +121,10 @@ def _as_matrix(
 
     With None for `is_transposed`, either orientation will do.
     """
-    source, strides = value, list(row_major_strides(value.dimensions))
-    if value.opcode == "transpose":
-        source = value.operands[0]
-        strides = [row_major_strides(source.dimensions)[axis] for axis in value.attributes.permutation]
+    source = value.operands[0] if value.opcode == "transpose" else value
+    strides = list(row_major_strides(source.dimensions))
+    if source is not value:
+        strides = [strides[axis] for axis in value.attributes.permutation]
     batch, row, column = (_joint_stride(axes, value.dimensions, strides) for axes in groups)
     fits = 1 in {None: (row, column), True: (row,), False: (column,)}[is_transposed]
     if batch is not None and row is not None and column is not None and fits:
@@ -133,15 +132,15 @@ def _as_matrix(
     if is_transposed is None:
         # The copy keeps the contiguous axis last if it can.
         is_transposed = any(strides[axis] == 1 < value.dimensions[axis] for axis in groups[1])
-    outer, inner = groups[:0:-1] if is_transposed else groups[1:]
+    outer, inner = reversed(groups[1:]) if is_transposed else groups[1:]
     height, pitch = (math.prod(value.dimensions[axis] for axis in axes) for axes in (outer, inner))
     copy = ops.transpose(value, [*groups[0], *outer, *inner])
     return copy, Matrix(is_transposed=is_transposed, pitch=pitch, batch_stride=height * pitch)
 
 
 def _call(dot: Instruction, is_swapped: bool, bias: Sequence[Instruction], activation: str) -> Instruction:
-    """With `is_swapped` the library makes the transposed product."""
-    left, right = _sides(dot)[:: -1 if is_swapped else 1]
+    """The product and its epilogue as a library call. With `is_swapped` that makes the transposed product."""
+    left, right = reversed(_sides(dot)) if is_swapped else _sides(dot)
     # Integers must be contiguous along the sum.
     orientations = (False, True) if dot.element_type is S32 else (None, None)
     lhs, lhs_matrix = _as_matrix(left.value, [left.batch, left.free, left.contracted], orientations[0])
@@ -174,7 +173,7 @@ def _is_wanted_transposed(dot: Instruction, users: Sequence[Instruction]) -> boo
 
 
 def _takes_epilogue(dot: Instruction) -> bool:
-    """One matrix whose columns are the last dimension. The library's GELU is less exact than ours."""
+    """Whether it is one matrix with its columns last, and can bear the library's less exact GELU."""
     left, right = _sides(dot)
     is_plain = left.extent(left.batch) == 1 and right.extent(right.free) == dot.dimensions[-1]
     return is_plain and dot.element_type not in (F64, S32) and dot.attributes.precision != "HIGHEST"
@@ -182,18 +181,21 @@ def _takes_epilogue(dot: Instruction) -> bool:
 
 @dataclass(frozen=True)
 class GemmRewriter(ComputationPass):
-    """It precedes accumulation widening, and leaves transposes for simplification to cancel."""
+    """Makes the calls before accumulation is widened, and leaves transposes for simplification to cancel."""
+
+    costs: LibraryCosts
 
     def enters(self, instruction: Instruction) -> bool:
         return instruction.opcode in opcodes.CONTROL_FLOW
 
     def run_on(self, computation: Computation) -> Computation:
         if any(instruction.opcode == "dot_general" for instruction in computation.instructions):
-            computation = rewrite(computation, _in_library_types)
-        dots = list(filter(_is_large, computation.instructions))
+            computation = rewrite(computation, lambda x: _in_library_types(x, self.costs))
+        dots = [x for x in computation.instructions if _suits_library(x, self.costs)]
         if not dots:
             return computation
-        matcher, matches = EpilogueMatcher(computation, _ACTIVATIONS), {}
+        matcher = EpilogueMatcher(computation, _ACTIVATIONS)
+        matches = {}
         for dot in dots:
             last, bias, fields = matcher.match_product(dot) if _takes_epilogue(dot) else (dot, [], {})
             matches[last] = dot, bias, fields.get("activation", "identity")

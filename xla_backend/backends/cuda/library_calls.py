@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from stream_executor import dnn
+from stream_executor.cuda.blas import Gemm
 from stream_executor.cuda.fft import Transform
-from stream_executor.cuda.gemm import Gemm
 from stream_executor.cuda.solver import Routine
 from transfer import Shape
 from xla_backend.hlo import ops

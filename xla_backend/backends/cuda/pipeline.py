@@ -25,7 +25,7 @@ def early_passes(costs: Costs) -> list[HloPass]:
     """The passes that take ops which would otherwise be expanded."""
     return [
         *if_convolutions(PoolingGradientLayoutAssignment(costs.passes)),
-        FftRewriter(),
+        FftRewriter(costs.libraries),
         SolverRewriter(costs),
     ]
 
@@ -44,4 +44,4 @@ def library_passes(costs: Costs) -> list[HloPass]:
         CudnnRewriter(),
     ]
     cleanup = [OnlyWith(("convolution", "dot_general"), x) for x in cleanup_passes(costs.passes)]
-    return [*cleanup, *if_convolutions(*convolutions), GemmRewriter()]
+    return [*cleanup, *if_convolutions(*convolutions), GemmRewriter(costs.libraries)]

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-import functools
 import logging
 from collections.abc import Sequence
+from functools import cache
 from typing import TYPE_CHECKING, Any, Protocol
 
 from stream_executor import dnn
+from stream_executor.cuda.blas import Blas, Gemm
 from stream_executor.cuda.executor import CudaExecutor
-from stream_executor.cuda.fft import Transform
-from stream_executor.cuda.gemm import Gemm
-from stream_executor.cuda.solver import Routine
+from stream_executor.cuda.fft import Fft, Transform
+from stream_executor.cuda.solver import Routine, Solver
 from xla_backend.backends.cuda.code import CudaCode, nested_steps
 from xla_backend.backends.cuda.library_calls import DnnCall, LibraryCall, library_call_of
 from xla_backend.backends.grid.program import Call
@@ -19,24 +19,32 @@ from xla_backend.runtime.nested_work import nested_work
 from xla_backend.support.errors import UnsupportedError
 from xla_backend.support.options import Options
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # To keep start-up short.
     from stream_executor.cuda.dnn.runner import Runner
 
 FORWARD_COMPATIBILITY_IS_OFF = "XLA_BACKEND_FORWARD_COMPAT_DISABLE is set"
+_LIBRARIES: dict[type, Any] = {Gemm: cache(Blas), Transform: cache(Fft), Routine: cache(Solver)}
+"""By the kind of call, what gives a context's library. The first such call loads it."""
 _logger = logging.getLogger("xla_backend")
 
 
 class LibraryPlan(Protocol):
+    """A library call that is ready to launch."""
+
     workspace_bytes: int
 
     def launch(self, stream: Any, addresses: Sequence[int], workspace: int) -> None:
-        """The addresses are those of the call's operands and then its results."""
+        """Call it inside the context. The addresses are those of the call's operands and then its results."""
 
 
 class ConvolutionPlan:
+    """Makes a `LibraryPlan` of a runner, which takes its addresses by name."""
+
     def __init__(self, call: DnnCall, runner: Runner) -> None:
-        self._names, self._runner = call.names, runner
-        self.algorithm, self.workspace_bytes = runner.entry.algorithm, runner.entry.workspace_bytes
+        self._names = call.names
+        self._runner = runner
+        self.algorithm = runner.entry.algorithm
+        self.workspace_bytes = runner.entry.workspace_bytes
 
     def launch(self, stream: Any, addresses: Sequence[int], workspace: int) -> None:
         # A fused call that has no side input scales its own result by 0, and does not read it.
@@ -44,21 +52,17 @@ class ConvolutionPlan:
         self._runner.launch(stream, named, workspace)
 
 
-@functools.cache
+@cache
 def _fastest_first(executor: CudaExecutor, operation: dnn.Operation) -> Sequence[str]:
-    """Only cuDNN's engines. Our own kernel would win by its cheaper launch, which a graph does not pay."""
+    """Time cuDNN's engines. Our own kernel is left out: it would win by a launch cost that graphs hide."""
     with nested_work(executor) as stream, dnn.Handle(stream) as handle:
         timed = handle.find_algorithms(operation, deterministic=True, excluded_notes=["fft", "winograd"])
     return [entry.algorithm for entry in timed if entry.time and entry.algorithm.startswith("cudnn:")]
 
 
 def _plan(call: LibraryCall, code: CudaCode, executor: CudaExecutor, options: Options) -> LibraryPlan:
-    if isinstance(call, Gemm):
-        return executor.blas.plan(call)
-    if isinstance(call, Transform):
-        return executor.fft.plan(call)
-    if isinstance(call, Routine):
-        return executor.solver.plan(call)
+    if not isinstance(call, DnnCall):
+        return _LIBRARIES[type(call)](executor.context).plan(call)
     stored = code.algorithms.get(call)
     preferred: Sequence[str] = [stored] if stored else []
     if options.time_convolutions and not stored:

@@ -7,22 +7,15 @@ import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from stream_executor.cuda.driver import Context
+from codegen.targets.costs.libraries import LibraryCosts
+from codegen.tensor.integers import round_up
+from stream_executor.cuda.driver import ALIGNMENT, Context
 from stream_executor.cuda.graphs import Graph, Recording
 from stream_executor.cuda.kernels import LoadedKernel, places_in
 from xla_backend.backends.cuda.code import nested_steps
 from xla_backend.backends.cuda.library_calls import LibraryCall, library_call_of
 from xla_backend.backends.cuda.plans import LibraryPlan
 from xla_backend.backends.grid.program import Branch, Call, DeviceStep, Launch, Loop
-
-_ALIGNMENT = 256
-_FEWEST_GRAPH_NODES = 4
-"""Fewer launches are as fast one by one."""
-_MOST_GRAPHS = 16
-"""A graph holds addresses. Pools give a caller's loop the same few again and again."""
-_MOST_UNROLLED_NODES = 256
-_NODES_PER_TRIP = 32
-"""The trips of a longer counted loop are grouped to about this, since each of its decisions takes time."""
 
 Action = Callable[[Any], object]
 """Launches on the `handle` of a `Recording` or, where there is no control flow, of a `_Direct` stream."""
@@ -32,26 +25,30 @@ class _Direct(NamedTuple):
     handle: Any
 
 
-def _node_count(steps: Sequence[DeviceStep]) -> int:
+def _node_count(steps: Sequence[DeviceStep], costs: LibraryCosts) -> int:
+    """About how many nodes a graph of the steps has."""
+
     def of(step: DeviceStep) -> int:
         if isinstance(step, Loop):
-            return _node_count(step.condition) + _node_count(step.body) * sum(_unrolling(step)[1:]) + 1
+            _, group, rest = _unrolling(step, costs)
+            return _node_count(step.condition, costs) + _node_count(step.body, costs) * (group + rest) + 1
         if isinstance(step, Branch):
-            return sum(map(_node_count, step.branches)) + 1
+            return sum(_node_count(branch, costs) for branch in step.branches) + 1
         return len(step.kernels) if isinstance(step, Launch) else 1
 
     return sum(map(of, steps))
 
 
-def _unrolling(loop: Loop) -> tuple[int, int, int]:
+def _unrolling(loop: Loop, costs: LibraryCosts) -> tuple[int, int, int]:
     """How often a group of trips repeats, the trips in a group, and those that follow the last group."""
     if loop.trip_count is None:
         return 0, 1, 0
-    nodes = max(_node_count(loop.body), 1)
-    if loop.trip_count * nodes <= _MOST_UNROLLED_NODES:
+    nodes = max(_node_count(loop.body, costs), 1)
+    if loop.trip_count * nodes <= costs.most_unrolled_nodes:
         return 0, 0, loop.trip_count
-    group = max(_NODES_PER_TRIP // nodes, 1)
-    group += group % 2 if loop.swaps else 0  # After an even number, all memories are back in their places.
+    group = max(costs.nodes_per_trip // nodes, 1)
+    if loop.swaps:
+        group = round_up(group, 2)  # After an even number, all memories are back in their places.
     repeats, rest = divmod(loop.trip_count, group)
     return repeats, group, rest
 
@@ -60,27 +57,32 @@ def own_workspace_bytes(steps: Sequence[DeviceStep], plans: Mapping[LibraryCall,
     """Enough for any library call among the steps, and for a `Replay` of some that has no temporaries."""
     library_bytes = max((plan.workspace_bytes for plan in plans.values()), default=0)
     counters = sum(isinstance(step, Loop) for step in nested_steps(steps))
-    return library_bytes + -library_bytes % _ALIGNMENT + counters * _ALIGNMENT
+    return round_up(library_bytes, ALIGNMENT) + counters * ALIGNMENT
 
 
 class Replay:
-    """Launches read their arguments from one table of addresses, which a call fills in first.
+    """Steps that launch as one graph, or one by one if they are few.
 
+    Launches read their arguments from one table of addresses, which a call fills in first.
     The temporaries, the libraries' workspace and the loops' counters all lie in one workspace.
     """
 
     def __init__(
         self,
-        steps: Sequence[DeviceStep],
-        entry_count: int,
-        constants: Mapping[int, int],
-        temporaries: Mapping[int, int],
         functions: Mapping[str, LoadedKernel],
         plans: Mapping[LibraryCall, LibraryPlan],
         context: Context,
+        costs: LibraryCosts,
+        entry_count: int,
+        steps: Sequence[DeviceStep],
+        constants: Mapping[int, int],
+        temporaries: Mapping[int, int],
     ) -> None:
-        """Of the steps' memories, constants have fixed addresses and temporaries are given by their sizes."""
-        self._functions, self._plans, self._context = functions, plans, context
+        """Of the table's first `entry_count` memories, constants have an address and temporaries a size."""
+        self._functions = functions
+        self._plans = plans
+        self._context = context
+        self._costs = costs
         self._entry_count = entry_count
         loops = [x for x in nested_steps(steps) if isinstance(x, Loop)]
         self._table = (ctypes.c_uint64 * (self._entry_count + 1 + len(loops)))()
@@ -93,14 +95,14 @@ class Replay:
         self._library_workspace = self._new_entry(max((x.workspace_bytes for x in plans.values()), default=0))
         self._run = self._sequence(steps)
         has_control_flow = any(isinstance(step, Loop | Branch) for step in steps)
-        self._uses_graphs = has_control_flow or _node_count(steps) >= _FEWEST_GRAPH_NODES
+        self._uses_graphs = has_control_flow or _node_count(steps, costs) >= costs.fewest_graph_nodes
         self._graphs: dict[tuple[int, ...], Graph] = {}
         """By the addresses that they hold, the one used longest ago first."""
         self._lock = threading.Lock()
 
     def _reserve(self, number: int, size: int) -> None:
         self._offsets[number] = self.workspace_bytes
-        self.workspace_bytes += size + -size % _ALIGNMENT
+        self.workspace_bytes += round_up(size, ALIGNMENT)
 
     def _new_entry(self, size: int) -> int:
         self._reserve(self._entry_count, size)
@@ -108,7 +110,7 @@ class Replay:
         return self._entry_count - 1
 
     def launch(self, stream: Any, addresses: list[Any], workspace: int) -> None:
-        """Inside the context. The addresses are those of the table's first entries."""
+        """Call it inside the context. The addresses are those of the table's first entries."""
         with self._lock:
             if not self._uses_graphs:
                 self._fill_table(addresses, workspace)
@@ -117,7 +119,7 @@ class Replay:
             key = (workspace, *addresses)
             graph = self._graphs.pop(key, None)
             if graph is None:
-                is_full = len(self._graphs) == _MOST_GRAPHS
+                is_full = len(self._graphs) == self._costs.most_graphs
                 graph = self._graphs.pop(next(iter(self._graphs))) if is_full else Graph(self._context)
                 self._fill_table(addresses, workspace)
                 graph.record(self._run)
@@ -158,20 +160,23 @@ class Replay:
         return run
 
     def _library_call(self, step: Call) -> Action:
-        plan, numbers = self._plans[library_call_of(step.instruction)], [*step.operands, *step.results]
+        plan = self._plans[library_call_of(step.instruction)]
+        numbers = [*step.operands, *step.results]
         table, workspace = self._table, self._library_workspace
         return lambda queue: plan.launch(queue.handle, [table[x] for x in numbers], table[workspace])
 
     def _branch(self, step: Branch) -> Action:
-        table, branches = self._table, list(map(self._sequence, step.branches))
+        table = self._table
+        branches = list(map(self._sequence, step.branches))
         return lambda recording: recording.switch(table[step.index], branches)
 
     def _loop(self, step: Loop) -> Action:
         return self._open_loop(step) if step.trip_count is None else self._counted_loop(step, step.trip_count)
 
     def _open_loop(self, step: Loop) -> Action:
-        """A graph's addresses are fixed, so a spare is copied to its carry after each trip."""
-        table, condition = self._table, self._sequence(step.condition)
+        """A loop with a condition. A graph's addresses are fixed, so each trip copies its spares back."""
+        table = self._table
+        condition = self._sequence(step.condition)
         body = self._sequence([*step.body, *(swap.copy_back for swap in step.swaps)])
 
         def run(recording: Recording) -> None:
@@ -181,9 +186,11 @@ class Replay:
         return run
 
     def _counted_loop(self, step: Loop, trip_count: int) -> Action:
-        table, counter, body = self._table, self._new_entry(8), self._sequence(step.body)
+        table = self._table
+        counter = self._new_entry(8)
+        body = self._sequence(step.body)
         copy_back = self._sequence([swap.copy_back for swap in step.swaps])
-        repeats, group, rest = _unrolling(step)
+        repeats, group, rest = _unrolling(step, self._costs)
 
         def swap() -> None:
             for pair in step.swaps:

@@ -12,7 +12,7 @@ from xla_backend.passes.expanders.expansion import is_linear_algebra
 
 @dataclass(frozen=True)
 class SolverRewriter(RewritePass):
-    """The algorithms are imported only when one is needed."""
+    """Expands factorisations and solves. To keep start-up short, it imports the algorithms on first use."""
 
     opcodes = ("cholesky", "custom_call", "triangular_solve")
 
@@ -21,7 +21,7 @@ class SolverRewriter(RewritePass):
     def rewrite(self, instruction: Instruction) -> Instruction | None:
         if not is_linear_algebra(instruction):
             return None
-        from xla_backend.backends.cuda.factorisations import LIBRARIES
+        from xla_backend.backends.cuda.factorisations import library_algorithms
         from xla_backend.passes.expanders.linear_algebra_calls import expand
 
-        return expand(instruction, self.costs.passes, LIBRARIES)
+        return expand(instruction, self.costs.passes, library_algorithms(self.costs))

@@ -1,6 +1,7 @@
 """Compiling and saving for an absent GPU, and the errors of a machine that has none."""
 
 import ctypes.util
+import dataclasses
 import re
 from contextlib import nullcontext
 from types import SimpleNamespace
@@ -12,7 +13,8 @@ import pytest
 from jax import lax
 
 import xla_backend as xb
-from tests.support.cuda import absent_gpu
+from codegen.targets.costs import GPU_COSTS
+from tests.support.cuda import absent_gpu, library_calls, optimized
 from tests.support.library_cases import CONVOLUTIONS, operands
 from tests.support.process import run_python
 from tests.support.programs import module_of, text_of
@@ -21,6 +23,7 @@ from xla_backend.saved import codec, executables
 from xla_backend.tools.cli import main
 
 RESIDUAL, SHAPES, _ = CONVOLUTIONS["residual"]
+COSTS = GPU_COSTS.libraries
 
 
 def program(x, w, bias):
@@ -152,8 +155,24 @@ def test_machine_code_is_loaded_only_where_it_runs(monkeypatch, built_for, gpu, 
 
     monkeypatch.setattr("stream_executor.cuda.driver.cu.cuModuleLoadData", load)
     with pytest.raises(LookupError) as raised:
-        CudaExecutable(code, SimpleNamespace(architecture=gpu, context=nullcontext()), xb.Options())
+        CudaExecutable(code, SimpleNamespace(architecture=gpu, context=nullcontext()), xb.Options(), COSTS)
     assert raised.value.args[0].startswith(getattr(code.binaries[0], form))
+
+
+@pytest.mark.parametrize(
+    ("function", "shapes", "threshold"),
+    [
+        (jnp.matmul, [(128, 128)] * 2, "fewest_product_terms"),
+        (RESIDUAL, SHAPES, "fewest_convolution_terms"),
+        (jnp.fft.rfft, [(8, 1024)], "fewest_fft_elements"),
+        (jnp.linalg.cholesky, [(300, 7, 7)], "fewest_stack_elements"),
+    ],
+)
+def test_the_cost_record_decides_what_goes_to_a_library(monkeypatch, function, shapes, threshold):
+    assert library_calls(optimized(function, *operands(shapes)))
+    costs = dataclasses.replace(GPU_COSTS, libraries=COSTS._replace(**{threshold: 1 << 40}))
+    monkeypatch.setattr("xla_backend.backends.cuda.backend._COSTS", costs)
+    assert not library_calls(optimized(function, *operands(shapes)))
 
 
 def test_naming_the_platform_without_a_gpu_says_what_to_do():
@@ -178,4 +197,4 @@ def test_the_switch_refuses_code_that_the_driver_would_compile(monkeypatch):
 
     monkeypatch.setenv("XLA_BACKEND_FORWARD_COMPAT_DISABLE", "1")
     with pytest.raises(xb.UnsupportedError, match=r"sm_80.*sm_90.*XLA_BACKEND_FORWARD_COMPAT_DISABLE"):
-        CudaExecutable(code, SimpleNamespace(architecture=90), xb.Options.from_environment())
+        CudaExecutable(code, SimpleNamespace(architecture=90), xb.Options.from_environment(), COSTS)
