@@ -159,7 +159,7 @@ def test_loops_between_calls_of_the_host_stay_on_the_gpu(cuda, trips, monkeypatc
         return jax.ffi.ffi_call("negate_on_host", x)(x)
 
     xb.register_custom_call("negate_on_host", np.negative, platform="cuda")
-    monkeypatch.delattr("xla_backend.backends.grid.executable._Call._scalar")
+    monkeypatch.delattr("xla_backend.backends.grid.executable._StepRunner._scalar")
     arguments = LARGE, np.int32(trips)
     executable = cuda.compile(module_of(lambda *x: program(*x, negate), *arguments), xb.Options())
     assert_array_equal(execute(cuda, executable, arguments)[0], program(*arguments, jnp.negative))

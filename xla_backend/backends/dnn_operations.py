@@ -11,15 +11,15 @@ from xla_backend.hlo.ir import Instruction
 
 
 def operation_of(call: Instruction) -> dnn.Operation:
-    """The operation leaves out the call's epilogue, which costs every algorithm the same."""
-    config, size = call.attributes.convolution, calls.sizes(call)
+    """The call's convolution without its epilogue, which costs every algorithm the same."""
+    config = call.attributes.convolution
     tensors: dict[str, Any] = {}
     shapes = call.operands[0].shape, call.operands[1].shape, call.shape.tuple_shapes[0]
     for role, shape in zip(calls.roles(call), shapes, strict=True):
         strides = row_major_strides(shape.dimensions)
         tensors[role] = dnn.TensorDescriptor(
             dtype=shape.element_type.dtype,
-            dimensions=size[role],
+            dimensions=calls.sizes(call)[role],
             strides=[strides[axis] for axis in config.order(role)],
         )
     convolution = dnn.ConvolutionDescriptor(

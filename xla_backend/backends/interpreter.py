@@ -1,9 +1,11 @@
-"""The reference backend: the NumPy evaluator behind an asynchronous device with opaque memory."""
+"""The reference backend: the NumPy evaluator behind an asynchronous device with opaque memory.
+
+To start quickly, it imports the evaluator and the passes when first used.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
@@ -17,8 +19,6 @@ from xla_backend.runtime.compiler import Compiler
 from xla_backend.runtime.executable import Executable
 from xla_backend.runtime.registry import Backend
 from xla_backend.support.options import Options, cpu_device_count
-
-Array = np.ndarray[Any, Any]
 
 _VIEWS = frozenset(
     {"broadcast_in_dim", "get_tuple_element", "iota", "parameter", "reverse", "slice", "transpose"}
@@ -34,7 +34,7 @@ def _new_bytes(size: int) -> Bytes:
 
 
 class InterpreterExecutor(StreamExecutor):
-    """A handle is a NumPy array of bytes."""
+    """A device whose memory is NumPy's: a handle is an array of bytes."""
 
     @classmethod
     def device_count(cls) -> int:
@@ -53,13 +53,15 @@ class InterpreterExecutor(StreamExecutor):
         destination[:] = source.handle[: source.size]
 
 
-def _view(buffer: ShapedBuffer) -> Array:
+def _view(buffer: ShapedBuffer) -> np.ndarray:
     memory = buffer.memory
     data = memory.handle[: memory.size] if memory.size else np.empty(0, np.uint8)
     return buffer.layout.unpack(data, buffer.shape)
 
 
 class InterpreterExecutable(Executable):
+    """Evaluates its module anew on each call."""
+
     def __init__(self, module: Module) -> None:
         from xla_backend.runtime.call_registry import bind
 
@@ -69,11 +71,8 @@ class InterpreterExecutable(Executable):
         made = (x for x in module.entry.walk() if x.opcode not in _VIEWS and not x.shape.is_tuple)
         self._largest_bytes = max((instruction.shape.byte_size for instruction in made), default=0)
 
-    def _call(self, instruction: Instruction, arrays: Sequence[Array]) -> list[Array]:
-        return self._calls[instruction](arrays)
-
     def reserve(self, stream: Stream) -> None:
-        """NumPy allocates for itself, so it is asked for the largest array that the evaluator will make."""
+        """See that there is room for the largest array that the evaluator will ask NumPy for."""
         _new_bytes(self._largest_bytes)
 
     def execute(
@@ -82,7 +81,8 @@ class InterpreterExecutable(Executable):
         from xla_backend.hlo.evaluator import evaluate
 
         def run() -> None:
-            values = evaluate(self.module.entry, [_view(buffer) for buffer in arguments], self._call)
+            arrays = [_view(buffer) for buffer in arguments]
+            values = evaluate(self.module.entry, arrays, lambda call, operands: self._calls[call](operands))
             for buffer, value in zip(results, values, strict=True):
                 np.copyto(_view(buffer), value, casting="no")
 
@@ -91,7 +91,7 @@ class InterpreterExecutable(Executable):
 
 class InterpreterCompiler(Compiler):
     def run_hlo_passes(self, module: Module, executor: StreamExecutor, options: Options) -> Module:
-        """The evaluator takes every op as it is imported, which keeps it independent of the passes.
+        """Leave the ops as they are imported, which keeps the reference independent of the passes.
 
         Only XLA's built-in custom calls, which have no target, are expanded, and the windows that stand for
         scans, which would take quadratic time.

@@ -47,6 +47,8 @@ class _GroupTooLargeError(UnsupportedError):
 
 
 class OpenClExecutable(KernelExecutable):
+    """Launches the kernels of a program that the driver has built."""
+
     executor: OpenClExecutor
 
     def __init__(self, program: KernelProgram, executor: OpenClExecutor, built: Any) -> None:
@@ -66,26 +68,28 @@ class OpenClExecutable(KernelExecutable):
 
 
 class OpenClCompiler(KernelCompiler):
+    """Asks the driver what the device can do, and has it build the source."""
+
     _group_limit: int | None = None
     """In a copy that compiles one program again, the groups that its kernels turned out to allow."""
 
     def capabilities(self, executor: Any) -> Capabilities:
-        device, extensions = executor.device, executor.device.extensions.split()
+        device = executor.device
+        extensions = device.extensions.split()
         is_cpu = bool(device.type & cl.device_type.CPU)
         largest_group = min(self._group_limit or device.max_work_group_size, device.max_work_item_sizes[0])
         # Other drivers choose a subgroup's size and members anew for each kernel.
         subgroup_size = device.warp_size_nv if "cl_nv_device_attribute_query" in extensions else 1
+        shared_bytes = min(device.local_mem_size, _MOST_SHARED_BYTES) - _RESERVED_SHARED_BYTES
         return Capabilities(
             has_f64="cl_khr_fp64" in extensions,
             has_64_bit_integers=device.profile == "FULL_PROFILE" or "cles_khr_int64" in extensions,
             has_fma=bool(device.single_fp_config & cl.device_fp_config.FMA),
-            # Besides, PoCL's compiler can crash on a barrier in a loop that is left from its middle.
+            # On a CPU they are slow, and PoCL can crash on one in a loop that is left from its middle.
             has_cheap_barriers=not is_cpu,
             keeps_subnormals=bool(device.single_fp_config & cl.device_fp_config.DENORM),
             max_group_size=min(largest_group, _GROUP_SIZE_ON_CPU) if is_cpu else largest_group,
-            shared_memory_bytes=max(
-                min(device.local_mem_size, _MOST_SHARED_BYTES) - _RESERVED_SHARED_BYTES, 1024
-            ),
+            shared_memory_bytes=max(shared_bytes, 1024),
             max_kernel_arguments=device.max_parameter_size * 8 // device.address_bits,
             subgroup_size=subgroup_size if subgroup_size <= largest_group else 1,
             parallel_items=_ITEMS_ON_CPU if is_cpu else _ITEMS_PER_UNIT * device.max_compute_units,
@@ -96,6 +100,7 @@ class OpenClCompiler(KernelCompiler):
         return Tolerances(ulps={} if _rounds_correctly(executor.device) else {"divide": 3, "sqrt": 3})
 
     def run_backend(self, module: Any, executor: Any, options: Options) -> Executable:
+        """Compile, and if a kernel turns out too large for its groups, again with smaller ones."""
         try:
             return super().run_backend(module, executor, options)
         except _GroupTooLargeError as error:

@@ -6,24 +6,21 @@ import bisect
 import heapq
 from collections.abc import Iterable
 
+from codegen.tensor.integers import round_up
 from xla_backend.buffers.plan import Slot
 
-ALIGNMENT = 64
-
-
-def aligned(byte_count: int) -> int:
-    return -(-byte_count // ALIGNMENT) * ALIGNMENT
+_ALIGNMENT = 64
 
 
 def lay_out(slots: Iterable[Slot]) -> int:
     """Give each slot, in order of time, the tightest hole that holds it. Returns the arena's size."""
-    holes: list[tuple[int, int]] = []
-    in_use: list[tuple[int, int, int]] = []
+    holes: list[tuple[int, int]] = []  # Start and stop, in order
+    in_use: list[tuple[int, int, int]] = []  # End of use, start and stop
     top = 0
     for slot in sorted(slots, key=lambda slot: slot.start):
         while in_use and in_use[0][0] < slot.start:
             _release(holes, *heapq.heappop(in_use)[1:])
-        size = aligned(slot.shape.byte_size)
+        size = round_up(slot.shape.byte_size, _ALIGNMENT)
         fitting = [hole for hole in holes if hole[1] - hole[0] >= size]
         if fitting:
             hole = min(fitting, key=lambda hole: hole[1] - hole[0])
@@ -38,6 +35,7 @@ def lay_out(slots: Iterable[Slot]) -> int:
 
 
 def _release(holes: list[tuple[int, int]], start: int, stop: int) -> None:
+    """Add a hole, merged with its neighbours."""
     if start == stop:
         return
     position = bisect.bisect(holes, (start, stop))

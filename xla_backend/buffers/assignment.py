@@ -17,7 +17,7 @@ from xla_backend.hlo import traits
 from xla_backend.hlo.ir import Computation, Instruction, Module
 
 _LOCAL_BUDGET = 16 << 10
-"""The most bytes that a program keeps in local slots."""
+"""The most bytes that a program keeps in local slots, which bounds its stack."""
 _NO_STEP = frozenset({*traits.VIEWS, "get_tuple_element", "optimization_barrier", "parameter"})
 
 
@@ -59,7 +59,9 @@ class _Assigner:
         in_loop: bool,
     ) -> None:
         """It may write to the destinations, whichever parameters they hold at first, and to no other slot."""
-        self.memory, self.destinations, self.in_loop = memory, destinations, in_loop
+        self.memory = memory
+        self.destinations = destinations
+        self.in_loop = in_loop
         self.liveness = Liveness(computation)
         self.steps: list[Step] = []
         self.slots: dict[Array, Slot] = {}
@@ -110,7 +112,8 @@ class _Assigner:
 
     def _free_slot(self, array: Array, reusable: Collection[Slot] = ()) -> Slot:
         """A slot for a new array: the wanted one, else one of the dying operands', else a new one."""
-        shape, wanted = array[0].shape.tuple_shapes[array[1]], self.wanted.get(array)
+        shape = array[0].shape.tuple_shapes[array[1]]
+        wanted = self.wanted.get(array)
         if wanted is not None and (self.busy_until[wanted] < self.position or wanted in reusable):
             return wanted
         for slot in reusable:
@@ -131,14 +134,11 @@ class _Assigner:
     ) -> dict[int, Slot]:
         """The slots of results that are made in place. An operand that must be copied first is replaced."""
         results = {}
+        is_loop = instruction.opcode == "while"
         may_read_target = _reads_before_writing(instruction)
         for result, number in self.liveness.updates[instruction].items():
             slot = operands[number]
-            if (
-                instruction.opcode == "while"
-                and slot.kind != "local"
-                and self.memory.fits_locally(slot.shape)
-            ):
+            if is_loop and slot.kind != "local" and self.memory.fits_locally(slot.shape):
                 slot = self._copy(slot, self._new_slot(instruction.shape.tuple_shapes[result], in_loop=True))
             elif not self._dies(slot) or (counts[slot] > 1 and not may_read_target):
                 if instruction.opcode == "case":
@@ -148,7 +148,9 @@ class _Assigner:
         return results
 
     def _plan(self, instruction: Instruction) -> None:
-        attributes, operands = instruction.attributes, list(map(self._slot_of, instruction.operands))
+        """Give the instruction's results their slots, and add its step."""
+        attributes = instruction.attributes
+        operands = list(map(self._slot_of, instruction.operands))
         counts = collections.Counter(operands)
         results = self._place_updates(instruction, operands, counts)
         allowed = collections.Counter(operands[number] for number in attributes.overwritable)
@@ -185,9 +187,8 @@ class _Assigner:
         steps = body.finish(skipped=swaps)
         for spare in swaps.values():
             spare.start, spare.end = start, memory.time
-        return While(
-            instruction, operands, results, condition.steps, condition.results[0], steps, list(swaps.items())
-        )
+        (predicate,) = condition.results
+        return While(instruction, operands, results, condition.steps, predicate, steps, list(swaps.items()))
 
     def swappable(self) -> dict[Slot, Slot]:
         """The carries whose next value lies in a temporary that can take their place."""
@@ -204,27 +205,21 @@ class _Assigner:
     def finish(self, skipped: Collection[Slot] = ()) -> list[Step]:
         """Copy results to their destinations as if all at once, and return the steps."""
         pairs = zip(self.destinations, self.results, strict=True)
-        moves = {
-            destination: source
-            for destination, source in pairs
-            if destination is not source and destination not in skipped
-        }
+        moves = {to: source for to, source in pairs if to is not source and to not in skipped}
         while moves:
             sources = set(moves.values())
             ready = [destination for destination in moves if destination not in sources]
             for destination in ready:
                 self._copy(moves.pop(destination), destination)
-            if not ready:
+            if not ready:  # The moves form cycles, so one value steps aside.
                 blocked = next(iter(moves))
                 saved = self._copy(blocked, self._new_slot(blocked.shape))
-                moves = {
-                    destination: saved if source is blocked else source
-                    for destination, source in moves.items()
-                }
+                moves |= {to: saved for to, source in moves.items() if source is blocked}
         return self.steps
 
 
 def _reads_before_writing(instruction: Instruction) -> bool:
+    """Whether an update in place may also read its target as another operand."""
     if instruction.opcode != "fusion" or len(instruction.attributes.aliases) != 1:
         return False
     hero = traits.hero_of(instruction)
@@ -232,12 +227,11 @@ def _reads_before_writing(instruction: Instruction) -> bool:
 
 
 def assign_buffers(module: Module) -> BufferPlan:
-    """The module must be fused. An aliased argument and its result are one slot, as the caller promises."""
-    entry, memory = module.entry, _Memory()
+    """Plan a fused module. An aliased argument and its result are one slot, as the caller promises."""
+    entry = module.entry
+    memory = _Memory()
     results = [Slot("result", result.shape, number) for number, result in enumerate(entry.results)]
-    arguments = [
-        Slot("argument", parameter.shape, number) for number, parameter in enumerate(entry.parameters)
-    ]
+    arguments = [Slot("argument", x.shape, number) for number, x in enumerate(entry.parameters)]
     for result, parameter in module.aliases.items():
         arguments[parameter] = results[result]
     steps = _Assigner(memory, entry, arguments, results, in_loop=False).finish()

@@ -12,6 +12,8 @@ Array = tuple[Instruction, int]
 
 
 class Liveness:
+    """The alias analysis of one computation."""
+
     def __init__(self, computation: Computation) -> None:
         self.updates = {x: _updated_operands(x) for x in computation.instructions if x.shape.is_tuple}
         """For each op, the operand in whose memory each result is computed, by number, where there is one."""
@@ -23,11 +25,12 @@ class Liveness:
             if instruction.opcode in traits.VIEWS:
                 self.arrays[instruction] = self.arrays[instruction.operands[0]]
             elif instruction.opcode == "get_tuple_element":
-                source, number = instruction.operands[0], instruction.attributes.index
-                is_barrier = source.opcode == "optimization_barrier"
-                self.arrays[instruction] = (
-                    self.arrays[source.operands[number]] if is_barrier else (source, number)
-                )
+                (source,) = instruction.operands
+                index = instruction.attributes.index
+                if source.opcode == "optimization_barrier":
+                    self.arrays[instruction] = self.arrays[source.operands[index]]
+                else:
+                    self.arrays[instruction] = source, index
             else:
                 self.arrays[instruction] = instruction, 0
                 self.last_use.update((self.arrays[operand], position) for operand in instruction.operands)

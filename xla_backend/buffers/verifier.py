@@ -18,9 +18,10 @@ def _overlap(first: Slot, second: Slot) -> bool:
 
 
 class _Machine:
+    """Runs steps on memory that holds the names of arrays in place of their values."""
+
     def __init__(self) -> None:
         self.contents: dict[Slot, frozenset[Array]] = {}
-        """The names of what each slot holds."""
 
     def write(self, slot: Slot, names: frozenset[Array]) -> None:
         if slot.kind in ("argument", "constant"):
@@ -58,24 +59,24 @@ class _Machine:
         return liveness
 
     def _loop(self, loop: While, outer: Liveness) -> None:
-        (condition, body), carries = loop.instruction.computations, len(loop.results)
+        condition, body = loop.instruction.computations
+        carries = len(loop.results)
         self.expect([loop.predicate], condition.results, self.enter(condition, loop.operands, loop.condition))
         self.expect(loop.operands, loop.instruction.operands, outer)
         spares = dict(loop.swaps)
-        self.expect(
-            [spares.get(x, x) for x in loop.results], body.results, self.enter(body, loop.operands, loop.body)
-        )
+        following = [spares.get(carry, carry) for carry in loop.results]
+        self.expect(following, body.results, self.enter(body, loop.operands, loop.body))
         self.expect(loop.operands[carries:], loop.instruction.operands[carries:], outer)
 
     def _branches(self, case: Case) -> None:
-        before, outcomes = self.contents, []
+        """Afterwards a slot holds only what every branch leaves in it."""
+        before = self.contents
+        common = dict(before)
         for branch, steps in zip(case.instruction.computations, case.branches, strict=True):
             self.contents = dict(before)
             self.expect(case.results, branch.results, self.enter(branch, case.operands[1:], steps))
-            outcomes.append(self.contents)
-        self.contents = {
-            x: held.intersection(*(y.get(x, ()) for y in outcomes)) for x, held in before.items()
-        }
+            common = {slot: names & self.held(slot) for slot, names in common.items()}
+        self.contents = common
 
 
 def _check_sharing(step: Compute) -> None:

@@ -1,4 +1,4 @@
-"""What a device that runs kernels can do."""
+"""The description that a backend gives of a device that runs kernels."""
 
 from __future__ import annotations
 
@@ -20,7 +20,10 @@ _SWITCHES = ("has_64_bit_integers", "has_cheap_barriers", "has_f64", "has_fma", 
 
 @dataclass(frozen=True, kw_only=True)
 class Capabilities:
-    """Every device has f32 and integers of 8, 16 and 32 bits. Complex and narrow types are built on those."""
+    """What a device can do, beyond the f32 and the integers of 8, 16 and 32 bits that every one has.
+
+    Complex and narrow types are built on those.
+    """
 
     has_f64: bool = True
     """Without it, f64 is an error unless `Options.demote_f64` is set."""
@@ -29,7 +32,7 @@ class Capabilities:
     has_fma: bool = True
     """Whether a fused multiply-add is about as fast as a multiply."""
     has_cheap_barriers: bool = True
-    """Without them, as on a CPU, small steps and loops that share a kernel run on a single work item."""
+    """Without them, small steps and loops that share a kernel run on a single work item."""
     keeps_subnormals: bool = True
     """Whether f32 arithmetic does. Kernels are the same either way; checks expect zeros where it does not."""
     max_group_size: int = 256
@@ -40,7 +43,7 @@ class Capabilities:
     subgroup_size: int = 1
     """How many consecutive work items can shuffle values among themselves: a power of two."""
     parallel_items: int = 1 << 17
-    """About how many work items keep the device busy. It decides how sums are split and round."""
+    """About how many work items keep the device busy. It picks the tuning, and so how sums are split."""
     native_ops: frozenset[str] = frozenset()
     """The opcodes, and custom calls' targets, that go to `KernelExecutable.run_native` as they are."""
 
@@ -54,7 +57,6 @@ class Capabilities:
             raise InvalidArgumentError("a device that has f64 must have 64-bit integers")
         names = self.native_ops
         is_collection = isinstance(names, Collection) and not isinstance(names, str)
-        require(
-            is_collection and all(isinstance(x, str) for x in names), "native_ops", "a set of names", names
-        )
+        are_names = is_collection and all(isinstance(name, str) for name in names)
+        require(are_names, "native_ops", "a set of names", names)
         object.__setattr__(self, "native_ops", frozenset(names))

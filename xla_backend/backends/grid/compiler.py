@@ -10,7 +10,7 @@ from codegen.targets.costs import CPU_COSTS, GPU_COSTS
 from codegen.targets.grid import Grid
 from codegen.targets.target import Target
 from stream_executor import StreamExecutor
-from transfer import Layout
+from transfer.layout import ROW_MAJOR
 from xla_backend.backends.grid.capabilities import Capabilities
 from xla_backend.backends.grid.program import KernelProgram
 from xla_backend.hlo.ir import Module
@@ -74,11 +74,11 @@ class KernelCompiler(Compiler):
         return ()
 
     def library_passes(self, executor: StreamExecutor) -> Sequence[HloPass]:
-        """Internal. They follow expansion, and see products and convolutions in their own types."""
+        """Internal. Passes for libraries, after expansion. Products and convolutions keep their types."""
         return ()
 
     def dnn_passes(self, executor: StreamExecutor) -> Sequence[HloPass]:
-        """Internal. They follow simplification, and hand convolutions to the executor's `DnnSupport`."""
+        """Internal. Passes after simplification that hand convolutions to the executor's `DnnSupport`."""
         from xla_backend.backends.grid.dnn_calls import DnnCalls
 
         return [DnnCalls(executor, _grid(self.capabilities(executor)).costs.passes)]
@@ -90,7 +90,8 @@ class KernelCompiler(Compiler):
         from xla_backend.backends.grid.pipeline import kernel_passes
 
         capabilities = self.capabilities(executor)
-        own, dnn = own_passes(self.passes(executor)), self.dnn_passes(executor)
+        own = own_passes(self.passes(executor))
+        dnn = self.dnn_passes(executor)
         libraries = self.library_passes(executor)
         passes = kernel_passes(capabilities, _grid(capabilities), own, dnn, options, libraries)
         return self.run_pipeline(passes, module, options)
@@ -101,13 +102,13 @@ class KernelCompiler(Compiler):
             return self.build(program, executor)
 
     def emit_program(self, module: Module, executor: StreamExecutor, options: Options) -> KernelProgram:
-        """Internal. It only passes the executor on, so a stand-in for an absent device will do."""
+        """Internal. The kernels and steps of an optimised module. The executor may be an absent device's."""
         from codegen import ir
         from xla_backend.backends.grid.planner import LaunchPlanner
         from xla_backend.buffers.verifier import verify_buffers
 
         for value in (*module.entry.parameters, *module.entry.results):
-            if self.transfers.choose_layout(value.shape) != Layout():
+            if self.transfers.choose_layout(value.shape) != ROW_MAJOR:
                 raise InvalidArgumentError(
                     f"kernels need the default Layout, but choose_layout gives {value.shape} another"
                 )
@@ -136,12 +137,13 @@ class KernelCompiler(Compiler):
         )
 
     def kernel_target(self, executor: StreamExecutor, index_bits: int) -> Target:
-        """Internal, like `print_kernels`: the two that a base class for another language overrides."""
-        triple, has_fma = "spir64-unknown-unknown-unknown", self.capabilities(executor).has_fma
+        """Internal. What the kernel IR is built for."""
+        triple = "spir64-unknown-unknown-unknown"
+        has_fma = self.capabilities(executor).has_fma
         return Target(triple=triple, index_bits=index_bits, has_fma=has_fma, has_rounding=True)
 
     def print_kernels(self, code: ir.KernelModule, executor: StreamExecutor) -> str:
-        """Internal."""
+        """Internal. The source. A base class for another language overrides this and `kernel_target`."""
         from codegen.c.opencl import emit_opencl
 
         return emit_opencl(code)

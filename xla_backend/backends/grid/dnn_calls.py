@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from codegen.targets.costs.passes import PassCosts
-from stream_executor import StreamExecutor
+from stream_executor import StreamExecutor, dnn
+from transfer import ShapedBuffer
 from xla_backend.backends.dnn_operations import operation_of
 from xla_backend.hlo import convolution_calls as calls
 from xla_backend.hlo import ops
@@ -14,6 +16,7 @@ from xla_backend.passes.base import HloPass, RewritePass
 from xla_backend.passes.convolutions.padding_legalization import ConvolutionPaddingLegalization
 from xla_backend.passes.convolutions.rewriter import ConvolutionRewriter
 from xla_backend.passes.native_ops import NativeOps
+from xla_backend.runtime.nested_work import nested_work
 
 DNN_OPCODE = "dnn.run"
 """The native op that `KernelExecutable` gives to the device's DNN library."""
@@ -23,45 +26,43 @@ DNN_OPCODE = "dnn.run"
 class _AlgorithmChoice(RewritePass):
     """A call becomes a native op, or where the library has no plain sum for it, a convolution again."""
 
-    executor: StreamExecutor
+    opcodes = ("convolution_call",)
 
-    def _native(self, call: Instruction) -> Instruction | None:
-        support = self.executor.dnn_support()
-        if support is None or not call.operands[0].element_type.is_float:
-            return None
-        operation = operation_of(call)
-        is_full_precision = call.attributes.convolution.precision != "DEFAULT"
-        for entry in support.algorithms(operation):
-            is_plain = entry.is_deterministic and entry.notes <= {"tensor_core"}
-            if is_plain and (entry.math_type == "fma" or not is_full_precision):
-                attributes = {"operation": operation, "algorithm": entry.algorithm}
-                return Instruction(DNN_OPCODE, call.shape, call.operands, attributes)
-        return None
+    support: dnn.DnnSupport
 
-    def rewrite(self, instruction: Instruction) -> Instruction | None:
-        if instruction.opcode != "convolution_call":
-            return None
-        return self._native(instruction) or ops.make_tuple(
-            [calls.decompose(instruction, instruction.operands)]
-        )
+    def rewrite(self, call: Instruction) -> Instruction | None:
+        if call.operands[0].element_type.is_float:
+            operation = operation_of(call)
+            is_full_precision = call.attributes.convolution.precision != "DEFAULT"
+            for entry in self.support.algorithms(operation):
+                is_plain = entry.is_deterministic and entry.notes <= {"tensor_core"}
+                if is_plain and (entry.math_type == "fma" or not is_full_precision):
+                    attributes = {"operation": operation, "algorithm": entry.algorithm}
+                    return Instruction(DNN_OPCODE, call.shape, call.operands, attributes)
+        return ops.make_tuple([calls.decompose(call, call.operands)])
 
 
 @dataclass(frozen=True)
 class DnnCalls(HloPass):
-    """It follows simplification. The library is not even loaded for a program without convolutions."""
+    """Makes native ops of a simplified program's convolutions. Without any, it does not load the library."""
 
     executor: StreamExecutor
     costs: PassCosts
 
     def run(self, module: Module) -> Module:
         has_convolution = any(x.opcode == "convolution" for x in module.entry.walk())
-        if not has_convolution or self.executor.dnn_support() is None:
+        support = self.executor.dnn_support() if has_convolution else None
+        if support is None:
             return module
-        steps = (
-            ConvolutionRewriter(self.costs),
-            ConvolutionPaddingLegalization(),
-            _AlgorithmChoice(self.executor),
-        )
-        for step in (*steps, NativeOps(frozenset())):
+        to_calls = ConvolutionRewriter(self.costs), ConvolutionPaddingLegalization()
+        for step in (*to_calls, _AlgorithmChoice(support), NativeOps(frozenset())):
             module = step.run(module)
         return module
+
+
+def run_dnn_call(executor: StreamExecutor, op: Instruction, buffers: Sequence[ShapedBuffer]) -> None:
+    """Run a native op that `DnnCalls` made, on its operands and result, and wait."""
+    operation = op.attributes["operation"]
+    memories = {name: buffer.memory for name, buffer in zip(operation.tensors, buffers, strict=True)}
+    with nested_work(executor) as stream, dnn.Handle(stream) as handle:
+        handle.run(operation, alpha=1.0, beta=0.0, algorithm=op.attributes["algorithm"], **memories)

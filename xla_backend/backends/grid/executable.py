@@ -7,7 +7,6 @@ import time
 import weakref
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import numpy as np
 
@@ -15,15 +14,16 @@ from stream_executor import DeviceMemory, Stream, StreamExecutor
 from stream_executor.runs import in_current_run
 from transfer import Shape, ShapedBuffer
 from transfer.element_type import PRED, U32
-from xla_backend.backends.grid.dnn_calls import DNN_OPCODE
+from transfer.layout import ROW_MAJOR
+from xla_backend.backends.grid.dnn_calls import DNN_OPCODE, run_dnn_call
 from xla_backend.backends.grid.program import Branch, Call, DeviceStep, Kernel, KernelProgram, Launch, Loop
 from xla_backend.hlo.ir import Instruction
 from xla_backend.runtime.executable import Executable
-from xla_backend.runtime.nested_work import nested_work
-from xla_backend.runtime.timings import Timings
+from xla_backend.runtime.timings import Site, Timings
 from xla_backend.support.errors import UnsupportedError
 
 _MOST_EVENTS = 100_000
+"""A profile keeps the start and end of this many steps, and only totals for the rest."""
 _TRIPS_IN_FLIGHT = 256
 """A counted loop waits this often, so that the driver's queue stays short."""
 
@@ -37,8 +37,9 @@ class _Temporaries:
 
 
 class KernelExecutable(Executable):
-    """Each call is one piece of work on the stream, which calls the methods below on its own thread.
+    """Runs a `KernelProgram`, given a way to launch a kernel and to wait for it.
 
+    Each call is one piece of work on the stream, which calls the methods below on its own thread.
     Arrays are dense and row-major, and allocations are aligned to 16 bytes.
     """
 
@@ -52,8 +53,8 @@ class KernelExecutable(Executable):
         self._reserved: weakref.WeakValueDictionary[Stream, _Temporaries] = weakref.WeakValueDictionary()
         self._constants = {number: executor.allocate(x.nbytes) for number, x in program.constants.items()}
         for number, memory in self._constants.items():
-            executor.copy_to_device(memory, _bytes_of(program.constants[number]))
-        self._stopwatch = None if program.sites is None else _Stopwatch(len(program.sites))
+            executor.copy_to_device(memory, ROW_MAJOR.pack(program.constants[number]))
+        self._stopwatch = None if program.sites is None else _Stopwatch(program.sites)
 
     @abstractmethod
     def launch(self, kernel: Kernel, arguments: Sequence[DeviceMemory]) -> None:
@@ -98,40 +99,30 @@ class KernelExecutable(Executable):
 
     def _run_steps(self, table: dict[int, DeviceMemory]) -> None:
         try:
-            _Call(self, table, self._stopwatch).run(self.program.steps)
+            _StepRunner(self, table, self._stopwatch).run(self.program.steps)
         finally:
             self.synchronize()
 
     def timings(self, reset: bool = False) -> Timings | None:
-        watch, sites = self._stopwatch, self.program.sites
-        if watch is None or sites is None:
+        watch = self._stopwatch
+        if watch is None:
             return None
         if reset:
-            self._stopwatch = _Stopwatch(len(sites))
-        return Timings(sites=sites, calls=watch.calls, seconds=watch.seconds, events=watch.events)
+            self._stopwatch = _Stopwatch(watch.sites)
+        return Timings(sites=watch.sites, calls=watch.calls, seconds=watch.seconds, events=watch.events)
 
     def text(self, stage: str) -> str:
         """The stage `kernel` is the source."""
         return self.program.source if stage == "kernel" else super().text(stage)
 
 
-def _bytes_of(array: np.ndarray) -> Any:
-    return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
-
-
-def _run_dnn_call(executor: StreamExecutor, op: Instruction, buffers: Sequence[ShapedBuffer]) -> None:
-    """Run a native op that `DnnCalls` made, on its operands and result, and wait."""
-    from stream_executor import dnn
-
-    operation = op.attributes["operation"]
-    memories = {name: buffer.memory for name, buffer in zip(operation.tensors, buffers, strict=True)}
-    with nested_work(executor) as stream, dnn.Handle(stream) as handle:
-        handle.run(operation, alpha=1.0, beta=0.0, algorithm=op.attributes["algorithm"], **memories)
-
-
 class _Stopwatch:
-    def __init__(self, site_count: int) -> None:
-        self.calls, self.seconds = [0] * site_count, [0.0] * site_count
+    """Adds up how long the steps of a profiled program take."""
+
+    def __init__(self, sites: Sequence[Site]) -> None:
+        self.sites = sites
+        self.calls = [0] * len(sites)
+        self.seconds = [0.0] * len(sites)
         self.events: list[tuple[int, float, float]] = []
 
     def record(self, site: int, start: float, end: float) -> None:
@@ -141,25 +132,34 @@ class _Stopwatch:
             self.events.append((site, start, end))
 
 
-class _Call:
-    """One run of an executable."""
+class _StepRunner:
+    """One run of an executable, which the host steers. `table` has its memories by number."""
 
     def __init__(
         self, executable: KernelExecutable, table: dict[int, DeviceMemory], stopwatch: _Stopwatch | None
     ) -> None:
-        self.executable, self.table, self.stopwatch = executable, table, stopwatch
+        self.executable = executable
+        self.table = table
+        self.stopwatch = stopwatch
         self.executor = executable.executor
 
     def run(self, steps: Sequence[DeviceStep]) -> None:
         for step in steps:
             start = time.perf_counter() if self.stopwatch else 0
-            _ACTIONS[type(step)](self, step)
+            if isinstance(step, Launch):
+                arguments = [self.table[number] for number in step.memories]
+                for kernel in step.kernels:
+                    self.executable.launch(kernel, arguments)
+            elif isinstance(step, Call):
+                self._call(step)
+            elif not self.executable.run_whole(step, self.table):
+                self._steer(step)
             if self.stopwatch:
                 self.executable.synchronize()
                 self.stopwatch.record(step.site, start, time.perf_counter())
 
     def _buffer(self, number: int, shape: Shape) -> ShapedBuffer:
-        """An allocation may be longer than the array that it holds for now."""
+        """The array that an allocation, which may be longer, holds for now."""
         handle = self.table[number].handle if shape.byte_size else None
         return ShapedBuffer(shape=shape, memory=DeviceMemory(handle=handle, size=shape.byte_size))
 
@@ -168,16 +168,11 @@ class _Call:
         arrays = [np.empty(x.shape.dimensions, x.shape.element_type.dtype) for x in buffers]
         for array, buffer in zip(arrays, buffers, strict=True):
             if array.size:
-                self.executor.copy_to_host(_bytes_of(array), buffer.memory)
+                self.executor.copy_to_host(ROW_MAJOR.pack(array), buffer.memory)
         return arrays
 
     def _scalar(self, number: int, shape: Shape) -> int:
         return int(self._read([self._buffer(number, shape)])[0])
-
-    def _launch(self, step: Launch) -> None:
-        arguments = [self.table[number] for number in step.memories]
-        for kernel in step.kernels:
-            self.executable.launch(kernel, arguments)
 
     def _call(self, step: Call) -> None:
         op = step.instruction
@@ -185,21 +180,13 @@ class _Call:
         results = list(map(self._buffer, step.results, op.shape.tuple_shapes or [op.shape]))
         if op.opcode == DNN_OPCODE:
             self.executable.synchronize()
-            _run_dnn_call(self.executor, op, [*operands, *results])
-            return
-        if step.target is None:
+            run_dnn_call(self.executor, op, [*operands, *results])
+        elif step.target is None:
             self.executable.run_native(op, operands, results)
-            return
-        if step.target.run_on_device(self.executor, operands, results, self.executable.synchronize):
-            return
-        for array, buffer in zip(step.target(self._read(operands)), results, strict=True):
-            if array.size:
-                self.executor.copy_to_device(buffer.memory, _bytes_of(array))
-
-    def _branch(self, step: Branch) -> None:
-        """A negative index counts as huge, and so picks the last branch."""
-        if not self.executable.run_whole(step, self.table):
-            self.run(step.branches[min(self._scalar(step.index, Shape(U32)), len(step.branches) - 1)])
+        elif not step.target.run_on_device(self.executor, operands, results, self.executable.synchronize):
+            for array, buffer in zip(step.target(self._read(operands)), results, strict=True):
+                if array.size:
+                    self.executor.copy_to_device(buffer.memory, ROW_MAJOR.pack(array))
 
     def _goes_on(self, step: Loop, trips: int) -> bool:
         if step.trip_count is None:
@@ -214,8 +201,10 @@ class _Call:
         for swap in step.swaps:
             table[swap.carry], table[swap.spare] = table[swap.spare], table[swap.carry]
 
-    def _loop(self, step: Loop) -> None:
-        if self.executable.run_whole(step, self.table):
+    def _steer(self, step: Loop | Branch) -> None:
+        if isinstance(step, Branch):
+            # A negative index counts as huge, and so picks the last branch.
+            self.run(step.branches[min(self._scalar(step.index, Shape(U32)), len(step.branches) - 1)])
             return
         trips = 0
         while self._goes_on(step, trips):
@@ -225,11 +214,3 @@ class _Call:
         if trips % 2:
             self._swap(step)
             self.run([swap.copy_back for swap in step.swaps])
-
-
-_ACTIONS: dict[type, Any] = {
-    Launch: _Call._launch,
-    Call: _Call._call,
-    Loop: _Call._loop,
-    Branch: _Call._branch,
-}

@@ -1,6 +1,7 @@
 """A program as kernels, and the steps that launch them.
 
 Steps name memory by its number in a call's table, which starts with the arguments and then the results.
+A step's `site` is its number for the profiler.
 """
 
 from __future__ import annotations
@@ -12,11 +13,11 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from xla_backend.hlo.ir import Instruction, Module
+from xla_backend.runtime.timings import Site
 from xla_backend.saved import codec
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # Starting a platform loads nothing of custom calls.
     from xla_backend.runtime.custom_calls.bound_call import BoundCall
-    from xla_backend.runtime.timings import Site
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -32,6 +33,8 @@ class Kernel:
 
 @dataclass(frozen=True)
 class Launch:
+    """Kernels that run one after another."""
+
     site: int
     kernels: Sequence[Kernel]
     memories: Sequence[int]
@@ -56,6 +59,7 @@ class Swap:
     carry: int
     spare: int
     copy_back: Launch
+    """Brings the carry home after an odd number of trips."""
 
 
 @dataclass(frozen=True)

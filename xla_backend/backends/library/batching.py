@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-import heapq
+import collections
+import graphlib
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 
@@ -12,12 +13,13 @@ from xla_backend.hlo.ir import Computation, Instruction
 def batches(
     computation: Computation, kind_of: Callable[[Instruction], str]
 ) -> Iterator[tuple[str, list[Instruction]]]:
-    """Each batch takes all ops of its kind that can run by then. Side effects keep their order.
+    """The batches in order, with their kinds. Each takes all ops of its kind that can run by then.
 
-    Parameters and constants are in none.
+    Side effects keep their order. Parameters and constants are in no batch.
     """
     ops = [x for x in computation.instructions if x.opcode not in ("constant", "parameter")]
-    users, results = computation.users(), set(computation.results)
+    users = computation.users()
+    results = set(computation.results)
     numbers = _earliest_batches(ops, computation, kind_of)
     for op in reversed(ops):
         # An array that is larger than what it is made from waits for its first user.
@@ -32,27 +34,21 @@ def batches(
 def _earliest_batches(
     ops: Sequence[Instruction], computation: Computation, kind_of: Callable[[Instruction], str]
 ) -> dict[Instruction, int]:
+    """Number each op's batch. When one kind has no op left to run, that of the earliest ready op follows."""
     positions = {op: position for position, op in enumerate(ops)}
-    followers = computation.users()
+    sorter = graphlib.TopologicalSorter({op: [x for x in op.operands if x in positions] for op in ops})
     for earlier, later in itertools.pairwise(computation.effects):
-        followers[earlier].append(later)
-    waiting = dict.fromkeys(ops, 0)
-    for op in ops:
-        for follower in followers[op]:
-            waiting[follower] += 1
-    ready: dict[str, list[int]] = {kind_of(op): [] for op in ops}
-    for op in ops:
-        if not waiting[op]:
-            ready[kind_of(op)].append(positions[op])
-
+        sorter.add(later, earlier)
+    sorter.prepare()
+    ready: dict[str, list[Instruction]] = collections.defaultdict(list)
     numbers: dict[Instruction, int] = {}
-    while len(numbers) < len(ops):
-        heap, number = min(filter(None, ready.values()), key=lambda heap: heap[0]), len(numbers)
-        while heap:
-            op = ops[heapq.heappop(heap)]
-            numbers[op] = number
-            for follower in followers[op]:
-                waiting[follower] -= 1
-                if not waiting[follower]:
-                    heapq.heappush(ready[kind_of(follower)], positions[follower])
+    kind = ""
+    while sorter.is_active():
+        for op in sorter.get_ready():
+            ready[kind_of(op)].append(op)
+        if kind not in ready:
+            kind = kind_of(min(itertools.chain(*ready.values()), key=positions.__getitem__))
+            number = len(numbers)
+        numbers.update(dict.fromkeys(ready[kind], number))
+        sorter.done(*ready.pop(kind))
     return numbers

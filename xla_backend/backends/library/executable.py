@@ -1,4 +1,4 @@
-"""A program in parts, some of which may be the cpu backend's."""
+"""Cuts a program into parts, some of which may be the cpu backend's, and runs them."""
 
 from __future__ import annotations
 
@@ -6,15 +6,16 @@ import functools
 from collections.abc import Collection, Sequence
 from typing import TYPE_CHECKING
 
+from codegen.targets.costs import CPU_COSTS
 from stream_executor import Stream, StreamExecutor
 from stream_executor.cpu.executor import HostExecutor
 from stream_executor.runs import in_current_run
 from transfer import ShapedBuffer, TransferManager
 from xla_backend.backends.library import report
-from xla_backend.backends.library.placement import CPU, DEVICE, place, unshared, working_ops
+from xla_backend.backends.library.placement import CPU, DEVICE, Placement, unshared, working_ops
 from xla_backend.backends.library.planner import PartPlanner
 from xla_backend.backends.library.sides import Side
-from xla_backend.backends.library.steps import Part, Slot, Steering, StepBlock
+from xla_backend.backends.library.steps import Part, Placed, Steering, StepBlock
 from xla_backend.backends.native.compiler import NativeCompiler
 from xla_backend.hlo.ir import Module
 from xla_backend.runtime.executable import Executable, try_room
@@ -23,15 +24,13 @@ from xla_backend.support.options import Options
 if TYPE_CHECKING:
     from xla_backend.backends.library.compiler import LibraryCompiler
 
-
-@functools.cache
-def _host_executor(ordinal: int) -> HostExecutor:
-    return HostExecutor(ordinal)
+_host_executor = functools.cache(HostExecutor)
 
 
 def _cpu_side(platform: str, ordinal: int, options: Options) -> Side:
-    executor, compiler = _host_executor(ordinal), NativeCompiler()
+    compiler = NativeCompiler()
     compiler.platform = platform  # Its custom calls have that platform's targets.
+    executor = _host_executor(ordinal)
     build = functools.partial(compiler.compile, executor=executor, options=options)
     return Side(name=CPU, executor=executor, transfers=TransferManager(), build=build)
 
@@ -41,9 +40,8 @@ def partition(
 ) -> Executable:
     entry = unshared(module.entry)
     is_supported = {op: bool(compiler.supports(op, executor)) for op in working_ops(entry.instructions)}
-    report.refuse(
-        compiler.platform, [op for op in is_supported if not is_supported[op]], options.cpu_fallback
-    )
+    lacking = [op for op in is_supported if not is_supported[op]]
+    report.refuse(compiler.platform, lacking, options.cpu_fallback)
     for value in (*entry.parameters, *entry.results):
         compiler.transfers.choose_layout(value.shape)  # It may refuse the type.
     device = Side(
@@ -53,15 +51,15 @@ def partition(
         build=lambda part: compiler.build(part, executor),
     )
     sides = {DEVICE: device, CPU: _cpu_side(compiler.platform, executor.ordinal, options)}
-    planner = PartPlanner(module.name, place(entry, is_supported.__getitem__), sides)
-    block = planner.plan(entry, [DEVICE] * len(entry.results))
+    placement = Placement(entry, is_supported.__getitem__, CPU_COSTS.steps)
+    block = PartPlanner(module.name, placement, sides).plan(entry, [DEVICE] * len(entry.results))
     report.log(module.name, device.name, block)
     return PartitionedExecutable(module, block, device)
 
 
-def _peak_bytes(block: StepBlock, device: Side, excluded: Collection[Slot] = ()) -> int:
+def _peak_bytes(block: StepBlock, device: Side, excluded: Collection[Placed] = ()) -> int:
     """The most that the block's own values and its parts' temporaries take on the device at once."""
-    sizes: dict[Slot, int] = {}
+    sizes: dict[Placed, int] = {}
     in_use = peak = 0
     for step, dying in zip(block.steps, block.dying, strict=True):
         for value, side in step.outputs:
@@ -72,22 +70,23 @@ def _peak_bytes(block: StepBlock, device: Side, excluded: Collection[Slot] = ())
         if isinstance(step, Part) and step.side is device:
             inner.append(step.executable.workspace_bytes)
         peak = max(peak, in_use + max(inner, default=0))
-        in_use -= sum(sizes.get(slot, 0) for slot in dying)
+        in_use -= sum(sizes.get(placed, 0) for placed in dying)
     return peak
 
 
 class PartitionedExecutable(Executable):
-    """Each call is one piece of work on the stream, which waits for every step."""
+    """A program in parts. Each call is one piece of work on the stream, which waits for every step."""
 
     def __init__(self, module: Module, block: StepBlock, device: Side) -> None:
         super().__init__(module)
-        self.block, self.device = block, device
+        self.block = block
+        self.device = device
         self.parts = [step for _, step in block.walk() if isinstance(step, Part)]
         self.code_bytes = sum(part.executable.code_bytes for part in self.parts)
         self.workspace_bytes = _peak_bytes(block, device, set(block.results))
 
     def reserve(self, stream: Stream) -> None:
-        """Even without donations: results that fail later could be operands of a call that has some."""
+        """Try for room even without donations: results that fail later may feed a call that has some."""
         try_room(stream.executor, self.workspace_bytes)
 
     def execute(

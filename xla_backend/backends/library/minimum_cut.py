@@ -14,6 +14,8 @@ _Room = dict[Hashable, dict[Hashable, float]]
 
 @dataclass(frozen=True, eq=False)
 class Net:
+    """An edge that joins any number of nodes."""
+
     cost: int
     nodes: dict[Hashable, None]
     """An ordered set."""
@@ -42,13 +44,14 @@ def source_side(nets: Sequence[Net], source: Hashable, sink: Hashable) -> set[Ha
 
 
 def _distances(room: _Room, source: Hashable) -> dict[Hashable, int]:
-    distances, pending = {source: 0}, collections.deque([source])
-    while pending:
-        vertex = pending.popleft()
+    """How many edges with room lie between the source and each vertex that it can reach."""
+    distances = {source: 0}
+    reached = [source]
+    for vertex in reached:
         for neighbour, capacity in room[vertex].items():
             if capacity and neighbour not in distances:
                 distances[neighbour] = distances[vertex] + 1
-                pending.append(neighbour)
+                reached.append(neighbour)
     return distances
 
 
@@ -61,7 +64,8 @@ def _fill_shortest_paths(
     }
     path = [source]
     while path:
-        vertex, onward = path[-1], untried[path[-1]]
+        vertex = path[-1]
+        onward = untried[vertex]
         if vertex == sink:
             edges = list(itertools.pairwise(path))
             flow = min(room[start][end] for start, end in edges)

@@ -6,9 +6,9 @@ results of loops and branches go where transfers cost least, which is a minimum 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Iterator, Sequence
 
+from codegen.targets.costs.steps import StepCosts
 from xla_backend.backends.library.minimum_cut import Net, source_side
 from xla_backend.hlo import opcodes
 from xla_backend.hlo.ir import Computation, Instruction
@@ -21,13 +21,10 @@ _CHEAP = opcodes.ELEMENTWISE | {
     *("broadcast_in_dim", "concatenate", "dynamic_slice", "dynamic_update_slice", "iota", "pad"),
     *("reduce", "reshape", "reverse", "slice", "transpose"),
 }
-_LATENCY_BYTES = 16 << 10
-"""Starting a transfer costs as much as moving this much."""
-_ASSUMED_TRIPS = 8
 
 
 def working_ops(instructions: Sequence[Instruction]) -> Iterator[Instruction]:
-    """Those that compute something, in loops and branches too."""
+    """The instructions that compute something, in loops and branches too."""
     for instruction in instructions:
         if instruction.opcode not in _NO_WORK:
             yield instruction
@@ -37,8 +34,10 @@ def working_ops(instructions: Sequence[Instruction]) -> Iterator[Instruction]:
 
 
 def unshared(computation: Computation) -> Computation:
-    """A copy in which each loop and branch has computations of its own, and each use of a filled array
-    its own broadcast, so that they can be placed separately."""
+    """A copy that shares no computation between loops or branches, and no filled array between uses.
+
+    Each can then be placed by itself.
+    """
     copies: dict[Instruction, Instruction] = {}
     order: list[Instruction] = []
     for x in computation.instructions:
@@ -51,49 +50,44 @@ def unshared(computation: Computation) -> Computation:
         nested = list(map(unshared, x.computations)) if x.opcode in _STEERING else None
         copies[x] = x.with_operands(operands, nested)
         order.append(copies[x])
-    return Computation(
-        map(copies.__getitem__, computation.parameters), map(copies.__getitem__, computation.results), order
-    )
+    parameters = [copies[parameter] for parameter in computation.parameters]
+    return Computation(parameters, [copies[result] for result in computation.results], order)
 
 
-@dataclass(frozen=True)
 class Placement:
-    sides: Mapping[Instruction, str]
-    """Constants have none, nor have the parameters that stand for a value of an outer computation."""
-    result_sides: Mapping[Instruction, Sequence[str]]
-    """For each loop, branch and barrier that the host steers. The others run whole on the cpu."""
+    """The side of each value of an `unshared` entry. If the device has all of its ops, the cpu gets none.
 
+    In its graph, a node is a side or something whose side is to be chosen. A value's net joins its maker
+    and its users.
+    """
 
-def place(entry: Computation, is_supported: Callable[[Instruction], bool]) -> Placement:
-    """`entry` is `unshared`. If the device has all of its ops, the cpu gets none."""
-    graph = _Graph(is_supported, is_mixed=not all(map(is_supported, working_ops(entry.instructions))))
-    for parameter in entry.parameters:
-        graph.define(parameter, DEVICE, 1)
-    graph.add(entry, [DEVICE] * len(entry.results), 1)
-    on_cpu = source_side(list(dict.fromkeys(graph.nets.values())), CPU, DEVICE)
-
-    def side(node: Hashable) -> str:
-        return CPU if node in on_cpu else DEVICE
-
-    return Placement(
-        sides={value: side(node) for value, node in graph.nodes.items()},
-        result_sides={op: list(map(side, nodes)) for op, nodes in graph.result_nodes.items()},
-    )
-
-
-class _Graph:
-    """A node is a side, or something whose side is to be chosen. A value's net joins its maker and users."""
-
-    def __init__(self, is_supported: Callable[[Instruction], bool], is_mixed: bool) -> None:
-        self.is_supported, self.is_mixed = is_supported, is_mixed
+    def __init__(
+        self, entry: Computation, is_supported: Callable[[Instruction], bool], costs: StepCosts
+    ) -> None:
+        self.is_supported = is_supported
+        self.costs = costs
+        self.is_mixed = not all(map(is_supported, working_ops(entry.instructions)))
         self.nodes: dict[Instruction, Hashable] = {}
         self.result_nodes: dict[Instruction, list[Hashable]] = {}
         self.nets: dict[Instruction, Net] = {}
+        for parameter in entry.parameters:
+            self._define(parameter, DEVICE, 1)
+        self._add(entry, [DEVICE] * len(entry.results), 1)
+        self._on_cpu = source_side(list(dict.fromkeys(self.nets.values())), CPU, DEVICE)
+        self.sides = {value: self._side(node) for value, node in self.nodes.items()}
+        """Constants have none, nor have the parameters that stand for a value of an outer computation."""
+        self.result_sides = {op: list(map(self._side, nodes)) for op, nodes in self.result_nodes.items()}
+        """For each loop, branch and barrier that the host steers. The others run whole on the cpu."""
 
-    def define(self, value: Instruction, node: Hashable, repeats: int) -> None:
+    def _side(self, node: Hashable) -> str:
+        return CPU if node in self._on_cpu else DEVICE
+
+    def _define(self, value: Instruction, node: Hashable, repeats: int) -> None:
+        """Note that the node makes the value, so many times in a run."""
         self.nodes[value] = node
         if value.shape.byte_size and not value.shape.is_tuple:
-            self.nets[value] = Net(repeats * (1 + value.shape.byte_size // _LATENCY_BYTES), {node: None})
+            cost = 1 + value.shape.byte_size // self.costs.transfer_latency_bytes
+            self.nets[value] = Net(repeats * cost, {node: None})
 
     def _use(self, values: Sequence[Instruction], nodes: Sequence[Hashable]) -> None:
         for value, node in zip(values, nodes, strict=True):
@@ -101,12 +95,13 @@ class _Graph:
                 self.nets[value].nodes[node] = None
 
     def _share(self, parameters: Sequence[Instruction], operands: Sequence[Instruction]) -> None:
-        """What a loop or branch only reads is transferred before it, once."""
+        """Give parameters their operands' nets: what a loop or branch only reads is transferred once."""
         for parameter, operand in zip(parameters, operands, strict=True):
             if operand in self.nets:
                 self.nets[parameter] = self.nets[operand]
 
     def _is_pinned(self, op: Instruction) -> bool:
+        """Whether the op stays on the device, whatever that makes it transfer."""
         return self.is_supported(op) and not (self.is_mixed and op.opcode in _CHEAP)
 
     def _is_steered(self, op: Instruction) -> bool:
@@ -121,12 +116,12 @@ class _Graph:
             return CPU
         return DEVICE if self._is_pinned(op) else op
 
-    def add(self, computation: Computation, result_nodes: Sequence[Hashable], repeats: int) -> None:
+    def _add(self, computation: Computation, result_nodes: Sequence[Hashable], repeats: int) -> None:
         for op in computation.instructions[len(computation.parameters) :]:
             if op.opcode in _STEERING and self._is_steered(op):
                 self._add_steered(op, repeats)
             elif op.opcode != "constant":
-                self.define(op, self._node(op), repeats)
+                self._define(op, self._node(op), repeats)
                 self._use(op.operands, [self.nodes[op]] * len(op.operands))
         self._use(computation.results, result_nodes)
 
@@ -137,12 +132,13 @@ class _Graph:
             self._use(op.operands[:1], [CPU])
             for branch in op.computations:
                 self._share(branch.parameters, op.operands[1:])
-                self.add(branch, results, repeats)
+                self._add(branch, results, repeats)
             return
         self._use(op.operands[:count], results)
+        trips = repeats * self.costs.assumed_trips
         predicate: list[Hashable] = [CPU]
         for computation, wanted in zip(op.computations, (predicate, results), strict=False):
             for carry, node in zip(computation.parameters, results, strict=False):
-                self.define(carry, node, repeats * _ASSUMED_TRIPS)
+                self._define(carry, node, trips)
             self._share(computation.parameters[count:], op.operands[count:])
-            self.add(computation, wanted, repeats * _ASSUMED_TRIPS)
+            self._add(computation, wanted, trips)

@@ -9,7 +9,7 @@ from transfer import Literal, ShapedBuffer
 from xla_backend.backends.library.batching import batches
 from xla_backend.backends.library.placement import CPU, DEVICE, Placement
 from xla_backend.backends.library.sides import Side
-from xla_backend.backends.library.steps import Part, Slot, Steering, StepBlock, Transfer
+from xla_backend.backends.library.steps import Part, Placed, Steering, StepBlock, Transfer
 from xla_backend.hlo import ops
 from xla_backend.hlo.ir import Computation, Instruction, Module
 from xla_backend.passes.common_subexpression_elimination import CommonSubexpressionElimination
@@ -19,9 +19,12 @@ _OTHER = {CPU: DEVICE, DEVICE: CPU}
 
 
 class PartPlanner:
+    """Plans the computations of one program, which share their constants."""
+
     def __init__(self, name: str, placement: Placement, sides: Mapping[str, Side]) -> None:
-        self.placement, self.sides = placement, sides
-        self._names = (f"{name}.{number}" for number in itertools.count())
+        self.placement = placement
+        self.sides = sides
+        self.part_names = (f"{name}.{number}" for number in itertools.count())
         self._constants: dict[tuple[int, str], ShapedBuffer] = {}
 
     def plan(self, computation: Computation, result_sides: Sequence[str]) -> StepBlock:
@@ -39,11 +42,8 @@ class PartPlanner:
         maker = op.operands[0] if op.opcode == "get_tuple_element" else op
         return _HOST_STEERS if maker in self.placement.result_sides else self.placement.sides[op]
 
-    def module(self, entry: Computation) -> Module:
-        return Module(name=next(self._names), entry=entry)
-
     def constant(self, value: Instruction, side: str) -> ShapedBuffer:
-        """It is copied there now, once."""
+        """The constant's buffer on a side. The first request copies it there."""
         array = value.attributes.value
         if (id(array), side) not in self._constants:
             buffer = self._constants[id(array), side] = self.sides[side].allocate(value.shape)
@@ -52,20 +52,24 @@ class PartPlanner:
 
 
 class _BlockBuilder:
+    """Gathers the steps of one computation, with the transfers that they need."""
+
     def __init__(self, planner: PartPlanner, computation: Computation) -> None:
-        self.planner, self.block = planner, StepBlock()
-        self.users, self.results = computation.users(), set(computation.results)
+        self.planner = planner
+        self.block = StepBlock()
+        self.users = computation.users()
+        self.results = set(computation.results)
         self.numbers = {parameter: number for number, parameter in enumerate(computation.parameters)}
-        self.present: set[Slot] = set()
+        self.present: set[Placed] = set()
 
     def _append(self, step: Part | Transfer | Steering) -> None:
         self.block.steps.append(step)
         self.present.update(step.outputs)
 
-    def _provide(self, slots: Sequence[Slot]) -> None:
+    def _provide(self, wanted: Sequence[Placed]) -> None:
         """Have each value on its side, by a transfer unless it is a constant or the caller has it there."""
         moved: dict[str, list[Instruction]] = {CPU: [], DEVICE: []}
-        for value, side in dict.fromkeys(slots):
+        for value, side in dict.fromkeys(wanted):
             if (value, side) in self.present:
                 continue
             if value.opcode == "constant":
@@ -76,16 +80,12 @@ class _BlockBuilder:
                 self.block.parameters[value, home] = self.numbers[value], home
             if home != side:
                 moved[side].append(value)
+        sides = self.planner.sides
         for side, values in moved.items():
             if values:
-                self._append(
-                    Transfer(
-                        inputs=[(value, _OTHER[side]) for value in values],
-                        outputs=[(value, side) for value in values],
-                        side=self.planner.sides[side],
-                        source=self.planner.sides[_OTHER[side]],
-                    )
-                )
+                inputs = [(value, _OTHER[side]) for value in values]
+                outputs = [(value, side) for value in values]
+                self._append(Transfer(inputs, outputs, sides[side], source=sides[_OTHER[side]]))
 
     def add_part(self, batch: Sequence[Instruction], side: str) -> None:
         members = set(batch)
@@ -100,39 +100,33 @@ class _BlockBuilder:
         merged = CommonSubexpressionElimination().run_on(entry)
         if len(set(merged.results)) == len(outputs):
             entry = merged
-        self._provide([(x, side) for x in inputs])
-        self._append(
-            Part(
-                inputs=[(x, side) for x in inputs],
-                outputs=[(x, side) for x in outputs],
-                side=self.planner.sides[side],
-                ops=batch,
-                executable=self.planner.sides[side].build(self.planner.module(entry)),
-            )
-        )
+        read, made = ([(x, side) for x in values] for values in (inputs, outputs))
+        self._provide(read)
+        executable = self.planner.sides[side].build(Module(name=next(self.planner.part_names), entry=entry))
+        self._append(Part(read, made, self.planner.sides[side], batch, executable))
 
     def add_steering(self, op: Instruction) -> None:
-        sides, is_branch = self.planner.placement.result_sides[op], op.opcode == "case"
+        sides = self.planner.placement.result_sides[op]
+        is_branch = op.opcode == "case"
         wanted = [sides] * len(op.computations) if op.opcode != "while" else [[CPU], sides]
         blocks = list(map(self.planner.plan, op.computations, wanted))
         read = [port for block in blocks for port in block.parameters.values()]
         ports = list(dict.fromkeys(read if is_branch else [*enumerate(sides), *read]))
         operands = op.operands[1:] if is_branch else op.operands
         inputs = [(operands[number], side) for number, side in ports]
-        inputs += [(op.operands[0], CPU)] if is_branch else []
+        if is_branch:
+            inputs.append((op.operands[0], CPU))
         picks = [user.attributes.index for user in self.users[op]]
         outputs = [(user, sides[number]) for user, number in zip(self.users[op], picks, strict=True)]
         self._provide(inputs)
-        cpu = self.planner.sides[CPU]
-        self._append(
-            Steering(op=op, inputs=inputs, outputs=outputs, picks=picks, ports=ports, blocks=blocks, cpu=cpu)
-        )
+        self._append(Steering(op, inputs, outputs, picks, ports, blocks, cpu=self.planner.sides[CPU]))
 
-    def finish(self, results: list[Slot]) -> StepBlock:
+    def finish(self, results: list[Placed]) -> StepBlock:
         self._provide(results)
-        self.block.results, needed = results, set(results)
+        self.block.results = results
+        needed = set(results)
         for step in reversed(self.block.steps):
-            dying = [slot for slot in dict.fromkeys([*step.inputs, *step.outputs]) if slot not in needed]
+            dying = [x for x in dict.fromkeys([*step.inputs, *step.outputs]) if x not in needed]
             self.block.dying.append(dying)
             needed.update(dying)
         self.block.dying.reverse()

@@ -73,7 +73,9 @@ def log(name: str, platform: str, block: StepBlock) -> None:
         return
     names = ", ".join(sorted({op.name for op in on_cpu}))
     _logger.warning("%s; the cpu runs %s", _summary(name, platform, block), names)
-    for _, step in block.walk() if _logger.isEnabledFor(logging.INFO) else ():
+    if not _logger.isEnabledFor(logging.INFO):
+        return
+    for _, step in block.walk():
         if isinstance(step, Transfer) or (isinstance(step, Part) and step.side.name == CPU):
             for line in _lines(step):
                 _logger.info("%s: %s", name, line)

@@ -14,7 +14,7 @@ from xla_backend.runtime.nested_work import nested_work
 
 @dataclass(frozen=True, kw_only=True)
 class Side:
-    """Its methods block until their work has ended."""
+    """The device or the cpu, with what steps do there. Its methods block until their work has ended."""
 
     name: str
     executor: StreamExecutor

@@ -4,33 +4,35 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from types import MappingProxyType
 
 from transfer import ShapedBuffer
 from xla_backend.backends.library.sides import Side
 from xla_backend.hlo.ir import Instruction
 from xla_backend.runtime.executable import Executable
 
-Slot = tuple[Instruction, str]
+Placed = tuple[Instruction, str]
 """A value on one side."""
 Port = tuple[int, str]
 """A computation's parameter, by number, on one side."""
+Buffers = Mapping[Placed, ShapedBuffer]
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class SideWork:
-    """Fills new buffers on `side`."""
+    """A step that fills new buffers on `side`."""
 
-    inputs: Sequence[Slot]
-    outputs: Sequence[Slot]
+    inputs: Sequence[Placed]
+    outputs: Sequence[Placed]
     side: Side
 
     def fill(self, inputs: Sequence[ShapedBuffer], outputs: Sequence[ShapedBuffer]) -> None:
         raise NotImplementedError
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class Part(SideWork):
+    """Ops that were compiled together for one side."""
+
     ops: Sequence[Instruction]
     executable: Executable
 
@@ -38,21 +40,23 @@ class Part(SideWork):
         self.side.run(self.executable, inputs, outputs)
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class Transfer(SideWork):
+    """Copies values from the other side."""
+
     source: Side
 
     def fill(self, inputs: Sequence[ShapedBuffer], outputs: Sequence[ShapedBuffer]) -> None:
         self.side.write(outputs, self.source.read(inputs))
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class Steering:
     """A loop, a branch or a barrier, which passes on buffers that exist already."""
 
     op: Instruction
-    inputs: Sequence[Slot]
-    outputs: Sequence[Slot]
+    inputs: Sequence[Placed]
+    outputs: Sequence[Placed]
     picks: Sequence[int]
     """Which of the op's results each output is."""
     ports: Sequence[Port]
@@ -64,11 +68,11 @@ class Steering:
         arguments = dict(zip(self.ports, inputs, strict=False))
         if self.op.opcode == "while":
             condition, body = self.blocks
-            while self._number(condition.run(arguments)[0]):
-                arguments.update(zip(self.ports, body.run(arguments), strict=False))
+            while self._number(condition.run(arguments, {})[0]):
+                arguments.update(zip(self.ports, body.run(arguments, {}), strict=False))
         elif self.op.opcode == "case":
             index = self._number(inputs[-1])
-            results = self.blocks[index if 0 <= index < len(self.blocks) else -1].run(arguments)
+            results = self.blocks[index if 0 <= index < len(self.blocks) else -1].run(arguments, {})
             return [results[number] for number in self.picks]
         return [arguments[self.ports[number]] for number in self.picks]
 
@@ -80,31 +84,27 @@ class Steering:
 class StepBlock:
     """The steps of one computation."""
 
-    parameters: dict[Slot, Port] = field(default_factory=dict)
-    constants: dict[Slot, ShapedBuffer] = field(default_factory=dict)
+    parameters: dict[Placed, Port] = field(default_factory=dict)
+    constants: dict[Placed, ShapedBuffer] = field(default_factory=dict)
     steps: list[SideWork | Steering] = field(default_factory=list)
-    results: list[Slot] = field(default_factory=list)
-    dying: list[list[Slot]] = field(default_factory=list)
+    results: list[Placed] = field(default_factory=list)
+    dying: list[list[Placed]] = field(default_factory=list)
     """For each step, what no later one needs."""
 
-    def run(
-        self,
-        arguments: Mapping[Port, ShapedBuffer],
-        destinations: Mapping[Slot, ShapedBuffer] = MappingProxyType({}),
-    ) -> list[ShapedBuffer]:
-        """A value is made in its destination, unless that still holds another, such as a donated argument."""
-        buffers = self.constants | {slot: arguments[port] for slot, port in self.parameters.items()}
+    def run(self, arguments: Mapping[Port, ShapedBuffer], destinations: Buffers) -> list[ShapedBuffer]:
+        """The results. Each is made in its destination, unless that still holds, say, a donated argument."""
+        buffers = self.constants | {placed: arguments[port] for placed, port in self.parameters.items()}
         for step, dying in zip(self.steps, self.dying, strict=True):
-            inputs = [buffers[slot] for slot in step.inputs]
+            inputs = [buffers[placed] for placed in step.inputs]
             if isinstance(step, Steering):
                 outputs = step.run(inputs)
             else:
                 outputs = list(_new_buffers(step, destinations, buffers))
                 step.fill(inputs, outputs)
             buffers.update(zip(step.outputs, outputs, strict=True))
-            for slot in dying:
-                del buffers[slot]
-        return [buffers[slot] for slot in self.results]
+            for placed in dying:
+                del buffers[placed]
+        return [buffers[placed] for placed in self.results]
 
     def walk(self, depth: int = 0) -> Iterator[tuple[int, SideWork | Steering]]:
         """Each step with its depth, those of loops and branches too."""
@@ -114,11 +114,9 @@ class StepBlock:
                 yield from block.walk(depth + 1)
 
 
-def _new_buffers(
-    work: SideWork, destinations: Mapping[Slot, ShapedBuffer], live: Mapping[Slot, ShapedBuffer]
-) -> Iterator[ShapedBuffer]:
-    has_destination = any(slot in destinations for slot in work.outputs)
+def _new_buffers(work: SideWork, destinations: Buffers, live: Buffers) -> Iterator[ShapedBuffer]:
+    has_destination = any(placed in destinations for placed in work.outputs)
     taken = {buffer.memory for buffer in live.values()} if has_destination else set()
-    for slot in work.outputs:
-        is_free = slot in destinations and destinations[slot].memory not in taken
-        yield destinations[slot] if is_free else work.side.allocate(slot[0].shape)
+    for placed in work.outputs:
+        is_free = placed in destinations and destinations[placed].memory not in taken
+        yield destinations[placed] if is_free else work.side.allocate(placed[0].shape)

@@ -38,7 +38,8 @@ def test_rows_of_updates_are_computed_as_they_are_scattered():
             x = jax.ops.segment_sum(jnp.maximum(x[sources], 0) / 7, targets, len(x))
         return x
 
-    edges, like_a_gpu = _edges(5000, 300), device_with(**SMALL_MACHINE, has_cheap_barriers=True)
+    edges = _edges(5000, 300)
+    like_a_gpu = device_with(**SMALL_MACHINE | {"parallel_items": 8192})
     executable = check(like_a_gpu, layers, numbers(300, 8), edges, edges[::-1])
     assert _sorts(executable) == (1, 0, 0)
     assert executable.workspace_bytes < 5000 * 8 * 4

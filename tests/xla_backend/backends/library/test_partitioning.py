@@ -83,6 +83,14 @@ def test_each_op_on_the_cpu_and_each_transfer_is_reported(caplog, monkeypatch):
         assert f"// {line}" in executable.text()
 
 
+def test_a_convolution_on_the_cpu_can_be_timed():
+    def program(x, w):
+        return lax.conv((x @ w)[None, None], w[None, None, :3, :3], (1, 1), "SAME")
+
+    executable = check(program, X, W, options=dataclasses.replace(FALLBACK, time_convolutions=True))
+    assert "on cpu: convolution(" in executable.text("optimized")
+
+
 def test_independent_work_shares_parts():
     executable = check(lambda x, w: [jnp.abs(x @ w) @ w, jnp.sign(w @ x) @ x, -(x @ x) @ w], X, W)
     assert outline(executable) == ["tiled", "3 to cpu", "cpu", "3 to tiled", "tiled"]
