@@ -93,7 +93,7 @@ def _blocks(data: Bytes, group: Group) -> list[Bytes]:
 
 
 def _sum(collective: Collective, terms: Sequence[Bytes]) -> Bytes:
-    """In the order of the members, so that all get the same bits on every run."""
+    """Add the terms in the order of the members, so that all get the same bits on every run."""
     assert collective.dtype is not None
     with np.errstate(all="ignore"):
         return functools.reduce(np.add, [term.view(collective.dtype) for term in terms]).view(np.uint8)
@@ -136,5 +136,5 @@ KINDS = tuple(_ON_HOST)
 
 
 def run_on_host(collective: Collective, group: Group, data: Bytes) -> Bytes:
-    """The destination's bytes. Other members may go on reading both arrays, so neither may change."""
+    """Do a collective on host bytes. Others may go on reading source and result, so neither may change."""
     return _ON_HOST[collective.kind](collective, group, data)

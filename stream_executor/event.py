@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 
 class Event:
-    """Becomes ready once, with or without an error. Any thread may use it."""
+    """The end of some work. It becomes ready once, with or without an error. Any thread may use it."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()

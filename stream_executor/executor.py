@@ -53,7 +53,7 @@ class StreamExecutor(ABC):
         """Fill `destination`."""
 
     def copy_on_device(self, destination: DeviceMemory, source: DeviceMemory) -> None:
-        """By default the bytes pass through the host."""
+        """Copy between two allocations. By default the bytes pass through the host."""
         staging = np.empty(source.size, np.uint8)
         self.copy_to_host(staging, source)
         self.copy_to_device(destination, staging)
@@ -71,7 +71,7 @@ class StreamExecutor(ABC):
         return self._pool.allocate(size)
 
     def memory_stats(self) -> MemoryStats:
-        """Internal."""
+        """Internal. The use of memory so far, for JAX's `memory_stats()`."""
         return self._pool.stats()
 
 

@@ -1,11 +1,11 @@
-"""Where the devices of one run of a program leave messages for one another. Internal."""
+"""Where the devices of one run of a program leave messages for one another."""
 
 from __future__ import annotations
 
-import collections
 import contextlib
 import threading
 import time
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -35,6 +35,8 @@ class CollectiveError(RuntimeError):
 
 @dataclass(frozen=True)
 class Message:
+    """Bytes from one device to another. Its `purpose` stands for a collective, or is `ENDED` or `FAILED`."""
+
     sender: int
     receiver: int
     purpose: int
@@ -42,25 +44,25 @@ class Message:
 
 
 class Meeting:
-    """Devices are their ids among all processes. Each local one must `end`, whatever happens.
+    """The mailboxes of one run's devices, which are known by their ids among all processes.
 
-    With a link, all processes must make the meetings that they share in the same order.
+    Each local device must `end`, whatever happens. With a link, all processes must make the meetings that
+    they share in the same order.
     """
 
     def __init__(self, processes: Mapping[int, int], timeout: float, link: Link | None = None) -> None:
         """`processes` has each device's process, in the order in which the program numbers the devices."""
         self.devices = list(processes)
-        self._timeout, self._link = timeout, link
+        self._timeout = timeout
+        self._link = link
         self._remote = {x: process for x, process in processes.items() if link and process != link.process}
         self._local = [device for device in processes if device not in self._remote]
         self._channels = [link.open(process) for process in set(self._remote.values())] if link else []
         self._changed = threading.Condition()
-        self._mail: dict[tuple[int, int], collections.deque[Message]] = collections.defaultdict(
-            collections.deque
-        )
+        self._mail: dict[tuple[int, int], deque[Message]] = defaultdict(deque)
         self._ended: set[int] = set()
         self.failure: str | None = None
-        """The first, which is the cause of any other."""
+        """The first failure of any device, which is the cause of all others."""
 
     def exchange(
         self, device: int, peers: Sequence[int], purpose: int, parts: Sequence[Bytes]
@@ -143,7 +145,7 @@ class Meeting:
             raise CollectiveError(TIMED_OUT)
 
     def _has_mail(self, device: int, peers: Sequence[int], purpose: int) -> bool:
-        """Whether all have arrived. It raises if one never will."""
+        """Whether every peer's message has arrived. It raises if one never will."""
         self._receive()
         boxes = {peer: self._mail[peer, device] for peer in peers}
         if any(box and box[0].purpose != purpose for box in boxes.values()):
@@ -155,7 +157,7 @@ class Meeting:
         return not awaited
 
     def _wait(self, waited: float) -> None:
-        """MPI has to be polled, which at first is done without a pause."""
+        """Wait for news. MPI has to be polled, which at first is done without a pause."""
         self._check_time(waited)
         if not self._channels:
             self._changed.wait(self._timeout - waited)
@@ -188,7 +190,7 @@ _threads = threading.local()
 
 @contextlib.contextmanager
 def seated(seat: Seat) -> Iterator[None]:
-    """The thread has the seat inside, and afterwards the one that it had before."""
+    """Give the thread a seat inside the block, and afterwards the one that it had before."""
     before = getattr(_threads, "seat", None)
     seat.take()
     try:
@@ -198,12 +200,12 @@ def seated(seat: Seat) -> Iterator[None]:
 
 
 def current_seat() -> Seat:
-    """Outside any meeting, a thread is a device that is alone."""
+    """The calling thread's seat. Outside any meeting, a thread is a device that is alone."""
     return getattr(_threads, "seat", None) or Seat(Meeting({0: 0}, 0), 0)
 
 
 class MeetingGroup(Group):
-    """It outlives the meeting, and serves in any that the calling thread attends."""
+    """A group that exchanges through whichever meeting the calling thread attends, and so outlives each."""
 
     def __init__(self, rank: int, devices: Sequence[int]) -> None:
         super().__init__(rank, len(devices))

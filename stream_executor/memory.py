@@ -17,7 +17,7 @@ _GRANULE_BYTES = 256
 class DeviceMemory:
     """An allocation, which is given back when the last reference to this object goes.
 
-    It never changes. Freezing it would slow down every call.
+    Treat it as immutable. It is not frozen only because that would slow down every call.
     """
 
     handle: Any
@@ -27,7 +27,7 @@ class DeviceMemory:
 
 @dataclass(frozen=True, kw_only=True)
 class MemoryStats:
-    """Internal. What JAX's `memory_stats()` reports."""
+    """What JAX's `memory_stats()` reports."""
 
     bytes_in_use: int
     peak_bytes_in_use: int
@@ -38,18 +38,18 @@ class MemoryStats:
 
 
 class PoolingAllocator:
-    """Reuses blocks of equal size, and holds no more in all than was ever in use at once. Thread-safe.
+    """A thread-safe pool in front of a device's allocator, which reuses blocks of equal size.
 
-    Of equal blocks it takes the oldest, so that a caller's loop gets the same ones in the same order.
+    It holds no more in all than was ever in use at once. Of equal blocks it takes the oldest, so that a
+    caller's loop gets the same ones in the same order.
     """
 
     def __init__(self, allocate_raw: Callable[[int], Any], free_raw: Callable[[Any], None]) -> None:
         self._allocate_raw = allocate_raw
         self._free_raw = free_raw
         self._lock = threading.RLock()
-        self._handles: dict[int, Any] = {}
-        self._capacities: dict[int, int] = {}
-        """Both by a block's number, which is that of the allocation that made it."""
+        self._blocks: dict[int, tuple[Any, int]] = {}
+        """The handle and capacity of each block, by the number of the allocation that made it."""
         self._leases: dict[weakref.ref[DeviceMemory], int] = {}
         # A reference can die at any point of any thread, so that only appends here, without taking a lock.
         self._ended: collections.deque[weakref.ref[DeviceMemory]] = collections.deque()
@@ -67,7 +67,7 @@ class PoolingAllocator:
                 self._collect()
             self._count += 1
             block = self._take(capacity) if capacity in self._cache else self._new_block(capacity)
-            memory = DeviceMemory(handle=self._handles[block], size=size)
+            memory = DeviceMemory(handle=self._blocks[block][0], size=size)
             self._leases[weakref.ref(memory, self._end)] = block
             self._in_use += capacity
             if self._in_use > self._peak:
@@ -87,7 +87,7 @@ class PoolingAllocator:
     def _collect(self) -> None:
         while self._ended:
             block = self._leases.pop(self._ended.popleft())
-            capacity = self._capacities[block]
+            _, capacity = self._blocks[block]
             blocks = self._cache.pop(capacity, None) or []
             heapq.heappush(blocks, block)
             self._cache[capacity] = blocks
@@ -103,13 +103,12 @@ class PoolingAllocator:
 
     def _trim(self, cached_bytes: int) -> None:
         while self._cache and self._cached > cached_bytes:
-            block = self._take(next(iter(self._cache)))
-            del self._capacities[block]
-            self._free_raw(self._handles.pop(block))
+            handle, _ = self._blocks.pop(self._take(next(iter(self._cache))))
+            self._free_raw(handle)
 
     def _new_block(self, capacity: int) -> int:
         handle = self._allocate_new(capacity)
-        self._handles[self._count], self._capacities[self._count] = handle, capacity
+        self._blocks[self._count] = handle, capacity
         return self._count
 
     def _allocate_new(self, capacity: int) -> Any:

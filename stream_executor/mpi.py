@@ -1,13 +1,13 @@
-"""Carries a meeting's messages between processes. Internal; it needs the extra `mpi`."""
+"""Carries a meeting's messages between processes. It needs the extra `mpi`."""
 
 from __future__ import annotations
 
 import atexit
-import collections
 import json
 import sys
 import threading
 import time
+from collections import defaultdict, deque
 from typing import Any
 
 import numpy as np
@@ -37,7 +37,9 @@ class Channel:
     """The messages of one meeting, to and from one process."""
 
     def __init__(self, link: Link, process: int, number: int) -> None:
-        self._link, self.process, self._number = link, process, number
+        self._link = link
+        self.process = process
+        self._number = number
         self.has_left = False
         """Whether the process has exited, and all its messages have been received."""
 
@@ -45,7 +47,7 @@ class Channel:
         self._link.send(self.process, self._number, message)
 
     def is_sending(self) -> bool:
-        """MPI moves a large message only while its sender, too, keeps calling it."""
+        """Whether the sender must go on polling, as MPI moves a large message only while both ends do."""
         return self._link.is_sending(self.process, self._number)
 
     def receive(self) -> list[Message]:
@@ -75,20 +77,18 @@ class Link:
         self._world = self._duplicate(world, timeout)
         shared = [json.loads(text) for text in self._world.allgather(json.dumps([process, facts]))]
         self._processes = [number for number, _ in shared]
-        """By MPI's rank, which need not be the same."""
+        """The process numbers by MPI's ranks, which need not be the same."""
         if sorted(self._processes) != list(range(process_count)):
             raise CollectiveError(f"the ranks of MPI have the process ids {self._processes}")
         self.facts = [shared[self._processes.index(number)][1] for number in range(process_count)]
         self._opened = [0] * process_count
-        self._inboxes: dict[tuple[int, int], list[Message]] = collections.defaultdict(list)
+        self._inboxes: dict[tuple[int, int], list[Message]] = defaultdict(list)
         self._open: set[tuple[int, int]] = set()
         self._sends: list[tuple[tuple[int, int], Any, Any]] = []
-        """Each with its channel, its request, and the bytes that MPI still reads."""
-        self._arriving: dict[int, collections.deque[tuple[Any, Bytes, int]]] = collections.defaultdict(
-            collections.deque
-        )
+        """The sends in progress, each with its channel, its request, and the bytes that MPI still reads."""
+        self._arriving: dict[int, deque[tuple[Any, Bytes, int]]] = defaultdict(deque)
         """By process and in order, the pieces that are on their way: a request, its bytes and its tag."""
-        self._pieces: dict[int, list[Bytes]] = collections.defaultdict(list)
+        self._pieces: dict[int, list[Bytes]] = defaultdict(list)
         """By process, what has arrived of its next message."""
         self._left: set[int] = set()
         if not _links:
@@ -98,7 +98,8 @@ class Link:
     @staticmethod
     def _duplicate(world: Any, timeout: float) -> Any:
         """A communicator that the program's own use of MPI cannot disturb."""
-        (duplicate, request), deadline = world.Idup(), time.monotonic() + timeout
+        duplicate, request = world.Idup()
+        deadline = time.monotonic() + timeout
         while not request.Test():
             if time.monotonic() > deadline:
                 atexit.register(world.Abort, 1)
@@ -156,7 +157,7 @@ class Link:
                     self._file(process, np.concatenate(pieces) if len(pieces) > 1 else piece)
 
     def _file(self, process: int, data: Bytes) -> None:
-        """A message for a channel that has closed is dropped."""
+        """Put a whole message in its channel's inbox, or drop it if that channel has closed."""
         number, sender, receiver, purpose = data[:_HEADER_BYTES].view(np.int64).tolist()
         if number == _LEAVING:
             self._left.add(process)
@@ -178,7 +179,7 @@ _links: list[Link] = []
 
 
 def _leave_all() -> None:
-    """Tell the others, who might wait for this process on any link, and then wait for them, as MPI would."""
+    """At exit, tell the others, who might be waiting on any link, and wait for them as MPI would."""
     if MPI.Is_finalized():
         return
     has_failed = hasattr(sys, "last_value") or any(link.is_broken for link in _links)

@@ -1,4 +1,4 @@
-"""Tells the custom calls of a program that Python steers which execution they belong to. Internal."""
+"""Tells the custom calls of a program that Python steers which execution they belong to."""
 
 from __future__ import annotations
 
@@ -12,6 +12,8 @@ Result = TypeVar("Result")
 
 
 class Run(NamedTuple):
+    """One execution of a program, as one device sees it."""
+
     id: int
     """The same on all devices of one execution, and on no other. Native launches count theirs from 1."""
     device_ordinal: int
@@ -23,7 +25,7 @@ _current: contextvars.ContextVar[Run | None] = contextvars.ContextVar("run", def
 
 
 def current_run() -> Run:
-    """Outside any execution, each call is one of its own."""
+    """The execution that the caller is part of. Outside any, each call is one of its own."""
     return _current.get() or Run(new_run_id(), 0)
 
 

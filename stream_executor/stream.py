@@ -88,6 +88,7 @@ class ThreadStream(Stream):
     """Does the work on a thread of its own, which makes any blocking driver asynchronous."""
 
     def __init__(self, executor: StreamExecutor) -> None:
+        # Lazy, as they load LLVM.
         from stream_executor.host.float_mode import float_mode_resetter
         from stream_executor.host.stacks import enlarge_new_stacks
 
@@ -130,7 +131,7 @@ class ThreadStream(Stream):
             self._queue.get()()
 
     def _finish(self) -> None:
-        """Libraries may crash if they are torn down under running work, so wait for it, except on Ctrl-C."""
+        """At exit, wait for the work, except on Ctrl-C. Libraries may crash if torn down under it."""
         if self._thread.is_alive() and getattr(sys, "last_type", None) is not KeyboardInterrupt:
             with contextlib.suppress(Exception):
                 self.record_event().wait()

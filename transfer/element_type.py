@@ -22,7 +22,7 @@ class Kind(enum.Enum):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class ElementType:
-    """One instance exists per type, so types compare by identity.
+    """The type of an array's elements. One instance exists per type, so types compare by identity.
 
     An element narrower than a byte fills a whole byte, laid out as NumPy holds it.
     """

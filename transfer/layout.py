@@ -15,9 +15,10 @@ Array = np.ndarray[Any, Any]
 
 @dataclass(frozen=True, kw_only=True)
 class Layout:
-    """Dimensions are reordered, then padded with zeros, then cut into tiles. The default is dense row-major.
+    """How an array lies in a device's memory. The default is dense and row-major.
 
-    Tiles follow one another in row-major order, as do the elements within a tile.
+    Dimensions are reordered, then padded with zeros, then cut into tiles. Tiles follow one another in
+    row-major order, as do the elements within a tile.
     """
 
     dimension_order: tuple[int, ...] | None = None

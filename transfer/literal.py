@@ -20,7 +20,7 @@ class Literal:
 
     @staticmethod
     def of(value: Any) -> Literal:
-        """Accepts any strides, alignment and byte order. It copies only to put elements in normal form."""
+        """Wrap a value of any strides, alignment and byte order. It copies only to normalise elements."""
         if isinstance(value, tuple):
             elements = [Literal.of(element) for element in value]
             shape = Shape.tuple_of(element.shape for element in elements)

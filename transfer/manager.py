@@ -20,7 +20,7 @@ _NO_MEMORY = DeviceMemory(handle=None, size=0)
 class ShapedBuffer:
     """An array in a device's memory, or a tuple of such buffers, which has no memory of its own.
 
-    It never changes. Freezing it would slow down every call.
+    Treat it as immutable. It is not frozen only because that would slow down every call.
     """
 
     shape: Shape

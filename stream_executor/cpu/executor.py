@@ -12,7 +12,7 @@ from stream_executor.stream import Bytes, InlineStream
 
 
 class HostExecutor(StreamExecutor):
-    """Handles are addresses. Work runs on the caller's thread, and all host devices share one heap."""
+    """The CPU as a device. Handles are addresses in the host heap, and work runs on the caller's thread."""
 
     stream_class = InlineStream
 
@@ -35,7 +35,7 @@ class HostExecutor(StreamExecutor):
         ctypes.memmove(destination.handle, source.handle, source.size)
 
     def allocate(self, size: int) -> DeviceMemory:
-        """The heap is a pool already, which native code shares."""
+        """Uninitialised memory from the heap, which is a pool already and which native code shares."""
         if size == 0:
             return DeviceMemory(handle=None, size=0)
         memory = DeviceMemory(handle=self.allocate_raw(size), size=size)

@@ -5,23 +5,20 @@ from __future__ import annotations
 import ctypes
 import functools
 import os
-import sys
 import threading
-import time
 from collections.abc import Callable
-
-import numpy as np
 
 from codegen.ir import BOOL, I32, I64, POINTER, U8, VOID, Builder, Function, KernelModule, Value
 from codegen.ir.record import Record
 from codegen.llvm.jit import LoadedCode, load_module
 from codegen.simd.context import Status
 from codegen.targets.host import host_target
+from stream_executor.host import system
 from stream_executor.host.heap import host_heap
 from stream_executor.host.launch import OUT_OF_MEMORY, PROGRAM, launcher, take_run_id
-from stream_executor.host.native import call_c, never_free, once, pointer
+from stream_executor.host.native import call_c, once, pointer, static_lines
 from stream_executor.host.signals import cancel_flag
-from stream_executor.host.system import available_threads
+from stream_executor.host.system import LINE_BYTES, available_threads
 from stream_executor.host.thread_pool import ThreadPool
 
 BUSY = -2
@@ -37,7 +34,7 @@ JOB = Record(
     timeout_seconds=I64,
     error=POINTER,
 )
-"""`programs` has a `PROGRAM` for each member. Their arguments follow one another, as do their results."""
+"""One call of a team. Each member has a `PROGRAM`, and its arguments and results follow the last one's."""
 
 TEAM = Record(
     size=I64,
@@ -50,8 +47,8 @@ TEAM = Record(
     run_id=I64,
     is_cancelled=I32,
 )
-"""The members follow. `culprit` is the one that failed first; `cancel` is the flag that their loops poll.
-A member that waits for another spins this often before it sleeps."""
+"""The state that the members share; their records follow it. `culprit` is the member that failed first, and
+`cancel` the flag that their loops poll. A member that waits for another `spins` so often before it sleeps."""
 
 MEMBER = Record(
     team=POINTER,
@@ -70,27 +67,25 @@ MEMBER = Record(
     mutex=POINTER,
     condition=POINTER,
 )
-"""It is followed by a word for each member, which counts the signals that this one has sent it."""
+"""One device of a team. A word for each member follows, and counts the signals that this one sent it."""
 
-_LINE = 128
 _SPINS = 8192
 """Some hundred microseconds. Devices that have to share cores do not spin at all."""
 _MISSES_TOLERATED, _MISSES_PER_RETRY = 3, 32
-_CLOCK = time.CLOCK_MONOTONIC if sys.platform == "linux" else time.CLOCK_REALTIME
-"""Where a condition can use it, the clock that neither a new date nor a suspended machine moves on."""
 
 
 def member_of(team: Value, number: Value) -> Value:
-    return team.builder.offset(team, _LINE + number * TEAM.load(team, "member_bytes"))
+    return team.builder.offset(team, LINE_BYTES + number * TEAM.load(team, "member_bytes"))
 
 
 def wake(member: Value) -> None:
-    """Call it after changing anything for which the member may be waiting."""
-    builder, mutex = member.builder, MEMBER.load(member, "mutex")
+    """Builds the wake-up that must follow any change for which the member may be waiting."""
+    builder = member.builder
+    mutex = MEMBER.load(member, "mutex")
     with builder.if_(is_set(member, "is_asleep")):
-        call_c(builder, "pthread_mutex_lock", I32, mutex)
-        call_c(builder, "pthread_mutex_unlock", I32, mutex)
-        call_c(builder, "pthread_cond_signal", I32, MEMBER.load(member, "condition"))
+        system.call(builder, "pthread_mutex_lock", mutex)
+        system.call(builder, "pthread_mutex_unlock", mutex)
+        system.call(builder, "pthread_cond_signal", MEMBER.load(member, "condition"))
 
 
 def _wake_all(team: Value) -> None:
@@ -99,10 +94,12 @@ def _wake_all(team: Value) -> None:
 
 
 def _spin(member: Value, is_done: Callable[[], Value]) -> Value:
-    """Whether spinning was enough. It is futile while the other thread has no core, so it backs off."""
-    builder, misses = member.builder, MEMBER.load(member, "misses")
+    """Builds a spin, and gives whether it was enough. It backs off, as the other thread may have no core."""
+    builder = member.builder
+    misses = MEMBER.load(member, "misses")
     is_worth_trying = (misses < _MISSES_TOLERATED) | (misses % _MISSES_PER_RETRY).eq(0)
-    spins, done = TEAM.load(MEMBER.load(member, "team"), "spins"), builder.variable(is_done())
+    spins = TEAM.load(MEMBER.load(member, "team"), "spins")
+    done = builder.variable(is_done())
     with builder.if_(~done.value):
         remaining = builder.variable(builder.select(is_worth_trying, spins, 0))
         with builder.forever():
@@ -119,31 +116,33 @@ def wait_until(member: Value, is_done: Callable[[], Value], seconds: Value | Non
     builder = member.builder
     with builder.if_(~_spin(member, is_done)):
         condition, mutex = (MEMBER.load(member, name) for name in ("condition", "mutex"))
-        if seconds is not None:
-            deadline = builder.local(I64, 2)
-            call_c(builder, "clock_gettime", I32, builder.constant(_CLOCK, I32), deadline)
-            builder.store(builder.load(I64, deadline) + seconds, deadline)
-        call_c(builder, "pthread_mutex_lock", I32, mutex)
-        builder.atomic_store(builder.index(1), MEMBER.address(member, "is_asleep"))
+        deadline = None if seconds is None else system.deadline_after(seconds)
+        system.call(builder, "pthread_mutex_lock", mutex)
+        set_flag(member, "is_asleep", 1)
         with builder.forever():
             builder.break_if(is_done())
-            if seconds is None:
-                call_c(builder, "pthread_cond_wait", I32, condition, mutex)
+            if deadline is None:
+                system.call(builder, "pthread_cond_wait", condition, mutex)
             else:
                 builder.break_if(
-                    call_c(builder, "pthread_cond_timedwait", I32, condition, mutex, deadline).ne(0)
+                    system.call(builder, "pthread_cond_timedwait", condition, mutex, deadline).ne(0)
                 )
-        builder.atomic_store(builder.index(0), MEMBER.address(member, "is_asleep"))
-        call_c(builder, "pthread_mutex_unlock", I32, mutex)
+        set_flag(member, "is_asleep", 0)
+        system.call(builder, "pthread_mutex_unlock", mutex)
 
 
 def is_set(member: Value, flag: str) -> Value:
     return member.builder.atomic_load(I64, MEMBER.address(member, flag)).ne(0)
 
 
+def set_flag(member: Value, flag: str, value: int) -> None:
+    member.builder.atomic_store(member.builder.index(value), MEMBER.address(member, flag))
+
+
 def blame(member: Value) -> None:
     """Note that the member has failed, which ends the others' collectives and loops."""
-    builder, team = member.builder, MEMBER.load(member, "team")
+    builder = member.builder
+    team = MEMBER.load(member, "team")
     builder.compare_exchange(TEAM.address(team, "culprit"), pointer(builder, 0), member)
     builder.atomic_store(builder.constant(1, I32), TEAM.load(team, "cancel"))
     _wake_all(team)
@@ -169,13 +168,13 @@ def _build_run(module: KernelModule) -> Function:
     MEMBER.store(member, "status", status)
     with builder.if_(status.ne(Status.OK)):
         blame(member)
-    builder.atomic_store(builder.index(1), MEMBER.address(member, "has_ended"))
+    set_flag(member, "has_ended", 1)
     _wake_all(team)
     return builder.function
 
 
 def _build_serve(module: KernelModule, run: Function) -> None:
-    """The thread of each member but the first, which is the caller."""
+    """`serve(member)` is the thread of each member but the first, which is the caller."""
     builder = Builder(module, "serve", [POINTER], POINTER, exported=True)
     (member,) = builder.parameters
     with builder.forever():
@@ -185,7 +184,8 @@ def _build_serve(module: KernelModule, run: Function) -> None:
 
 
 def _reset(team: Value, job: Value, cancel: Value) -> None:
-    builder, size = team.builder, TEAM.load(team, "size")
+    builder = team.builder
+    size = TEAM.load(team, "size")
     TEAM.store(team, "job", job)
     TEAM.store(team, "culprit", 0)
     TEAM.store(team, "is_cancelled", 0)
@@ -199,12 +199,13 @@ def _reset(team: Value, job: Value, cancel: Value) -> None:
 
 
 def _allocate_workspaces(team: Value, job: Value) -> Value:
-    """Returns whether all members got theirs. None starts otherwise, so no donated argument is lost."""
+    """Gives whether every member got a workspace. None starts otherwise, so no donated argument is lost."""
     builder = team.builder
     has_room = builder.variable(True, BOOL)
     with builder.loop(0, TEAM.load(team, "size")) as number:
         program = builder.offset(JOB.load(job, "programs"), number * PROGRAM.byte_size)
-        byte_count, workspace = PROGRAM.load(program, "workspace_bytes"), builder.variable(0, POINTER)
+        byte_count = PROGRAM.load(program, "workspace_bytes")
+        workspace = builder.variable(0, POINTER)
         with builder.if_(byte_count.ne(0)):
             workspace.set(call_c(builder, "heap_allocate", POINTER, byte_count))
             has_room.set(has_room.value & workspace.value.ne(0))
@@ -223,7 +224,8 @@ def _build_launch(module: KernelModule, run: Function) -> None:
     builder = Builder(module, "launch_team", [POINTER], I32, exported=True)
     (job,) = builder.parameters
     team = JOB.load(job, "team")
-    claim, size = TEAM.address(team, "is_claimed"), TEAM.load(team, "size")
+    claim = TEAM.address(team, "is_claimed")
+    size = TEAM.load(team, "size")
     with builder.if_(~builder.compare_exchange(claim, builder.index(0), builder.index(1))):
         builder.return_(BUSY)
     with builder.if_(~_allocate_workspaces(team, job)):
@@ -232,19 +234,20 @@ def _build_launch(module: KernelModule, run: Function) -> None:
     with cancel_flag(TEAM.address(team, "is_cancelled")) as cancel:
         _reset(team, job, cancel)
         with builder.loop(1, size) as number:
-            builder.atomic_store(builder.index(1), MEMBER.address(member_of(team, number), "has_work"))
+            set_flag(member_of(team, number), "has_work", 1)
             wake(member_of(team, number))
         first = member_of(team, builder.index(0))
         builder.call(run, first)
         with builder.loop(1, size) as number:
             wait_until(first, lambda: is_set(member_of(team, number), "has_ended"))
-    status, culprit = builder.variable(Status.OK, I32), TEAM.load(team, "culprit")
+    status = builder.variable(Status.OK, I32)
+    culprit = TEAM.load(team, "culprit")
     with builder.if_(culprit.ne(0)):
         status.set(MEMBER.load(culprit, "status"))
         JOB.store(job, "error", MEMBER.load(culprit, "error"))
         MEMBER.store(culprit, "error", 0)
         with builder.loop(0, size) as number:
-            call_c(builder, "free", VOID, MEMBER.load(member_of(team, number), "error"))
+            system.call(builder, "free", MEMBER.load(member_of(team, number), "error"))
     _release(team)
     builder.return_(status.value)
 
@@ -274,11 +277,11 @@ def shared_team(size: int) -> int:
 
 @functools.cache
 def _team(size: int) -> int:
-    """Its threads last as long as the process, and a forked child gets its own."""
+    """Start a team, whose threads last as long as the process. A forked child gets its own."""
     member_bytes = MEMBER.byte_size + 8 * size
-    member_bytes += -member_bytes % _LINE + 2 * _LINE  # The last two lines hold the mutex and the condition.
-    memory = never_free(np.zeros(2 * _LINE + size * member_bytes, np.uint8))
-    address = memory.ctypes.data + -memory.ctypes.data % _LINE
+    # A member's last two lines hold its mutex and its condition.
+    member_bytes += -member_bytes % LINE_BYTES + 2 * LINE_BYTES
+    address = static_lines(LINE_BYTES + size * member_bytes)
     start = functools.partial(_start, address, size, member_bytes)
     start()
     os.register_at_fork(after_in_child=start)
@@ -286,23 +289,20 @@ def _team(size: int) -> int:
 
 
 def _start(team: int, size: int, member_bytes: int) -> None:
-    ctypes.memset(team, 0, _LINE + size * member_bytes)
-    record, libc, at = TEAM.structure.from_address(team), ctypes.CDLL(None), ctypes.c_void_p
+    ctypes.memset(team, 0, LINE_BYTES + size * member_bytes)
+    record = TEAM.structure.from_address(team)
     record.size, record.member_bytes = size, member_bytes
     record.spins = _SPINS if size <= available_threads() else 0
-    attributes = ctypes.create_string_buffer(_LINE)
-    libc.pthread_condattr_init(attributes)
-    if _CLOCK != time.CLOCK_REALTIME:
-        libc.pthread_condattr_setclock(attributes, _CLOCK)
+    serve = _library().address("serve")
     for number in range(size):
-        address = team + _LINE + number * member_bytes
+        address = team + LINE_BYTES + number * member_bytes
         member = MEMBER.structure.from_address(address)
         member.team, member.number = team, number
-        member.mutex, member.condition = (address + member_bytes - lines * _LINE for lines in (1, 2))
-        libc.pthread_mutex_init(at(member.mutex), None)
-        libc.pthread_cond_init(at(member.condition), attributes)
-        if number and libc.pthread_create(
-            ctypes.byref(at()), None, at(_library().address("serve")), at(address)
+        member.mutex, member.condition = (address + member_bytes - lines * LINE_BYTES for lines in (1, 2))
+        system.function("pthread_mutex_init")(member.mutex, None)
+        system.init_timed_condition(member.condition)
+        if number and system.function("pthread_create")(
+            ctypes.byref(ctypes.c_void_p()), None, serve, address
         ):
             raise MemoryError(f"the system refuses a thread for each of {size} devices")
 

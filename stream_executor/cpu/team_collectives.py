@@ -31,8 +31,9 @@ from codegen.llvm.jit import LoadedCode, load_module
 from codegen.simd.context import CONTEXT
 from codegen.targets.host import host_target
 from stream_executor.collectives import KINDS, SMALL_SUM_BYTES, Collective
-from stream_executor.cpu.team import JOB, MEMBER, TEAM, blame, is_set, member_of, wait_until, wake
-from stream_executor.host.native import call_c, once
+from stream_executor.cpu.team import JOB, MEMBER, TEAM, blame, is_set, member_of, set_flag, wait_until, wake
+from stream_executor.host import system
+from stream_executor.host.native import once
 from stream_executor.meeting import ABSENT, MISMATCHED, TIMED_OUT
 
 _SITE = Record(
@@ -45,8 +46,9 @@ _SITE = Record(
     fallback=POINTER,
     fallback_data=POINTER,
 )
-"""`places` has a `_PLACE` for each device, and `messages` the address of a text for each of `_CAUSES`."""
+"""The data of a `TeamSite`. It has a `_PLACE` for each device, and the address of a text for each cause."""
 _PLACE = Record(rank=I64, size=I64, members=POINTER, sender=I64)
+"""A device's place in its group, and the rank that sends to it in a permutation, or -1."""
 
 _CAUSES = ("another device failed", MISMATCHED, ABSENT, TIMED_OUT)
 """Why a wait may fail. Natively each is its place here plus one, and 0 is success."""
@@ -72,7 +74,8 @@ def _build_wait(module: KernelModule) -> Function:
     """`wait(member, peer)` returns 0 once the peer has sent as many signals as it has got, or a cause."""
     builder = Builder(module, "wait", [POINTER, POINTER], I64)
     member, peer = builder.parameters
-    team, sent = MEMBER.load(member, "team"), builder.load(I64, _signals(member, peer))
+    team = MEMBER.load(member, "team")
+    sent = builder.load(I64, _signals(member, peer))
 
     def has_answered() -> Value:
         return builder.atomic_load(I64, _signals(peer, member)) >= sent
@@ -109,26 +112,27 @@ def _build_meet(module: KernelModule, wait: Function) -> Function:
 
 
 def _build_give_up(module: KernelModule) -> Function:
-    """A member's arrays are freed once it returns, so it first lets the others finish reading."""
+    """`give_up(site, member, context, cause)` fails, once no member reads the arrays that are then freed."""
     builder = Builder(module, "give_up", [POINTER, POINTER, POINTER, I64], I32)
     site, member, context, cause = builder.parameters
     team = MEMBER.load(member, "team")
     message = builder.load(POINTER, _SITE.load(site, "messages"), cause - 1)
-    CONTEXT.store(context, "error", call_c(builder, "strdup", POINTER, message))
+    CONTEXT.store(context, "error", system.call(builder, "strdup", message))
     blame(member)
-    builder.atomic_store(builder.index(0), MEMBER.address(member, "is_reading"))
+    set_flag(member, "is_reading", 0)
     with builder.loop(0, TEAM.load(team, "size")) as number, builder.forever():
         builder.break_if(~is_set(member_of(team, number), "is_reading"))
-        call_c(builder, "sched_yield", I32)
+        system.call(builder, "sched_yield")
     builder.return_(1)
     return builder.function
 
 
 def _build_add(module: KernelModule, name: str, type: Type) -> None:
-    """`add_NAME(result, left, right, byte_count)`."""
+    """`add_NAME(result, left, right, byte_count)` adds two arrays."""
     builder = Builder(module, f"add_{name}", [POINTER, POINTER, POINTER, I64], exported=True)
     result, left, right, byte_count = builder.parameters
-    count, lanes = byte_count // type.element_bytes, module.target.lanes(type.element_bytes)
+    count = byte_count // type.element_bytes
+    lanes = module.target.lanes(type.element_bytes)
     whole = count - count % lanes
     for start, stop, step in ((0, whole, lanes), (whole, count, 1)):
         with builder.loop(start, stop, step) as index:
@@ -140,14 +144,16 @@ class _Call:
     """Builds the entry, which has the signature of a custom call, with a method for each kind."""
 
     def __init__(self, module: KernelModule) -> None:
-        self._meet, self._give_up = _build_meet(module, _build_wait(module)), _build_give_up(module)
+        self._meet = _build_meet(module, _build_wait(module))
+        self._give_up = _build_give_up(module)
         self.builder = builder = Builder(module, "collective", [POINTER] * 4, I32, exported=True)
         self.site, operands, results, self.context = builder.parameters
         self.member = CONTEXT.load(self.context, "member")
         with builder.if_(self.member.eq(0)):
             function, data = (_SITE.load(self.site, name) for name in ("fallback", "fallback_data"))
             builder.return_(builder.call_indirect(function, I32, data, operands, results, self.context))
-        number, kind = MEMBER.load(self.member, "number"), _SITE.load(self.site, "kind")
+        number = MEMBER.load(self.member, "number")
+        kind = _SITE.load(self.site, "kind")
         self.destination = builder.load(POINTER, results)
         with builder.if_(kind < 0):
             builder.store(number.convert(U32), self.destination)
@@ -159,26 +165,26 @@ class _Call:
         for code, name in enumerate(KINDS):
             with builder.if_(kind.eq(code)):
                 getattr(self, name)()
-        builder.atomic_store(builder.index(0), MEMBER.address(self.member, "is_reading"))
+        set_flag(self.member, "is_reading", 0)
         self.meet()
         builder.return_(0)
 
     def _fail_if(self, condition: Value, cause: Value | int) -> None:
         with self.builder.if_(condition):
-            self.builder.return_(
-                self.builder.call(self._give_up, self.site, self.member, self.context, cause)
-            )
+            status = self.builder.call(self._give_up, self.site, self.member, self.context, cause)
+            self.builder.return_(status)
 
     def meet(self) -> None:
         cause = self.builder.call(self._meet, self.member, self.place)
         self._fail_if(cause.ne(0), cause)
 
     def _arrive(self, source: Value) -> None:
-        builder, purpose = self.builder, _SITE.load(self.site, "purpose")
+        builder = self.builder
+        purpose = _SITE.load(self.site, "purpose")
         for name, value in (("purpose", purpose), ("source", source), ("destination", self.destination)):
             MEMBER.store(self.member, name, value)
         self.meet()
-        builder.atomic_store(builder.index(1), MEMBER.address(self.member, "is_reading"))
+        set_flag(self.member, "is_reading", 1)
         self._fail_if(_has_culprit(MEMBER.load(self.member, "team")), 1)
         with builder.loop(0, self.size) as rank:
             self._fail_if(self.field(rank, "purpose").ne(purpose), _cause(MISMATCHED))
@@ -188,7 +194,8 @@ class _Call:
 
     def _sum(self, result: Value, start: Value, byte_count: Value) -> None:
         """Sum a range of the sources, in the order of the members."""
-        builder, add = self.builder, _SITE.load(self.site, "add")
+        builder = self.builder
+        add = _SITE.load(self.site, "add")
         with builder.loop(0, byte_count, _SUM_PIECE_BYTES) as offset:
             piece = builder.offset(result, offset)
             size = builder.minimum(byte_count - offset, _SUM_PIECE_BYTES)
@@ -237,9 +244,10 @@ class _Call:
                 builder.copy(builder.offset(self.destination, start), source, size)
 
     def permute(self) -> None:
-        builder, sender = self.builder, _PLACE.load(self.place, "sender")
+        builder = self.builder
+        sender = _PLACE.load(self.place, "sender")
         with builder.if_(sender < 0):
-            call_c(builder, "memset", POINTER, self.destination, builder.constant(0, I32), self.byte_count)
+            system.call(builder, "memset", self.destination, 0, self.byte_count)
         with builder.else_():
             builder.copy(self.destination, self.field(sender, "source"), self.byte_count)
 
@@ -282,7 +290,8 @@ class TeamSite:
             ctypes.addressof(self._messages),
             *fallback,
         )
-        self.function, self.data = _library().address("collective"), ctypes.addressof(self._record)
+        self.function = _library().address("collective")
+        self.data = ctypes.addressof(self._record)
 
     def _place(self, device: int, group: Sequence[int], collective: Collective) -> list[int]:
         rank = group.index(device)

@@ -31,6 +31,8 @@ _WORKSPACE_ALIGNMENT = 64
 
 
 class HostDnnSupport(DnnSupport):
+    """Ranks, compiles and launches the CPU's kernels, and keeps the latest of them."""
+
     def __init__(self, thread_count: int | None = None) -> None:
         self._pool = shared_thread_pool(thread_count)
         self._target = dataclasses.replace(host_target(), thread_count=self._pool.thread_count)
@@ -43,14 +45,13 @@ class HostDnnSupport(DnnSupport):
 
     @property
     def newest_device(self) -> str:
-        """Kernels are generated for the processor at hand, under the name that LLVM knows it by."""
+        """LLVM's name for the processor at hand, for which all kernels are generated."""
         return self._target.cpu
 
     def _code(self, statement: Statement) -> KernelCode:
         buffers = [*statement.buffers.values(), statement.scalars]
-        return KernelCode(
-            "dnn", schedule(statement.problem, self._target), buffers, KernelModule(self._target)
-        )
+        scheduled = schedule(statement.problem, self._target)
+        return KernelCode("dnn", scheduled, buffers, KernelModule(self._target))
 
     def _describe(self, operation: Operation, algorithm: str) -> AlgorithmResult:
         codes = [self._code(Statement(operation, algorithm, has_beta)) for has_beta in (False, True)]
@@ -72,7 +73,7 @@ class HostDnnSupport(DnnSupport):
         return self._ranked(operation)
 
     def _compile(self, operation: Operation, algorithm: str, has_beta: bool) -> tuple[LoadedCode, list[str]]:
-        """The entry's arguments are the named buffers, the scalars and the workspace."""
+        """The code and its buffers' names. The entry takes those buffers, the scalars and the workspace."""
         statement = Statement(operation, algorithm, has_beta)
         code = self._code(statement)
         builder = Builder(code.module, "entry", [POINTER] * 4, I32, exported=True)
@@ -107,12 +108,9 @@ class HostDnnSupport(DnnSupport):
         library, names = self._compiled(operation, algorithm, bool(scalars[1] != 0))
 
         def launch() -> None:
-            addresses = [
-                *(memories[name].handle for name in names),
-                scalars.ctypes.data,
-                workspace.handle or 0,
-            ]
-            arguments, error = np.array(addresses, np.uintp), ctypes.c_void_p()
+            addresses = [memories[name].handle for name in names]
+            arguments = np.array([*addresses, scalars.ctypes.data, workspace.handle or 0], np.uintp)
+            error = ctypes.c_void_p()
             program = PROGRAM.structure(
                 entry=library.address("entry"), parallel_for=self._pool.parallel_for, pool=self._pool.address
             )

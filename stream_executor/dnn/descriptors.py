@@ -28,9 +28,8 @@ def _dtype(value: Any) -> np.dtype[Any]:
         dtype = np.dtype(value)
     except (TypeError, ValueError):
         raise BadParameterError(f"dtype: {value!r} is not a type") from None
-    require(
-        value is not None and dtype in _DTYPES, "dtype", f"{value} is not in {', '.join(map(str, _DTYPES))}"
-    )
+    problem = f"{value} is not in {', '.join(map(str, _DTYPES))}"
+    require(value is not None and dtype in _DTYPES, "dtype", problem)
     return dtype
 
 
@@ -47,8 +46,9 @@ def _normalize(descriptor: object, **fields: object) -> None:
 
 @dataclass(frozen=True, kw_only=True)
 class TensorDescriptor:
-    """`dimensions` are (N, C, *spatial) in any layout, with 1 to 3 spatial ones. `strides` count elements.
+    """The type and shape of a tensor, and how it lies in memory.
 
+    `dimensions` are (N, C, *spatial) in any layout, with 1 to 3 spatial ones. `strides` count elements.
     Without `strides` the tensor is dense: channels first by default and for the layout NCHW, last for NHWC.
     """
 
@@ -77,12 +77,15 @@ class TensorDescriptor:
 
 
 class FilterDescriptor(TensorDescriptor):
-    """`dimensions` are (K, C / groups, *spatial), for K output channels."""
+    """A convolution's weights, whose `dimensions` are (K, C / groups, *spatial) for K output channels."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class ConvolutionDescriptor:
-    """Each sequence has an entry for each spatial dimension; a padding is a number or a (low, high) pair."""
+    """How a filter moves over its input.
+
+    Each sequence has an entry for each spatial dimension. A padding is a number or a (low, high) pair.
+    """
 
     padding: Sequence[Any]
     strides: Sequence[int] = ()
@@ -112,27 +115,26 @@ class ConvolutionDescriptor:
             require_type(tensor, TensorDescriptor, name)
             problem = f"the convolution needs {rank}, got {tensor.dimensions}"
             require(len(tensor.dimensions) == rank, f"{name}.dimensions", problem)
-        (images, channels, *sizes), (features, depth, *taps) = x.dimensions, w.dimensions
+        images, channels, *sizes = x.dimensions
+        features, depth, *taps = w.dimensions
         problem = f"{depth} channels in each of {self.groups} groups are not the {channels} of x"
         require(depth * self.groups == channels, "w.dimensions", problem)
-        require(
-            features % self.groups == 0, "groups", f"{self.groups} does not divide the {features} filters"
-        )
+        problem = f"{self.groups} does not divide the {features} filters"
+        require(features % self.groups == 0, "groups", problem)
         places = [
             (size + sum(padding) - (count - 1) * dilation - 1) // stride + 1
             for size, count, padding, stride, dilation in zip(
                 sizes, taps, self.padding, self.strides, self.dilations, strict=True
             )
         ]
-        require(
-            min(places) > 0, "w.dimensions", f"the dilated filter {taps} exceeds the padded input {sizes}"
-        )
+        problem = f"the dilated filter {taps} exceeds the padded input {sizes}"
+        require(min(places) > 0, "w.dimensions", problem)
         return (images, features, *places)
 
 
 @dataclass(frozen=True, kw_only=True)
 class ActivationDescriptor:
-    """`mode` is identity, sigmoid, relu, tanh, clipped_relu, elu or swish."""
+    """An elementwise function, whose `mode` is identity, sigmoid, relu, tanh, clipped_relu, elu or swish."""
 
     mode: str
     coefficient: float = 1.0

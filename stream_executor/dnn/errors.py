@@ -11,7 +11,7 @@ from stream_executor.dnn.log import logger
 
 
 class DnnError(Exception):
-    """A refusal, which is logged as it is made. By itself, a misuse of a handle."""
+    """The base of the library's errors, and by itself a misuse of a handle. Each is logged as it is made."""
 
     def __init__(self, message: str) -> None:
         super().__init__(message)
@@ -36,9 +36,8 @@ def require_type(value: object, expected: type, field: str) -> None:
 
 
 def require_choice(value: object, choices: Collection[str], field: str) -> None:
-    require(
-        isinstance(value, str) and value in choices, field, f"{value!r} is not one of {', '.join(choices)}"
-    )
+    is_choice = isinstance(value, str) and value in choices
+    require(is_choice, field, f"{value!r} is not one of {', '.join(choices)}")
 
 
 def real_number(value: Any, field: str) -> float:

@@ -31,6 +31,8 @@ _INEXACT_NOTES = frozenset({"winograd", "fft"})
 
 @dataclass(frozen=True)
 class _Limits:
+    """What a caller demands of an algorithm."""
+
     workspace: int | None = None
     deterministic: bool = False
     excluded_notes: Collection[str] = ()
@@ -39,11 +41,10 @@ class _Limits:
         if self.workspace is not None:
             is_size = isinstance(self.workspace, numbers.Integral) and self.workspace >= 0
             require(is_size, "workspace_limit", f"expected a number of bytes, got {self.workspace!r}")
-        is_collection = isinstance(self.excluded_notes, Collection) and not isinstance(
-            self.excluded_notes, str
-        )
-        require(is_collection, "excluded_notes", f"expected a list of notes, got {self.excluded_notes!r}")
-        for note in self.excluded_notes:
+        notes = self.excluded_notes
+        is_collection = isinstance(notes, Collection) and not isinstance(notes, str)
+        require(is_collection, "excluded_notes", f"expected a list of notes, got {notes!r}")
+        for note in notes:
             require_choice(note, _NOTES, "excluded_notes")
 
     def allow(self, operation: Operation, entry: AlgorithmResult) -> bool:
@@ -63,10 +64,9 @@ def _check_memories(operation: Operation, memories: Mapping[str, Any]) -> None:
     for name in memories:
         require(name in tensors, name, f"{operation.kind} takes only {', '.join(tensors)}")
     for name, tensor in tensors.items():
-        memory = memories.get(name)
-        require_type(memory, DeviceMemory, name)
-        assert memory is not None
-        require(memory.size >= tensor.byte_size, name, f"needs {tensor.byte_size} bytes, got {memory.size}")
+        require_type(memories.get(name), DeviceMemory, name)
+        size = memories[name].size
+        require(size >= tensor.byte_size, name, f"needs {tensor.byte_size} bytes, got {size}")
     for name, tensor in tensors.items():
         if name != destination and _is_same_memory(memories[name], memories[destination]):
             is_pointwise = name == "side_input" or operation.kind in ("activation", "add")
@@ -84,7 +84,7 @@ class Handle:
     """The library on one stream and its device. One thread at a time may be inside a handle."""
 
     def __init__(self, stream: Stream | None = None) -> None:
-        """By default on this machine's CPU, where work has ended when the call that enqueues it returns."""
+        """Without a stream it uses the CPU, where work has ended when the call that enqueues it returns."""
         if stream is None:
             from stream_executor.dnn.cpu import HostDnnExecutor  # Lazy, as it loads the CPU's schedules.
 
@@ -93,8 +93,10 @@ class Handle:
         support = stream.executor.dnn_support()
         if support is None:
             raise NotSupportedError(f"stream: the device {stream.executor.device_kind} has no DNN library")
-        self.stream, self._support = stream, support
-        self._lock, self._is_closed = threading.Lock(), False
+        self.stream = stream
+        self._support = support
+        self._lock = threading.Lock()
+        self._is_closed = False
 
     @contextlib.contextmanager
     def _call(self, name: str, *details: object) -> Iterator[None]:
@@ -109,7 +111,7 @@ class Handle:
             self._lock.release()
 
     def close(self) -> None:
-        """Work that is enqueued still runs. Closing again does nothing."""
+        """Refuse all later calls. Work that is enqueued still runs, and closing again does nothing."""
         if not self._is_closed:
             with self._call("close"):
                 self._is_closed = True
@@ -144,7 +146,7 @@ class Handle:
         deterministic: bool = False,
         excluded_notes: Collection[str] = (),
     ) -> list[AlgorithmResult]:
-        """Those that apply and pass the filters, likely fastest first. Nothing runs."""
+        """The algorithms that apply and pass the filters, likely fastest first. Nothing runs."""
         with self._call("rank_algorithms", operation):
             return self._ranked(operation, _Limits(workspace_limit, deterministic, excluded_notes))
 
@@ -156,7 +158,7 @@ class Handle:
         deterministic: bool = False,
         excluded_notes: Collection[str] = (),
     ) -> list[AlgorithmResult]:
-        """The same ones, timed on memory of the search's own, fastest first. It waits for the stream."""
+        """Those of `rank_algorithms`, timed on memory of its own, fastest first. It waits for the stream."""
         with self._call("find_algorithms", operation):
             entries = self._ranked(operation, _Limits(workspace_limit, deterministic, excluded_notes))
             return time_algorithms(self._support, self.stream, operation, entries)
@@ -185,7 +187,7 @@ class Handle:
         deterministic: bool = False,
         excluded_notes: Collection[str] = (),
     ) -> AlgorithmResult:
-        """`stored` if it still applies and passes the filters; else the first ranked plain sum."""
+        """The `stored` algorithm if it still applies and passes the filters, or else the best plain sum."""
         with self._call("choose_algorithm", operation, stored):
             require_type(operation, Operation, "operation")
             return self._choose(operation, stored, _Limits(workspace_limit, deterministic, excluded_notes))

@@ -24,7 +24,7 @@ def _handler(destination: str) -> logging.Handler:
 
 @functools.cache
 def logger() -> logging.Logger:
-    """Silent unless the variables, which are read once, or the application configure it."""
+    """The logger, which is silent unless the application or the variables, read once, configure it."""
     result = logging.getLogger("stream_executor.dnn")
     result.addHandler(logging.NullHandler())
     level = os.environ.get(_LEVEL, "").lower()

@@ -38,9 +38,9 @@ def _has_distinct_elements(tensor: TensorDescriptor) -> bool:
 
 @dataclass(frozen=True, kw_only=True)
 class Operation:
-    """Tensors are named after their role in the forward pass: in a backward one, `y` describes dy.
+    """A kind of work and its descriptors, which are checked to agree as it is made.
 
-    Making one checks that its descriptors agree.
+    Tensors are named after their role in the forward pass: in a backward one, `y` describes dy.
     """
 
     kind: str
@@ -66,7 +66,7 @@ class Operation:
 
     @property
     def tensors(self) -> dict[str, TensorDescriptor]:
-        """By name, with the destination last."""
+        """The tensors by name, with the destination last."""
         return {x: getattr(self, x) for x in _FIELDS[self.kind] if _TYPES[x] is TensorDescriptor}
 
     @property

@@ -34,13 +34,16 @@ def _computed(type: Type, function: Callable[..., Value], *operands: Expression,
 
 
 class Statement:
-    """`problem` uses the `buffers`, by name, and `scalars`, which holds alpha and beta."""
+    """An operation as a kernel `problem`, over the named `buffers` and the `scalars` alpha and beta."""
 
     def __init__(self, operation: Operation, algorithm: str, has_beta: bool) -> None:
-        self.operation, self.has_beta, self.tensors = operation, has_beta, operation.tensors
+        self.operation = operation
+        self.has_beta = has_beta
+        self.tensors = operation.tensors
         self.destination = self.previous = operation.destination
         if operation.kind == "fused_forward":
-            self.previous, self.tensors["side_input"] = "side_input", self.tensors["y"]
+            self.previous = "side_input"
+            self.tensors["side_input"] = self.tensors["y"]
         self.type = scaling_type(self.tensors[self.destination].dtype)
         self.scalars = Buffer(self.type, 2)
         is_pointwise = operation.kind in ("activation", "add")
@@ -58,13 +61,14 @@ class Statement:
             self.problem = self._pointwise() if is_pointwise else self._backward_bias()
 
     def _offset(self, name: str, point: Sequence[Index]) -> Index:
-        """A dimension of size one is broadcast."""
+        """Where a tensor's element lies. A dimension of size one is broadcast."""
         tensor = self.tensors[name]
-        strides = [x * (size > 1) for x, size in zip(tensor.strides, tensor.dimensions, strict=True)]
+        strides = [x if size > 1 else 0 for x, size in zip(tensor.strides, tensor.dimensions, strict=True)]
         return weighted_sum(zip(point, strides, strict=True))
 
     def _load(self, name: str, point: Sequence[Index], type: Type) -> Expression:
-        read, dtype = Read(self.buffers[name], self._offset(name, point)), self.tensors[name].dtype
+        read = Read(self.buffers[name], self._offset(name, point))
+        dtype = self.tensors[name].dtype
         return read if read.type is type else _computed(type, lambda x: widen(x, dtype, type), read)
 
     def _activated(self, value: Expression) -> Expression:
@@ -107,7 +111,8 @@ class Statement:
 
     def _backward_bias(self) -> Problem:
         image, channel, *places = axes = [Axis(size) for size in self.tensors["y"].dimensions]
-        point, total = tuple(axis.index for axis in axes), Placeholder(self.type)
+        point = tuple(axis.index for axis in axes)
+        total = Placeholder(self.type)
 
         def add(left: Sequence[Value], right: Sequence[Value]) -> list[Value]:
             return [left[0] + right[0]]

@@ -25,7 +25,7 @@ def _timed(
     entry: AlgorithmResult,
     memories: Mapping[str, DeviceMemory],
 ) -> AlgorithmResult:
-    """The first run, which may compile, does not count."""
+    """The entry with its best time, or with why it failed. The first run may compile, and does not count."""
     times = []
     try:
         workspace = stream.executor.allocate(entry.workspace_bytes)
@@ -46,7 +46,7 @@ def _timed(
 def time_algorithms(
     support: DnnSupport, stream: Stream, operation: Operation, entries: Sequence[AlgorithmResult]
 ) -> list[AlgorithmResult]:
-    """Fastest first, and then those that failed. The inputs are ones, as stale bytes may be subnormal."""
+    """The entries, fastest first and failures last. The inputs are ones, as stale bytes may be subnormal."""
     memories = {}
     for name, tensor in operation.tensors.items():
         ones = np.ones(tensor.byte_size // tensor.dtype.itemsize, tensor.dtype).view(np.uint8)

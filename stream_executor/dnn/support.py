@@ -1,4 +1,4 @@
-"""What a hardware team implements."""
+"""The devices' side of the library, which a hardware team implements."""
 
 from __future__ import annotations
 
@@ -43,13 +43,13 @@ class DnnSupport(ABC):
 
     @abstractmethod
     def algorithms(self, operation: Operation) -> Sequence[AlgorithmResult]:
-        """Those that apply, likely fastest first, without running any; none if the operation is not offered.
+        """The algorithms that apply, likely fastest first, without running any.
 
-        Otherwise one must be a fallback: deterministic, with no note, and right on any device.
+        If there are any, one must be a fallback: deterministic, with no note, and right on any device.
         """
 
     def describe(self, operation: Operation, algorithm: str) -> AlgorithmResult | None:
-        """None if it does not apply. Override this if there are more than `algorithms` lists."""
+        """The named algorithm, or None if it does not apply. Override it if `algorithms` lists only some."""
         return next((x for x in self.algorithms(operation) if x.algorithm == algorithm), None)
 
     @abstractmethod

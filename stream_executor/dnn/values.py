@@ -31,7 +31,7 @@ def widen(value: Value, dtype: np.dtype[Any], type: Type) -> Value:
 
 
 def narrow(value: Value, dtype: np.dtype[Any]) -> Value:
-    """To int8 it rounds to even and saturates, and a NaN becomes zero."""
+    """A result as it is stored. To int8 it rounds to even and saturates, and a NaN becomes zero."""
     if dtype == np.int8:
         builder = value.builder
         clamped = builder.minimum(builder.maximum(builder.select(value.eq(value), value, 0), -128), 127)

@@ -7,24 +7,21 @@ use plus a little slack, or the cache past a fixed limit.
 
 from __future__ import annotations
 
-import ctypes
-import mmap
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 import numpy as np
 
-from codegen.ir import I32, I64, POINTER, U64, VOID, Builder, Function, KernelModule, Value
+from codegen.ir import I64, POINTER, U64, Builder, Function, KernelModule, Value
 from codegen.ir.record import Record
 from codegen.llvm.jit import load_module
 from codegen.targets.host import host_target
-from stream_executor.host.native import call_c, never_free, once, pointer
-from stream_executor.host.system import available_memory
+from stream_executor.host import system
+from stream_executor.host.native import never_free, once, pointer, static
+from stream_executor.host.system import HUGE_PAGE_BYTES, PAGE_BYTES
 from stream_executor.memory import MemoryStats
 
 ALIGNMENT = 64
-_PAGE_BYTES = 4096
-_HUGE_PAGE_BYTES = 2 << 20
 _MAPPED_BYTES = 128 << 10
 """Blocks of this size and more come from mmap, smaller ones from malloc."""
 _SLACK_BYTES = 16 << 20
@@ -44,9 +41,9 @@ _HEADER = Record(
     capacity=U64,
     size=U64,
 )
-"""Fills the 64 bytes before a block. `base` and `reserved` are what the system gave."""
+"""The 64 bytes before a block. `base` and `reserved` are the address and size that the system gave."""
 _STATE = Record(lock=I64, in_use=I64, held=I64, peak=I64, peak_held=I64, count=I64, cached=I64, mappings=I64)
-"""`in_use` and `peak` count the bytes asked for; `held`, `peak_held` and `cached` count capacities."""
+"""Counters. `in_use` and `peak` count the bytes asked for; `held`, `peak_held` and `cached`, capacities."""
 
 
 def _insert(head: Value, node: Value) -> None:
@@ -68,7 +65,7 @@ def _align(address: Value, alignment: int) -> Value:
 
 
 def _size_class(size: Value) -> tuple[Value, Value]:
-    """The class and its capacity, which wastes at most an eighth or one alignment."""
+    """The number of a size's class, and its capacity, which wastes at most an eighth or one alignment."""
     last = size.builder.maximum(size, 1) - 1
     shift = 60 - size.builder.unary("count_leading_zeros", last | (8 * ALIGNMENT))
     units = last >> shift
@@ -76,9 +73,10 @@ def _size_class(size: Value) -> tuple[Value, Value]:
 
 
 class HostHeap:
-    """Thread-safe. Native code calls `void *heap_allocate(size)`, which is null when memory is exhausted
-    or more than `limit_bytes` would be in use, and `heap_free(void *)`, which accepts null. `symbols` has
-    their addresses.
+    """A thread-safe allocator, which Python calls through `allocate` and `free`.
+
+    Native code finds them in `symbols`. `void *heap_allocate(size)` is null when memory is exhausted or more
+    than `limit_bytes` would be in use, and `heap_free(void *)` accepts null.
     """
 
     def __init__(self, limit_bytes: int, cache_limit_bytes: int) -> None:
@@ -104,9 +102,7 @@ class HostHeap:
         Python's own hooks would not do, since a collection between two of them may free an array.
         """
         never_free(self)
-        libc = ctypes.CDLL(None)
-        register = getattr(libc, "__register_atfork", None) or libc.pthread_atfork
-        register(*self._fork_handlers, None)
+        system.call_around_forks(*self._fork_handlers)
 
     def stats(self) -> MemoryStats:
         return MemoryStats(
@@ -117,7 +113,7 @@ class HostHeap:
         )
 
     def _field(self, builder: Builder, name: str) -> Value:
-        return _STATE.address(pointer(builder, ctypes.addressof(self._state)), name)
+        return _STATE.address(static(builder, self._state), name)
 
     def _get(self, builder: Builder, name: str) -> Value:
         return builder.load(I64, self._field(builder, name))
@@ -138,7 +134,7 @@ class HostHeap:
         lock = self._field(builder, "lock")
         with builder.forever():
             builder.break_if(builder.atomic_update("exchange", lock, builder.constant(1, I64)).eq(0))
-            call_c(builder, "sched_yield", I32)
+            system.call(builder, "sched_yield")
 
     def _unlock(self, builder: Builder) -> None:
         builder.atomic_store(builder.constant(0, I64), self._field(builder, "lock"))
@@ -167,9 +163,9 @@ class HostHeap:
             builder.break_if(header.eq(0))
             base = _HEADER.load(header, "base")
             with builder.if_(_HEADER.load(header, "capacity") < _MAPPED_BYTES):
-                call_c(builder, "free", VOID, base)
+                system.call(builder, "free", base)
             with builder.else_():
-                call_c(builder, "munmap", I32, base, _HEADER.load(header, "reserved"))
+                system.call(builder, "munmap", base, _HEADER.load(header, "reserved"))
         return builder.function
 
     def _build_reserve(self) -> Function:
@@ -184,28 +180,22 @@ class HostHeap:
 
         with builder.if_(capacity < _MAPPED_BYTES):
             reserved = capacity + 2 * ALIGNMENT
-            base = call_c(builder, "malloc", POINTER, reserved)
+            base = system.call(builder, "malloc", reserved.convert(I64))
             with builder.if_(base.eq(0)):
                 builder.return_(0)
             finish(_align(base, ALIGNMENT), base, reserved)
 
-        is_huge = size >= _HUGE_PAGE_BYTES
-        reserved = (
-            capacity + _PAGE_BYTES + builder.select(is_huge, builder.constant(_HUGE_PAGE_BYTES, U64), 0)
-        )
-        modes = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1
-        options = [builder.constant(mode, I32) for mode in modes]
-        base = call_c(builder, "mmap", POINTER, pointer(builder, 0), reserved, *options, builder.index(0))
-        with builder.if_(base.eq(-1)):
+        is_huge = size >= HUGE_PAGE_BYTES
+        reserved = capacity + PAGE_BYTES + builder.select(is_huge, builder.constant(HUGE_PAGE_BYTES, U64), 0)
+        base, is_refused = system.map_pages(reserved)
+        with builder.if_(is_refused):
             builder.return_(0)
-        start = builder.select(is_huge, _align(base, _HUGE_PAGE_BYTES), base)
-        if hasattr(mmap, "MADV_HUGEPAGE"):
+        start = builder.select(is_huge, _align(base, HUGE_PAGE_BYTES), base)
+        with builder.if_(is_huge):
             # Only the huge pages that the array fills, so that its tail costs no more than it uses.
-            advice = builder.constant(mmap.MADV_HUGEPAGE, I32)
-            with builder.if_(is_huge):
-                call_c(builder, "madvise", I32, start, size & -_HUGE_PAGE_BYTES, advice)
+            system.ask_for_huge_pages(start, size & -HUGE_PAGE_BYTES)
         number = builder.atomic_update("add", self._field(builder, "mappings"), builder.constant(1, I64))
-        finish(builder.offset(start, (number * _STAGGER_BYTES) & (_PAGE_BYTES - 1)), base, reserved)
+        finish(builder.offset(start, (number * _STAGGER_BYTES) & (PAGE_BYTES - 1)), base, reserved)
         return builder.function
 
     def _build_allocate(self, trim: Function, reserve: Function, limit_bytes: int) -> Function:
@@ -270,7 +260,7 @@ class HostHeap:
 @once
 def host_heap() -> HostHeap:
     """The process's heap, whose cache holds at most a sixteenth of the available memory or 2 GiB."""
-    limit_bytes = available_memory()
+    limit_bytes = system.available_memory()
     heap = HostHeap(limit_bytes, min(limit_bytes // 16, 2 << 30))
     heap.lock_around_forks()
     return heap

@@ -12,7 +12,7 @@ from codegen.targets.host import host_target
 from stream_executor.host import signals
 from stream_executor.host.float_mode import default_float_mode
 from stream_executor.host.heap import host_heap
-from stream_executor.host.native import call_c, never_free, once, pointer
+from stream_executor.host.native import call_c, once, pointer, static
 from stream_executor.host.stacks import enlarge_new_stacks
 
 PROGRAM = Record(
@@ -28,24 +28,24 @@ PROGRAM = Record(
     run_id=I64,
     workspace=POINTER,
 )
-"""What a launch needs to know. If `cancel` is null, only Ctrl-C cancels the call. If `run_id` is 0,
-the launch takes a new one, and likewise a `workspace`."""
+"""A compiled program, and what its context gets. If `cancel` is null, only Ctrl-C cancels the call. If
+`run_id` is 0, the launch takes a new one, and likewise a `workspace`."""
 
 OUT_OF_MEMORY = -1
 """The status, beside those of the entry itself, when there is no room for the workspace."""
 
-_latest_run_id = never_free(ctypes.c_int64())
+_latest_run_id = ctypes.c_int64()
 
 
 def take_run_id(builder: Builder) -> Value:
-    counter = pointer(builder, ctypes.addressof(_latest_run_id))
-    return builder.atomic_update("add", counter, builder.constant(1, I64)) + 1
+    return builder.atomic_update("add", static(builder, _latest_run_id), builder.index(1)) + 1
 
 
 class Launcher:
-    """Native code calls `int32 launch(PROGRAM *, arguments, results, char **error)`, found in `symbols`.
+    """Holds `int32 launch(PROGRAM *, arguments, results, char **error)`, which runs a program.
 
-    A failing custom call leaves a malloc'd message in `*error`, which is null otherwise.
+    Native code finds it in `symbols`. A failing custom call leaves a malloc'd message in `*error`, which is
+    null otherwise.
     """
 
     def __init__(self) -> None:
@@ -79,7 +79,8 @@ class Launcher:
         with builder.if_(PROGRAM.load(program, "run_id").eq(0)):
             CONTEXT.store(context, "run_id", take_run_id(builder))
 
-        never, given = builder.local(I32, 1), PROGRAM.load(program, "cancel")
+        never = builder.local(I32, 1)
+        given = PROGRAM.load(program, "cancel")
         builder.store(builder.constant(0, I32), never)
         with signals.cancel_flag(never) as own, default_float_mode(builder):
             CONTEXT.store(context, "cancel", builder.select(given.eq(0), own, given))

@@ -1,4 +1,4 @@
-"""Small conveniences for runtime code that is written in the kernel IR and calls the C library."""
+"""Helpers for the parts of the runtime that are written in the kernel IR, and for keeping them alive."""
 
 from __future__ import annotations
 
@@ -6,9 +6,11 @@ import ctypes
 import functools
 import threading
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from codegen.ir import POINTER, Builder, Operand, Type, Value
+from codegen.ir.record import Record
+from stream_executor.host.system import LINE_BYTES
 
 Result = TypeVar("Result")
 
@@ -16,13 +18,30 @@ _lock = threading.RLock()
 
 
 def call_c(builder: Builder, name: str, result_type: Type, *arguments: Value) -> Value:
-    """Call a function of the process, whose parameters have the types of these arguments."""
+    """Build a call of a function of ours, Python's or LLVM's, declared with these arguments' types."""
     function = builder.module.external(name, [argument.type for argument in arguments], result_type)
     return builder.call(function, *arguments)
 
 
 def pointer(builder: Builder, address: Operand) -> Value:
     return builder.coerce(address, POINTER)
+
+
+def static(builder: Builder, memory: Any) -> Value:
+    """The address of a ctypes object, which from now on is never freed."""
+    return pointer(builder, ctypes.addressof(never_free(memory)))
+
+
+def static_lines(byte_count: int) -> int:
+    """The address of zeroed memory that starts a cache line and is never freed."""
+    address = ctypes.addressof(never_free(ctypes.create_string_buffer(byte_count + LINE_BYTES)))
+    return address + -address % LINE_BYTES
+
+
+def count(record: Record, address: Value, field: str, change: int) -> Value:
+    """Build an atomic change of a counter, and give its new value."""
+    builder = address.builder
+    return builder.atomic_update("add", record.address(address, field), builder.index(change)) + change
 
 
 def add_reference(value: object) -> int:

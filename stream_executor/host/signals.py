@@ -20,11 +20,11 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 from codegen.ir import I32, I64, POINTER, VOID, Builder, Function, KernelModule, Value
 from codegen.ir.record import Record
-from stream_executor.host.native import call_c, never_free, pointer
+from stream_executor.host import system
+from stream_executor.host.native import call_c, count, never_free, static
 
 INSTALL = "install_signal_handler"
 
@@ -43,8 +43,6 @@ _POLLS_AFTER_CALL = 10
 """How long a held signal waits for the caller. Polls need the GIL, so time in which Python stands still does
 not count."""
 _MOST_NESTED_CALLS = 16
-_SIGACTION_WORDS = 32
-"""More than any system's `struct sigaction` takes. Its first word is the handler."""
 
 _STATE = Record(
     main_thread=POINTER,
@@ -58,7 +56,7 @@ _STATE = Record(
     installed_at=I64,
     release=POINTER,
 )
-"""Times are nanoseconds of the monotonic clock.
+"""What the handler shares with the main thread. Times are nanoseconds of the monotonic clock.
 
 depth        the main thread's calls in progress, which callbacks nest. Each has its own cancel flag.
 cancels      whether Ctrl-C would raise KeyboardInterrupt, and so may end loops.
@@ -68,47 +66,35 @@ hold         the number of the latest hold, and
 undropped    how many of the arrays that were donated in it the caller still has.
 """
 _SIGNAL = Record(next_handler=POINTER, may_echo=I64, forwarded_at=I64, held_since=I64)
-"""`may_echo` is set once we stand before a handler that came after ours, and so may pass the signal back. An
-OpenCL driver's LLVM installs such a handler again after each signal."""
+"""The state of one signal. `may_echo` is set once we stand before a handler that came after ours, and so may
+pass the signal back. An OpenCL driver's LLVM installs such a handler again after each signal."""
 
 _state = never_free(_STATE.structure(main_thread=threading.main_thread().ident))
 _signals = never_free((_SIGNAL.structure * signal.NSIG)())
 _cancel_flags = never_free((ctypes.c_int32 * _MOST_NESTED_CALLS)())
-_wake_up = never_free((ctypes.c_int64 * 8)())
+_wake_up = never_free((ctypes.c_int64 * (system.LINE_BYTES // 8))())
 """A semaphore, which is the only thing that a handler can safely wake a thread with."""
 
 
-def _address(builder: Builder, memory: Any) -> Value:
-    return pointer(builder, ctypes.addressof(memory))
-
-
 def _get(builder: Builder, name: str) -> Value:
-    return builder.atomic_load(_STATE.fields[name], _STATE.address(_address(builder, _state), name))
+    return builder.atomic_load(_STATE.fields[name], _STATE.address(static(builder, _state), name))
 
 
 def _set(builder: Builder, name: str, value: Value | int) -> None:
-    builder.atomic_store(builder.index(value), _STATE.address(_address(builder, _state), name))
+    builder.atomic_store(builder.index(value), _STATE.address(static(builder, _state), name))
 
 
 def _add(builder: Builder, name: str, change: int) -> Value:
-    """Returns the new value."""
-    field = _STATE.address(_address(builder, _state), name)
-    return builder.atomic_update("add", field, builder.index(change)) + change
+    return count(_STATE, static(builder, _state), name, change)
 
 
 def _signal_record(number: Value) -> Value:
     builder = number.builder
-    return builder.offset(_address(builder, _signals), builder.index(number) * _SIGNAL.byte_size)
+    return builder.offset(static(builder, _signals), builder.index(number) * _SIGNAL.byte_size)
 
 
 def _is_main_thread(builder: Builder) -> Value:
-    return call_c(builder, "pthread_self", POINTER).eq(_get(builder, "main_thread"))
-
-
-def _now(builder: Builder) -> Value:
-    parts = builder.local(I64, 2)
-    call_c(builder, "clock_gettime", I32, builder.constant(time.CLOCK_MONOTONIC, I32), parts)
-    return builder.load(I64, parts) * 10**9 + builder.load(I64, parts, 1)
+    return system.call(builder, "pthread_self").eq(_get(builder, "main_thread"))
 
 
 # Code for other libraries
@@ -117,16 +103,17 @@ def _now(builder: Builder) -> Value:
 @contextmanager
 def cancel_flag(otherwise: Value) -> Iterator[Value]:
     """Builds a call's own flag, which Ctrl-C sets. Off the main thread it gives `otherwise`."""
-    builder, flag = otherwise.builder, otherwise.builder.variable(otherwise)
+    builder = otherwise.builder
+    flag = builder.variable(otherwise)
     depth = _get(builder, "depth")
     has_flag = _is_main_thread(builder) & (depth < _MOST_NESTED_CALLS)
     with builder.if_(has_flag):
-        flag.set(builder.offset(_address(builder, _cancel_flags), depth, I32))
+        flag.set(builder.offset(static(builder, _cancel_flags), depth, I32))
         builder.store(builder.constant(0, I32), flag.value)
-        _STATE.store(_address(builder, _state), "depth", depth + 1)
+        _STATE.store(static(builder, _state), "depth", depth + 1)
     yield flag.value
     with builder.if_(has_flag):
-        _STATE.store(_address(builder, _state), "depth", depth)
+        _STATE.store(static(builder, _state), "depth", depth)
 
 
 def note_donation(builder: Builder) -> Value:
@@ -152,35 +139,36 @@ def holding(builder: Builder) -> Iterator[Value]:
     release = _build_release(builder.module)
     _start_releasing()
     os.register_at_fork(after_in_child=_start_releasing)
-    is_main, has_arrived = _is_main_thread(builder), builder.variable(0)
+    is_main = _is_main_thread(builder)
+    has_arrived = builder.variable(0)
     with builder.if_(is_main):
-        _STATE.store(_address(builder, _state), "release", builder.address_of(release))
+        _STATE.store(static(builder, _state), "release", builder.address_of(release))
         builder.call(release)
         with builder.if_(_add(builder, "holders", 1).eq(1)):
             has_arrived.set(_begin_hold(builder))
     yield has_arrived.value.ne(0)
     with builder.if_(is_main):
-        _set(builder, "held_until", _now(builder) + _GRACE)
+        _set(builder, "held_until", system.monotonic_nanoseconds(builder) + _GRACE)
         _add(builder, "holders", -1)
         with builder.if_(_get(builder, "undropped").eq(0)):
             builder.call(release)
 
 
 def _begin_hold(builder: Builder) -> Value:
-    """Returns whether a signal has reached Python since the last one began."""
+    """Builds the start of a hold, and gives whether a signal has reached Python since the last one began."""
     _add(builder, "hold", 1)
     _set(builder, "undropped", 0)
-    now = _now(builder)
+    now = system.monotonic_nanoseconds(builder)
     with builder.if_(now - _get(builder, "installed_at") > _INSTALLATION_PERIOD):
         _set(builder, "installed_at", now)
         for number in _HELD_SIGNALS:
             call_c(builder, INSTALL, VOID, builder.constant(number, I32))
-    has_arrived = _STATE.address(_address(builder, _state), "has_arrived")
+    has_arrived = _STATE.address(static(builder, _state), "has_arrived")
     return builder.atomic_update("exchange", has_arrived, builder.index(0))
 
 
 def _build_release(module: KernelModule) -> Function:
-    """Unless a call is in progress, end the hold and send again what was held."""
+    """`release()` ends the hold and sends again what was held, unless a call is in progress."""
     builder = Builder(module, "release", [])
     builder.function.is_cold = True
     with builder.if_(_get(builder, "holders").eq(0)):
@@ -189,50 +177,39 @@ def _build_release(module: KernelModule) -> Function:
             held_since = _SIGNAL.address(_signal_record(number), "held_since")
             with builder.if_(builder.atomic_load(I64, held_since).ne(0)):
                 with builder.if_(builder.atomic_update("exchange", held_since, builder.index(0)).ne(0)):
-                    call_c(builder, "pthread_kill", I32, _get(builder, "main_thread"), number)
+                    system.call(builder, "pthread_kill", _get(builder, "main_thread"), number)
     return builder.function
 
 
 # The handler
 
 
-def _action_of(number: Value) -> Value:
-    builder, action = number.builder, number.builder.local(POINTER, _SIGACTION_WORDS)
-    call_c(builder, "sigaction", I32, number, pointer(builder, 0), action)
-    return action
-
-
-def _set_handler(number: Value, action: Value, handler: Function) -> None:
-    """Only the handler changes: another library's may stand in for Python's, and depend on its flags."""
-    builder = number.builder
-    builder.store(builder.address_of(handler), action)
-    call_c(builder, "sigaction", I32, number, action, pointer(builder, 0))
-
-
 def _build_handler(module: KernelModule) -> Function:
     builder = Builder(module, "handle", [I32, POINTER, POINTER])
-    record, now = _signal_record(builder.parameters[0]), _now(builder)
+    number = builder.parameters[0]
+    record = _signal_record(number)
+    now = system.monotonic_nanoseconds(builder)
     held_since = _SIGNAL.address(record, "held_since")
     with builder.if_(_get(builder, "holders").ne(0) | (now < _get(builder, "held_until"))):
         is_first = builder.compare_exchange(held_since, builder.index(0), now)
         with builder.if_(is_first | (now - builder.atomic_load(I64, held_since) < _INSISTENCE)):
             # We have the flags of the handler behind ours, which may have asked to be called only once.
-            action = _action_of(builder.parameters[0])
-            with builder.if_(builder.load(I64, action).eq(signal.SIG_DFL)):
-                _set_handler(builder.parameters[0], action, builder.function)
-            call_c(builder, "sem_post", I32, _address(builder, _wake_up))
+            action = system.signal_action(number)
+            with builder.if_(system.signal_handler(action).eq(signal.SIG_DFL)):
+                system.set_signal_handler(number, action, builder.function)
+            system.call(builder, "sem_post", static(builder, _wake_up))
             builder.return_()
     builder.atomic_store(builder.index(0), held_since)
     is_echo = _SIGNAL.load(record, "may_echo").ne(0) & (now - _SIGNAL.load(record, "forwarded_at") < _ECHO)
     _SIGNAL.store(record, "forwarded_at", now)
     with builder.if_(is_echo):
-        call_c(builder, "PyErr_SetInterruptEx", I32, builder.parameters[0])
+        call_c(builder, "PyErr_SetInterruptEx", I32, number)
     with builder.else_():
         builder.call_indirect(_SIGNAL.load(record, "next_handler"), VOID, *builder.parameters)
     _set(builder, "has_arrived", 1)
-    with builder.if_(builder.parameters[0].eq(signal.SIGINT) & _get(builder, "cancels").ne(0)):
+    with builder.if_(number.eq(signal.SIGINT) & _get(builder, "cancels").ne(0)):
         with builder.loop(0, _MOST_NESTED_CALLS) as depth:
-            flag = builder.offset(_address(builder, _cancel_flags), depth, I32)
+            flag = builder.offset(static(builder, _cancel_flags), depth, I32)
             builder.atomic_store(builder.constant(1, I32), flag)
     return builder.function
 
@@ -243,8 +220,9 @@ def build_install(module: KernelModule) -> None:
     builder = Builder(module, INSTALL, [I32], exported=True)
     handler.is_cold = builder.function.is_cold = True
     (number,) = builder.parameters
-    action, record = _action_of(number), _signal_record(number)
-    current, known = builder.load(POINTER, action), _SIGNAL.load(record, "next_handler")
+    action = system.signal_action(number)
+    record = _signal_record(number)
+    current, known = system.signal_handler(action), _SIGNAL.load(record, "next_handler")
     is_function = current.convert(I64) > max(signal.SIG_DFL, signal.SIG_IGN)
     with builder.if_(is_function & current.ne(builder.address_of(handler))):
         with builder.if_(known.ne(0) & known.ne(current)):
@@ -252,7 +230,7 @@ def build_install(module: KernelModule) -> None:
         with builder.if_(number.eq(signal.SIGINT)):
             _set(builder, "cancels", 0)
         _SIGNAL.store(record, "next_handler", current)
-        _set_handler(number, action, handler)
+        system.set_signal_handler(number, action, handler)
 
 
 def cancel_on_interrupt(install_address: int) -> None:
@@ -267,18 +245,20 @@ def cancel_on_interrupt(install_address: int) -> None:
 
 
 def _start_releasing() -> None:
-    ctypes.CDLL(None).sem_init(_wake_up, 0, 0)
+    system.function("sem_init")(_wake_up, 0, 0)
     threading.Thread(target=_release_overdue, name="xla-backend signals", daemon=True).start()
 
 
 def _release_overdue() -> None:
     """The thread that ends the holds which nothing else does, and explains a long one."""
-    wait = ctypes.CDLL(None).sem_wait
+    wait = system.function("sem_wait")
     while True:
         wait(_wake_up)
-        is_explained, polls = False, 0
+        is_explained = False
+        polls = 0
         while any(_signals[number].held_since for number in _HELD_SIGNALS):
-            now, interrupted_at = time.monotonic_ns(), _signals[signal.SIGINT].held_since
+            now = time.monotonic_ns()
+            interrupted_at = _signals[signal.SIGINT].held_since
             polls = 0 if _state.holders else polls + 1
             if polls > _POLLS_AFTER_CALL:
                 ctypes.CFUNCTYPE(None)(_state.release)()
@@ -291,9 +271,10 @@ def _release_overdue() -> None:
 
 
 def _reset_in_child() -> None:
-    """A child's main thread is whichever forked, and its parent's signals are not its own."""
+    """Forget the parent's calls and signals. A child's main thread is whichever one forked."""
     if _state.main_thread != threading.get_ident():
-        _state.main_thread, _state.depth, _state.holders = threading.get_ident(), 0, 0
+        _state.main_thread = threading.get_ident()
+        _state.depth = _state.holders = 0
     for number in _HELD_SIGNALS:
         _signals[number].held_since = 0
 

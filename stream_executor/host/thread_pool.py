@@ -11,17 +11,14 @@ import ctypes
 import os
 import threading
 
-import numpy as np
-
-from codegen.ir import I32, I64, POINTER, VOID, Builder, Function, KernelModule, Value
+from codegen.ir import I64, POINTER, VOID, Builder, Function, KernelModule, Value, Variable
 from codegen.llvm.jit import LoadedCode, load_module
 from codegen.targets.host import host_target
+from stream_executor.host import system
 from stream_executor.host.float_mode import set_default_float_mode
-from stream_executor.host.native import call_c, never_free, once, pointer
-from stream_executor.host.system import available_threads
+from stream_executor.host.native import once, static_lines
+from stream_executor.host.system import LINE_BYTES, available_threads
 
-_LINE = 128
-"""Each field has cache lines of its own."""
 _FIELDS = (
     "thread_count",
     "is_busy",
@@ -33,6 +30,7 @@ _FIELDS = (
     "condition",
     "ranges",
 )
+"""A pool's memory, in which each field and each thread's range has cache lines of its own."""
 _FUNCTION, _CLOSURE = 1, 2
 """The words of `job` after its count of jobs. A range is one word, with its end above its next task."""
 
@@ -41,25 +39,25 @@ _SPINS_BEFORE_SLEEP = 64 * _SPINS_PER_YIELD
 
 
 def _field(pool: Value, name: str, number: Value | int = 0) -> Value:
-    return pool.builder.offset(pool, (number + _FIELDS.index(name)) * _LINE)
+    return pool.builder.offset(pool, (number + _FIELDS.index(name)) * LINE_BYTES)
 
 
-def _word(builder: Builder, number: int) -> Value:
-    return builder.constant(number, I64)
-
-
-def _relax(builder: Builder, spins: Value) -> None:
-    """Yielding now and then lets a thread that shares our core go on."""
+def _relax(spins: Variable) -> None:
+    """Build one more turn of a spin. Yielding now and then lets a thread that shares our core go on."""
+    builder = spins.builder
     builder.pause()
-    with builder.if_((spins % _SPINS_PER_YIELD).eq(_SPINS_PER_YIELD - 1)):
-        call_c(builder, "sched_yield", I32)
+    with builder.if_((spins.value % _SPINS_PER_YIELD).eq(_SPINS_PER_YIELD - 1)):
+        system.call(builder, "sched_yield")
+    spins.set(spins.value + 1)
 
 
 def _build_work(module: KernelModule) -> Function:
-    """Run tasks until none is left. A claim keeps the job alive, so the job is read after it."""
+    """`work(pool, worker)` runs all tasks left. A claim keeps the job alive, so the job is read after it."""
     builder = Builder(module, "work", [POINTER, I64])
     pool, worker = builder.parameters
-    threads, job, done = builder.load(I64, pool), _field(pool, "job"), builder.variable(0)
+    threads = builder.load(I64, pool)
+    job = _field(pool, "job")
+    done = builder.variable(0)
     with builder.loop(worker, worker + threads) as turn:
         tasks = _field(pool, "ranges", builder.select(turn < threads, turn, turn - threads))
         with builder.forever():
@@ -79,11 +77,9 @@ def _build_parallel_for(module: KernelModule, work: Function) -> None:
     builder = Builder(module, "parallel_for", [POINTER, POINTER, POINTER, I64], exported=True)
     pool, function, closure, count = builder.parameters
     job, remaining, mutex = (_field(pool, name) for name in ("job", "remaining", "mutex"))
-    with builder.if_(
-        ~builder.compare_exchange(_field(pool, "is_busy"), _word(builder, 0), _word(builder, 1))
-    ):
+    with builder.if_(~builder.compare_exchange(_field(pool, "is_busy"), builder.index(0), builder.index(1))):
         with builder.loop(0, count) as task:
-            builder.call_indirect(function, VOID, closure, task, _word(builder, 0))
+            builder.call_indirect(function, VOID, closure, task, builder.index(0))
         builder.return_()
     builder.store(function, job, _FUNCTION)
     builder.store(closure, job, _CLOSURE)
@@ -92,18 +88,17 @@ def _build_parallel_for(module: KernelModule, work: Function) -> None:
     with builder.loop(0, threads) as worker:
         start, stop = ((count * x + threads - 1) // threads for x in (worker, worker + 1))
         builder.atomic_store(stop << 32 | start, _field(pool, "ranges", worker))
-    builder.atomic_update("add", job, _word(builder, 1))
+    builder.atomic_update("add", job, builder.index(1))
     with builder.if_(builder.atomic_load(I64, _field(pool, "sleepers")) > 0):
-        call_c(builder, "pthread_mutex_lock", I32, mutex)
-        call_c(builder, "pthread_mutex_unlock", I32, mutex)
-        call_c(builder, "pthread_cond_broadcast", I32, _field(pool, "condition"))
+        system.call(builder, "pthread_mutex_lock", mutex)
+        system.call(builder, "pthread_mutex_unlock", mutex)
+        system.call(builder, "pthread_cond_broadcast", _field(pool, "condition"))
     builder.call(work, pool, 0)
     spins = builder.variable(0)
     with builder.forever():
         builder.break_if(builder.atomic_load(I64, remaining).eq(0))
-        _relax(builder, spins.value)
-        spins.set(spins.value + 1)
-    builder.atomic_store(_word(builder, 0), _field(pool, "is_busy"))
+        _relax(spins)
+    builder.atomic_store(builder.index(0), _field(pool, "is_busy"))
 
 
 def _build_worker(module: KernelModule, work: Function) -> Function:
@@ -111,34 +106,33 @@ def _build_worker(module: KernelModule, work: Function) -> Function:
     (pool,) = builder.parameters
     job, sleepers, mutex = (_field(pool, name) for name in ("job", "sleepers", "mutex"))
     set_default_float_mode(builder)
-    worker = builder.atomic_update("add", _field(pool, "started"), _word(builder, 1)) + 1
+    worker = builder.atomic_update("add", _field(pool, "started"), builder.index(1)) + 1
     with builder.forever():
         seen = builder.atomic_load(I64, job)
         builder.call(work, pool, worker)
         spins = builder.variable(0)
         with builder.forever():
             builder.break_if(builder.atomic_load(I64, job).ne(seen))
-            _relax(builder, spins.value)
-            spins.set(spins.value + 1)
+            _relax(spins)
             with builder.if_(spins.value > _SPINS_BEFORE_SLEEP):
-                call_c(builder, "pthread_mutex_lock", I32, mutex)
-                builder.atomic_update("add", sleepers, _word(builder, 1))
+                system.call(builder, "pthread_mutex_lock", mutex)
+                builder.atomic_update("add", sleepers, builder.index(1))
                 with builder.if_(builder.atomic_load(I64, job).eq(seen)):
-                    call_c(builder, "pthread_cond_wait", I32, _field(pool, "condition"), mutex)
-                builder.atomic_update("add", sleepers, _word(builder, -1))
-                call_c(builder, "pthread_mutex_unlock", I32, mutex)
+                    system.call(builder, "pthread_cond_wait", _field(pool, "condition"), mutex)
+                builder.atomic_update("add", sleepers, builder.index(-1))
+                system.call(builder, "pthread_mutex_unlock", mutex)
     return builder.function
 
 
 def _build_start(module: KernelModule, worker: Function) -> None:
-    """A thread that the system refuses only costs speed: the others take its tasks."""
+    """`start(pool)` starts the workers. If the system refuses one, the others take its tasks."""
     builder = Builder(module, "start", [POINTER], exported=True)
     (pool,) = builder.parameters
-    null, thread = pointer(builder, 0), builder.local(POINTER, 1)
-    call_c(builder, "pthread_mutex_init", I32, _field(pool, "mutex"), null)
-    call_c(builder, "pthread_cond_init", I32, _field(pool, "condition"), null)
+    thread = builder.local(POINTER, 1)
+    system.call(builder, "pthread_mutex_init", _field(pool, "mutex"), 0)
+    system.call(builder, "pthread_cond_init", _field(pool, "condition"), 0)
     with builder.loop(1, builder.load(I64, pool)):
-        call_c(builder, "pthread_create", I32, thread, null, builder.address_of(worker), pool)
+        system.call(builder, "pthread_create", thread, 0, builder.address_of(worker), pool)
 
 
 @once
@@ -151,18 +145,18 @@ def _library() -> LoadedCode:
 
 
 class ThreadPool:
-    """Its threads last as long as the process, and a forked child gets its own."""
+    """Native threads that last as long as the process. A forked child gets its own."""
 
     def __init__(self, thread_count: int) -> None:
         self.thread_count = thread_count
         self.parallel_for = _library().address("parallel_for")
-        self._memory = never_free(np.zeros((len(_FIELDS) + thread_count + 1) * _LINE, np.uint8))
-        self.address = self._memory.ctypes.data + -self._memory.ctypes.data % _LINE
+        self._byte_count = (len(_FIELDS) + thread_count) * LINE_BYTES
+        self.address = static_lines(self._byte_count)
         self._start()
         os.register_at_fork(after_in_child=self._start)
 
     def _start(self) -> None:
-        self._memory[:] = 0
+        ctypes.memset(self.address, 0, self._byte_count)
         ctypes.c_int64.from_address(self.address).value = self.thread_count
         ctypes.CFUNCTYPE(None, ctypes.c_void_p)(_library().address("start"))(self.address)
 

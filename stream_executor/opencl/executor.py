@@ -35,7 +35,7 @@ def _devices() -> list[cl.Device]:
 
 
 class OpenClExecutor(StreamExecutor):
-    """A handle is a buffer. Copies have a queue of their own, so that a read waits for no kernel."""
+    """An OpenCL device, whose handles are buffers. Copies have their own queue, and await no kernel."""
 
     def __init__(self, ordinal: int) -> None:
         super().__init__(ordinal)
@@ -56,7 +56,7 @@ class OpenClExecutor(StreamExecutor):
 
     @contextmanager
     def _reporting_exhaustion(self) -> Iterator[None]:
-        """Drivers may allocate a buffer only when it is first used."""
+        """Turn a lack of room into MemoryError, which can happen wherever a buffer is first used."""
         try:
             yield
         except cl.Error as error:

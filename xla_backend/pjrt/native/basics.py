@@ -5,7 +5,8 @@ from __future__ import annotations
 from typing import TypeVar
 
 from codegen.ir import I32, I64, POINTER, U8, VOID, Builder, Value
-from stream_executor.host.native import call_c, pointer
+from stream_executor.host import system
+from stream_executor.host.native import pointer
 from xla_backend.pjrt.api import DEFAULT_LAYOUT, SUBJECT, Code
 from xla_backend.pjrt.native.library import NativeLibrary, error, free, new
 from xla_backend.pjrt.native.records import ANSWER, ERROR, OBJECT
@@ -62,7 +63,7 @@ def define_layouts(library: NativeLibrary) -> None:
         """Text such as {2,1,0}, written from its end."""
         rank = handle.convert(I64) - row_major(0)
         capacity = rank * _DIGITS + 2
-        text = call_c(builder, "malloc", POINTER, capacity)
+        text = system.call(builder, "malloc", capacity)
         position = builder.variable(capacity)
 
         def prepend(character: Value) -> None:

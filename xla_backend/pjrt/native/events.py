@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from codegen.ir import I32, POINTER, U8, VOID, Builder, Value
+from stream_executor.host import system
 from stream_executor.host.native import call_c, pointer
 from xla_backend.pjrt.api import ON_READY, SUBJECT
 from xla_backend.pjrt.native.basics import message_of
@@ -80,7 +81,7 @@ def wait(event: Value) -> None:
     builder = event.builder
     with builder.forever():
         builder.break_if(_waiters(event).eq(READY))
-        call_c(builder, "usleep", I32, builder.constant(_POLL_MICROSECONDS, I32))
+        system.call(builder, "usleep", builder.constant(_POLL_MICROSECONDS, I32))
 
 
 def _await(builder: Builder, arguments: Value) -> Value:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from codegen.ir import BOOL, I32, I64, POINTER, VOID, Builder, Value
 from codegen.simd.context import Status
+from stream_executor.host import system
 from stream_executor.host.launch import OUT_OF_MEMORY
 from stream_executor.host.native import call_c
 from xla_backend.pjrt.api import EXECUTE, EXECUTE_OPTIONS, Code
@@ -33,7 +34,7 @@ class ExecuteEmitter:
         self.parameter_count = EXECUTABLE.load(self.executable, "parameter_count")
         self.result_count = EXECUTABLE.load(self.executable, "result_count")
         self.begin()
-        self.inputs = call_c(builder, "malloc", POINTER, (self.parameter_count + self.result_count) * 8)
+        self.inputs = system.call(builder, "malloc", (self.parameter_count + self.result_count) * 8)
         self.outputs = builder.offset(self.inputs, self.parameter_count, POINTER)
         self.used = builder.variable(0)
 

@@ -8,6 +8,7 @@ from codegen.ir import I32, POINTER, U8, Value
 from codegen.ir.record import Record
 from codegen.simd.context import Status
 from stream_executor.cpu.team import BUSY, JOB, team_symbols
+from stream_executor.host import system
 from stream_executor.host.native import call_c
 from xla_backend.pjrt.api import EXECUTE
 from xla_backend.pjrt.native.basics import message_of
@@ -62,7 +63,7 @@ class _TeamCall(ExecuteEmitter):
             LAUNCH.store(job, "status", Status.CUSTOM_CALL_FAILED)
             failure = call_python(job, HANDLER_NUMBERS["launch_on_threads"])
             with builder.if_(failure.ne(0)):
-                JOB.store(job, "error", call_c(builder, "strndup", POINTER, *message_of(failure)))
+                JOB.store(job, "error", system.call(builder, "strndup", *message_of(failure)))
                 free(failure)
             status.set(LAUNCH.load(job, "status"))
         builder.store(JOB.load(job, "error"), message)

@@ -10,6 +10,7 @@ from codegen.ir import I64, POINTER, VOID, Builder, Function, KernelModule, Oper
 from codegen.ir.record import Record, ctype
 from codegen.llvm.jit import load_module
 from codegen.targets.host import host_target
+from stream_executor.host import system
 from stream_executor.host.native import call_c, never_free, pointer
 from xla_backend.pjrt.api import SUBJECT, Code
 from xla_backend.pjrt.native.records import NODE
@@ -67,21 +68,21 @@ def static(builder: Builder, memory: Any) -> Value:
 
 
 def new(builder: Builder, record: Record, extra_bytes: Value | int = 0, **fields: Operand) -> Value:
-    address = call_c(builder, "malloc", POINTER, builder.index(extra_bytes + record.byte_size))
+    address = system.call(builder, "malloc", builder.index(extra_bytes + record.byte_size))
     for name, value in fields.items():
         record.store(address, name, value)
     return address
 
 
 def free(address: Value) -> None:
-    call_c(address.builder, "free", VOID, address)
+    system.call(address.builder, "free", address)
 
 
 def error(builder: Builder, code: Code, message: str | Value) -> Value:
     """A new error, from a constant or a NUL-terminated message."""
     if isinstance(message, str):
         message = static(builder, ctypes.create_string_buffer(message.encode()))
-    size = call_c(builder, "strlen", I64, message)
+    size = system.call(builder, "strlen", message)
     return call_c(builder, "new_error", POINTER, builder.index(code), message, size)
 
 

@@ -5,11 +5,13 @@ from __future__ import annotations
 import abc
 import ctypes
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
 from codegen.simd.context import CONTEXT
 from stream_executor import StreamExecutor
+from stream_executor.host import system
 from stream_executor.runs import current_run
 from transfer import Shape, ShapedBuffer
 from transfer.element_type import PRED, TOKEN
@@ -36,6 +38,7 @@ class BoundCall(abc.ABC):
         self.operand_axes = _axes(self.operand_shapes, instruction.attributes.operand_layouts)
         self.result_axes = _axes(self.result_shapes, instruction.attributes.result_layouts)
         """Per array, the transposition that turns what is in memory into what the target expects."""
+        self._kept: list[Any] = []
 
     @property
     @abc.abstractmethod
@@ -65,8 +68,18 @@ class BoundCall(abc.ABC):
         """Run on dense arrays in a device's memory and return True, if the target can, as collectives do."""
         return False
 
+    def keep(self, storage: Any) -> int:
+        """The address of a ctypes object, or of a C string for bytes, which lives as long as this call."""
+        storage = ctypes.create_string_buffer(storage) if isinstance(storage, bytes) else storage
+        self._kept.append(storage)
+        return ctypes.addressof(storage)
+
+    def failure_prefix(self) -> int:
+        """The address of the text that comes before a target's own message."""
+        return self.keep(f"{self.description} failed: ".encode(errors="replace"))
+
     def require_whole_bytes(self) -> None:
-        """Native code written for XLA expects several narrow elements in a byte, where we keep one."""
+        """Refuse narrow elements. Native code written for XLA expects several in a byte, and we keep one."""
         for shape in [*self.operand_shapes, *self.result_shapes]:
             if shape.element_type.bits < 8 and shape.element_type not in (PRED, TOKEN):
                 raise UnsupportedError(
@@ -80,14 +93,14 @@ Target = Callable[[Instruction], BoundCall]
 
 
 def describe(instruction: Instruction) -> str:
-    """Names the target, its types and its source line."""
+    """The call as errors name it: its target, its types and its source line."""
     return f"the custom call {instruction.attributes.call_target_name!r} ({instruction!r})"
 
 
 def take_message(address: int) -> str:
     """Read and free a malloc'd message."""
     message = ctypes.string_at(address).decode(errors="replace")
-    ctypes.CDLL(None).free(ctypes.c_void_p(address))
+    system.free(address)
     return message
 
 

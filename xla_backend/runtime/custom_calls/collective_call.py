@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from stream_executor.cpu.team_collectives import TeamSite
 
 _opened: dict[tuple[StreamExecutor, tuple[int, ...]], Collectives] = {}
-"""By the device, and the ids of its group."""
+"""What each device has opened, by its executor and the ids of its group."""
 
 
 def _parts(description: CollectiveDescription, dtype: np.dtype) -> list[tuple[Sequence[int], Collective]]:
@@ -44,11 +44,15 @@ def _parts(description: CollectiveDescription, dtype: np.dtype) -> list[tuple[Se
 
 
 class _QuietCall(PythonCall):
+    """The way from native code to a meeting. It reports a failed collective without a traceback."""
+
     def _explain(self, error: BaseException) -> str:
         return str(error) if isinstance(error, ExecutionError) else super()._explain(error)
 
 
 class CollectiveCall(BoundCall):
+    """One collective of a program, for all of the devices that run it."""
+
     def __init__(self, instruction: Instruction, description: CollectiveDescription) -> None:
         super().__init__(instruction)
         self._kind = description.kind
@@ -62,7 +66,7 @@ class CollectiveCall(BoundCall):
 
     @functools.cached_property
     def _site(self) -> TeamSite:
-        from stream_executor.cpu.team_collectives import TeamSite
+        from stream_executor.cpu.team_collectives import TeamSite  # Lazy, as only CPUs need it.
 
         self._fallback = _QuietCall(self.instruction, lambda *arrays: self(arrays))
         source_bytes = sum(shape.byte_size for shape in self.operand_shapes)
@@ -90,7 +94,8 @@ class CollectiveCall(BoundCall):
     def __call__(self, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
         if self._kind == DEVICE_NUMBER:
             return [np.array(current_seat().number, np.uint32)]
-        (shape,), source = self.result_shapes, np.array(arrays[0], order="C").reshape(-1).view(np.uint8)
+        (shape,) = self.result_shapes
+        source = np.array(arrays[0], order="C").reshape(-1).view(np.uint8)
         with self._attending() as (group, collective):
             data = run_on_host(collective, group, source)
         return [data.view(shape.element_type.dtype).reshape(shape.dimensions)]

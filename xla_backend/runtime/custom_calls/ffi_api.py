@@ -7,15 +7,16 @@ from __future__ import annotations
 
 import ctypes
 from collections.abc import Callable
-from typing import Any
 
 from codegen.ir import I32, I64, POINTER, VOID, Builder, KernelModule, Value
 from codegen.ir.record import Record
 from codegen.llvm.jit import LoadedCode
 from codegen.simd.context import CONTEXT
+from stream_executor.host import system
+from stream_executor.host.native import static
 from xla_backend.runtime.custom_calls import ffi_records as ffi
 from xla_backend.runtime.custom_calls.ffi_records import ErrorCode, versioned
-from xla_backend.runtime.custom_calls.native import call_c, is_set, join, null, text
+from xla_backend.runtime.custom_calls.native import join, text
 
 _ERROR_ARGUMENTS = versioned(error=POINTER, message=POINTER, code=I32)
 _FUTURE_ARGUMENTS = versioned(future=POINTER, error=POINTER)
@@ -29,15 +30,9 @@ _no_options = ffi.ATTRIBUTES.structure(ffi.ATTRIBUTES.byte_size)
 Body = Callable[[Builder, Value], None]
 
 
-def _address_of(builder: Builder, storage: Any) -> Value:
-    """The address of a ctypes object, which is never freed afterwards."""
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(storage))
-    return builder.offset(null(builder), ctypes.addressof(storage))
-
-
 def _new_error(message: Value, code: Value) -> Value:
     builder = message.builder
-    error = call_c(builder, "malloc", ffi.ERROR.byte_size)
+    error = system.call(builder, "malloc", ffi.ERROR.byte_size)
     ffi.ERROR.store(error, "message", join(message, text(builder, "")))
     ffi.ERROR.store(error, "code", code)
     return error
@@ -52,8 +47,8 @@ def _refuse(message: str) -> Body:
 
 
 def destroy_error(error: Value) -> None:
-    call_c(error.builder, "free", ffi.ERROR.load(error, "message"))
-    call_c(error.builder, "free", error)
+    system.call(error.builder, "free", ffi.ERROR.load(error, "message"))
+    system.call(error.builder, "free", error)
 
 
 def _create_error(builder: Builder, arguments: Value) -> None:
@@ -72,7 +67,7 @@ def _describe_error(builder: Builder, arguments: Value) -> None:
 
 def _destroy_error(builder: Builder, arguments: Value) -> None:
     error = _ERROR_ARGUMENTS.load(arguments, "error")
-    with builder.if_(is_set(error)):
+    with builder.if_(error.ne(0)):
         destroy_error(error)
 
 
@@ -94,20 +89,20 @@ def _state(builder: Builder, arguments: Value) -> Value:
 
 def _set_state(builder: Builder, arguments: Value) -> None:
     state, type_id = _state(builder, arguments), _STATE_ARGUMENTS.load(arguments, "type_id")
-    with builder.if_(is_set(ffi.STATE.load(state, "type_id"))):
+    with builder.if_(ffi.STATE.load(state, "type_id").ne(0)):
         _fail(builder, ErrorCode.FAILED_PRECONDITION, "its state is already set")
     ffi.STATE.store(state, "type_id", type_id)
     ffi.STATE.store(state, "value", _STATE_ARGUMENTS.load(arguments, "value"))
     site = _site(arguments)
     with builder.loop(0, ffi.SITE.load(site, "state_type_count")) as number:
         known = builder.offset(ffi.SITE.load(site, "state_types"), number * ffi.STATE_TYPE.byte_size)
-        with builder.if_(ffi.STATE_TYPE.load(known, "type_id").convert(I64).eq(type_id.convert(I64))):
+        with builder.if_(ffi.STATE_TYPE.load(known, "type_id").eq(type_id)):
             ffi.STATE.store(state, "deleter", ffi.STATE_TYPE.load(known, "deleter"))
 
 
 def _get_state(builder: Builder, arguments: Value) -> None:
     state, type_id = _state(builder, arguments), _STATE_ARGUMENTS.load(arguments, "type_id")
-    with builder.if_(ffi.STATE.load(state, "type_id").convert(I64).ne(type_id.convert(I64))):
+    with builder.if_(ffi.STATE.load(state, "type_id").ne(type_id)):
         _fail(builder, ErrorCode.NOT_FOUND, "no state of that type is set")
     _STATE_ARGUMENTS.store(arguments, "value", ffi.STATE.load(state, "value"))
 
@@ -116,16 +111,18 @@ def _allocate(builder: Builder, arguments: Value) -> None:
     record = versioned(invocation=POINTER, size=I64, alignment=I64, data=POINTER)
     alignment = builder.maximum(record.load(arguments, "alignment"), 64)
     data, size = record.address(arguments, "data"), record.load(arguments, "size")
-    with builder.if_(call_c(builder, "posix_memalign", data, alignment, size).ne(0)):
+    with builder.if_(system.call(builder, "posix_memalign", data, alignment, size).ne(0)):
         _fail(builder, ErrorCode.RESOURCE_EXHAUSTED, "its scratch memory cannot be allocated")
 
 
 def _free(builder: Builder, arguments: Value) -> None:
-    call_c(builder, "free", versioned(invocation=POINTER, size=I64, data=POINTER).load(arguments, "data"))
+    system.call(
+        builder, "free", versioned(invocation=POINTER, size=I64, data=POINTER).load(arguments, "data")
+    )
 
 
 def _count_task(builder: Builder, change: int) -> Value:
-    return builder.atomic_update("add", _address_of(builder, _running_tasks), builder.constant(change, I64))
+    return builder.atomic_update("add", static(builder, _running_tasks), builder.constant(change, I64))
 
 
 def _run_task(task: Value) -> None:
@@ -133,23 +130,26 @@ def _run_task(task: Value) -> None:
 
 
 def _schedule(builder: Builder, arguments: Value) -> None:
-    """A handler may block until its tasks end, which our fork-join pool cannot serve. So a task gets a
-    thread of its own while processors are free, and otherwise runs in the caller, as the FFI allows."""
+    """Give a task a thread while processors are free, and otherwise run it at once, as the FFI allows.
+
+    A handler may block until its tasks end, which our fork-join pool cannot serve.
+    """
     worker = Builder(builder.module, "task_thread", [POINTER], POINTER)
     _run_task(worker.parameters[0])
-    call_c(worker, "free", worker.parameters[0])
+    system.call(worker, "free", worker.parameters[0])
     _count_task(worker, -1)
-    worker.return_(null(worker))
+    worker.return_(0)
 
     task = versioned(invocation=POINTER, task=POINTER).address(arguments, "task")
     with builder.if_(_count_task(builder, 1) + 1 < ffi.SITE.load(_site(arguments), "thread_count")):
-        copy, thread = call_c(builder, "malloc", _TASK.byte_size), builder.local(I64, 1)
+        copy = system.call(builder, "malloc", _TASK.byte_size)
+        thread = builder.local(I64, 1)
         builder.copy(copy, task, _TASK.byte_size)
         start = builder.address_of(worker.function)
-        with builder.if_(call_c(builder, "pthread_create", thread, null(builder), start, copy).eq(0)):
-            call_c(builder, "pthread_detach", builder.load(POINTER, thread))
-            builder.return_(null(builder))
-        call_c(builder, "free", copy)
+        with builder.if_(system.call(builder, "pthread_create", thread, 0, start, copy).eq(0)):
+            system.call(builder, "pthread_detach", builder.load(POINTER, thread))
+            builder.return_(0)
+        system.call(builder, "free", copy)
     _count_task(builder, -1)
     _run_task(task)
 
@@ -159,7 +159,7 @@ def _get_thread_count(builder: Builder, arguments: Value) -> None:
 
 
 def _create_future(builder: Builder, arguments: Value) -> None:
-    _FUTURE_ARGUMENTS.store(arguments, "future", call_c(builder, "calloc", 1, ffi.FUTURE.byte_size))
+    _FUTURE_ARGUMENTS.store(arguments, "future", system.call(builder, "calloc", 1, ffi.FUTURE.byte_size))
 
 
 def _complete_future(builder: Builder, arguments: Value) -> None:
@@ -173,26 +173,22 @@ def _fail_future(builder: Builder, arguments: Value) -> None:
     _complete_future(builder, arguments)
 
 
-def _context(arguments: Value) -> Value:
-    return ffi.INVOCATION.load(_QUERY_ARGUMENTS.load(arguments, "invocation"), "context")
+def _from_context(field: str) -> Body:
+    """A getter of a field of the program's context."""
 
+    def body(builder: Builder, arguments: Value) -> None:
+        context = ffi.INVOCATION.load(_QUERY_ARGUMENTS.load(arguments, "invocation"), "context")
+        builder.store(CONTEXT.load(context, field), _QUERY_ARGUMENTS.address(arguments, "answer"))
 
-def _get_run_id(builder: Builder, arguments: Value) -> None:
-    builder.store(CONTEXT.load(_context(arguments), "run_id"), _QUERY_ARGUMENTS.address(arguments, "answer"))
-
-
-def _get_device_ordinal(builder: Builder, arguments: Value) -> None:
-    builder.store(
-        CONTEXT.load(_context(arguments), "device_id"), _QUERY_ARGUMENTS.address(arguments, "answer")
-    )
+    return body
 
 
 def _find_extension(builder: Builder, arguments: Value) -> None:
-    versioned(invocation=POINTER, kind=I64, extension=POINTER).store(arguments, "extension", null(builder))
+    versioned(invocation=POINTER, kind=I64, extension=POINTER).store(arguments, "extension", 0)
 
 
 def _get_custom_options(builder: Builder, arguments: Value) -> None:
-    _QUERY_ARGUMENTS.store(arguments, "answer", _address_of(builder, _no_options))
+    _QUERY_ARGUMENTS.store(arguments, "answer", static(builder, _no_options))
 
 
 _FUNCTIONS: dict[str, Body] = {
@@ -212,8 +208,8 @@ _FUNCTIONS: dict[str, Body] = {
     "create_future": _create_future,
     "complete_future": _complete_future,
     "fail_future": _fail_future,
-    "get_run_id": _get_run_id,
-    "get_device_ordinal": _get_device_ordinal,
+    "get_run_id": _from_context("run_id"),
+    "get_device_ordinal": _from_context("device_id"),
     "find_extension": _find_extension,
     "get_custom_options": _get_custom_options,
 }
@@ -225,7 +221,7 @@ def build_api(module: KernelModule) -> None:
     for name, body in _FUNCTIONS.items():
         builder = Builder(module, name, [POINTER], POINTER, exported=True)
         body(builder, builder.parameters[0])
-        builder.return_(null(builder))
+        builder.return_(0)
 
 
 class FfiTable(ctypes.Structure):

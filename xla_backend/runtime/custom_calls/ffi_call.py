@@ -16,7 +16,6 @@ from transfer.element_type import TOKEN, ElementType
 from transfer.shape import Shape
 from xla_backend.hlo.ir import ArrayAttribute, Instruction
 from xla_backend.runtime.custom_calls import ffi_records as ffi
-from xla_backend.runtime.custom_calls import native
 from xla_backend.runtime.custom_calls.bound_call import BoundCall, take_message
 from xla_backend.runtime.custom_calls.ffi_trampoline import ffi_runtime
 from xla_backend.support.errors import InvalidArgumentError, UnsupportedError
@@ -32,28 +31,31 @@ def _thread_count() -> int:
 
 
 class FfiCall(BoundCall):
-    """`handlers` has a function's address per stage; `deleters` has one per address of a state's type id."""
+    """A call of a typed FFI handler, for which it lays out the `SITE` once.
+
+    `handlers` has a function's address for each stage, and `deleters` one for each address of a type id.
+    """
 
     def __init__(
         self, handlers: Mapping[ffi.FfiStage, int], deleters: Mapping[int, int], instruction: Instruction
     ) -> None:
         super().__init__(instruction)
         self.require_whole_bytes()
-        self._memory: list[Any] = []
         self._frame = self._make_frame()
-        shapes, axes = [*self.operand_shapes, *self.result_shapes], self.operand_axes + self.result_axes
+        shapes = [*self.operand_shapes, *self.result_shapes]
+        axes = self.operand_axes + self.result_axes
         state = ffi.STATE.structure()
         site = ffi.SITE.structure(
             frame=ctypes.addressof(self._frame),
             buffers=self._keep_array(ffi.BUFFER.structure, map(self._buffer, shapes, axes)),
-            prefix=self._keep(native.failure_prefix(self.description)),
+            prefix=self.failure_prefix(),
             handlers=self._keep_array(ctypes.c_void_p, map(handlers.get, ffi.FfiStage)),
-            state=self._keep(state),
+            state=self.keep(state),
             state_types=self._keep_array(ffi.STATE_TYPE.structure, deleters.items()),
             state_type_count=len(deleters),
             thread_count=_thread_count(),
         )
-        self.data = self._keep(site)
+        self.data = self.keep(site)
         self._check_version(handlers[ffi.FfiStage.EXECUTE])
         if ffi.FfiStage.INSTANTIATE in handlers:
             self._instantiate(handlers[ffi.FfiStage.INSTANTIATE], site.buffers)
@@ -65,16 +67,9 @@ class FfiCall(BoundCall):
     def function(self) -> int:
         return ffi_runtime().call
 
-    def _keep(self, storage: Any) -> int:
-        self._memory.append(storage)
-        return ctypes.addressof(storage)
-
     def _keep_array(self, item_type: Any, items: Iterable[Any]) -> int:
         items = list(items)
-        return self._keep((item_type * len(items))(*items))
-
-    def _keep_bytes(self, data: bytes) -> int:
-        return self._keep(ctypes.create_string_buffer(data))
+        return self.keep((item_type * len(items))(*items))
 
     def _buffer(self, shape: Shape, axes: Sequence[int]) -> Any:
         dimensions = [] if shape.element_type is TOKEN else [shape.dimensions[axis] for axis in axes]
@@ -86,23 +81,23 @@ class FfiCall(BoundCall):
         )
 
     def _string(self, data: bytes) -> int:
-        return self._keep(ffi.STRING.structure(self._keep_bytes(data), len(data)))
+        return self.keep(ffi.STRING.structure(self.keep(data), len(data)))
 
     def _attribute(self, value: Any) -> tuple[ffi.AttributeKind, int]:
         if isinstance(value, bytes):
             return ffi.AttributeKind.STRING, self._string(value)
         if isinstance(value, tuple):
             dictionary = ffi.ATTRIBUTES.structure(**self._dictionary(value))
-            return ffi.AttributeKind.DICTIONARY, self._keep(dictionary)
+            return ffi.AttributeKind.DICTIONARY, self.keep(dictionary)
         if isinstance(value, ArrayAttribute):
-            data_type, count = ffi.DATA_TYPES[value.element_type.name], len(value.data)
-            array = ffi.ARRAY.structure(data_type, count // value.element_type.byte_size)
-            array.data = self._keep_bytes(value.data)
-            return ffi.AttributeKind.ARRAY, self._keep(array)
+            data_type = ffi.DATA_TYPES[value.element_type.name]
+            count = len(value.data) // value.element_type.byte_size
+            array = ffi.ARRAY.structure(data_type, count, self.keep(value.data))
+            return ffi.AttributeKind.ARRAY, self.keep(array)
         number = np.asarray(value)
         data_type = ffi.DATA_TYPES[ElementType.from_dtype(number.dtype).name]
-        scalar = ffi.SCALAR.structure(data_type, self._keep_bytes(number.tobytes()))
-        return ffi.AttributeKind.SCALAR, self._keep(scalar)
+        scalar = ffi.SCALAR.structure(data_type, self.keep(number.tobytes()))
+        return ffi.AttributeKind.SCALAR, self.keep(scalar)
 
     def _dictionary(self, pairs: Sequence[tuple[str, Any]]) -> dict[str, int]:
         """The fields of an `ATTRIBUTES`."""
@@ -126,7 +121,8 @@ class FfiCall(BoundCall):
 
     def _run_stage(self, handler: int, **frame_fields: int) -> None:
         """Run a handler now, outside any program."""
-        context, states = CONTEXT.structure(), (ffi.STATE.structure * 2)()
+        context = CONTEXT.structure()
+        states = (ffi.STATE.structure * 2)()
         invocation = ffi.INVOCATION.structure(self.data, ctypes.addressof(context), ctypes.addressof(states))
         frame = ffi.FRAME.structure.from_buffer_copy(self._frame)
         frame.invocation = ctypes.addressof(invocation)
@@ -148,7 +144,7 @@ class FfiCall(BoundCall):
             )
 
     def _instantiate(self, handler: int, buffers: int) -> None:
-        """The handler sees the buffers' types and dimensions, and no data."""
+        """Let the handler set up its state. It sees the buffers' types and dimensions, and no data."""
         operand_count = len(self.operand_shapes)
         count = operand_count + len(self.result_shapes)
         items = [buffers + number * ffi.BUFFER.byte_size for number in range(count)]

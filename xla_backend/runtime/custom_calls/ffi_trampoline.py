@@ -8,10 +8,11 @@ from dataclasses import dataclass
 
 from codegen.ir import I32, I64, POINTER, VOID, Builder, Function, KernelModule, Value
 from codegen.ir.record import Record
+from stream_executor.host import system
+from stream_executor.host.native import never_free
 from xla_backend.runtime.custom_calls import ffi_records as ffi
 from xla_backend.runtime.custom_calls import native
 from xla_backend.runtime.custom_calls.ffi_api import FfiTable, build_api, destroy_error
-from xla_backend.runtime.custom_calls.native import call_c, is_set, null
 
 _CALL_STAGES = (ffi.FfiStage.PREPARE, ffi.FfiStage.INITIALIZE, ffi.FfiStage.EXECUTE)
 _POLL_MICROSECONDS = 20
@@ -19,8 +20,10 @@ _POLL_MICROSECONDS = 20
 
 @dataclass(frozen=True)
 class FfiRuntime:
+    """The addresses of the native code that all typed calls share."""
+
     api: int
-    """The address of an `XLA_FFI_Api`."""
+    """An `XLA_FFI_Api`."""
     call: int
     """A `CUSTOM_CALL` function whose data is a `SITE`."""
     run_stage: int
@@ -33,29 +36,27 @@ def ffi_runtime() -> FfiRuntime:
     build_api(builder.module)
     _build_call(builder, _build_run_stage(builder.module))
     library = native.load_for_good(builder.module)
-    table = FfiTable(library)
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(table))
+    table = never_free(FfiTable(library))
     return FfiRuntime(ctypes.addressof(table), library.address("call"), library.address("run_stage"))
 
 
 def _build_run_stage(module: KernelModule) -> Function:
     builder = Builder(module, "run_stage", [POINTER, POINTER], I32, exported=True)
     handler, frame = builder.parameters
-    ffi.FRAME.store(frame, "future", null(builder))
+    ffi.FRAME.store(frame, "future", 0)
     error = builder.variable(builder.call_indirect(handler, POINTER, frame))
     future = ffi.FRAME.load(frame, "future")
-    with builder.if_(is_set(future) & ~is_set(error.value)):
+    with builder.if_(future.ne(0) & error.value.eq(0)):
         with builder.forever():
             builder.break_if(builder.atomic_load(I32, ffi.FUTURE.address(future, "is_done")).ne(0))
-            call_c(builder, "usleep", _POLL_MICROSECONDS)
+            system.call(builder, "usleep", _POLL_MICROSECONDS)
         error.set(ffi.FUTURE.load(future, "error"))
-        call_c(builder, "free", future)
-    with builder.if_(is_set(error.value)):
+        system.call(builder, "free", future)
+    with builder.if_(error.value.ne(0)):
         invocation = ffi.FRAME.load(frame, "invocation")
         prefix = ffi.SITE.load(ffi.INVOCATION.load(invocation, "site"), "prefix")
-        native.report(
-            ffi.INVOCATION.load(invocation, "context"), prefix, ffi.ERROR.load(error.value, "message")
-        )
+        context = ffi.INVOCATION.load(invocation, "context")
+        native.report(context, prefix, ffi.ERROR.load(error.value, "message"))
         destroy_error(error.value)
         builder.return_(1)
     builder.return_(0)
@@ -71,13 +72,11 @@ def _describe_buffers(frame: Value, site: Value, operands: Value, results: Value
     builder = frame.builder
     operand_count = ffi.FRAME.load(frame, "operands_count")
     count = operand_count + ffi.FRAME.load(frame, "results_count")
-    buffers = call_c(builder, "malloc", count * (ffi.BUFFER.byte_size + 8))
+    buffers = system.call(builder, "malloc", count * (ffi.BUFFER.byte_size + 8))
     builder.copy(buffers, ffi.SITE.load(site, "buffers"), count * ffi.BUFFER.byte_size)
     items = builder.offset(buffers, count * ffi.BUFFER.byte_size)
-    for name, first, addresses in (
-        ("operands", builder.index(0), operands),
-        ("results", operand_count, results),
-    ):
+    lists = ("operands", builder.index(0), operands), ("results", operand_count, results)
+    for name, first, addresses in lists:
         ffi.FRAME.store(frame, f"{name}_items", builder.offset(items, first, POINTER))
         with builder.loop(0, ffi.FRAME.load(frame, f"{name}_count")) as number:
             buffer = builder.offset(buffers, (first + number) * ffi.BUFFER.byte_size)
@@ -92,8 +91,8 @@ def _build_call(builder: Builder, run_stage: Function) -> None:
     first_state = _on_stack(builder, ffi.STATE, state_count)
     states = [builder.offset(first_state, number * ffi.STATE.byte_size) for number in range(state_count)]
     for state in states:
-        ffi.STATE.store(state, "type_id", null(builder))
-        ffi.STATE.store(state, "deleter", null(builder))
+        ffi.STATE.store(state, "type_id", 0)
+        ffi.STATE.store(state, "deleter", 0)
     invocation = _on_stack(builder, ffi.INVOCATION)
     for name, value in {"site": site, "context": context, "states": first_state}.items():
         ffi.INVOCATION.store(invocation, name, value)
@@ -105,13 +104,13 @@ def _build_call(builder: Builder, run_stage: Function) -> None:
     status = builder.variable(0, I32)
     for stage in _CALL_STAGES:
         handler = builder.load(POINTER, ffi.SITE.load(site, "handlers"), stage.value)
-        with builder.if_(is_set(handler) & status.value.eq(0)):
+        with builder.if_(handler.ne(0) & status.value.eq(0)):
             ffi.FRAME.store(frame, "stage", stage.value)
             status.set(builder.call(run_stage, handler, frame))
 
     for state in reversed(states):
         deleter = ffi.STATE.load(state, "deleter")
-        with builder.if_(is_set(deleter)):
+        with builder.if_(deleter.ne(0)):
             builder.call_indirect(deleter, VOID, ffi.STATE.load(state, "value"))
-    call_c(builder, "free", buffers)
+    system.call(builder, "free", buffers)
     builder.return_(status.value)

@@ -14,6 +14,7 @@ import numpy as np
 from codegen.ir import I32, POINTER, VOID
 from codegen.ir.record import Record
 from codegen.simd.context import CONTEXT
+from stream_executor.host import system
 from transfer.element_type import TOKEN
 from transfer.shape import Shape
 from xla_backend.hlo.ir import ArrayAttribute, Instruction
@@ -22,7 +23,7 @@ from xla_backend.runtime.custom_calls.bound_call import BoundCall
 from xla_backend.support.errors import ExecutionError
 
 _SITE = Record(enter=POINTER, call=POINTER, prefix=POINTER)
-"""`call` is the `weakref.ref` of a `PythonCall`."""
+"""The trampoline's data. `call` is the `weakref.ref` of a `PythonCall`."""
 
 _ADDRESSES = ctypes.POINTER(ctypes.c_void_p)
 _ENTER = ctypes.CFUNCTYPE(
@@ -37,10 +38,8 @@ class PythonCall(BoundCall):
         super().__init__(instruction)
         self._body = body
         self._reference = weakref.ref(self)
-        self._prefix = native.failure_prefix(self.description)
         enter = ctypes.cast(_enter, ctypes.c_void_p)
-        self._site = _SITE.structure(enter, id(self._reference), ctypes.addressof(self._prefix))
-        self.data = ctypes.addressof(self._site)
+        self.data = self.keep(_SITE.structure(enter, id(self._reference), self.failure_prefix()))
 
     @property
     def function(self) -> int:
@@ -82,9 +81,8 @@ class PythonCall(BoundCall):
             for number, shape in enumerate(self.result_shapes):
                 _view(results[number], shape)[...] = arrays[number]
         except BaseException as error:
-            duplicate = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_char_p)(("strdup", ctypes.CDLL(None)))
             message = self._explain(error).encode(errors="replace").replace(b"\0", b"\\0")
-            CONTEXT.structure.from_address(context).error = duplicate(message)
+            CONTEXT.structure.from_address(context).error = system.function("strdup")(message)
             return False
         return True
 
@@ -111,7 +109,8 @@ def _is_token(shape: Shape) -> bool:
 
 def _as_stored(array: np.ndarray, shape: Shape, axes: Sequence[int]) -> np.ndarray:
     """A target's result with its axes in the order of memory."""
-    dimensions, dtype = tuple(shape.dimensions[axis] for axis in axes), shape.element_type.dtype
+    dimensions = tuple(shape.dimensions[axis] for axis in axes)
+    dtype = shape.element_type.dtype
     if array.shape != dimensions or array.dtype != dtype:
         raise TypeError(
             f"it returned {array.dtype}{list(array.shape)} "
@@ -133,16 +132,18 @@ def _enter(reference: Any, operands: Any, results: Any, context: int, status: An
 
 @functools.cache
 def _trampoline() -> int:
-    """ctypes swallows an exception that escapes a callback (Ctrl-C can strike anywhere) and returns
-    garbage, so a call counts as failed unless Python stores that it succeeded."""
+    """The function that calls Python. A call counts as failed unless Python stores that it succeeded.
+
+    Ctrl-C can strike anywhere, and ctypes swallows an exception that escapes a callback and returns garbage.
+    """
     builder = native.start_trampoline()
     site, operands, results, context = builder.parameters
     status = builder.local(I32, 1)
     builder.store(builder.constant(1, I32), status)
-    CONTEXT.store(context, "error", native.null(builder))
+    CONTEXT.store(context, "error", 0)
     arguments = _SITE.load(site, "call"), operands, results, context, status
     builder.call_indirect(_SITE.load(site, "enter"), VOID, *arguments)
-    with builder.if_(builder.load(I32, status).ne(0) & ~native.is_set(CONTEXT.load(context, "error"))):
+    with builder.if_(builder.load(I32, status).ne(0) & CONTEXT.load(context, "error").eq(0)):
         native.report(context, _SITE.load(site, "prefix"), native.text(builder, "Python was interrupted"))
     builder.return_(builder.load(I32, status))
     return native.load_for_good(builder.module).address("call")

@@ -13,6 +13,8 @@ _next_seed = never_free(ctypes.c_int64())
 
 
 class SeedCall(BoundCall):
+    """A call that takes the next seed."""
+
     data = ctypes.addressof(_next_seed)
 
     @property
@@ -24,8 +26,7 @@ class SeedCall(BoundCall):
 def _take_seed() -> int:
     builder = native.start_trampoline()
     counter, _, results, _ = builder.parameters
-    builder.store(
-        builder.atomic_update("add", counter, builder.constant(1, I64)), builder.load(POINTER, results)
-    )
+    seed = builder.atomic_update("add", counter, builder.constant(1, I64))
+    builder.store(seed, builder.load(POINTER, results))
     builder.return_(0)
     return native.load_for_good(builder.module).address("call")

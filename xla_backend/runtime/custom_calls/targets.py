@@ -34,12 +34,13 @@ def address_of(pointer: Any) -> int:
 
 def native_target(function: Any, typed: bool, deleters: Mapping[int, int]) -> Target:
     """The target for a native function, or for a mapping from the FFI's stage names to functions."""
+    # Lazy, as most programs call no native target.
     from xla_backend.runtime.custom_calls.ffi_call import FfiCall
     from xla_backend.runtime.custom_calls.ffi_records import FfiStage
-    from xla_backend.runtime.custom_calls.untyped_call import LegacyCall
+    from xla_backend.runtime.custom_calls.untyped_call import UntypedCall
 
     if not typed:
-        return functools.partial(LegacyCall, address_of(function))
+        return functools.partial(UntypedCall, address_of(function))
     bundle = function if isinstance(function, Mapping) else {"execute": function}
     stages = {stage.name.lower(): stage for stage in FfiStage}
     # Only GPUs record calls into command buffers.

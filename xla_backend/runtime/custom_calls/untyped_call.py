@@ -9,11 +9,11 @@
 
 from __future__ import annotations
 
-import ctypes
 import functools
 
 from codegen.ir import I32, I64, POINTER, U8, VOID
 from codegen.ir.record import Record
+from stream_executor.host import system
 from xla_backend.hlo.ir import Instruction
 from xla_backend.runtime.custom_calls import native
 from xla_backend.runtime.custom_calls.bound_call import BoundCall
@@ -27,7 +27,9 @@ _STATUS = Record(message=POINTER, length=I64, short_message=I64, libcxx_failed=I
 """A status is a `std::optional<std::string>` that the target's own code fills; this is libstdc++'s layout."""
 
 
-class LegacyCall(BoundCall):
+class UntypedCall(BoundCall):
+    """A call of the untyped function at the address `target`."""
+
     def __init__(self, target: int, instruction: Instruction) -> None:
         super().__init__(instruction)
         self.require_whole_bytes()
@@ -36,17 +38,15 @@ class LegacyCall(BoundCall):
             raise InvalidArgumentError(
                 f"{self.description} has api_version {api_version}, but its target was registered as untyped"
             )
-        self._prefix = native.failure_prefix(self.description)
-        self._opaque = ctypes.create_string_buffer(opaque)
-        self._site = _SITE.structure(
+        site = _SITE.structure(
             target=target,
-            prefix=ctypes.addressof(self._prefix),
-            opaque=ctypes.addressof(self._opaque),
+            prefix=self.failure_prefix(),
+            opaque=self.keep(opaque),
             opaque_length=len(opaque),
             api_version=api_version,
             result_count=len(self.result_shapes),
         )
-        self.data = ctypes.addressof(self._site)
+        self.data = self.keep(site)
 
     @property
     def function(self) -> int:
@@ -72,8 +72,8 @@ def _trampoline() -> int:
     with builder.if_(_STATUS.load(status, "failed").ne(0)):
         message = _STATUS.load(status, "message")
         native.report(context, prefix, message)
-        with builder.if_(message.convert(I64).ne(_STATUS.address(status, "short_message").convert(I64))):
-            native.call_c(builder, "free", message)
+        with builder.if_(message.ne(_STATUS.address(status, "short_message"))):
+            system.call(builder, "free", message)
         builder.return_(1)
     with builder.if_((_STATUS.load(status, "libcxx_failed") & 0xFF).ne(0)):
         native.report(context, prefix, native.text(builder, "it set a failure status"))
