@@ -5,7 +5,6 @@ from __future__ import annotations
 import ctypes
 import functools
 import os
-import threading
 from collections.abc import Callable
 
 from codegen.ir import BOOL, I32, I64, POINTER, U8, VOID, Builder, Function, KernelModule, Value
@@ -16,7 +15,7 @@ from codegen.targets.host import host_target
 from stream_executor.host import system
 from stream_executor.host.heap import host_heap
 from stream_executor.host.launch import OUT_OF_MEMORY, PROGRAM, launcher, take_run_id
-from stream_executor.host.native import call_c, once, pointer, static_lines
+from stream_executor.host.native import call_c, fill, once, pointer, return_if, static_lines
 from stream_executor.host.signals import cancel_flag
 from stream_executor.host.system import LINE_BYTES, available_threads
 from stream_executor.host.thread_pool import ThreadPool
@@ -124,9 +123,8 @@ def wait_until(member: Value, is_done: Callable[[], Value], seconds: Value | Non
             if deadline is None:
                 system.call(builder, "pthread_cond_wait", condition, mutex)
             else:
-                builder.break_if(
-                    system.call(builder, "pthread_cond_timedwait", condition, mutex, deadline).ne(0)
-                )
+                status = system.call(builder, "pthread_cond_timedwait", condition, mutex, deadline)
+                builder.break_if(status.ne(0))
         set_flag(member, "is_asleep", 0)
         system.call(builder, "pthread_mutex_unlock", mutex)
 
@@ -156,10 +154,8 @@ def _build_run(module: KernelModule) -> Function:
     program = builder.local(U8, PROGRAM.byte_size)
     given = builder.offset(JOB.load(job, "programs"), number * PROGRAM.byte_size)
     builder.copy(program, given, PROGRAM.byte_size)
-    PROGRAM.store(program, "member", member)
-    PROGRAM.store(program, "workspace", MEMBER.load(member, "workspace"))
-    for name in ("cancel", "run_id"):
-        PROGRAM.store(program, name, TEAM.load(team, name))
+    fill(PROGRAM, program, member=member, workspace=MEMBER.load(member, "workspace"))
+    fill(PROGRAM, program, cancel=TEAM.load(team, "cancel"), run_id=TEAM.load(team, "run_id"))
     arrays = [
         builder.offset(JOB.load(job, f"{name}s"), number * JOB.load(job, f"{name}_count"), POINTER)
         for name in ("argument", "result")
@@ -186,10 +182,7 @@ def _build_serve(module: KernelModule, run: Function) -> None:
 def _reset(team: Value, job: Value, cancel: Value) -> None:
     builder = team.builder
     size = TEAM.load(team, "size")
-    TEAM.store(team, "job", job)
-    TEAM.store(team, "culprit", 0)
-    TEAM.store(team, "is_cancelled", 0)
-    TEAM.store(team, "cancel", cancel)
+    fill(TEAM, team, job=job, culprit=0, is_cancelled=0, cancel=cancel)
     TEAM.store(team, "run_id", take_run_id(builder))
     with builder.loop(0, size) as number:
         member = member_of(team, number)
@@ -226,8 +219,7 @@ def _build_launch(module: KernelModule, run: Function) -> None:
     team = JOB.load(job, "team")
     claim = TEAM.address(team, "is_claimed")
     size = TEAM.load(team, "size")
-    with builder.if_(~builder.compare_exchange(claim, builder.index(0), builder.index(1))):
-        builder.return_(BUSY)
+    return_if(~builder.compare_exchange(claim, builder.index(0), builder.index(1)), BUSY)
     with builder.if_(~_allocate_workspaces(team, job)):
         _release(team)
         builder.return_(OUT_OF_MEMORY)
@@ -266,18 +258,9 @@ def team_symbols() -> dict[str, int]:
     return {"launch_team": _library().address("launch_team")}
 
 
-_lock = threading.Lock()
-
-
+@once
 def shared_team(size: int) -> int:
-    """The address of the process's `TEAM` of that size."""
-    with _lock:
-        return _team(size)
-
-
-@functools.cache
-def _team(size: int) -> int:
-    """Start a team, whose threads last as long as the process. A forked child gets its own."""
+    """The address of the `TEAM` of that size, whose threads last for good. A forked child gets its own."""
     member_bytes = MEMBER.byte_size + 8 * size
     # A member's last two lines hold its mutex and its condition.
     member_bytes += -member_bytes % LINE_BYTES + 2 * LINE_BYTES
@@ -307,13 +290,8 @@ def _start(team: int, size: int, member_bytes: int) -> None:
             raise MemoryError(f"the system refuses a thread for each of {size} devices")
 
 
-@functools.cache
-def _twin_pool(pool: int, member: int) -> int:
-    thread_count = ctypes.c_int64.from_address(pool).value
-    return ThreadPool(thread_count).address if member and thread_count > 1 else pool
-
-
+@once
 def member_pool(pool: int, member: int) -> int:
     """The address of a pool like the given one, for one member's kernels alone."""
-    with _lock:
-        return _twin_pool(pool, member)
+    thread_count = ctypes.c_int64.from_address(pool).value
+    return ThreadPool(thread_count).address if member and thread_count > 1 else pool

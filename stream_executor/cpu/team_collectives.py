@@ -11,21 +11,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from codegen.ir import (
-    F32,
-    F64,
-    I32,
-    I64,
-    POINTER,
-    U32,
-    U64,
-    VOID,
-    Builder,
-    Function,
-    KernelModule,
-    Type,
-    Value,
-)
+from codegen.ir import F32, F64, I32, I64, POINTER, U32, U64, VOID, Builder, Function, KernelModule, Value
 from codegen.ir.record import Record
 from codegen.llvm.jit import LoadedCode, load_module
 from codegen.simd.context import CONTEXT
@@ -33,7 +19,7 @@ from codegen.targets.host import host_target
 from stream_executor.collectives import KINDS, SMALL_SUM_BYTES, Collective
 from stream_executor.cpu.team import JOB, MEMBER, TEAM, blame, is_set, member_of, set_flag, wait_until, wake
 from stream_executor.host import system
-from stream_executor.host.native import once
+from stream_executor.host.native import fill, once, return_if
 from stream_executor.meeting import ABSENT, MISMATCHED, TIMED_OUT
 
 _SITE = Record(
@@ -84,8 +70,7 @@ def _build_wait(module: KernelModule) -> Function:
     wait_until(member, lambda: has_answered() | is_set(peer, "has_ended") | _has_culprit(team), seconds)
     has_ended = is_set(peer, "has_ended")
     for condition, cause in ((has_answered(), 0), (_has_culprit(team), 1), (has_ended, _cause(ABSENT))):
-        with builder.if_(condition):
-            builder.return_(cause)
+        return_if(condition, cause)
     builder.return_(_cause(TIMED_OUT))
     return builder.function
 
@@ -105,8 +90,7 @@ def _build_meet(module: KernelModule, wait: Function) -> Function:
         wake(peer)
     with builder.loop(0, _PLACE.load(place, "size")) as rank:
         cause = builder.call(wait, member, _peer(member, place, rank))
-        with builder.if_(cause.ne(0)):
-            builder.return_(cause)
+        return_if(cause.ne(0), cause)
     builder.return_(0)
     return builder.function
 
@@ -127,8 +111,9 @@ def _build_give_up(module: KernelModule) -> Function:
     return builder.function
 
 
-def _build_add(module: KernelModule, name: str, type: Type) -> None:
-    """`add_NAME(result, left, right, byte_count)` adds two arrays."""
+def _build_add(module: KernelModule, name: str) -> None:
+    """`add_NAME(result, left, right, byte_count)` adds two arrays of one of the `_ADDED_TYPES`."""
+    type = _ADDED_TYPES[name]
     builder = Builder(module, f"add_{name}", [POINTER, POINTER, POINTER, I64], exported=True)
     result, left, right, byte_count = builder.parameters
     count = byte_count // type.element_bytes
@@ -181,8 +166,7 @@ class _Call:
     def _arrive(self, source: Value) -> None:
         builder = self.builder
         purpose = _SITE.load(self.site, "purpose")
-        for name, value in (("purpose", purpose), ("source", source), ("destination", self.destination)):
-            MEMBER.store(self.member, name, value)
+        fill(MEMBER, self.member, purpose=purpose, source=source, destination=self.destination)
         self.meet()
         set_flag(self.member, "is_reading", 1)
         self._fail_if(_has_culprit(MEMBER.load(self.member, "team")), 1)
@@ -255,8 +239,8 @@ class _Call:
 @once
 def _library() -> LoadedCode:
     module = KernelModule(host_target())
-    for name, type in _ADDED_TYPES.items():
-        _build_add(module, name, type)
+    for name in _ADDED_TYPES:
+        _build_add(module, name)
     _Call(module)
     return load_module(module)
 

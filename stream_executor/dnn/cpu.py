@@ -33,15 +33,13 @@ _WORKSPACE_ALIGNMENT = 64
 class HostDnnSupport(DnnSupport):
     """Ranks, compiles and launches the CPU's kernels, and keeps the latest of them."""
 
+    version = (1, 0, 0)
+
     def __init__(self, thread_count: int | None = None) -> None:
         self._pool = shared_thread_pool(thread_count)
         self._target = dataclasses.replace(host_target(), thread_count=self._pool.thread_count)
         self._ranked = functools.lru_cache(_CACHED_KERNELS)(self._rank)
         self._compiled = functools.lru_cache(_CACHED_KERNELS)(self._compile)
-
-    @property
-    def version(self) -> tuple[int, int, int]:
-        return 1, 0, 0
 
     @property
     def newest_device(self) -> str:

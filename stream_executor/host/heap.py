@@ -17,7 +17,7 @@ from codegen.ir.record import Record
 from codegen.llvm.jit import load_module
 from codegen.targets.host import host_target
 from stream_executor.host import system
-from stream_executor.host.native import never_free, once, pointer, static
+from stream_executor.host.native import fill, never_free, once, pointer, return_if, static
 from stream_executor.host.system import HUGE_PAGE_BYTES, PAGE_BYTES
 from stream_executor.memory import MemoryStats
 
@@ -48,8 +48,7 @@ _STATE = Record(lock=I64, in_use=I64, held=I64, peak=I64, peak_held=I64, count=I
 
 def _insert(head: Value, node: Value) -> None:
     first = _LINK.load(head, "next")
-    _LINK.store(node, "next", first)
-    _LINK.store(node, "previous", head)
+    fill(_LINK, node, next=first, previous=head)
     _LINK.store(first, "previous", node)
     _LINK.store(head, "next", node)
 
@@ -174,22 +173,19 @@ class HostHeap:
         capacity, size = builder.parameters
 
         def finish(header: Value, base: Value, reserved: Value) -> None:
-            for name, value in (("base", base), ("reserved", reserved), ("capacity", capacity)):
-                _HEADER.store(header, name, value)
+            fill(_HEADER, header, base=base, reserved=reserved, capacity=capacity)
             builder.return_(header)
 
         with builder.if_(capacity < _MAPPED_BYTES):
             reserved = capacity + 2 * ALIGNMENT
             base = system.call(builder, "malloc", reserved.convert(I64))
-            with builder.if_(base.eq(0)):
-                builder.return_(0)
+            return_if(base.eq(0), 0)
             finish(_align(base, ALIGNMENT), base, reserved)
 
         is_huge = size >= HUGE_PAGE_BYTES
         reserved = capacity + PAGE_BYTES + builder.select(is_huge, builder.constant(HUGE_PAGE_BYTES, U64), 0)
         base, is_refused = system.map_pages(reserved)
-        with builder.if_(is_refused):
-            builder.return_(0)
+        return_if(is_refused, 0)
         start = builder.select(is_huge, _align(base, HUGE_PAGE_BYTES), base)
         with builder.if_(is_huge):
             # Only the huge pages that the array fills, so that its tail costs no more than it uses.
@@ -202,8 +198,7 @@ class HostHeap:
         builder = Builder(self._module, "heap_allocate", [U64], POINTER, exported=True)
         (size,) = builder.parameters
         in_use = builder.atomic_load(U64, self._field(builder, "in_use"))
-        with builder.if_((size > limit_bytes) | (in_use + size > limit_bytes)):
-            builder.return_(0)
+        return_if((size > limit_bytes) | (in_use + size > limit_bytes), 0)
         number, capacity = _size_class(size)
         head = self._head(builder, number)
         header = builder.variable(0, POINTER)
@@ -226,8 +221,7 @@ class HostHeap:
             with builder.if_(header.value.eq(0)):
                 builder.call(trim, 0)
                 header.set(builder.call(reserve, capacity, size))
-            with builder.if_(header.value.eq(0)):
-                builder.return_(0)
+            return_if(header.value.eq(0), 0)
             with self._locked(builder):
                 count_use()
         _HEADER.store(header.value, "size", size)
@@ -237,8 +231,7 @@ class HostHeap:
     def _build_free(self, trim: Function, cache_limit_bytes: int) -> Function:
         builder = Builder(self._module, "heap_free", [POINTER], exported=True)
         (block,) = builder.parameters
-        with builder.if_(block.eq(0)):
-            builder.return_()
+        return_if(block.eq(0))
         header = builder.offset(block, -_HEADER.byte_size)
         size = _HEADER.load(header, "size")
         number, capacity = _size_class(size)

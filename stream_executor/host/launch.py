@@ -12,7 +12,7 @@ from codegen.targets.host import host_target
 from stream_executor.host import signals
 from stream_executor.host.float_mode import default_float_mode
 from stream_executor.host.heap import host_heap
-from stream_executor.host.native import call_c, once, pointer, static
+from stream_executor.host.native import call_c, once, pointer, return_if, static
 from stream_executor.host.stacks import enlarge_new_stacks
 
 PROGRAM = Record(
@@ -69,8 +69,7 @@ class Launcher:
         workspace_bytes = PROGRAM.load(program, "workspace_bytes")
         with builder.if_(workspace_bytes.ne(0) & workspace.value.eq(0)):
             own_workspace.set(call_c(builder, "heap_allocate", POINTER, workspace_bytes))
-            with builder.if_(own_workspace.value.eq(0)):
-                builder.return_(OUT_OF_MEMORY)
+            return_if(own_workspace.value.eq(0), OUT_OF_MEMORY)
             workspace.set(own_workspace.value)
 
         context = builder.local(U8, CONTEXT.byte_size)

@@ -38,6 +38,17 @@ def static_lines(byte_count: int) -> int:
     return address + -address % LINE_BYTES
 
 
+def return_if(condition: Value, result: Operand | None = None) -> None:
+    with condition.builder.if_(condition):
+        condition.builder.return_(result)
+
+
+def fill(record: Record, address: Value, /, **fields: Operand) -> None:
+    """Build a plain store to each of these fields, in this order."""
+    for name, value in fields.items():
+        record.store(address, name, value)
+
+
 def count(record: Record, address: Value, field: str, change: int) -> Value:
     """Build an atomic change of a counter, and give its new value."""
     builder = address.builder
@@ -56,16 +67,14 @@ def never_free(value: Result) -> Result:
     return value
 
 
-def once(load: Callable[[], Result]) -> Callable[[], Result]:
-    """Run `load` at the first call only, whichever threads race for it, and never free its result."""
-    results: list[Result] = []
+def once(load: Callable[..., Result]) -> Callable[..., Result]:
+    """Run `load` once for the same arguments, whichever threads race for it, and never free its result."""
+    cached = functools.cache(lambda *arguments: never_free(load(*arguments)))
 
+    @functools.cache  # So that later calls take no lock.
     @functools.wraps(load)
-    def get() -> Result:
-        if not results:
-            with _lock:
-                if not results:
-                    results.append(never_free(load()))
-        return results[0]
+    def get(*arguments: object) -> Result:
+        with _lock:
+            return cached(*arguments)
 
     return get

@@ -1,9 +1,8 @@
-"""The PJRT plugin, through which JAX uses any registered backend. Internal.
+"""The PJRT plugin, through which JAX uses any registered backend.
 
-plugin     registers the platforms with JAX
-table      the C function table, and which of its slots Python serves (the `*_calls` modules)
-native/    the slots that must not, or need not, run Python
-answers    how clients, devices, memories (`client`) and executables (`loaded_program`) answer getters
-device_set       where a program runs; `ensemble` runs it there, if that is on several devices
-core       Python's side of native buffers and events
+plugin          registers the platforms with JAX
+api, table      the C API and its function table; the `*_calls` modules serve the slots that Python does
+native/         the slots that must not, or need not, run Python; `core` is Python's side of them
+client          a platform, its devices and their memories, as jaxlib sees them
+loaded_program  the same for an executable, which runs on a `device_set`, and on several as an `ensemble`
 """

@@ -16,7 +16,8 @@ from collections.abc import Iterator
 
 from xla_backend.pjrt.table import Interrupted
 
-_POLL_SECONDS, _PATIENCE_SECONDS = 0.05, 10
+_POLL_SECONDS = 0.05
+_PATIENCE_SECONDS = 10
 _threads: set[int] = set()
 
 
@@ -31,7 +32,7 @@ def ended_at_exit() -> Iterator[None]:
 
 @atexit.register
 def _end_all() -> None:
-    """A thread is done once it has left Python, which is later than it leaves the block."""
+    """Interrupt the threads, and wait until each has left Python, which is later than it leaves the block."""
     threads = list(_threads)
     for thread in threads:
         ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread), ctypes.py_object(Interrupted))

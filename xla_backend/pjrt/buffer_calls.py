@@ -11,20 +11,21 @@ import numpy as np
 
 from transfer import Literal, Shape, ShapedBuffer
 from transfer.element_type import TOKEN
-from xla_backend.pjrt import api
-from xla_backend.pjrt.answers import Arena, object_at, read_words
+from xla_backend.pjrt.arena import Arena, read_words
 from xla_backend.pjrt.client import Memory
 from xla_backend.pjrt.core import SUCCEEDED, core, describe, element_type, host_buffer, memory_of
+from xla_backend.pjrt.table import object_at
 from xla_backend.runtime.device import DeviceArray
 
 
 def _new_buffer(shape: Shape, memory: Memory, fill: Callable[[ShapedBuffer], DeviceArray]) -> int:
-    arena, executor = Arena(), memory.device.executor
+    arena = Arena()
     slot = arena.keep(describe(arena, shape, memory))
     if not memory.record.is_host:
         buffer = ctypes.c_int64()
         core().wrap([fill(memory.device.allocate(shape))], slot, ctypes.addressof(buffer))
         return buffer.value
+    executor = memory.device.executor
     data = executor.allocate_raw(shape.byte_size)
     try:
         fill(host_buffer(shape, data))
@@ -49,8 +50,7 @@ def _host_array(call: Any) -> np.ndarray[Any, Any]:
     return np.asarray(types.SimpleNamespace(__array_interface__=interface)).view(type.dtype)
 
 
-def from_host(address: int, interrupted: bool) -> None:
-    call = api.FROM_HOST.structure.from_address(address)
+def from_host(call: Any, interrupted: bool) -> None:
     memory = object_at(call.memory) if call.memory else object_at(call.device).memories["device"]
     core().check_layout(call.layout, call.dimensions)
     literal = Literal.of(_host_array(call))
@@ -71,11 +71,9 @@ def _copy(source: int, memory: Memory) -> int:
         return _new_buffer(array.buffer.shape, memory, fill)
 
 
-def copy_to_memory(address: int, interrupted: bool) -> None:
-    call = api.COPY.structure.from_address(address)
+def copy_to_memory(call: Any, interrupted: bool) -> None:
     call.result = _copy(call.buffer, object_at(call.destination))
 
 
-def copy_to_device(address: int, interrupted: bool) -> None:
-    call = api.COPY.structure.from_address(address)
+def copy_to_device(call: Any, interrupted: bool) -> None:
     call.result = _copy(call.buffer, object_at(call.destination).memories["device"])

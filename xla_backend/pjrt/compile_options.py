@@ -15,6 +15,8 @@ _MOST_DEVICES = 1 << 20
 
 @dataclass(frozen=True, kw_only=True)
 class DevicePlacement:
+    """How many devices a program is for, and which."""
+
     replicas: int
     partitions: int
     assignment: bytes
@@ -22,7 +24,7 @@ class DevicePlacement:
 
     @property
     def device_ids(self) -> list[int]:
-        """In the order in which the program numbers its devices: by replica, and then by partition."""
+        """The ids in the order in which the program numbers its devices: by replica, then by partition."""
         partitions = read_messages(self.assignment, _PARTITION_DEVICES)
         columns = [read_integers(partition, _DEVICE_IDS) for partition in partitions]
         if len(set(map(len, columns))) > 1:

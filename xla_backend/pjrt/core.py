@@ -6,29 +6,29 @@ import ctypes
 import functools
 import queue
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from stream_executor import DeviceMemory, Event
+from stream_executor.host import system
 from stream_executor.host.heap import host_heap
 from stream_executor.host.launch import launcher
 from stream_executor.host.native import once
 from transfer import Shape, ShapedBuffer
 from transfer.element_type import ELEMENT_TYPES, PRED, TOKEN, ElementType
 from xla_backend.pjrt import api
-from xla_backend.pjrt.answers import Arena, object_at, read_words, words
+from xla_backend.pjrt.arena import Arena, read_words, words
 from xla_backend.pjrt.client import Memory
 from xla_backend.pjrt.native import buffers, events, execute, transfers
 from xla_backend.pjrt.native.library import NativeLibrary
 from xla_backend.pjrt.native.records import BUFFER, READ, SLOT
-from xla_backend.pjrt.table import HANDLER_NUMBERS, api_table
+from xla_backend.pjrt.table import api_table, object_at
 from xla_backend.runtime.device import DeviceArray
 from xla_backend.support.errors import ExecutionError, InvalidArgumentError, UnsupportedError
 
 SUCCEEDED = ctypes.addressof(events.SUCCEEDED)
-_free = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(("free", ctypes.CDLL(None)))
 
 
 def element_type(number: int) -> ElementType:
@@ -39,7 +39,7 @@ def element_type(number: int) -> ElementType:
 
 
 def describe(arena: Arena, shape: Shape, memory: Memory, alias: int = -1) -> bytes:
-    """A `SLOT`. JAX holds a token as an empty array of booleans."""
+    """The bytes of an array's `SLOT`. JAX holds a token as an empty array of booleans."""
     type = api.TYPE_NUMBERS[PRED if shape.element_type is TOKEN else shape.element_type]
     dimensions, rank = arena.array(shape.dimensions)
     byte_size = min(shape.byte_size, (1 << 63) - 1)
@@ -62,7 +62,7 @@ def _contents(buffer: int) -> DeviceArray:
         return ctypes.cast(record.owner, ctypes.py_object).value
     shape = Shape(element_type(record.type), tuple(read_words(record.dimensions, record.rank)))
     ready = Event()
-    ready.complete(ExecutionError("the call that made this array was interrupted") if record.event else None)
+    ready.complete(ExecutionError(execute.INTERRUPTED) if record.event else None)
     return DeviceArray(host_buffer(shape, record.data), ready)
 
 
@@ -74,11 +74,13 @@ class Uses:
     """The address of each one's `ClientDevice`."""
 
     def __init__(self, buffers: Sequence[int], begin: Any, end: Any) -> None:
-        self._buffers, self._words, self._begin, self._end = buffers, words(*buffers), begin, end
+        self._buffers, self._words = buffers, words(*buffers)
+        self._begin, self._end = begin, end
 
     def __enter__(self) -> Uses:
         count = len(self._buffers)
-        found, self._begun = (ctypes.c_int64 * (2 * count))(), 0
+        found = (ctypes.c_int64 * (2 * count))()
+        self._begun = 0
         try:
             self._begun = self._begin(self._words, count, found)
             if self._begun < count:
@@ -99,18 +101,17 @@ class Uses:
 
 
 class Core:
-    """Buffers and events are their addresses."""
+    """The native code of buffers, events and executables, and Python's calls into it, all by address."""
 
     def __init__(self) -> None:
         self._reads: queue.SimpleQueue[Any] = queue.SimpleQueue()
         library = NativeLibrary()
         events.define_events(library)
         buffers.define_buffers(library)
-        transfers.define_transfers(library, HANDLER_NUMBERS["Client_BufferFromHostBuffer"], self._reads.put)
+        transfers.define_transfers(library, self._reads.put)
         execute.define_executables(library)
         imports = api_table().symbols | host_heap().symbols | launcher().symbols
-        library.load(imports)
-        self.symbols = imports | library.addresses
+        self.symbols = imports | library.load(imports)
         self._native = functools.cache(library.function)
         self._begin_uses, self._end_uses, self._wrap_arrays = (
             library.function(name, holds_gil=True) for name in ("begin_uses", "end_uses", "wrap_arrays")
@@ -130,7 +131,7 @@ class Core:
         self._native("complete_event")(event, None if error is None else api_table().new_error(error))
 
     def wrap(self, arrays: Sequence[DeviceArray], slots: int, destination: int) -> None:
-        """List new buffers that hold the arrays at one address, given their descriptions at another."""
+        """Make a buffer for each array, as its `SLOT` at `slots` says, and list them at `destination`."""
         if self._reader is None:
             reader = threading.Thread(target=self._serve_reads, name="xla-backend reads", daemon=True)
             reader.start()
@@ -150,22 +151,22 @@ class Core:
         return Uses(buffers, self._begin_uses, self._end_uses)
 
     def try_donations(self, buffers: Sequence[int]) -> list[int]:
-        """Delete those that only the caller is using. In the answer, the others are zero."""
+        """Delete the buffers that only the caller is using. In the answer, the others are zero."""
         places = (ctypes.c_int64 * len(buffers)).from_buffer_copy(words(*buffers))
         self._native("try_donations", True)(places, len(buffers))
         return places[:]
 
     def undo_donations(self, buffers: Sequence[int]) -> None:
-        """For buffers that the caller still uses, and whose contents no work has touched."""
+        """Revive donated buffers that the caller still uses, and whose contents no work has touched."""
         self._native("undo_donations", True)(words(*buffers), len(buffers))
 
     def check_layout(self, layout: int | None, dimensions: int | None) -> None:
         if error := self._native("check_layout")(layout, dimensions):
-            _free(error)
+            system.free(error)
             raise UnsupportedError(transfers.ONLY_ROW_MAJOR)
 
     def _serve_reads(self) -> None:
-        """A new request is a number; it comes round again, as a record, once its array is ready."""
+        """The reading thread. A `READ` comes as an address, and again as a record once its array is ready."""
         while True:
             request = self._reads.get()
             if isinstance(request, int):
@@ -175,7 +176,7 @@ class Core:
 
     def _await_array(self, address: int) -> None:
         request = READ.structure.from_buffer_copy(READ.structure.from_address(address))
-        _free(address)
+        system.free(address)
         _contents(request.buffer).ready.on_ready(lambda _: self._reads.put(request))
 
     def _read(self, request: Any) -> None:
@@ -193,3 +194,9 @@ class Core:
 @once
 def core() -> Core:
     return Core()
+
+
+@once
+def optional_entry(load: Callable[[Mapping[str, int]], int]) -> int:
+    """The address of a native function that only some programs need, which `load` builds on the core."""
+    return load(core().symbols)

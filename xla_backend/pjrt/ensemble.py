@@ -17,16 +17,16 @@ from typing import Any, TypeVar
 from codegen.simd.context import Status
 from stream_executor import Event
 from stream_executor.cpu.team import JOB, member_pool, shared_team
+from stream_executor.host import system
 from stream_executor.host.launch import OUT_OF_MEMORY, PROGRAM, launcher
-from stream_executor.host.native import once
 from stream_executor.meeting import Meeting, Seat, seated
 from stream_executor.runs import new_run_id
 from stream_executor.stream import ThreadStream
 from xla_backend.backends.native.executable import NativeExecutable
-from xla_backend.pjrt.answers import object_at
-from xla_backend.pjrt.core import core
+from xla_backend.pjrt.core import optional_entry
 from xla_backend.pjrt.device_set import DeviceSet
-from xla_backend.pjrt.native.execute_team import LAUNCH, load_execute_team
+from xla_backend.pjrt.native.execute_team import load_execute_team
+from xla_backend.pjrt.table import object_at
 from xla_backend.runtime.device import Device, Outcome, PreparedCall
 from xla_backend.runtime.executable import Executable
 from xla_backend.support.errors import ExecutionError
@@ -36,23 +36,17 @@ Result = TypeVar("Result")
 
 _order = threading.Lock()
 """Held while a program is enqueued, as devices that took programs in different orders would deadlock."""
-_strdup = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_char_p)(("strdup", ctypes.CDLL(None)))
 
 
 @contextlib.contextmanager
 def _in_order(timeout: float) -> Iterator[None]:
-    """On a stream that works while it is being filled, a callback would wait here for its own program."""
+    """Hold `_order`. It times out, as on an inline stream a callback would wait for its own program."""
     if not _order.acquire(timeout=timeout):
         raise ExecutionError("an earlier program held the devices beyond XLA_BACKEND_COLLECTIVE_TIMEOUT")
     try:
         yield
     finally:
         _order.release()
-
-
-@once
-def _execute_team() -> int:
-    return load_execute_team(core().symbols)
 
 
 def _wait_through_signals(locks: Sequence[threading.Lock]) -> None:
@@ -74,7 +68,8 @@ def _on_threads(tasks: Sequence[Callable[[], Result]], interrupt: Callable[[], o
         return [tasks[0]()]
 
     futures: list[Future[Result]] = [Future() for _ in tasks]
-    running, ends = [threading.Lock() for _ in tasks], [Event() for _ in tasks]
+    running = [threading.Lock() for _ in tasks]
+    ends = [Event() for _ in tasks]
     is_called_off = False
 
     def serve(number: int) -> None:
@@ -103,16 +98,18 @@ def _on_threads(tasks: Sequence[Callable[[], Result]], interrupt: Callable[[], o
 
 
 class Ensemble:
+    """One program on a set of devices that is not just one device of this process."""
+
     def __init__(self, device_set: DeviceSet, executables: Sequence[Executable], record: Any) -> None:
         """For a program with a native entry, it fills in the `EXECUTABLE` record."""
-        self._site = device_set
+        self._device_set = device_set
         self._processes = {device.id: device.process for device in device_set.devices}
         self._timeout = Options.from_environment().collective_timeout
-        hosted = [x for x in executables[: len(device_set.owners)] if isinstance(x, NativeExecutable)]
+        hosted = [x for x in executables[: len(device_set.own_devices)] if isinstance(x, NativeExecutable)]
         if not hosted:
             return
         self._programs = (PROGRAM.structure * len(hosted))(*[executable.program for executable in hosted])
-        for member, (program, owner) in enumerate(zip(self._programs, device_set.owners, strict=True)):
+        for member, (program, owner) in enumerate(zip(self._programs, device_set.own_devices, strict=True)):
             program.device_id = owner.device.executor.ordinal
             program.pool = member_pool(program.pool, member)
         self._job = JOB.structure(
@@ -122,16 +119,17 @@ class Ensemble:
             result_count=record.result_count,
             timeout_seconds=self._timeout,
         )
-        record.execute_team, record.device_count = _execute_team(), len(hosted)
+        record.execute_team = optional_entry(load_execute_team)
+        record.device_count = len(hosted)
         record.job = ctypes.addressof(self._job)
 
     def _seats(self) -> list[Seat]:
-        meeting = Meeting(self._processes, self._timeout, self._site.client.link)
-        return [Seat(meeting, number) for number in self._site.numbers]
+        meeting = Meeting(self._processes, self._timeout, self._device_set.client.link)
+        return [Seat(meeting, number) for number in self._device_set.own_numbers]
 
     def run(self, prepare: Callable[[], Sequence[PreparedCall]]) -> list[Outcome]:
         """Start the calls that `prepare` gives, one for each device. Other processes learn if it fails."""
-        devices = [owner.device for owner in self._site.owners]
+        devices = [owner.device for owner in self._device_set.own_devices]
         streams = [device.stream for device in devices if isinstance(device.stream, ThreadStream)]
         if any(stream.is_current_thread() for stream in streams):
             raise ExecutionError("a callback cannot run a program on its own device together with others")
@@ -154,36 +152,37 @@ class Ensemble:
                 seats[0].meeting.abandon()
                 raise
 
-    def launch(self, job: Any) -> None:
-        """Do a team's job. Without other threads, Ctrl-C reaches the program as it does any other."""
+    def launch(self, job: Any) -> int:
+        """Do a team's `JOB` and return its status. A lone device runs here, where Ctrl-C can cancel it."""
         with _in_order(self._timeout):
             seats = self._seats()
         try:
-            pairs = zip(self._site.owners, self._programs, strict=True)
+            pairs = zip(self._device_set.own_devices, self._programs, strict=True)
             workspaces = [owner.device.executor.allocate(program.workspace_bytes) for owner, program in pairs]
         except MemoryError as error:
             for seat in seats:
                 seat.end(error)
-            job.status = OUT_OF_MEMORY
-            return
-        cancel, failures, run_id = ctypes.c_int32(), [], new_run_id()
+            return OUT_OF_MEMORY
+        cancel = ctypes.c_int32()
+        failures = []
+        run_id = new_run_id()
 
         def stop() -> None:
             cancel.value = 1
             seats[0].meeting.abandon()
 
         def run_member(member: int) -> None:
-            program, error = PROGRAM.structure.from_buffer_copy(self._programs[member]), ctypes.c_char_p()
+            program = PROGRAM.structure.from_buffer_copy(self._programs[member])
             program.cancel = ctypes.addressof(cancel) if len(seats) > 1 else None
-            program.run_id, program.workspace = run_id, workspaces[member].handle
-            arrays = (
-                job.arguments + 8 * member * job.argument_count,
-                job.results + 8 * member * job.result_count,
-            )
+            program.run_id = run_id
+            program.workspace = workspaces[member].handle
+            arguments = job.arguments + 8 * member * job.argument_count
+            results = job.results + 8 * member * job.result_count
+            error = ctypes.c_char_p()
             with seated(seats[member]):
-                status = launcher().launch(ctypes.addressof(program), *arrays, ctypes.byref(error))
+                status = launcher().launch(ctypes.addressof(program), arguments, results, ctypes.byref(error))
             message = error.value
-            ctypes.CDLL(None).free(error)
+            system.free(error)
             if status != Status.OK:
                 failures.append((status, message))
                 cancel.value = 1
@@ -195,8 +194,9 @@ class Ensemble:
             _on_threads(tasks, stop)
         finally:
             seats[0].meeting.abandon()
-        job.status, message = failures[0] if failures else (Status.OK, None)
-        job.error = _strdup(message) if message else None
+        status, message = failures[0] if failures else (Status.OK, None)
+        job.error = system.function("strdup")(message) if message else None
+        return status
 
 
 def _enqueue(seat: Seat, device: Device, call: PreparedCall, run_id: int) -> Outcome:
@@ -211,9 +211,6 @@ def _enqueue(seat: Seat, device: Device, call: PreparedCall, run_id: int) -> Out
     return results, done
 
 
-def launch_on_threads(address: int, interrupted: bool) -> None:
-    job = LAUNCH.structure.from_address(address)
-    if interrupted:
-        job.status = Status.CANCELLED
-    else:
-        object_at(job.executable).ensemble.launch(job)
+def launch_on_threads(call: Any, interrupted: bool) -> None:
+    job = JOB.structure.from_address(call.job)
+    call.status = Status.CANCELLED if interrupted else object_at(call.executable).ensemble.launch(job)

@@ -15,25 +15,22 @@ from stream_executor.runs import new_run_id
 from xla_backend.hlo.ir import Module
 from xla_backend.pjrt import api
 from xla_backend.pjrt.abandoned_work import ended_at_exit
-from xla_backend.pjrt.answers import object_at, read_words, words
+from xla_backend.pjrt.arena import read_bytes, read_words, words
 from xla_backend.pjrt.client import ClientDevice
 from xla_backend.pjrt.compile_options import read_placement
 from xla_backend.pjrt.core import Uses, core
 from xla_backend.pjrt.device_set import DeviceSet
 from xla_backend.pjrt.loaded_program import LoadedProgram
-from xla_backend.pjrt.table import Interrupted
+from xla_backend.pjrt.native.execute import INTERRUPTED
+from xla_backend.pjrt.table import Interrupted, object_at
 from xla_backend.runtime.device import DeviceArray, Outcome, PreparedCall, check_arguments
 from xla_backend.runtime.source import Source
 from xla_backend.saved.cache import compile_cached
 from xla_backend.support.errors import InternalError, InvalidArgumentError
 
 
-def read_bytes(address: int, size: int) -> bytes:
-    return bytes((ctypes.c_char * size).from_address(address)) if size else b""
-
-
 class _ReadOnce(Source):
-    """It is imported once, for however many devices it is compiled."""
+    """A source that is imported once, for however many devices it is compiled."""
 
     @functools.cached_property
     def _module(self) -> Module:
@@ -43,18 +40,17 @@ class _ReadOnce(Source):
         return self._module
 
 
-def compile_program(address: int, interrupted: bool) -> None:
+def compile_program(call: Any, interrupted: bool) -> None:
     if interrupted:
         raise Interrupted("the compilation was interrupted")
-    call = api.COMPILE.structure.from_address(address)
-    client, program = object_at(call.client), api.PROGRAM.structure.from_address(call.program)
-    device_set = DeviceSet(client, read_placement(read_bytes(call.options, call.options_size)))
+    placement = read_placement(read_bytes(call.options, call.options_size))
+    device_set = DeviceSet(object_at(call.client), placement)
+    program = api.PROGRAM.structure.from_address(call.program)
     code = read_bytes(program.code, program.code_size)
-    source = _ReadOnce(content=code, devices=(device_set.placement.replicas, device_set.placement.partitions))
+    source = _ReadOnce(content=code, devices=(placement.replicas, placement.partitions))
     with ended_at_exit():
-        call.executable = publish(
-            LoadedProgram(device_set.compile(functools.partial(compile_cached, source)), device_set, code)
-        )
+        executables = device_set.compile(functools.partial(compile_cached, source))
+        call.executable = publish(LoadedProgram(executables, device_set, code))
 
 
 def publish(loaded: LoadedProgram) -> int:
@@ -83,19 +79,15 @@ def _donatable(loaded: LoadedProgram, call: Any, buffers: Sequence[int]) -> list
 
 
 def _accept(
-    loaded: LoadedProgram,
-    call: Any,
-    owner: ClientDevice,
-    buffers: Sequence[int],
-    uses: Uses,
+    loaded: LoadedProgram, call: Any, owner: ClientDevice, buffers: Sequence[int], uses: Uses
 ) -> list[int]:
     """Check one device's arguments, and return those that may be donated."""
-    module, arguments = loaded.executable.module, uses.arrays
-    check_arguments(module, [argument.buffer.shape for argument in arguments])
+    module = loaded.executable.module
+    check_arguments(module, [argument.buffer.shape for argument in uses.arrays])
     donatable = _donatable(loaded, call, buffers)
     if owner.is_host:
         # The native call comes here only to have its refusal put into words.
-        for argument in arguments:
+        for argument in uses.arrays:
             argument.ready.wait()
     for device in set(uses.devices) - {owner.address}:
         if object_at(device).device is not owner.device:
@@ -107,8 +99,8 @@ def _accept(
 def _prepare(
     loaded: LoadedProgram, call: Any, lists: Sequence[Sequence[int]], uses: Sequence[Uses]
 ) -> list[PreparedCall]:
-    """Nothing is donated, and no device starts, unless all have the right arguments and enough memory."""
-    owners = loaded.device_set.owners
+    """Each device's call. Nothing is donated unless all have the right arguments and enough memory."""
+    owners = loaded.device_set.own_devices
     donatable = [_accept(loaded, call, *x) for x in zip(owners, lists, uses, strict=True)]
     if loaded.owner.is_host:
         name = loaded.executable.module.name
@@ -120,9 +112,8 @@ def _prepare(
             buffers = core().try_donations([lists[number][x] for x in parameters]) if parameters else []
             taken += buffers
             donated = set(itertools.compress(parameters, buffers))
-            prepared.append(
-                owners[number].device.prepare(loaded.executables[number], uses[number].arrays, donated)
-            )
+            device = owners[number].device
+            prepared.append(device.prepare(loaded.executables[number], uses[number].arrays, donated))
     except BaseException:
         core().undo_donations([buffer for buffer in taken if buffer])
         raise
@@ -138,7 +129,7 @@ def _run(loaded: LoadedProgram, call: Any, buffers: Sequence[int]) -> Outcome:
 
 def _run_together(loaded: LoadedProgram, call: Any, lists: Sequence[Sequence[int]]) -> list[Outcome]:
     assert loaded.ensemble is not None
-    for owner in loaded.device_set.owners:
+    for owner in loaded.device_set.own_devices:
         owner.device.throttle()
     with contextlib.ExitStack() as stack:
         uses = [stack.enter_context(core().using(buffers)) for buffers in lists]
@@ -149,18 +140,16 @@ def _abandon(loaded: LoadedProgram, owner: ClientDevice) -> Outcome:
     """The outcome of a call that may or may not have started: as on the host, only tokens are usable."""
     succeeded, failed = Event(), Event()
     succeeded.complete()
-    failed.complete(Interrupted("the call that made this array was interrupted"))
+    failed.complete(Interrupted(INTERRUPTED))
     shapes = [result.shape for result in loaded.executable.module.entry.results]
     allocate = owner.device.allocate
-    return [
-        DeviceArray(allocate(shape), failed if shape.byte_size else succeeded) for shape in shapes
-    ], succeeded
+    arrays = [DeviceArray(allocate(shape), failed if shape.byte_size else succeeded) for shape in shapes]
+    return arrays, succeeded
 
 
-def execute(address: int, interrupted: bool) -> None:
-    call = api.EXECUTE.structure.from_address(address)
+def execute(call: Any, interrupted: bool) -> None:
     loaded: LoadedProgram = object_at(call.executable)
-    owners = loaded.device_set.owners
+    owners = loaded.device_set.own_devices
     if call.device_count != len(owners):
         raise InvalidArgumentError(
             f"{loaded.executable.module.name} runs on {len(owners)} of this process's devices, "
@@ -169,10 +158,10 @@ def execute(address: int, interrupted: bool) -> None:
     lists = [read_words(x, call.argument_count) for x in read_words(call.argument_lists, len(owners))]
     if interrupted and not loaded.owner.is_host:
         outcomes = [_abandon(loaded, owner) for owner in owners]
+    elif loaded.ensemble is None:
+        outcomes = [_run(loaded, call, *lists)]
     else:
-        outcomes = (
-            [_run(loaded, call, *lists)] if loaded.ensemble is None else _run_together(loaded, call, lists)
-        )
+        outcomes = _run_together(loaded, call, lists)
     destinations = read_words(call.result_lists, len(owners))
     for index, (results, done) in enumerate(outcomes):
         core().wrap(results, loaded.result_slot(index * len(results)), destinations[index])
@@ -180,14 +169,14 @@ def execute(address: int, interrupted: bool) -> None:
             ctypes.c_void_p.from_address(call.events + 8 * index).value = core().event(done)
 
 
-def abandon_execution(address: int, interrupted: bool) -> None:
-    execute(address, interrupted=True)
+def abandon_execution(call: Any, interrupted: bool) -> None:
+    execute(call, interrupted=True)
 
 
-def program_text(address: int, interrupted: bool) -> None:
-    """jaxlib must be able to parse the answer, which rules out our HLO, so it gets the program it gave."""
-    call = api.OPTIMIZED_PROGRAM.structure.from_address(address)
-    loaded, program = object_at(call.executable), api.PROGRAM.structure.from_address(call.program)
+def program_text(call: Any, interrupted: bool) -> None:
+    """Answer with the program that jaxlib gave, since it must parse the answer and cannot parse our HLO."""
+    loaded = object_at(call.executable)
+    program = api.PROGRAM.structure.from_address(call.program)
     program.format, program.format_size = loaded.text("mlir")
     if program.code:
         ctypes.memmove(program.code, loaded.source, min(program.code_size, len(loaded.source)))
@@ -195,16 +184,14 @@ def program_text(address: int, interrupted: bool) -> None:
         program.code_size = len(loaded.source)
 
 
-def cost_analysis(address: int, interrupted: bool) -> None:
-    from xla_backend.hlo.cost_analysis import estimate_cost
+def cost_analysis(call: Any, interrupted: bool) -> None:
+    from xla_backend.hlo.cost_analysis import estimate_cost  # Lazy, as few programs ask.
 
-    call = api.COST_ANALYSIS.structure.from_address(address)
     loaded = object_at(call.executable)
     call.properties, call.count = loaded.named_values(estimate_cost(loaded.executable.whole_module().entry))
 
 
-def memory_analysis(address: int, interrupted: bool) -> None:
-    call = api.SUBJECT.structure.from_address(address)
+def memory_analysis(call: Any, interrupted: bool) -> None:
     executable = object_at(call.subject).executable
     entry, aliases = executable.module.entry, executable.module.aliases
     arguments = sum(parameter.shape.byte_size for parameter in entry.parameters)
@@ -215,4 +202,4 @@ def memory_analysis(address: int, interrupted: bool) -> None:
     answer = on_device + bytes(len(on_device)) + words(total, total, total, 0, executable.workspace_bytes)
     # Older versions of the API end the structure earlier.
     start = api.SUBJECT.structure.answer.offset
-    ctypes.memmove(address + start, answer, min(len(answer), call.struct_size - start))
+    ctypes.memmove(ctypes.addressof(call) + start, answer, min(len(answer), call.struct_size - start))

@@ -4,20 +4,19 @@ from __future__ import annotations
 
 import ctypes
 import hashlib
-import itertools
 import weakref
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
-from stream_executor.host.native import once
 from transfer import Shape
 from xla_backend.backends.native.executable import NativeExecutable
-from xla_backend.pjrt.answers import ApiObject, int32, words
-from xla_backend.pjrt.core import core, describe
+from xla_backend.pjrt.arena import int32, words
+from xla_backend.pjrt.core import describe, optional_entry
 from xla_backend.pjrt.device_set import DeviceSet
 from xla_backend.pjrt.native.basics import row_major
 from xla_backend.pjrt.native.execute_donating import load_execute_donating
 from xla_backend.pjrt.native.records import EXECUTABLE, SLOT
+from xla_backend.pjrt.table import ApiObject, api_table
 from xla_backend.runtime.executable import Executable
 from xla_backend.support.errors import UnsupportedError
 
@@ -25,12 +24,7 @@ if TYPE_CHECKING:
     from xla_backend.pjrt.ensemble import Ensemble
 
 _loaded: weakref.WeakKeyDictionary[Executable, tuple[str, bytes]] = weakref.WeakKeyDictionary()
-"""With the name of the JAX platform, and the fingerprint."""
-
-
-@once
-def _execute_donating() -> int:
-    return load_execute_donating(core().symbols)
+"""The executables that jaxlib has, each with the name of its JAX platform and its fingerprint."""
 
 
 def optimized_text(platform: str, fingerprint: bytes) -> str | None:
@@ -41,18 +35,18 @@ def optimized_text(platform: str, fingerprint: bytes) -> str | None:
 
 
 class LoadedProgram(ApiObject):
-    kind = "executable"
+    """A compiled program on its devices, with an executable for each of the set's `compiled_for`."""
 
     def __init__(self, executables: Sequence[Executable], device_set: DeviceSet, source: bytes) -> None:
-        """There is an executable for each of the device set's `compilers`."""
         super().__init__(EXECUTABLE)
         self.executables = executables
         self.executable = executable = executables[0]
-        self.device_set, self.source = device_set, source
-        self.owner = device_set.compilers[0]
-        client, placement = device_set.client, device_set.placement
+        self.device_set = device_set
+        self.source = source
+        self.owner = device_set.compiled_for[0]
+        placement = device_set.placement
         fingerprint = hashlib.sha256(source).hexdigest()
-        _loaded[executable] = client.name, fingerprint.encode()
+        _loaded[executable] = device_set.client.name, fingerprint.encode()
         module, record = executable.module, self.record
         parameters = [parameter.shape for parameter in module.entry.parameters]
         results = [result.shape for result in module.entry.results]
@@ -64,50 +58,46 @@ class LoadedProgram(ApiObject):
         record.parameters = self._slots(parameters, parameter_kinds, {})
         record.results = self._slots(results, result_kinds, module.aliases)
         if module.aliases:
-            record.execute_donating = _execute_donating()
+            record.execute_donating = optional_entry(load_execute_donating)
         if isinstance(executable, NativeExecutable):
             record.out_of_memory_message = self.text(executable.out_of_memory_message)[0]
         self.ensemble: Ensemble | None = None
         if not device_set.is_one_own_device:
-            from xla_backend.pjrt import ensemble
+            from xla_backend.pjrt import ensemble  # Lazy, as most programs run on one device.
 
             self.ensemble = ensemble.Ensemble(device_set, executables, record)
         elif isinstance(executable, NativeExecutable):
             record.program = ctypes.addressof(executable.program)
 
-        logical_ids = [x for number in device_set.numbers for x in divmod(number, placement.partitions)]
+        owners = device_set.own_devices
+        assignment = self.keep(placement.assignment), len(placement.assignment)
+        logical_ids = [x for number in device_set.own_numbers for x in divmod(number, placement.partitions)]
         types = [SLOT.structure.from_address(self.result_slot(number)).type for number in range(len(results))]
         dimensions = self.array(size for shape in results for size in shape.dimensions)[0]
         ranks = self.array(shape.rank for shape in results)[0]
         self.set_answers(
-            Executable_Name=words(*self.text(module.name)),
+            Executable_Name=self.text(module.name),
             Executable_NumReplicas=words(placement.replicas),
             Executable_NumPartitions=words(placement.partitions),
             Executable_NumOutputs=words(len(results)),
             Executable_SizeOfGeneratedCodeInBytes=words(executable.code_bytes),
-            Executable_Fingerprint=words(*self.text(fingerprint)),
+            Executable_Fingerprint=self.text(fingerprint),
             Executable_OutputElementTypes=words(self.keep(int32(*types)), len(results)),
             Executable_OutputDimensions=words(len(results), dimensions, ranks),
-            Executable_OutputMemoryKinds=self._texts(result_kinds),
-            Executable_ParameterMemoryKinds=self._texts(parameter_kinds),
+            Executable_OutputMemoryKinds=self._strings([kind.encode() for kind in result_kinds]),
+            Executable_ParameterMemoryKinds=self._strings([kind.encode() for kind in parameter_kinds]),
             Executable_GetOutputLayouts=self._layouts(results),
             Executable_GetParameterLayouts=self._layouts(parameters),
             Executable_OutputShardings=self._shardings(module.result_shardings),
             Executable_ParameterShardings=self._shardings(module.parameter_shardings),
-            LoadedExecutable_AddressableDevices=words(
-                *self.array(owner.address for owner in device_set.owners)
-            ),
-            LoadedExecutable_AddressableDeviceLogicalIds=words(
-                self.keep(int32(*logical_ids)), len(device_set.owners)
-            ),
-            LoadedExecutable_GetDeviceAssignment=words(
-                self.keep(placement.assignment), len(placement.assignment), 0, client.no_deleter
-            ),
+            LoadedExecutable_AddressableDevices=self.array(owner.address for owner in owners),
+            LoadedExecutable_AddressableDeviceLogicalIds=(self.keep(int32(*logical_ids)), len(owners)),
+            LoadedExecutable_GetDeviceAssignment=(*assignment, 0, api_table().do_nothing),
             LoadedExecutable_IsDeleted=b"\0",
         )
 
     def result_slot(self, number: int) -> int:
-        """The results of one device are numbered after those of the one before."""
+        """The address of a result's `SLOT`. One device's results are numbered after the last one's."""
         return self.record.results + number * SLOT.byte_size
 
     def _memory_kinds(self, named: Mapping[int, str], count: int) -> list[str]:
@@ -117,26 +107,20 @@ class LoadedProgram(ApiObject):
         return [named.get(number, "device") for number in range(count)]
 
     def _slots(self, shapes: Sequence[Shape], kinds: Sequence[str], aliases: Mapping[int, int]) -> int:
-        slots = [
-            describe(self, shape, owner.memories[kind], first + aliases[number] if number in aliases else -1)
-            for first, owner in zip(
-                itertools.count(0, self.record.parameter_count), self.device_set.compilers
-            )
-            for number, (shape, kind) in enumerate(zip(shapes, kinds, strict=True))
-        ]
+        slots = []
+        for place, owner in enumerate(self.device_set.compiled_for):
+            for number, (shape, kind) in enumerate(zip(shapes, kinds, strict=True)):
+                alias = place * self.record.parameter_count + aliases[number] if number in aliases else -1
+                slots.append(describe(self, shape, owner.memories[kind], alias))
         return self.keep(b"".join(slots))
 
-    def _texts(self, texts: Sequence[str]) -> bytes:
-        addresses = {text: self.text(text)[0] for text in set(texts)}
-        return words(
-            len(texts), self.array(map(addresses.__getitem__, texts))[0], self.array(map(len, texts))[0]
-        )
+    def _strings(self, strings: Sequence[bytes]) -> bytes:
+        kept = {string: self.keep(string) for string in set(strings)}
+        addresses = self.array(kept[string] for string in strings)[0]
+        return words(len(strings), addresses, self.array(map(len, strings))[0])
 
     def _shardings(self, shardings: Sequence[bytes]) -> bytes:
-        if not shardings:
-            return words(0, 0, 0)
-        addresses, sizes = self.array(map(self.keep, shardings))[0], self.array(map(len, shardings))[0]
-        return words(len(shardings), addresses, sizes)
+        return self._strings(shardings) if shardings else words(0, 0, 0)
 
     def _layouts(self, shapes: Sequence[Shape]) -> bytes:
         return words(len(shapes), self.array(row_major(shape.rank) for shape in shapes)[0])

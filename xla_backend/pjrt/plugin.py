@@ -56,8 +56,8 @@ def _start(name: str) -> Any:
     from xla_backend.pjrt.table import api_table
     from xla_backend.runtime.jax_internals import compiled_text, lowerings, persistent_cache
 
-    platform, table = name.removeprefix(PREFIX), api_table()
-    client = Client(platform, name, table.symbols["do_nothing"], _join_processes(name))
+    table = api_table()
+    client = Client(name.removeprefix(PREFIX), name, _join_processes(name))
     lowerings.install(name)
     compiled_text.install(_optimized_text)
     persistent_cache.install(PREFIX)

@@ -1,9 +1,12 @@
-"""Limits, from folders that stand in for /proc and /sys."""
+"""The system's functions, and its limits, from folders that stand in for /proc and /sys."""
 
 import os
+import re
+from pathlib import Path
 
 import pytest
 
+from stream_executor.host import system
 from stream_executor.host.system import available_memory, available_threads
 
 NO_LIMIT = "9223372036854771712"
@@ -95,3 +98,11 @@ def test_cgroups_limit_the_memory(tmp_path, files, kibibytes):
 
 def test_a_system_that_does_not_tell_its_memory_sets_no_limit(tmp_path):
     assert available_memory(tmp_path) > 1 << 50
+
+
+def test_no_other_module_of_the_runtime_reaches_the_c_library():
+    root = Path(system.__file__).parents[2]
+    door = re.compile(rf"CDLL\(None\)|call_c\([\w.]+, \"({'|'.join(system._SIGNATURES)})\"")
+    folders = ["stream_executor", "xla_backend/pjrt", "xla_backend/runtime", "xla_backend/backends"]
+    paths = [path for folder in folders for path in (root / folder).rglob("*.py")]
+    assert [path for path in paths if door.search(path.read_text())] == [Path(system.__file__)]

@@ -17,6 +17,7 @@ import numpy as np
 from codegen.simd.context import Status
 from codegen.targets.target import Target
 from stream_executor import Stream
+from stream_executor.host import system
 from stream_executor.runs import current_run
 from transfer import ShapedBuffer
 from xla_backend.hlo.ir import Instruction, Module
@@ -111,7 +112,7 @@ class NativeExecutable(Executable):
             raise ExecutionError(f"{self.module.name} was interrupted")
         if status != Status.OK:
             message = (error.value or b"a custom call failed").decode(errors="replace")
-            ctypes.CDLL(None).free(error)
+            system.free(error)
             raise ExecutionError(message)
 
     def machine_code(self) -> Any:

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import TypeVar
 
-from codegen.ir import I32, I64, POINTER, U8, VOID, Builder, Value
+from codegen.ir import I32, I64, POINTER, U8, Builder, Value
 from stream_executor.host import system
-from stream_executor.host.native import pointer
+from stream_executor.host.native import fill
 from xla_backend.pjrt.api import DEFAULT_LAYOUT, SUBJECT, Code
 from xla_backend.pjrt.native.library import NativeLibrary, error, free, new
 from xla_backend.pjrt.native.records import ANSWER, ERROR, OBJECT
@@ -60,7 +60,7 @@ def define_layouts(library: NativeLibrary) -> None:
         DEFAULT_LAYOUT.store(arguments, "layout", handle.convert(POINTER))
 
     def serialize(builder: Builder, handle: Value) -> list[Value]:
-        """Text such as {2,1,0}, written from its end."""
+        """A layout as text, such as {2,1,0}. It is written from its end."""
         rank = handle.convert(I64) - row_major(0)
         capacity = rank * _DIGITS + 2
         text = system.call(builder, "malloc", capacity)
@@ -80,7 +80,7 @@ def define_layouts(library: NativeLibrary) -> None:
                 rest.set(rest.value // 10)
                 builder.break_if(rest.value.eq(0))
         prepend(builder.index(ord("{")))
-        deleter = builder.address_of(builder.module.external("free", [POINTER], VOID))
+        deleter = builder.address_of(system.declare(builder, "free"))
         return [builder.offset(text, position.value), capacity - position.value, text, deleter]
 
     library.entry("Client_GetDefaultLayout", default_layout)
@@ -88,8 +88,4 @@ def define_layouts(library: NativeLibrary) -> None:
 
 
 def define_plugin_attributes(library: NativeLibrary, attributes: int, count: int) -> None:
-    def body(builder: Builder, arguments: Value) -> None:
-        SUBJECT.store(arguments, "subject", pointer(builder, attributes))
-        SUBJECT.store(arguments, "answer", count)
-
-    library.entry("Plugin_Attributes", body)
+    library.entry("Plugin_Attributes", lambda _, call: fill(SUBJECT, call, subject=attributes, answer=count))

@@ -6,11 +6,11 @@ from collections.abc import Callable, Sequence
 
 from codegen.ir import I64, POINTER, U8, VOID, Builder, Value
 from stream_executor.host import signals
-from stream_executor.host.native import call_c, pointer
+from stream_executor.host.native import call_c, count, fill, pointer, return_if
 from xla_backend.pjrt.api import SUBJECT, Code
 from xla_backend.pjrt.native.basics import row_major
 from xla_backend.pjrt.native.events import succeeded
-from xla_backend.pjrt.native.library import NativeLibrary, count, error, free, new
+from xla_backend.pjrt.native.library import NativeLibrary, error, free, new
 from xla_backend.pjrt.native.records import ALIVE, ARRAY, BUFFER, MEMORY, SLOT, USE
 
 _DELETED = "the array has been deleted or donated"
@@ -25,7 +25,8 @@ def _is_deleted(buffer: Value) -> Value:
 
 
 def _free_contents(buffer: Value) -> None:
-    builder, owner = buffer.builder, BUFFER.load(buffer, "owner")
+    builder = buffer.builder
+    owner = BUFFER.load(buffer, "owner")
     with builder.if_(owner.eq(0)):
         call_c(builder, "heap_free", VOID, BUFFER.load(buffer, "data"))
     with builder.else_():
@@ -45,7 +46,7 @@ def pin(buffer: Value) -> None:
 
 
 def undo_donation(buffer: Value) -> None:
-    """For a buffer that is still in use, and has its contents."""
+    """Revive a donated buffer that is still in use, and has its contents."""
     buffer.builder.atomic_update("or", BUFFER.address(buffer, "state"), buffer.builder.index(ALIVE))
     signals.note_drop(BUFFER.load(buffer, "hold"))
     BUFFER.store(buffer, "hold", 0)
@@ -57,20 +58,10 @@ def _define_life_cycle(library: NativeLibrary) -> None:
     array, data, owner, event = builder.parameters
     fields = {name: ARRAY.load(array, name) for name in ARRAY.fields}
     dimension_bytes = fields["rank"] * 8
-    buffer = new(
-        builder,
-        BUFFER,
-        dimension_bytes,
-        references=1,
-        state=ALIVE,
-        data=data,
-        owner=owner,
-        event=event,
-        hold=0,
-        **fields,
-    )
-    BUFFER.store(buffer, "dimensions", builder.offset(buffer, BUFFER.byte_size))
-    builder.copy(builder.offset(buffer, BUFFER.byte_size), fields["dimensions"], dimension_bytes)
+    buffer = new(builder, BUFFER, dimension_bytes, references=1, state=ALIVE, hold=0, **fields)
+    dimensions = builder.offset(buffer, BUFFER.byte_size)
+    fill(BUFFER, buffer, data=data, owner=owner, event=event, dimensions=dimensions)
+    builder.copy(dimensions, fields["dimensions"], dimension_bytes)
     builder.return_(buffer)
 
     # Returns whether the buffer is alive.
@@ -78,8 +69,7 @@ def _define_life_cycle(library: NativeLibrary) -> None:
     (buffer,) = builder.parameters
     with builder.forever():
         state = _state(buffer)
-        with builder.if_((state & ALIVE).eq(0)):
-            builder.return_(0)
+        return_if((state & ALIVE).eq(0), 0)
         builder.break_if(builder.compare_exchange(BUFFER.address(buffer, "state"), state, state + USE))
     builder.return_(1)
 
@@ -108,14 +98,13 @@ def _define_life_cycle(library: NativeLibrary) -> None:
 
 
 def _define_batches(library: NativeLibrary) -> None:
-    """A call from Python costs more than these steps, so it takes all of a program's arrays at once."""
+    """Steps for all of a program's arrays at once, since a call from Python costs more than one step."""
     # Returns how many uses began. Leaves those buffers' owners and then their devices in `found`.
     builder = library.define("begin_uses", [POINTER, I64, POINTER], I64)
     buffers, total, found = builder.parameters
     with builder.loop(0, total) as number:
         buffer = builder.load(POINTER, buffers, number)
-        with builder.if_(call_c(builder, "begin_use", I64, buffer).eq(0)):
-            builder.return_(number)
+        return_if(call_c(builder, "begin_use", I64, buffer).eq(0), number)
         builder.store(BUFFER.load(buffer, "owner"), found, number)
         builder.store(MEMORY.load(BUFFER.load(buffer, "memory"), "device"), found, total + number)
     builder.return_(total)
@@ -140,12 +129,12 @@ def _define_batches(library: NativeLibrary) -> None:
     builder = library.define("wrap_arrays", [POINTER, I64, POINTER, POINTER, POINTER])
     owners, total, slots, event, places = builder.parameters
     with builder.loop(0, total) as number:
-        owner, slot = builder.load(POINTER, owners, number), builder.offset(slots, number * SLOT.byte_size)
+        owner = builder.load(POINTER, owners, number)
+        slot = builder.offset(slots, number * SLOT.byte_size)
         call_c(builder, "Py_IncRef", VOID, owner)
         call_c(builder, "retain_event", POINTER, event)
-        builder.store(
-            call_c(builder, "new_buffer", POINTER, slot, pointer(builder, 0), owner, event), places, number
-        )
+        buffer = call_c(builder, "new_buffer", POINTER, slot, pointer(builder, 0), owner, event)
+        builder.store(buffer, places, number)
     call_c(builder, "release_event", VOID, event)
 
 
@@ -181,7 +170,7 @@ def _data_pointer(builder: Builder, arguments: Value) -> None:
 
 
 def _unsafe_pointer(builder: Builder, arguments: Value) -> None:
-    """This caller, unlike that of the opaque pointer, has not pinned the buffer."""
+    """As `_data_pointer`, for a caller that has not pinned the buffer."""
     with builder.if_(_is_deleted(SUBJECT.load(arguments, "subject"))):
         builder.return_(error(builder, Code.INVALID_ARGUMENT, _DELETED))
     _data_pointer(builder, arguments)

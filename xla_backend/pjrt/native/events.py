@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from codegen.ir import I32, POINTER, U8, VOID, Builder, Value
+from codegen.ir import POINTER, U8, VOID, Builder, Value
 from stream_executor.host import system
-from stream_executor.host.native import call_c, pointer
+from stream_executor.host.native import call_c, count, pointer, return_if, static
 from xla_backend.pjrt.api import ON_READY, SUBJECT
 from xla_backend.pjrt.native.basics import message_of
-from xla_backend.pjrt.native.library import NativeLibrary, consume, count, free, new, static, try_push
+from xla_backend.pjrt.native.library import NativeLibrary, consume, free, new, try_push
 from xla_backend.pjrt.native.records import ERROR, EVENT, NODE, READY
 
 SUCCEEDED = EVENT.structure(references=1 << 62, waiters=READY)
@@ -31,8 +31,7 @@ def _copy_of_error(event: Value) -> Value:
 def _define_life_cycle(library: NativeLibrary) -> None:
     builder = library.define("copy_error", [POINTER], POINTER)
     (error,) = builder.parameters
-    with builder.if_(error.eq(0)):
-        builder.return_(0)
+    return_if(error.eq(0), 0)
     builder.return_(call_c(builder, "new_error", POINTER, ERROR.load(error, "code"), *message_of(error)))
 
     builder = library.define("new_event", [], POINTER)
@@ -54,13 +53,11 @@ def _define_life_cycle(library: NativeLibrary) -> None:
     EVENT.store(event, "error", error)
 
     def notify(node: Value) -> None:
-        builder.call_indirect(
-            NODE.load(node, "callback"), VOID, _copy_of_error(event), NODE.load(node, "data")
-        )
+        callback = NODE.load(node, "callback")
+        builder.call_indirect(callback, VOID, _copy_of_error(event), NODE.load(node, "data"))
 
-    consume(
-        builder.atomic_update("exchange", EVENT.address(event, "waiters"), pointer(builder, READY)), notify
-    )
+    waiters = builder.atomic_update("exchange", EVENT.address(event, "waiters"), pointer(builder, READY))
+    consume(waiters, notify)
     call_c(builder, "release_event", VOID, event)
 
 
@@ -70,18 +67,17 @@ def _on_ready(builder: Builder, arguments: Value) -> None:
         first = _waiters(event)
         builder.break_if(first.eq(READY))
         node = new(builder, NODE, callback=callback, data=data)
-        with builder.if_(try_push(EVENT.address(event, "waiters"), first, node)):
-            builder.return_(0)
+        return_if(try_push(EVENT.address(event, "waiters"), first, node), 0)
         free(node)
     builder.call_indirect(callback, VOID, _copy_of_error(event), data)
 
 
 def wait(event: Value) -> None:
-    """Polling will do, as this is rare: jaxlib itself waits through `Event_OnReady`."""
+    """Build a wait. Polling will do, as this is rare: jaxlib itself waits through `Event_OnReady`."""
     builder = event.builder
     with builder.forever():
         builder.break_if(_waiters(event).eq(READY))
-        system.call(builder, "usleep", builder.constant(_POLL_MICROSECONDS, I32))
+        system.call(builder, "usleep", _POLL_MICROSECONDS)
 
 
 def _await(builder: Builder, arguments: Value) -> Value:

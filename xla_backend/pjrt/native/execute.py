@@ -6,14 +6,16 @@ from codegen.ir import BOOL, I32, I64, POINTER, VOID, Builder, Value
 from codegen.simd.context import Status
 from stream_executor.host import system
 from stream_executor.host.launch import OUT_OF_MEMORY
-from stream_executor.host.native import call_c
+from stream_executor.host.native import call_c, count, return_if
 from xla_backend.pjrt.api import EXECUTE, EXECUTE_OPTIONS, Code
 from xla_backend.pjrt.native.buffers import new_buffer, undo_donation
 from xla_backend.pjrt.native.events import succeeded
-from xla_backend.pjrt.native.library import NativeLibrary, count, error, free
+from xla_backend.pjrt.native.library import NativeLibrary, error, free
 from xla_backend.pjrt.native.records import ALIVE, BUFFER, EXECUTABLE, SLOT, USE
 from xla_backend.pjrt.native.trampoline import call_python
 from xla_backend.pjrt.table import HANDLER_NUMBERS
+
+INTERRUPTED = "the call that made this array was interrupted"
 
 
 class ExecuteEmitter:
@@ -61,7 +63,7 @@ class ExecuteEmitter:
         self.builder.return_(0)
 
     def run(self, message: Value) -> Value:
-        """Returns the status, and leaves any message."""
+        """Run the program, which gives its status and leaves any error's text at `message`."""
         return call_c(self.builder, "launch", I32, self.program, self.inputs, self.outputs, message)
 
     def result_place(self, number: Value) -> Value:
@@ -80,7 +82,7 @@ class ExecuteEmitter:
         return call_c(self.builder, "is_donatable", I64, options, parameter).ne(0) & ~self.is_interrupted
 
     def take_arguments(self) -> None:
-        """Begin a use of each. If one does not fit, Python finds it again and words the error."""
+        """Begin a use of each argument. If one does not fit, Python finds it again and words the error."""
         builder = self.builder
         is_bad = builder.variable(False, BOOL)
         with builder.loop(0, self.parameter_count) as number, builder.if_(~is_bad.value):
@@ -110,7 +112,7 @@ class ExecuteEmitter:
             builder.return_(call_python(self.arguments, self.handler))
 
     def allocate_results(self) -> Value:
-        """Returns whether there was room for all."""
+        """Give each result donated or new memory, and return whether there was room for all."""
         builder = self.builder
         has_room = builder.variable(True, BOOL)
         with builder.loop(0, self.result_count) as number:
@@ -132,7 +134,7 @@ class ExecuteEmitter:
         return has_room.value
 
     def launch(self, has_room: Value) -> Value:
-        """Returns the status, unless that is a failure: then the function returns an error."""
+        """Run unless interrupted, and give the status. On a failure the built function returns an error."""
         builder = self.builder
         status = builder.variable(OUT_OF_MEMORY, I32)
         message = builder.local(I64, 1)
@@ -155,7 +157,7 @@ class ExecuteEmitter:
         return status.value
 
     def discard_results(self, is_untouched: Value) -> None:
-        """If nothing has run, donated arguments get their memory back, so that the caller can try again."""
+        """Free the results. If nothing has run, donated arguments get their memory back for another try."""
         builder = self.builder
         with builder.loop(0, self.result_count) as number:
             parameter = SLOT.load(self.slot("results", number), "alias")
@@ -169,9 +171,9 @@ class ExecuteEmitter:
             call_c(builder, "heap_free", VOID, data.value)
 
     def hand_over_results(self, status: Value) -> None:
-        """After Ctrl-C the call itself succeeds, so that KeyboardInterrupt is what the caller sees.
+        """Make the results' buffers. After Ctrl-C the call succeeds, so that KeyboardInterrupt is seen.
 
-        Its results are errors, except tokens, which would fail every later call that has an effect.
+        Its results are then errors, except tokens, which would fail every later call that has an effect.
         """
         builder = self.builder
         with builder.loop(0, self.result_count) as number:
@@ -179,7 +181,7 @@ class ExecuteEmitter:
             event = builder.variable(0, POINTER)
             with builder.if_(status.eq(Status.CANCELLED) & SLOT.load(slot, "byte_size").ne(0)):
                 event.set(call_c(builder, "retain_event", POINTER, call_c(builder, "new_event", POINTER)))
-                failure = error(builder, Code.CANCELLED, "the call that made this array was interrupted")
+                failure = error(builder, Code.CANCELLED, INTERRUPTED)
                 call_c(builder, "complete_event", VOID, event.value, failure)
             data = builder.load(POINTER, self.outputs, number)
             builder.store(new_buffer(slot, data, event.value), self.result_place(number))
@@ -199,8 +201,7 @@ def _define_is_donatable(library: NativeLibrary) -> None:
     with builder.if_(options.ne(0)):
         with builder.loop(0, EXECUTE_OPTIONS.load(options, "non_donatable_count")) as position:
             listed = builder.load(I64, EXECUTE_OPTIONS.load(options, "non_donatable"), position)
-            with builder.if_(listed.eq(parameter)):
-                builder.return_(0)
+            return_if(listed.eq(parameter), 0)
     builder.return_(1)
 
 
@@ -223,7 +224,7 @@ def _execute(builder: Builder, arguments: Value) -> Value:
 
 
 def define_executables(library: NativeLibrary) -> None:
-    """One record serves as both the loaded executable and the executable."""
+    """Define the slots of executables. One record serves as both a loaded executable and its executable."""
     _define_is_donatable(library)
     ExecuteEmitter(library, "execute").finish()
     library.entry("LoadedExecutable_Execute", _execute)

@@ -15,7 +15,7 @@ from xla_backend.pjrt.native.trampoline import holding_gil, raise_later, take_ex
 
 
 def _execute(builder: Builder, arguments: Value) -> Value:
-    """Handlers of earlier signals run while the arguments are whole. If one raises, nothing runs."""
+    """Run the handlers of earlier signals while the arguments are whole, then the call unless one raised."""
     builder.function.is_cold = True  # A quick compile matters more than its few instructions.
     with signals.holding(builder) as has_signal:
         exception = builder.variable(0, POINTER)
@@ -31,5 +31,4 @@ def load_execute_donating(symbols: Mapping[str, int]) -> int:
     """The address of a function like `LoadedExecutable_Execute`."""
     library = NativeLibrary()
     library.entry("execute_donating", _execute)
-    library.load(symbols)
-    return library.addresses["execute_donating"]
+    return library.load(symbols)["execute_donating"]

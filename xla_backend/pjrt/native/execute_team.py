@@ -5,25 +5,21 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from codegen.ir import I32, POINTER, U8, Value
-from codegen.ir.record import Record
 from codegen.simd.context import Status
 from stream_executor.cpu.team import BUSY, JOB, team_symbols
 from stream_executor.host import system
-from stream_executor.host.native import call_c
+from stream_executor.host.native import call_c, fill
 from xla_backend.pjrt.api import EXECUTE
 from xla_backend.pjrt.native.basics import message_of
 from xla_backend.pjrt.native.execute import ExecuteEmitter
 from xla_backend.pjrt.native.library import NativeLibrary, free
-from xla_backend.pjrt.native.records import EXECUTABLE
+from xla_backend.pjrt.native.records import EXECUTABLE, LAUNCH
 from xla_backend.pjrt.native.trampoline import call_python
 from xla_backend.pjrt.table import HANDLER_NUMBERS
 
-LAUNCH = Record(**JOB.fields, executable=POINTER, status=I32)
-"""A job for Python, which gets those that have no team or find theirs busy."""
-
 
 class _TeamCall(ExecuteEmitter):
-    """It numbers the arguments and results of each device after those of the one before."""
+    """Builds `execute` for several devices, numbering the arrays of each after those of the one before."""
 
     def begin(self) -> None:
         builder, arguments = self.builder, self.arguments
@@ -51,21 +47,21 @@ class _TeamCall(ExecuteEmitter):
         return super().is_donatable(parameter % self.own_parameters)
 
     def run(self, message: Value) -> Value:
-        builder, job = self.builder, self.builder.local(U8, LAUNCH.byte_size)
+        builder = self.builder
+        job = builder.local(U8, JOB.byte_size)
         builder.copy(job, EXECUTABLE.load(self.executable, "job"), JOB.byte_size)
-        JOB.store(job, "arguments", self.inputs)
-        JOB.store(job, "results", self.outputs)
+        fill(JOB, job, arguments=self.inputs, results=self.outputs)
         status = builder.variable(BUSY, I32)
         with builder.if_(JOB.load(job, "team").ne(0)):
             status.set(call_c(builder, "launch_team", I32, job))
         with builder.if_(status.value.eq(BUSY)):
-            LAUNCH.store(job, "executable", self.executable)
-            LAUNCH.store(job, "status", Status.CUSTOM_CALL_FAILED)
-            failure = call_python(job, HANDLER_NUMBERS["launch_on_threads"])
+            launch = builder.local(U8, LAUNCH.byte_size)
+            fill(LAUNCH, launch, job=job, executable=self.executable, status=Status.CUSTOM_CALL_FAILED)
+            failure = call_python(launch, HANDLER_NUMBERS["launch_on_threads"])
             with builder.if_(failure.ne(0)):
                 JOB.store(job, "error", system.call(builder, "strndup", *message_of(failure)))
                 free(failure)
-            status.set(LAUNCH.load(job, "status"))
+            status.set(LAUNCH.load(launch, "status"))
         builder.store(JOB.load(job, "error"), message)
         return status.value
 
@@ -74,5 +70,4 @@ def load_execute_team(symbols: Mapping[str, int]) -> int:
     """The address of a function like `execute`."""
     library = NativeLibrary()
     _TeamCall(library, "execute_team").finish()
-    library.load({**symbols, **team_symbols()})
-    return library.addresses["execute_team"]
+    return library.load({**symbols, **team_symbols()})["execute_team"]

@@ -11,7 +11,7 @@ from codegen.ir.record import Record, ctype
 from codegen.llvm.jit import load_module
 from codegen.targets.host import host_target
 from stream_executor.host import system
-from stream_executor.host.native import call_c, never_free, pointer
+from stream_executor.host.native import call_c, fill, never_free, static
 from xla_backend.pjrt.api import SUBJECT, Code
 from xla_backend.pjrt.native.records import NODE
 
@@ -47,7 +47,7 @@ class NativeLibrary:
 
         self.entry(name, answer)
 
-    def load(self, symbols: Mapping[str, int]) -> None:
+    def load(self, symbols: Mapping[str, int]) -> dict[str, int]:
         imports = {name: address for name, address in symbols.items() if name not in self._functions}
         library = never_free(load_module(self._module, imports))
         self.addresses = {name: library.address(name) for name in self._functions}
@@ -56,21 +56,17 @@ class NativeLibrary:
             for name, function in self._functions.items()
         }
         del self._module, self._functions
+        return self.addresses
 
     def function(self, name: str, holds_gil: bool = False) -> Any:
         prototype = ctypes.PYFUNCTYPE if holds_gil else ctypes.CFUNCTYPE
         return prototype(*self._signatures[name])(self.addresses[name])
 
 
-def static(builder: Builder, memory: Any) -> Value:
-    """The address of a ctypes object, which from now on is never freed."""
-    return pointer(builder, ctypes.addressof(never_free(memory)))
-
-
 def new(builder: Builder, record: Record, extra_bytes: Value | int = 0, **fields: Operand) -> Value:
+    """A record from malloc, with room for more bytes after it."""
     address = system.call(builder, "malloc", builder.index(extra_bytes + record.byte_size))
-    for name, value in fields.items():
-        record.store(address, name, value)
+    fill(record, address, **fields)
     return address
 
 
@@ -84,12 +80,6 @@ def error(builder: Builder, code: Code, message: str | Value) -> Value:
         message = static(builder, ctypes.create_string_buffer(message.encode()))
     size = system.call(builder, "strlen", message)
     return call_c(builder, "new_error", POINTER, builder.index(code), message, size)
-
-
-def count(record: Record, address: Value, field: str, change: int) -> Value:
-    """Change a counter atomically, and return its new value."""
-    builder = address.builder
-    return builder.atomic_update("add", record.address(address, field), builder.index(change)) + change
 
 
 def try_push(head: Value, first: Value, node: Value) -> Value:

@@ -6,14 +6,14 @@ from codegen.ir import I32, I64, POINTER
 from codegen.ir.record import Record
 
 ERROR = Record(function_table=POINTER, code=I64, size=I64)
-"""The message follows. The API wants the first word of an error or a memory to be a table or null."""
+"""An error, whose message follows. The API wants its first word, and a memory's, to be a table or null."""
 
 OBJECT = Record(function_table=POINTER, answers=POINTER, python_object=POINTER)
-"""A client, device, memory or executable. `answers` is an array of `ANSWER`: see `pjrt.answers`."""
+"""A client, device, memory or executable. `answers` is an array of `ANSWER`: see `table.ApiObject`."""
 ANSWER = Record(data=POINTER, size=I64)
 
 MEMORY = Record(**OBJECT.fields, device=POINTER, is_host=I64)
-"""`is_host`: whether arrays in it are blocks of the host heap, rather than Python objects."""
+"""A device's memory. If it `is_host`, its arrays are blocks of the host heap, and else Python objects."""
 
 EXECUTABLE = Record(
     **OBJECT.fields,
@@ -29,7 +29,7 @@ EXECUTABLE = Record(
     device_count=I64,
     job=POINTER,
 )
-"""`parameters` and `results` are arrays of `SLOT`, those of one device after those of another.
+"""A loaded program. `parameters` and `results` are arrays of `SLOT`, one device's after another's.
 
 With a native entry, a program for one device has a `program`. One for several has `execute_team`, which
 takes the place of the API's function, and the `JOB` from which each call's is copied. If the program has
@@ -38,12 +38,12 @@ aliases, `execute_donating` comes before all that.
 
 ARRAY = Record(type=I32, rank=I64, dimensions=POINTER, byte_size=I64, memory=POINTER)
 SLOT = Record(**ARRAY.fields, alias=I64)
-"""`alias` is the parameter whose memory a result takes, or -1."""
+"""A parameter or a result. `alias` is the parameter whose memory a result takes, or -1."""
 
 BUFFER = Record(
     **ARRAY.fields, references=I64, state=I64, data=POINTER, owner=POINTER, event=POINTER, hold=I64
 )
-"""The dimensions follow.
+"""An array on a device. Its dimensions follow.
 
 references  keep this record.
 state       keeps the contents: `ALIVE` until deleted or donated, plus `USE` for each call, transfer or
@@ -56,7 +56,7 @@ hold        the hold on signals during which it was donated, or 0.
 ALIVE, USE = 1, 2
 
 EVENT = Record(references=I64, waiters=POINTER, error=POINTER)
-"""`waiters` is a list of `NODE`, or `READY` once the event is complete."""
+"""The end of some work. `waiters` is a list of `NODE`, or `READY` once the event is complete."""
 READY = 1
 
 NODE = Record(next=POINTER, callback=POINTER, data=POINTER)
@@ -64,6 +64,9 @@ NODE = Record(next=POINTER, callback=POINTER, data=POINTER)
 
 READ = Record(buffer=POINTER, destination=POINTER, event=POINTER)
 """A malloc'd request to copy a buffer to the host. It holds a use, and references to buffer and event."""
+
+LAUNCH = Record(job=POINTER, executable=POINTER, status=I32)
+"""Asks Python to do a `JOB` that has no team, or finds its team busy."""
 
 FRAME = Record(arguments=POINTER, handler=I64, attempt=I64, error=POINTER)
 """One call through the trampoline."""

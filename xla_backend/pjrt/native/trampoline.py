@@ -14,9 +14,9 @@ from contextlib import contextmanager
 
 from codegen.ir import I32, I64, POINTER, U8, VOID, Builder, Value
 from stream_executor.host.float_mode import default_float_mode
-from stream_executor.host.native import add_reference, call_c, pointer
+from stream_executor.host.native import add_reference, call_c, fill, pointer, static
 from xla_backend.pjrt.api import Code
-from xla_backend.pjrt.native.library import NativeLibrary, consume, error, new, static, try_push
+from xla_backend.pjrt.native.library import NativeLibrary, consume, error, new, try_push
 from xla_backend.pjrt.native.records import FRAME, NODE
 
 _ATTEMPTS = 16
@@ -49,9 +49,8 @@ def holding_gil(builder: Builder) -> Iterator[None]:
 def call_with_address(builder: Builder, function: Callable[[int], object], address: Value) -> Value:
     """Whether `function(address)` returned; if not, its exception is pending."""
     number = call_c(builder, "PyLong_FromVoidPtr", POINTER, address)
-    result = call_c(
-        builder, "PyObject_CallOneArg", POINTER, pointer(builder, add_reference(function)), number
-    )
+    callee = pointer(builder, add_reference(function))
+    result = call_c(builder, "PyObject_CallOneArg", POINTER, callee, number)
     _release(builder, number)
     _release(builder, result)
     return result.ne(0)
@@ -97,16 +96,15 @@ def define_trampoline(library: NativeLibrary, dispatch: Callable[[int], object])
     """
     garbage = ctypes.c_void_p()
     builder = library.define("release_later", [POINTER])
-    node, head = new(builder, NODE, data=builder.parameters[0]), static(builder, garbage)
+    node = new(builder, NODE, data=builder.parameters[0])
+    head = static(builder, garbage)
     with builder.forever():
         builder.break_if(try_push(head, builder.atomic_load(POINTER, head), node))
 
     _define_reraise(library)
     builder = library.define("call_python", [POINTER, I64], POINTER)
     frame = builder.local(U8, FRAME.byte_size)
-    FRAME.store(frame, "arguments", builder.parameters[0])
-    FRAME.store(frame, "handler", builder.parameters[1])
-    FRAME.store(frame, "attempt", 0)
+    fill(FRAME, frame, arguments=builder.parameters[0], handler=builder.parameters[1], attempt=0)
     interrupt = builder.variable(0, POINTER)
     with holding_gil(builder), default_float_mode(builder):
         first = builder.atomic_update("exchange", static(builder, garbage), pointer(builder, 0))

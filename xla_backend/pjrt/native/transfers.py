@@ -7,14 +7,15 @@ import functools
 from collections.abc import Callable
 
 from codegen.ir import BOOL, I64, POINTER, U8, VOID, Builder, Value
-from stream_executor.host.native import call_c, pointer
+from stream_executor.host.native import call_c, fill, pointer, return_if, static
 from transfer.element_type import PRED
 from xla_backend.pjrt.api import FROM_HOST, MEMORY_LAYOUT, TO_HOST, TYPE_NAMES, TYPE_NUMBERS, Code
 from xla_backend.pjrt.native.buffers import new_buffer, pin
 from xla_backend.pjrt.native.events import succeeded, wait
-from xla_backend.pjrt.native.library import NativeLibrary, error, free, new, static
+from xla_backend.pjrt.native.library import NativeLibrary, error, free, new
 from xla_backend.pjrt.native.records import ARRAY, BUFFER, MEMORY, READ
 from xla_backend.pjrt.native.trampoline import call_python, call_with_address, holding_gil, out_of_stack
+from xla_backend.pjrt.table import HANDLER_NUMBERS
 from xla_backend.runtime.jax_internals.registration import value_reader_globals
 
 ONLY_ROW_MAJOR = "arrays can only have the default, row-major layout"
@@ -24,8 +25,7 @@ def _define_layout_check(library: NativeLibrary) -> None:
     """`check_layout(layout, dimensions)` is an error unless the layout is null or amounts to row-major."""
     builder = library.define("check_layout", [POINTER, POINTER], POINTER)
     layout, dimensions = builder.parameters
-    with builder.if_(layout.eq(0)):
-        builder.return_(0)
+    return_if(layout.eq(0), 0)
     is_other = builder.variable(MEMORY_LAYOUT.load(layout, "is_strided").ne(0))
     with builder.if_(~is_other.value):
         is_other.set(MEMORY_LAYOUT.load(layout, "tile_count").ne(0))
@@ -33,8 +33,7 @@ def _define_layout_check(library: NativeLibrary) -> None:
         with builder.loop(0, previous.value) as position:
             axis = builder.load(I64, MEMORY_LAYOUT.load(layout, "minor_to_major"), position)
             size = builder.load(I64, dimensions, axis)
-            with builder.if_(size.eq(0)):
-                builder.return_(0)
+            return_if(size.eq(0), 0)
             with builder.if_(size > 1):
                 is_other.set(is_other.value | (axis > previous.value))
                 previous.set(axis)
@@ -46,8 +45,7 @@ def _define_layout_check(library: NativeLibrary) -> None:
 def _check_layout(layout: Value, dimensions: Value) -> None:
     builder = layout.builder
     failure = call_c(builder, "check_layout", POINTER, layout, dimensions)
-    with builder.if_(failure.ne(0)):
-        builder.return_(failure)
+    return_if(failure.ne(0), failure)
 
 
 def _element_bytes(builder: Builder, type_number: Value) -> Value:
@@ -59,8 +57,8 @@ def _element_bytes(builder: Builder, type_number: Value) -> Value:
     return builder.load(U8, static(builder, sizes), index).convert(I64)
 
 
-def _from_host(handler: int, builder: Builder, arguments: Value) -> Value:
-    """A dense array bound for the host heap is copied here; Python sees to the rest.
+def _from_host(builder: Builder, arguments: Value) -> Value:
+    """Make a buffer from a host array: here if it is dense and bound for the host heap, and else in Python.
 
     It is always a copy, because nothing stops the caller from changing a NumPy array afterwards.
     """
@@ -82,24 +80,23 @@ def _from_host(handler: int, builder: Builder, arguments: Value) -> Value:
             array = builder.local(U8, ARRAY.byte_size)
             for name in ARRAY.fields:
                 ARRAY.store(array, name, byte_size.value if name == "byte_size" else load(name))
-            FROM_HOST.store(arguments, "buffer", new_buffer(array, data, pointer(builder, 0)))
-            FROM_HOST.store(arguments, "done", succeeded(builder))
+            buffer = new_buffer(array, data, pointer(builder, 0))
+            fill(FROM_HOST, arguments, buffer=buffer, done=succeeded(builder))
             builder.return_(0)
-    return call_python(arguments, handler)
+    return call_python(arguments, HANDLER_NUMBERS["Client_BufferFromHostBuffer"])
 
 
 def _to_host(submit_read: Callable[[int], None], builder: Builder, arguments: Value) -> Value:
-    """A buffer that Python owns is read by another thread, and jaxlib may call this holding the GIL.
+    """Copy a buffer to the host. One that Python owns is read by another thread.
 
-    Reading an array's value, it needs to keep the GIL, or a second reader frees the destination: so no
-    bytecode runs here. Copying to another client, it goes on to wait with the GIL held, so that wait
-    has to happen here instead.
+    jaxlib may call this holding the GIL. When it reads an array's value it must keep the GIL, or a second
+    reader frees the destination, so no bytecode runs here. When it copies to another client it goes on to
+    wait with the GIL held, so that wait has to happen here instead.
     """
     buffer, destination = TO_HOST.load(arguments, "buffer"), TO_HOST.load(arguments, "destination")
     byte_size = BUFFER.load(buffer, "byte_size")
     with builder.if_(destination.eq(0)):
-        TO_HOST.store(arguments, "size", byte_size)
-        TO_HOST.store(arguments, "event", succeeded(builder))
+        fill(TO_HOST, arguments, size=byte_size, event=succeeded(builder))
         builder.return_(0)
     with builder.if_(TO_HOST.load(arguments, "size") < byte_size):
         builder.return_(error(builder, Code.INVALID_ARGUMENT, "the destination is smaller than the array"))
@@ -133,10 +130,8 @@ def _to_host(submit_read: Callable[[int], None], builder: Builder, arguments: Va
     return failure.value
 
 
-def define_transfers(
-    library: NativeLibrary, from_host_handler: int, submit_read: Callable[[int], None]
-) -> None:
-    """`submit_read` gets the address of a `READ`, and must be written in C."""
+def define_transfers(library: NativeLibrary, submit_read: Callable[[int], None]) -> None:
+    """Define the copies. `submit_read` gets the address of a `READ`, and must be written in C."""
     _define_layout_check(library)
-    library.entry("Client_BufferFromHostBuffer", functools.partial(_from_host, from_host_handler))
+    library.entry("Client_BufferFromHostBuffer", _from_host)
     library.entry("Buffer_ToHostBuffer", functools.partial(_to_host, submit_read))

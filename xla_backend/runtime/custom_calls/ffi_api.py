@@ -13,7 +13,7 @@ from codegen.ir.record import Record
 from codegen.llvm.jit import LoadedCode
 from codegen.simd.context import CONTEXT
 from stream_executor.host import system
-from stream_executor.host.native import static
+from stream_executor.host.native import fill, static
 from xla_backend.runtime.custom_calls import ffi_records as ffi
 from xla_backend.runtime.custom_calls.ffi_records import ErrorCode, versioned
 from xla_backend.runtime.custom_calls.native import join, text
@@ -33,8 +33,7 @@ Body = Callable[[Builder, Value], None]
 def _new_error(message: Value, code: Value) -> Value:
     builder = message.builder
     error = system.call(builder, "malloc", ffi.ERROR.byte_size)
-    ffi.ERROR.store(error, "message", join(message, text(builder, "")))
-    ffi.ERROR.store(error, "code", code)
+    fill(ffi.ERROR, error, message=join(message, text(builder, "")), code=code)
     return error
 
 
@@ -91,8 +90,7 @@ def _set_state(builder: Builder, arguments: Value) -> None:
     state, type_id = _state(builder, arguments), _STATE_ARGUMENTS.load(arguments, "type_id")
     with builder.if_(ffi.STATE.load(state, "type_id").ne(0)):
         _fail(builder, ErrorCode.FAILED_PRECONDITION, "its state is already set")
-    ffi.STATE.store(state, "type_id", type_id)
-    ffi.STATE.store(state, "value", _STATE_ARGUMENTS.load(arguments, "value"))
+    fill(ffi.STATE, state, type_id=type_id, value=_STATE_ARGUMENTS.load(arguments, "value"))
     site = _site(arguments)
     with builder.loop(0, ffi.SITE.load(site, "state_type_count")) as number:
         known = builder.offset(ffi.SITE.load(site, "state_types"), number * ffi.STATE_TYPE.byte_size)

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from codegen.ir import I32, I64, POINTER, VOID, Builder, Function, KernelModule, Value
 from codegen.ir.record import Record
 from stream_executor.host import system
-from stream_executor.host.native import never_free
+from stream_executor.host.native import fill, never_free
 from xla_backend.runtime.custom_calls import ffi_records as ffi
 from xla_backend.runtime.custom_calls import native
 from xla_backend.runtime.custom_calls.ffi_api import FfiTable, build_api, destroy_error
@@ -91,11 +91,9 @@ def _build_call(builder: Builder, run_stage: Function) -> None:
     first_state = _on_stack(builder, ffi.STATE, state_count)
     states = [builder.offset(first_state, number * ffi.STATE.byte_size) for number in range(state_count)]
     for state in states:
-        ffi.STATE.store(state, "type_id", 0)
-        ffi.STATE.store(state, "deleter", 0)
+        fill(ffi.STATE, state, type_id=0, deleter=0)
     invocation = _on_stack(builder, ffi.INVOCATION)
-    for name, value in {"site": site, "context": context, "states": first_state}.items():
-        ffi.INVOCATION.store(invocation, name, value)
+    fill(ffi.INVOCATION, invocation, site=site, context=context, states=first_state)
     frame = _on_stack(builder, ffi.FRAME)
     builder.copy(frame, ffi.SITE.load(site, "frame"), ffi.FRAME.byte_size)
     ffi.FRAME.store(frame, "invocation", invocation)

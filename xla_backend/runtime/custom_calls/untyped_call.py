@@ -14,6 +14,7 @@ import functools
 from codegen.ir import I32, I64, POINTER, U8, VOID
 from codegen.ir.record import Record
 from stream_executor.host import system
+from stream_executor.host.native import fill
 from xla_backend.hlo.ir import Instruction
 from xla_backend.runtime.custom_calls import native
 from xla_backend.runtime.custom_calls.bound_call import BoundCall
@@ -62,8 +63,7 @@ def _trampoline() -> int:
     with builder.if_(_SITE.load(site, "result_count").eq(1)):
         out.set(builder.load(POINTER, results))
     status = builder.local(I64, _STATUS.byte_size // 8)
-    for name in ("libcxx_failed", "failed"):
-        _STATUS.store(status, name, 0)
+    fill(_STATUS, status, libcxx_failed=0, failed=0)
     with builder.if_(_SITE.load(site, "api_version").eq(3)):
         opaque = _SITE.load(site, "opaque"), _SITE.load(site, "opaque_length")
         builder.call_indirect(target, VOID, out.value, operands, *opaque, status)
