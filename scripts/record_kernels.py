@@ -15,9 +15,9 @@ from program_sets import BENCHMARKS, add_case_options, benchmark_sources, case_s
 import xla_backend as xb
 from codegen.c import C_TARGET, emit_c
 from codegen.llvm.emitter import emit_llvm
-from codegen.llvm.probe import probe_target
 from codegen.targets.host import describe_cpu
 from codegen.targets.table import find_target
+from xla_backend.aot.probe import probe_target
 from xla_backend.backends.interpreter import BACKEND as INTERPRETER
 from xla_backend.backends.native.pipeline import cpu_passes
 from xla_backend.backends.native.program import emit_freestanding_programs, emit_program

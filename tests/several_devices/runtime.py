@@ -25,6 +25,7 @@ import xla_backend as xb
 from tests.support.repository import ROOT
 from xla_backend.importer.sharding import program, shardy
 from xla_backend.pjrt import ensemble
+from xla_backend.support import child_process
 
 FAILURES = (jax.errors.JaxRuntimeError, ValueError)
 NUMBERS = np.arange(4, dtype=np.int32)
@@ -140,8 +141,8 @@ def test_ops_that_move_nothing_between_devices_are_not_gathered():
 
 def test_what_shardy_cannot_partition_is_gathered(monkeypatch, caplog):
     monkeypatch.setattr(shardy, "IS_USABLE", True)
-    monkeypatch.setattr(shardy, "_idle", [])
-    monkeypatch.setattr(shardy, "child_command", lambda _: (["sh", "-c", "echo lost >&2; exit 3"], None))
+    monkeypatch.setattr(shardy, "_partitioners", child_process.ChildPool(child_process.ChildProcess))
+    monkeypatch.setattr(child_process, "_MAIN", "print('lost'); raise SystemExit(3)")
     with jax.set_mesh(Mesh(jax.devices("xb_cpu"), "d")):
         assert run(jax.jit(lambda a: a[::-1] * 3)).tolist() == [9, 6, 3, 0]
     assert re.search("Shardy cannot partition .* status 3: lost", caplog.text)

@@ -6,20 +6,20 @@ import dataclasses
 from collections.abc import Sequence
 
 from codegen.c import C_TARGET, emit_c
-from codegen.llvm.cross_compiler import cross_compile
-from codegen.llvm.freestanding import freestanding_llvm, freestanding_object
 from codegen.llvm.object_file import summarize_object
-from codegen.llvm.probe import probe_target
 from codegen.targets.host import host_target
 from codegen.targets.table import TargetDescription, TargetError, find_target
 from codegen.targets.target import Target
 from xla_backend.aot import entries
+from xla_backend.aot.freestanding import freestanding_llvm, freestanding_object
 from xla_backend.aot.functions import AotFunction
 from xla_backend.aot.header import write_header
 from xla_backend.aot.linking import link_library
 from xla_backend.aot.memory import MemoryUse, TooLargeError, check_element_counts, deepest_stack
 from xla_backend.aot.options import AotCompilationOptions
+from xla_backend.aot.probe import probe_target
 from xla_backend.aot.result import AotCompilationResult
+from xla_backend.backends.cross_compiler import cross_compile
 from xla_backend.backends.native.pipeline import cpu_passes
 from xla_backend.backends.native.program import emit_freestanding_programs
 from xla_backend.hlo.ir import Instruction, Module
@@ -109,12 +109,12 @@ class _Build:
     def as_object(self, description: TargetDescription) -> AotCompilationResult:
         name, extras = self.options.name, self.options.extras
         code = freestanding_object(self.kernels, description)
-        summary = summarize_object(code.image)
+        summary = summarize_object(code.content)
         self.uses = [
             dataclasses.replace(use, stack_bytes=deepest_stack(entry, self.kernels, code.frame_bytes))
             for use, entry in zip(self.uses, self.entries, strict=True)
         ]
-        files = {f"{name}.o": code.image}
+        files = {f"{name}.o": code.content}
         text = freestanding_llvm(self.kernels, description) if {"asm", "llvm"} & {*extras} else ""
         if "llvm" in extras:
             files[f"{name}.ll"] = text.encode()
@@ -122,7 +122,7 @@ class _Build:
             files[f"{name}.s"] = cross_compile(description, text, "asm").content
         if "library" in extras:
             exports = [function.name for function in self.kernels.functions if function.exported]
-            files.update([link_library(name, code.image, summary.format, description, exports)])
+            files.update([link_library(name, code.content, summary.format, description, exports)])
         return dataclasses.replace(
             self._result(description.triple, f"{description.triple}, CPU {description.cpu}", files),
             code_bytes=summary.loaded_bytes - self.weight_bytes,

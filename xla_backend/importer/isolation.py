@@ -1,57 +1,43 @@
-"""Parses a module in another process.
+"""Parses a module in a child process, which may crash without harm.
 
 XLA's reader of HLO text aborts on many mistakes, and MLIR's reader of bytecode can crash on a damaged
-file. The other process hands back verified bytecode, so that this one never reads the original.
+file. The child hands back verified bytecode, so that this process never reads the original.
+Each module gets a new child, since a damaged one may have corrupted the last.
 """
 
 from __future__ import annotations
 
-import os
-import subprocess
 import sys
 
+from xla_backend.importer import parsing
+from xla_backend.support.child_process import ChildCrashed, ChildProcess, forbid_core_dump
 from xla_backend.support.errors import InvalidArgumentError, UnsupportedError
 
-_ERRORS_BY_EXIT_CODE = {64: InvalidArgumentError, 65: UnsupportedError}
 _MOST_CHARACTERS_SHOWN = 1000
 
 
-def child_command(module_name: str) -> tuple[list[str], dict[str, str]]:
-    """The command and environment that run a module as a script, with the packages of this process."""
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))}
-    return [sys.executable, "-P", "-m", module_name], environment
+def describe_crash(crash: ChildCrashed, most_characters: int) -> str:
+    """The end of what jaxlib printed before it crashed, without the native stack."""
+    return crash.log.partition("*** Check failure")[0].strip()[-most_characters:]
+
+
+def _verified_bytecode(source: bytes) -> bytes:
+    forbid_core_dump()
+    # This size retires the context, so that a heap too corrupt to free it crashes before we answer.
+    with parsing.borrowed_context(sys.maxsize):
+        return parsing.bytecode_of(parsing.parse_here(source))
 
 
 def parse_elsewhere(source: bytes) -> bytes:
     """The module as MLIR bytecode."""
-    command, environment = child_command(__name__)
     try:
-        child = subprocess.run(command, input=source, capture_output=True, env=environment)
+        child = ChildProcess()
     except OSError as error:
         raise UnsupportedError(f"cannot start the process that reads the module: {error}") from None
-    if child.returncode in _ERRORS_BY_EXIT_CODE:
-        raise _ERRORS_BY_EXIT_CODE[child.returncode](child.stdout.decode(errors="replace"))
-    if child.returncode:
-        log = child.stderr.decode(errors="replace").partition("*** Check failure")[0].strip()
-        cause = f"jaxlib's reader ended with status {child.returncode}"
-        raise InvalidArgumentError(f"malformed module: {cause}\n{log[-_MOST_CHARACTERS_SHOWN:]}".strip())
-    return child.stdout
-
-
-def _main() -> int:
-    import resource
-
-    from xla_backend.importer import parsing
-
-    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    with parsing.borrowed_context(0):
-        try:
-            sys.stdout.buffer.write(parsing.bytecode_of(parsing.parse_here(sys.stdin.buffer.read())))
-        except (InvalidArgumentError, UnsupportedError) as error:
-            sys.stdout.buffer.write(str(error).encode(errors="replace"))
-            return next(code for code, kind in _ERRORS_BY_EXIT_CODE.items() if isinstance(error, kind))
-    return 0
-
-
-if __name__ == "__main__":
-    sys.exit(_main())
+    try:
+        with child:
+            return child.call(_verified_bytecode, source, raises=(InvalidArgumentError, UnsupportedError))
+    except ChildCrashed as crash:
+        cause = f"jaxlib's reader ended with status {crash.status}"
+        log = describe_crash(crash, _MOST_CHARACTERS_SHOWN)
+        raise InvalidArgumentError(f"malformed module: {cause}\n{log}".strip()) from None

@@ -70,9 +70,9 @@ def build(arguments: argparse.Namespace, examples: Sequence[Any]) -> None:
 
 
 def list_targets(arguments: argparse.Namespace) -> None:
-    from codegen.llvm.cross_compiler import known_names
     from codegen.targets.host import host_target
     from codegen.targets.table import TargetError, built_in_targets, find_target
+    from xla_backend.backends.cross_compiler import known_names
 
     host = host_target()
     if arguments.triple is None:

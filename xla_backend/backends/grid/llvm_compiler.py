@@ -71,8 +71,8 @@ class LlvmCompiler(KernelCompiler):
         return target
 
     def _run_llvm(self, source: str, executor: StreamExecutor, file_type: Literal["obj", "asm"]) -> bytes:
-        from codegen.llvm.cross_compiler import cross_compile
         from codegen.targets.table import TargetDescription, TargetError
+        from xla_backend.backends.cross_compiler import cross_compile
 
         target = self._checked_target(executor)
         description = TargetDescription(triple=target.triple, cpu=target.cpu, features=target.features)

@@ -1,16 +1,13 @@
-"""A worker process, which opens the device and runs what it is sent. Reproducers share its functions."""
+"""What runs in a worker process, which opens the device. Reproducers share these functions."""
 
 from __future__ import annotations
 
 import faulthandler
 import io
-import os
 import pickle
 import pkgutil
 import re
-import sys
 from collections.abc import Callable, Sequence
-from multiprocessing.connection import Connection
 from typing import Any
 
 import numpy as np
@@ -23,6 +20,9 @@ from xla_backend.tools.kit import probes
 from xla_backend.tools.kit.trials import RUN_ERROR, UNSUPPORTED, failure_of, tolerances_of
 from xla_backend.tools.testing.differential import Failure
 
+_devices: list[Device] = []
+"""Those that this worker has opened."""
+
 
 def _array(shape: Shape, data: bytes) -> np.ndarray:
     return np.frombuffer(data, shape.element_type.dtype).reshape(shape.dimensions).copy()
@@ -31,12 +31,13 @@ def _array(shape: Shape, data: bytes) -> np.ndarray:
 class _Pickler(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         """NumPy's own pickling makes copies of dtypes, which the evaluator takes for foreign ones."""
-        return (
-            (_array, (Shape.of(value), value.tobytes())) if isinstance(value, np.ndarray) else NotImplemented
-        )
+        if isinstance(value, np.ndarray):
+            return _array, (Shape.of(value), value.tobytes())
+        return NotImplemented
 
 
 def encode(message: Any) -> bytes:
+    """A pickle whose arrays keep their very dtypes."""
     stream = io.BytesIO()
     _Pickler(stream).dump(message)
     return stream.getvalue()
@@ -48,6 +49,7 @@ def platform_name(platform: str) -> str:
 
 
 def open_devices(platform: str) -> list[Device]:
+    """The platform's devices, once the tolerances that it states have been checked."""
     if ":" in platform:
         register_backend(platform_name(platform), pkgutil.resolve_name(platform))
     devices = get_devices(platform_name(platform))
@@ -58,10 +60,11 @@ def open_devices(platform: str) -> list[Device]:
 def run_probe(
     devices: Sequence[Device], function: Callable[..., None], settings: Sequence[Any]
 ) -> Failure | None:
-    """On each of the platform's devices. A transfer may refuse a type."""
+    """Run a probe on each device, and return the first failure. A transfer may refuse a type."""
     for device in devices:
         where = f"{function.__name__}({', '.join(map(repr, settings))})"
-        where += f" on device {device.executor.ordinal}" * (len(devices) > 1)
+        if len(devices) > 1:
+            where += f" on device {device.executor.ordinal}"
         try:
             function(device, *settings)
         except probes.Broken as error:
@@ -73,26 +76,17 @@ def run_probe(
     return None
 
 
-def _serve(connection: Connection, platform: str) -> None:
-    """Answers None once the device is open, or else why not; then each request with its function's result."""
-    try:
-        devices = open_devices(platform)
-    except Exception as error:  # A missing driver may raise anything.
-        connection.send_bytes(encode(f"{type(error).__name__}: {error}"))
-        return
-    connection.send_bytes(encode(None))
-    while True:
-        function, arguments, timeout = pickle.loads(connection.recv_bytes())
-        # It needs no GIL, shows where each thread is stuck, and works even if the parent is gone.
-        faulthandler.dump_traceback_later(timeout, exit=True)
-        answer = function(devices, *arguments)
-        faulthandler.cancel_dump_traceback_later()
-        connection.send_bytes(encode(answer))
-
-
-def main() -> None:
+def start_worker(platform: str) -> str | None:
+    """Open the devices for later requests, or say why that failed."""
     faulthandler.enable()
     try:
-        _serve(Connection(int(sys.argv[1])), sys.argv[2])
-    except EOFError:
-        os._exit(0)
+        _devices[:] = open_devices(platform)
+    except Exception as error:  # A missing driver may raise anything.
+        return f"{type(error).__name__}: {error}"
+    return None
+
+
+def answer(request: bytes) -> bytes:
+    """Call an encoded function on the devices and its arguments, and encode the result."""
+    function, arguments = pickle.loads(request)
+    return encode(function(_devices, *arguments))

@@ -2,18 +2,14 @@
 
 from __future__ import annotations
 
-import contextlib
-import multiprocessing
 import os
 import pickle
 import signal
-import subprocess
 import sys
-import tempfile
-import time
 from collections.abc import Callable
 from typing import Any
 
+from xla_backend.support.child_process import ChildLost, ChildProcess, ChildTimedOut
 from xla_backend.support.errors import ExecutionError
 from xla_backend.tools.kit import probes, serving
 from xla_backend.tools.kit.trials import RUN_ERROR
@@ -23,44 +19,50 @@ CRASH, HANG = "crash", "hang"
 LOSSES = (CRASH, HANG)
 """The kinds of failure that cost a worker its process."""
 _START_SECONDS = 120
-_GRACE_SECONDS = 5
-"""For a worker to report its own hang."""
 _LINES_SHOWN = 40
-_MAIN = f"import sys; sys.path[:] = sys.argv[3:]; from {serving.__name__} import main; main()"
 
 
 class CannotStart(ExecutionError):
     """The platform did not open in a new process."""
 
 
+def _failure_of(loss: ChildLost, timeout: float) -> Failure:
+    if isinstance(loss, ChildTimedOut):
+        kind, summary = HANG, f"no answer within {timeout:g} s"
+    elif loss.status < 0:
+        kind, summary = CRASH, str(signal.strsignal(-loss.status))
+    else:
+        kind, summary = CRASH, f"exit status {loss.status}"
+    lines = loss.log.partition("\nExtension modules:")[0].strip().splitlines()
+    return Failure(kind, "\n".join([summary, *lines[-_LINES_SHOWN:]]))
+
+
 class Worker:
-    """For one thread. Its process starts when needed, and again after it has been lost."""
+    """Runs functions on a platform's devices in a child process, for one thread.
+
+    The process starts when it is needed, and again after it has been lost.
+    """
 
     def __init__(self, platform: str, timeout: float) -> None:
-        self._platform, self._timeout = platform, timeout
-        self._process: subprocess.Popen[bytes] | None = None
+        self._platform = platform
+        self._timeout = timeout
+        self._child: ChildProcess | None = None
         self._is_closed = False
 
-    def start(self) -> None:
+    def start(self) -> ChildProcess:
+        """Start the process and open the platform there, or raise `CannotStart`."""
         if self._is_closed:
             raise CannotStart("the check has ended")
-        self._output = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
-        self._connection, other_end = multiprocessing.Pipe()
-        arguments = str(other_end.fileno()), self._platform, *sys.path, os.getcwd()
-        with other_end:
-            self._process = subprocess.Popen(
-                [sys.executable, "-c", _MAIN, *arguments],
-                pass_fds=[other_end.fileno()],
-                stdin=subprocess.DEVNULL,
-                stdout=self._output,
-                stderr=self._output,
-                start_new_session=True,
-            )
-        answer = self._answer(max(self._timeout, _START_SECONDS))
-        if answer is not None:
+        self._child = child = ChildProcess([*sys.path, os.getcwd()], leads_session=True)
+        timeout = max(self._timeout, _START_SECONDS)
+        try:
+            reason = child.call(serving.start_worker, self._platform, raises=(), timeout=timeout)
+        except ChildLost as loss:
+            reason = _failure_of(loss, timeout).detail
+        if reason is not None:
             self.stop()
-            reason = answer.detail if isinstance(answer, Failure) else answer
             raise CannotStart(f"cannot start {self._platform} in a new process: {reason}")
+        return child
 
     def call(self, function: Callable[..., Any], *arguments: Any) -> Any:
         """What `function(devices, *arguments)` returns there, or the `Failure` that ended it."""
@@ -72,48 +74,22 @@ class Worker:
         return answer
 
     def _ask(self, function: Callable[..., Any], *arguments: Any) -> Any:
-        if self._process is None:
-            self.start()
-        self._output.seek(0)  # The process writes at the same position.
-        self._output.truncate()
-        with contextlib.suppress(ConnectionError):
-            self._connection.send_bytes(serving.encode((function, arguments, self._timeout)))
-        return self._answer(self._timeout)
-
-    def _answer(self, timeout: float) -> Any:
-        process, start = self._process, time.monotonic()
-        assert process is not None
-        with contextlib.suppress(EOFError, ConnectionError):
-            if self._connection.poll(timeout + _GRACE_SECONDS):
-                return pickle.loads(self._connection.recv_bytes())
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            process.wait(1)
-        self._output.seek(0)
-        output = self._output.read().decode(errors="replace").partition("\nExtension modules:")[0]
-        self.stop()
-        # The worker's own timer, which says so when it runs out, may have begun before ours.
-        if time.monotonic() - start >= timeout or "Timeout (" in output:
-            kind, summary = HANG, f"no answer within {timeout:g} s"
-        else:
-            code = process.returncode
-            kind, summary = CRASH, str(signal.strsignal(-code)) if code < 0 else f"exit status {code}"
-        return Failure(kind, "\n".join([summary, *output.strip().splitlines()[-_LINES_SHOWN:]]))
+        child = self._child or self.start()
+        request = serving.encode((function, arguments))
+        try:
+            return pickle.loads(child.call(serving.answer, request, raises=(), timeout=self._timeout))
+        except ChildLost as loss:
+            self.stop()
+            return _failure_of(loss, self._timeout)
 
     def stop(self) -> None:
         """End the process, and any that it started."""
-        if self._process is not None:
-            self._kill()
-            self._process.wait()
-            self._process = None
-            self._connection.close()
-            self._output.close()
+        if self._child is not None:
+            self._child.stop()
+            self._child = None
 
     def close(self) -> None:
-        """From any thread: a call in progress ends as a crash, and no process starts again."""
+        """End the worker from any thread. A call in progress ends as a crash, and no process starts again."""
         self._is_closed = True
-        self._kill()
-
-    def _kill(self) -> None:
-        if (process := self._process) is not None:
-            with contextlib.suppress(ProcessLookupError, PermissionError):
-                os.killpg(process.pid, signal.SIGKILL)
+        if (child := self._child) is not None:
+            child.kill()

@@ -2,8 +2,8 @@ import dataclasses
 
 import pytest
 
-from codegen.llvm.probe import probe_target
 from codegen.targets.table import TargetError, built_in_targets, find_target
+from xla_backend.aot.probe import probe_target
 
 SPELLINGS = {
     "aarch64-linux-gnu": "aarch64-unknown-linux-gnu",

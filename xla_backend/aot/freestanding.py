@@ -4,27 +4,20 @@ from __future__ import annotations
 
 import hashlib
 import struct
-from dataclasses import dataclass
 
 import numpy as np
 
 from codegen.ir.nodes import Data, KernelModule
 from codegen.llvm import spelling
-from codegen.llvm.cross_compiler import REPORTS_FRAME, cross_compile, module_header
 from codegen.llvm.emitter import FunctionEmitter
 from codegen.targets.table import TargetDescription, TargetError
 from codegen.targets.target import Target
+from xla_backend.backends.cross_compiler import REPORTS_FRAME, LlvmOutput, cross_compile, module_header
 
 _LARGEST_PRINTED_DATA = 256
 _MARKER = hashlib.sha256(b"data goes here").digest()[:24]
 _NUMBER = struct.Struct("<Q")
 """LLVM sees larger data as the marker, the data's number and zeros, which are overwritten in its output."""
-
-
-@dataclass(frozen=True)
-class ObjectCode:
-    image: bytes
-    frame_bytes: dict[str, int]
 
 
 def _target_bytes(data: Data, target: Target) -> memoryview:
@@ -63,7 +56,7 @@ def freestanding_llvm(
     return "\n\n".join(parts) + "\n"
 
 
-def freestanding_object(module: KernelModule, description: TargetDescription) -> ObjectCode:
+def freestanding_object(module: KernelModule, description: TargetDescription) -> LlvmOutput:
     large = [data for data in module.data if memoryview(data.content).nbytes > _LARGEST_PRINTED_DATA]
     text = freestanding_llvm(module, description, {data: number for number, data in enumerate(large)})
     output = cross_compile(description, text, "obj")
@@ -76,4 +69,4 @@ def freestanding_object(module: KernelModule, description: TargetDescription) ->
         end = start + content.nbytes
     if sorted(filled) != list(range(len(large))):
         raise TargetError(f"the objects of {description.triple} do not hold their data as plain bytes")
-    return ObjectCode(b"".join([*pieces, image[end:]]), output.frame_bytes)
+    return LlvmOutput(b"".join([*pieces, image[end:]]), output.frame_bytes)

@@ -9,9 +9,9 @@ import dataclasses
 import functools
 import re
 
-from codegen.llvm.cross_compiler import cross_compile, module_header
 from codegen.targets.table import TargetDescription, TargetError
 from codegen.targets.target import Target
+from xla_backend.backends.cross_compiler import cross_compile, module_header
 
 _INTRINSICS = {
     "fma": {"fma": 3},
