@@ -50,19 +50,12 @@ _MATH_FUNCTIONS = {
     "copy_sign": "copysign",
 }
 
-_ATOMIC_FUNCTIONS = {
-    "load": "load_n",
-    "store": "store_n",
-    "add": "fetch_add",
-    "and": "fetch_and",
-    "or": "fetch_or",
-    "exchange": "exchange_n",
-}
-
 _ITEMS_PER_LINE = 12
 
 
 class Dialect:
+    """The spellings of C99."""
+
     predeclared = frozenset({"memcpy"})
     """External functions that the prelude declares."""
 
@@ -84,7 +77,7 @@ class Dialect:
         return "void *" if type.kind == "pointer" else "void"
 
     def byte_size(self, type: Type) -> int:
-        """For a pointer, enough room on any machine."""
+        """The size of a scalar. For a pointer, that is enough room on any machine."""
         return type.element_bytes or 8
 
     def number(self, value: float, type: Type) -> str:
@@ -108,7 +101,7 @@ class Dialect:
     # Memory is only read and written as bytes, so no access breaks the aliasing rules.
 
     def offset(self, pointer: str, count: str, type: Type) -> str:
-        """In integers, because an address may pass outside its array."""
+        """The address `count` scalars further on, computed in integers because it may leave its array."""
         size = "sizeof(void *)" if type is POINTER else self.byte_size(type)
         return f"(void *)((uintptr_t){pointer} + (uintptr_t){count} * {size})"
 
@@ -130,7 +123,7 @@ class Dialect:
         return f"uint64_t {name}[{max(1, math.ceil(count * self.byte_size(type) / 8))}];"
 
     def data(self, data: Data) -> str:
-        """Whole items, which suit either byte order."""
+        """The definition of constant data, as whole items, which suit either byte order."""
         view = memoryview(data.content)
         items = list(map(hex, np.frombuffer(view, f"u{view.itemsize}").tolist()))
         starts = range(0, len(items), _ITEMS_PER_LINE)
@@ -138,9 +131,10 @@ class Dialect:
         return f"static const uint{8 * view.itemsize}_t {data.name}[] = {{\n    {rows}\n}};"
 
     def atomic(self, op: str, type: Type, pointer: str, operands: Sequence[str]) -> str:
-        """`op` is load, store, compare_exchange or one of `Builder.atomic_update`'s."""
+        """An atomic access. `op` is load, store, compare_exchange or one of `Builder.atomic_update`'s."""
         name = self.type_name(type)
         arguments = ", ".join([f"({name} *){pointer}", *operands])
         if op == "compare_exchange":
             return f"__sync_bool_compare_and_swap({arguments})"
-        return f"__atomic_{_ATOMIC_FUNCTIONS[op]}({arguments}, __ATOMIC_SEQ_CST)"
+        builtin = f"{op}_n" if op in ("load", "store", "exchange") else f"fetch_{op}"
+        return f"__atomic_{builtin}({arguments}, __ATOMIC_SEQ_CST)"

@@ -14,7 +14,7 @@ from codegen.ir.types import Type
 
 
 class Emitter(ExpressionPrinter):
-    """The method `emit_OP` prints the statements of the op `OP`; any other op is one expression."""
+    """Prints statements. The method `emit_OP` prints the op `OP`; any other op is one expression."""
 
     def __init__(self, dialect: Dialect) -> None:
         super().__init__(dialect)
@@ -31,10 +31,9 @@ class Emitter(ExpressionPrinter):
         texts: dict[Function | Data, str] = {}
         while self.symbols:
             symbol = self.symbols.pop()
-            if symbol not in texts:
-                texts[symbol] = (
-                    self.dialect.data(symbol) if isinstance(symbol, Data) else self.function(symbol)
-                )
+            if symbol in texts:
+                continue
+            texts[symbol] = self.dialect.data(symbol) if isinstance(symbol, Data) else self.function(symbol)
         functions = [f for f in module.functions if f in texts and f.name not in self.dialect.predeclared]
         parts = [
             self.dialect.prelude(),
@@ -56,7 +55,9 @@ class Emitter(ExpressionPrinter):
     def function(self, function: Function) -> str:
         if function.body is None:
             return ""
-        self.lines, self.numbers, self.needed = [], itertools.count(), needed_values(function.body)
+        self.lines = []
+        self.numbers = itertools.count()
+        self.needed = needed_values(function.body)
         self.names = {parameter: f"p{parameter.attribute}" for parameter in function.parameters}
         with self._braces(self.signature(function)):
             for local in filter(self.needed.__contains__, function.locals):
@@ -113,7 +114,8 @@ class Emitter(ExpressionPrinter):
     def emit_loop(self, value: Value) -> None:
         body, counter = value.attribute
         start, stop, step = self.operands(value)
-        declaration, i = self._define(counter), self.name(counter)
+        declaration = self._define(counter)
+        i = self.name(counter)
         following = self.cast(f"{self.wrapping(counter)} + {step}", counter.type)
         with self._braces(f"for ({declaration} = {start}; {i} < {stop}; {i} = {following})"):
             self.block(body)
@@ -130,9 +132,8 @@ class Emitter(ExpressionPrinter):
         self._line(f"if ({self.name(value.operands[0])}) goto {self.exits[-1]};")
 
     def emit_if(self, value: Value) -> None:
-        for header, arm in zip(
-            (f"if ({self.name(value.operands[0])})", "else"), value.attribute, strict=True
-        ):
+        headers = f"if ({self.name(value.operands[0])})", "else"
+        for header, arm in zip(headers, value.attribute, strict=True):
             if arm is not None:
                 with self._braces(header):
                     self.block(arm)

@@ -41,7 +41,7 @@ return sign | (y.bits & 0x7ff);""",
 
 
 class ExpressionPrinter:
-    """The method `print_OP` gives the expression of the op `OP`; `_regular` covers the rest."""
+    """Prints expressions. The method `print_OP` gives that of the op `OP`; `_regular` covers the rest."""
 
     def __init__(self, dialect: Dialect) -> None:
         self.dialect = dialect
@@ -76,9 +76,8 @@ class ExpressionPrinter:
 
     def wrapping(self, value: Value) -> str:
         """The integer in an unsigned type that is not promoted to a signed one."""
-        return (
-            f"({self.dialect.type_name(make_type('unsigned', max(32, value.type.bits)))}){self.name(value)}"
-        )
+        unsigned = make_type("unsigned", max(32, value.type.bits))
+        return f"({self.dialect.type_name(unsigned)}){self.name(value)}"
 
     def _regular(self, value: Value) -> str:
         op, type = value.op, value.type
@@ -95,16 +94,16 @@ class ExpressionPrinter:
         return f"{function}({', '.join(operands)})"
 
     def _helper(self, value: Value) -> str:
-        name, type_name = f"kernel_{value.op}_{value.type}", self.dialect.type_name
+        """The name of the function that computes an op of `_HELPERS`, which is defined on first use."""
+        name = f"kernel_{value.op}_{value.type}"
+        type_name = self.dialect.type_name
         if name not in self.helpers:
             result = type_name(value.type)
             unsigned = type_name(value.type.with_kind("unsigned"))
             body = Template(_HELPERS[value.op]).substitute(
                 result=result, unsigned=unsigned, bits=value.type.bits, u32=type_name(U32)
             )
-            parameters = [
-                f"{type_name(x.type)} {letter}" for x, letter in zip(value.operands, "xy", strict=False)
-            ]
+            parameters = [f"{type_name(x.type)} {'xy'[n]}" for n, x in enumerate(value.operands)]
             lines = [f"static {result} {name}({', '.join(parameters)}) {{", *body.splitlines()]
             self.helpers[name] = "\n    ".join(lines) + "\n}"
         return name
@@ -131,7 +130,8 @@ class ExpressionPrinter:
         return f"{self.name(x)} < 0 ? {self.cast(f'0 - {self.wrapping(x)}', value.type)} : {self.name(x)}"
 
     def _shift_count(self, value: Value) -> str:
-        count, mask = value.operands[1], value.type.bits - 1
+        count = value.operands[1]
+        mask = value.type.bits - 1
         return str(count.attribute & mask) if count.op == "constant" else f"({self.name(count)} & {mask})"
 
     def print_shift_left(self, value: Value) -> str:
@@ -141,7 +141,8 @@ class ExpressionPrinter:
         return f"{self.name(value.operands[0])} >> {self._shift_count(value)}"
 
     def print_convert(self, value: Value) -> str:
-        (source,), type = value.operands, value.type
+        (source,) = value.operands
+        type = value.type
         x = self.name(source)
         if "pointer" in (source.type.kind, type.kind):
             return self.cast(f"(uintptr_t){x}", type)

@@ -25,7 +25,7 @@ static uint kernel_shuffle(uint x, int lane) {
     return sub_group_shuffle(x, (uint)lane);
 #endif
 }"""
-"""NVIDIA's driver has no subgroup extension, but takes inline PTX."""
+"""Reads another item's value. NVIDIA's driver has no subgroup extension, but takes inline PTX."""
 
 _INTEGERS = {8: "char", 16: "short", 32: "int", 64: "long"}
 _QUALIFIERS = {"global": "__global", "shared": "__local", "private": "__private", "constant": "__constant"}
@@ -62,7 +62,7 @@ class _OpenClDialect(Dialect):
 
 
 class _OpenClEmitter(Emitter):
-    """Pointers are to bytes, and each access casts one to a type that may alias any other."""
+    """Adds the ops of grids. Pointers are to bytes, and each access casts one to a type that aliases all."""
 
     def signature(self, function: Function) -> str:
         if not function.group_size:

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from codegen.ir import F32, I32, U32, Builder, Value
+from codegen.ir import F32, I32, U32, Builder, Value, Variable
 
 
 class Pair(NamedTuple):
+    """A 64-bit integer as two u32."""
+
     low: Value
     high: Value
 
@@ -26,7 +28,7 @@ def constant(builder: Builder, number: int) -> Pair:
 
 
 def extend(value: Value) -> Pair:
-    """A narrower integer or a boolean."""
+    """Widen a narrower integer or a boolean."""
     if value.type.kind == "signed":
         return Pair(value.convert(U32), (value.convert(I32) >> 31).convert(U32))
     return Pair(value.convert(U32), value.builder.constant(0, U32))
@@ -75,25 +77,33 @@ def multiply(x: Pair, y: Pair) -> Pair:
 
 
 def shift_left(x: Pair, count: Value) -> Pair:
-    """The count is a u32, of which six bits matter."""
+    """Shift by a u32, of which six bits matter."""
     part = count & 31
-    low, high = x.low << part, (x.high << part) | (x.low >> 1 >> (31 - part))
+    low = x.low << part
+    high = (x.high << part) | (x.low >> 1 >> (31 - part))
     return select((count & 32).eq(0), Pair(low, high), Pair(x.builder.constant(0, U32), low))
 
 
 def shift_right(x: Pair, count: Value, is_signed: bool) -> Pair:
-    part, top = count & 31, x.high.convert(I32 if is_signed else U32)
-    low, high = (x.low >> part) | (x.high << 1 << (31 - part)), extend(top >> part.convert(top.type))
+    part = count & 31
+    top = x.high.convert(I32 if is_signed else U32)
+    low = (x.low >> part) | (x.high << 1 << (31 - part))
+    high = extend(top >> part.convert(top.type))
     return select((count & 32).eq(0), Pair(low, high.low), high)
+
+
+def _pairs_in(words: list[Variable]) -> Iterator[Pair]:
+    return (Pair(low.value, high.value) for low, high in (words[:2], words[2:]))
 
 
 def divide(x: Pair, y: Pair, is_signed: bool) -> tuple[Pair, Pair]:
     """The quotient and the remainder. The dividend's bits move into the remainder one at a time."""
-    builder, divisor = x.builder, _magnitude(y, is_signed)
+    builder = x.builder
+    divisor = _magnitude(y, is_signed)
     one = builder.constant(1, U32)
     words = [builder.variable(word) for word in (*_magnitude(x, is_signed), *constant(builder, 0))]
     with builder.loop(0, 64):
-        quotient, rest = Pair(*(x.value for x in words[:2])), Pair(*(x.value for x in words[2:]))
+        quotient, rest = _pairs_in(words)
         doubled = shift_left(rest, one)
         doubled = Pair(doubled.low | (quotient.high >> 31), doubled.high)
         fits = rest.is_negative | ~_is_less(doubled, divisor, is_signed=False)
@@ -101,7 +111,7 @@ def divide(x: Pair, y: Pair, is_signed: bool) -> tuple[Pair, Pair]:
         following = low | fits.convert(U32), high, *select(fits, subtract(doubled, divisor), doubled)
         for word, value in zip(words, following, strict=True):
             word.set(value)
-    quotient, rest = Pair(*(x.value for x in words[:2])), Pair(*(x.value for x in words[2:]))
+    quotient, rest = _pairs_in(words)
     if is_signed:
         return _negate_if(x.is_negative ^ y.is_negative, quotient), _negate_if(x.is_negative, rest)
     return quotient, rest

@@ -17,7 +17,7 @@ def _is_wide(type: Type) -> bool:
 
 
 class _FunctionRewriter:
-    """A wide scalar becomes a `Pair`, and a vector of them a list of pairs."""
+    """Copies one function. A wide scalar becomes a `Pair`, and a vector of them a list of pairs."""
 
     def __init__(self, function: Function, module: KernelModule) -> None:
         if any(map(_is_wide, (*function.parameter_types, function.result_type))):
@@ -84,13 +84,13 @@ class _FunctionRewriter:
     # Ops on wide integers
 
     def _wide(self, old: Value, *operands: Any) -> Any:
-        op, builder = old.op, self.builder
+        op = old.op
+        builder = self.builder
         if op in pairs.OPS:
             return pairs.OPS[op](*operands, old.type.kind == "signed")
         if op == "compare":
-            return pairs.compare(
-                old.attribute, operands[0], operands[1], old.operands[0].type.kind == "signed"
-            )
+            left, right = operands
+            return pairs.compare(old.attribute, left, right, old.operands[0].type.kind == "signed")
         if op == "convert":
             return _convert(operands[0], old.operands[0].type, old.type)
         if op == "load":
@@ -133,7 +133,7 @@ def _convert(value: Any, source: Type, result: Type) -> Value | Pair:
 
 
 def emulate_64_bit_integers(module: KernelModule) -> KernelModule:
-    """The module's index type has 32 bits, and it has no f64."""
+    """A copy without 64-bit integers. The module's index type must have 32 bits, and it must have no f64."""
     result = KernelModule(module.target, data=module.data)
     rewriters = {function: _FunctionRewriter(function, result) for function in module.functions}
     functions = {function: rewriter.builder.function for function, rewriter in rewriters.items()}

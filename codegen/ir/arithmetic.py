@@ -19,7 +19,7 @@ def known(value: Value) -> Any:
 
 
 class ArithmeticBuilder:
-    """Integers wrap and floats follow IEEE 754; signedness comes from the type."""
+    """The base of `Builder`. Integers wrap, floats follow IEEE 754, and signedness comes from the type."""
 
     function: Function
 
@@ -39,7 +39,10 @@ class ArithmeticBuilder:
         return value
 
     def pure(self, op: str, type: Type, operands: tuple[Value, ...], attribute: Hashable = None) -> Value:
-        """A value made once, outside the loops that it does not depend on. It never leaves a branch."""
+        """Make a value that has no effect, or find an equal one.
+
+        It is placed outside the loops that it does not depend on, but never leaves a branch.
+        """
         key = op, type, operands, attribute
         value = self._shared.get(key)
         if value is None:
@@ -92,6 +95,7 @@ class ArithmeticBuilder:
         return self.splat(operand, type.lanes)
 
     def _unify(self, *operands: Operand) -> list[Value]:
+        """The operands as values of one type, the one with the most lanes."""
         widest = None
         for operand in operands:
             if isinstance(operand, Value) and (widest is None or operand.type.lanes > widest.lanes):
@@ -135,7 +139,8 @@ class ArithmeticBuilder:
 
     def shuffle(self, first: Value, lanes: Sequence[int], second: Value | None = None) -> Value:
         """Pick lanes of `first` followed by `second`, which has the same type."""
-        count, lanes = first.type.lanes, tuple(lanes)
+        count = first.type.lanes
+        lanes = tuple(lanes)
         second = first if second is None else second
         if lanes == tuple(range(count)):
             return first
@@ -158,8 +163,9 @@ class ArithmeticBuilder:
     # Elementwise ops
 
     def unary(self, op: str, value: Value) -> Value:
-        """Floats: negate, abs, sqrt; and floor, ceil, truncate, round_even if the target `has_rounding`.
+        """Apply an op of one operand.
 
+        Floats: negate, abs, sqrt; and floor, ceil, truncate, round_even if the target `has_rounding`.
         Integers: abs, population_count, count_leading_zeros.
         """
         if op == "abs" and value.type.kind == "unsigned":
@@ -167,8 +173,8 @@ class ArithmeticBuilder:
         return self.pure(op, value.type, (value,))
 
     def binary(self, op: str, left: Operand, right: Operand) -> Value:
-        """add, subtract, multiply, divide, minimum, maximum; for floats copy_sign; for integers remainder,
-        shift_left and shift_right; for integers and booleans and, or and xor.
+        """Apply add, subtract, multiply, divide, minimum or maximum; to floats copy_sign; to integers
+        remainder, shift_left or shift_right; and to integers and booleans `and`, `or` or `xor`.
 
         Integer division truncates, and must neither overflow nor divide by zero. A shift by the width or
         more gives an unspecified number. Float minimum and maximum propagate NaN and put -0 below +0.
@@ -224,7 +230,7 @@ class ArithmeticBuilder:
         return operands[0] * operands[1] + operands[2]
 
     def compare(self, relation: str, left: Operand, right: Operand) -> Value:
-        """eq, ne, lt, le, gt or ge. With a NaN only `ne` holds."""
+        """Test the relation eq, ne, lt, le, gt or ge. With a NaN only `ne` holds."""
         left, right = self._unify(left, right)
         type = BOOL.with_lanes(left.type.lanes)
         if left.op == right.op == "constant":
@@ -274,7 +280,7 @@ class ArithmeticBuilder:
         return self.pure("float_to_half", U16.with_lanes(value.type.lanes), (value,))
 
     def exponent_instruction(self, name: str, *operands: Value) -> Value:
-        """On floats that exactly fill a vector register of a target that `has_exponent_instructions`.
+        """Work on the exponents of floats that exactly fill a register, if `has_exponent_instructions`.
 
         scale: x * 2^floor(y). exponent: floor(log2(|x|)). mantissa: x over the power of two that brings it
         into [3/4, 3/2); 1 for zeros and infinity, and NaN below zero.

@@ -24,7 +24,7 @@ def _distance(start: Value, stop: Value) -> int | None:
 
 
 class Builder(ArithmeticBuilder):
-    """Adds a function to the module. Only an exported function keeps its name exactly."""
+    """Adds a function to the module, and fills it. Only an exported function keeps its name exactly."""
 
     def __init__(
         self,
@@ -158,7 +158,8 @@ class Builder(ArithmeticBuilder):
             return pointer
         if count.op == "add" and count.operands[1].op == "constant":
             # The constant goes last, where it becomes a displacement that nearby accesses share.
-            pointer, count = self.offset(pointer, count.operands[0], type), count.operands[1]
+            variable_part, count = count.operands
+            pointer = self.offset(pointer, variable_part, type)
         return self.pure("offset", POINTER, (pointer, count), type.scalar)
 
     def fence(self) -> Value:
@@ -177,10 +178,11 @@ class Builder(ArithmeticBuilder):
 
         `since` is a fence after which this memory stays as it is, so equal loads are shared and leave loops.
         """
-        operands: tuple[Value, ...] = (self.offset(pointer, offset, type),)
         op = "load"
+        operands: tuple[Value, ...] = (self.offset(pointer, offset, type),)
         if mask is not None and not known(mask):
-            op, operands = "masked_load", (*operands, self.splat(mask, type.lanes))
+            op = "masked_load"
+            operands += (self.splat(mask, type.lanes),)
         return self.emit(op, type, operands) if since is None else self.pure(op, type, (*operands, since))
 
     def store(self, value: Value, pointer: Value, offset: Value | int = 0) -> None:

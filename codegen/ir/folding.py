@@ -27,16 +27,8 @@ COMPARISONS: dict[str, Callable[[Any, Any], bool]] = {
     name: getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")
 }
 
-RIGHT_IDENTITIES = {
-    "add": 0,
-    "subtract": 0,
-    "multiply": 1,
-    "divide": 1,
-    "or": 0,
-    "xor": 0,
-    "shift_left": 0,
-    "shift_right": 0,
-}
+RIGHT_IDENTITIES = dict.fromkeys(["add", "subtract", "or", "xor", "shift_left", "shift_right"], 0)
+RIGHT_IDENTITIES |= {"multiply": 1, "divide": 1}
 """For integers, the right operand that leaves the left one as it is."""
 
 COMMUTATIVE = frozenset({"add", "multiply", "and", "or", "xor", "minimum", "maximum"})

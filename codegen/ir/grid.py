@@ -15,19 +15,21 @@ from codegen.ir.types import I32, POINTER, U32, VOID
 AddressSpace = Literal["global", "shared", "private", "constant"]
 
 WIDEST_ACCESS = 16
-"""In bytes. Parameters, locals and shared memory are aligned to it."""
+"""The most bytes in one load or store. Parameters, locals and shared memory are aligned to it."""
 
 _SPACES: dict[str, AddressSpace] = {"shared_memory": "shared", "local": "private", "address": "constant"}
 
 
 def address_space(pointer: Value) -> AddressSpace:
-    """A pointer that passes through a variable or a call must be a global one."""
+    """Where a pointer points. One that passes through a variable or a call must be a global one."""
     while pointer.op == "offset":
         pointer = pointer.operands[0]
     return _SPACES.get(pointer.op, "global")
 
 
 class GridBuilder(Builder):
+    """Builds one grid kernel, whose parameters are all pointers."""
+
     def __init__(self, module: KernelModule, name: str, pointer_count: int, group_size: int) -> None:
         super().__init__(module, name, [POINTER] * pointer_count, exported=True)
         self.function.group_size = group_size

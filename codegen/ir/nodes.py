@@ -5,7 +5,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -14,6 +14,18 @@ from codegen.targets.target import Target
 
 if TYPE_CHECKING:
     from codegen.ir.builder import Builder
+
+
+def _binary(op: str) -> Callable[[Value, Operand], Value]:
+    return lambda self, other: self.builder.binary(op, self, other)
+
+
+def _reflected(op: str) -> Callable[[Value, Operand], Value]:
+    return lambda self, other: self.builder.binary(op, other, self)
+
+
+def _comparison(relation: str) -> Callable[[Value, Operand], Value]:
+    return lambda self, other: self.builder.compare(relation, self, other)
 
 
 class Value:
@@ -40,47 +52,26 @@ class Value:
     def __bool__(self) -> bool:
         raise TypeError("a kernel value is not known while building; use Builder.if_ or select")
 
-    def __add__(self, other: Operand) -> Value:
-        return self.builder.binary("add", self, other)
-
-    def __sub__(self, other: Operand) -> Value:
-        return self.builder.binary("subtract", self, other)
-
-    def __rsub__(self, other: Operand) -> Value:
-        return self.builder.binary("subtract", other, self)
-
-    def __mul__(self, other: Operand) -> Value:
-        return self.builder.binary("multiply", self, other)
-
-    def __truediv__(self, other: Operand) -> Value:
-        return self.builder.binary("divide", self, other)
-
-    def __rtruediv__(self, other: Operand) -> Value:
-        return self.builder.binary("divide", other, self)
-
-    def __mod__(self, other: Operand) -> Value:
-        return self.builder.binary("remainder", self, other)
-
-    def __and__(self, other: Operand) -> Value:
-        return self.builder.binary("and", self, other)
-
-    def __or__(self, other: Operand) -> Value:
-        return self.builder.binary("or", self, other)
-
-    def __xor__(self, other: Operand) -> Value:
-        return self.builder.binary("xor", self, other)
-
-    def __lshift__(self, other: Operand) -> Value:
-        return self.builder.binary("shift_left", self, other)
-
-    def __rlshift__(self, other: Operand) -> Value:
-        return self.builder.binary("shift_left", other, self)
-
-    def __rshift__(self, other: Operand) -> Value:
-        return self.builder.binary("shift_right", self, other)
-
-    def __rrshift__(self, other: Operand) -> Value:
-        return self.builder.binary("shift_right", other, self)
+    __add__ = __radd__ = _binary("add")
+    __sub__ = _binary("subtract")
+    __rsub__ = _reflected("subtract")
+    __mul__ = __rmul__ = _binary("multiply")
+    __truediv__ = __floordiv__ = _binary("divide")
+    __rtruediv__ = _reflected("divide")
+    __mod__ = _binary("remainder")
+    __and__ = __rand__ = _binary("and")
+    __or__ = __ror__ = _binary("or")
+    __xor__ = __rxor__ = _binary("xor")
+    __lshift__ = _binary("shift_left")
+    __rlshift__ = _reflected("shift_left")
+    __rshift__ = _binary("shift_right")
+    __rrshift__ = _reflected("shift_right")
+    __lt__ = _comparison("lt")
+    __le__ = _comparison("le")
+    __gt__ = _comparison("gt")
+    __ge__ = _comparison("ge")
+    eq = _comparison("eq")
+    ne = _comparison("ne")
 
     def __neg__(self) -> Value:
         return self.builder.unary("negate", self) if self.type.is_float else 0 - self
@@ -90,27 +81,6 @@ class Value:
 
     def __abs__(self) -> Value:
         return self.builder.unary("abs", self)
-
-    def __lt__(self, other: Operand) -> Value:
-        return self.builder.compare("lt", self, other)
-
-    def __le__(self, other: Operand) -> Value:
-        return self.builder.compare("le", self, other)
-
-    def __gt__(self, other: Operand) -> Value:
-        return self.builder.compare("gt", self, other)
-
-    def __ge__(self, other: Operand) -> Value:
-        return self.builder.compare("ge", self, other)
-
-    __radd__, __rmul__, __floordiv__ = __add__, __mul__, __truediv__
-    __rand__, __ror__, __rxor__ = __and__, __or__, __xor__
-
-    def eq(self, other: Operand) -> Value:
-        return self.builder.compare("eq", self, other)
-
-    def ne(self, other: Operand) -> Value:
-        return self.builder.compare("ne", self, other)
 
     def convert(self, type: Type) -> Value:
         return self.builder.convert(self, type)
@@ -160,6 +130,17 @@ class Block:
         self.shared: list[Hashable] = []
         """The builder's keys for the pure values here, which it forgets when the block ends."""
 
+    def walk(self) -> Iterator[Value]:
+        """Every instruction here and in the nested blocks, in no particular order."""
+        blocks = [self]
+        while blocks:
+            for value in blocks.pop().instructions:
+                if value.op == "if":
+                    blocks += filter(None, value.attribute)
+                elif value.op in ("loop", "forever"):
+                    blocks.append(value.attribute[0] if value.op == "loop" else value.attribute)
+                yield value
+
 
 @dataclass(eq=False)
 class Function:
@@ -174,7 +155,7 @@ class Function:
     locals: list[Value] = field(default_factory=list)
     """The `local` ops: stack arrays that live as long as the call."""
     size: int = 0
-    """How many instructions it has."""
+    """The number of its instructions."""
     is_cold: bool = False
     """Whether it runs so rarely and briefly that compiling it quickly matters more than its speed."""
     group_size: int = 0
@@ -193,6 +174,8 @@ class Data:
 
 @dataclass(eq=False)
 class KernelModule:
+    """The functions and data that are compiled together for one target."""
+
     target: Target
     functions: list[Function] = field(default_factory=list)
     data: list[Data] = field(default_factory=list)

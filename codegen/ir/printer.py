@@ -8,6 +8,8 @@ from codegen.ir.nodes import Block, Data, Function, KernelModule, Value, Variabl
 
 
 class _Printer:
+    """Prints one function, numbering its values and variables as it meets them."""
+
     def __init__(self) -> None:
         self._numbers: dict[Value | Variable, int] = {}
 

@@ -29,6 +29,7 @@ class Record:
         self.byte_size = ctypes.sizeof(self.structure)
 
     def address(self, record: Value, name: str) -> Value:
+        """The address of a field, by the layout on the target, which may differ from this machine's."""
         pointer_bytes = record.builder.target.pointer_bits // 8
         offset = 0
         for field, type in self.fields.items():

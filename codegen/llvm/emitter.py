@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterable
+from typing import NamedTuple
 
 from codegen.ir.nodes import Block, Data, Function, KernelModule, Value, Variable
 from codegen.ir.types import Type
@@ -11,17 +12,24 @@ from codegen.llvm.instructions import InstructionEmitter
 from codegen.llvm.spelling import type_name
 from codegen.targets.target import Target
 
-Edge = tuple[str, dict[Variable, str]]
-"""The label that a branch leaves, and what each variable holds there."""
+
+class Edge(NamedTuple):
+    """A branch: the label of the block that it leaves, and what each variable holds there."""
+
+    label: str
+    variables: dict[Variable, str]
 
 
 class FunctionEmitter(InstructionEmitter):
+    """Prints one function, with its control flow."""
+
     def __init__(self, target: Target, is_quick: bool = False) -> None:
         super().__init__(target, is_quick)
         self.label = "entry"
         self.label_count = 0
         self.variables: dict[Variable, str] = {}
         self.exits: list[tuple[str, list[Edge]]] = []
+        """For each open `forever`, the label after it and the branches to there."""
         self._origins: dict[Value, tuple[str, int]] = {}
         """For each vector that `_needs_padding`: its block's label, and the line kept for its padded copy."""
         self._unpadded: dict[tuple[Value, str], str] = {}
@@ -39,7 +47,7 @@ class FunctionEmitter(InstructionEmitter):
         self.block(function.body)
         self.lines.append("ret void" if result == "void" else "unreachable")
         linkage = "" if is_visible else "internal "
-        parameters = ", ".join(map(self.typed, function.parameters))
+        parameters = self.typed_list(function.parameters)
         attributes += " nounwind cold" if function.is_cold else " nounwind"
         header = f"define {linkage}{result} @{function.name}({parameters}) {attributes.lstrip()} {{\nentry:"
         return "\n  ".join([header, *self.lines]) + "\n}"
@@ -56,7 +64,7 @@ class FunctionEmitter(InstructionEmitter):
     # Vectors between blocks
 
     def _needs_padding(self, type: Type) -> bool:
-        """Between blocks, LLVM holds a vector as scalars unless it fits a register or halves evenly."""
+        """Whether LLVM would scalarise it between blocks: it neither fits a register nor halves evenly."""
         if not type.lanes & (type.lanes - 1) or not self.target.vector_bytes:
             return False
         return type.kind == "bool" or type.lanes * type.element_bytes > self.target.vector_bytes
@@ -65,11 +73,13 @@ class FunctionEmitter(InstructionEmitter):
         return type.with_lanes(1 << type.lanes.bit_length()) if self._needs_padding(type) else type
 
     def name(self, value: Value) -> str:
-        name, origin = super().name(value), self._origins.get(value)
+        name = super().name(value)
+        origin = self._origins.get(value)
         if origin is None or origin[0] == self.label:
             return name
-        key, line = (value, self.label), origin[1]
+        key = value, self.label
         if key not in self._unpadded:
+            _, line = origin
             carried = self._carried_type(value.type)
             self.lines[line] = f"%v{line} = {spelling.resize(name, value.type, carried)}"
             self._unpadded[key] = self.define(spelling.resize(f"%v{line}", carried, value.type))
@@ -87,7 +97,7 @@ class FunctionEmitter(InstructionEmitter):
 
     def _branch(self, text: str) -> Edge:
         self.lines.append(f"br {text}")
-        return self.label, dict(self.variables)
+        return Edge(self.label, dict(self.variables))
 
     def _phi(self, variable: Variable, edges: Iterable[Edge]) -> str:
         sources = ", ".join(f"[{variables[variable]}, %{label}]" for label, variables in edges)
@@ -95,11 +105,9 @@ class FunctionEmitter(InstructionEmitter):
 
     def _join(self, label: str, edges: list[Edge], before: Edge, assigned: Iterable[Variable]) -> None:
         self._start(label)
-        self.variables = dict(before[1])
+        self.variables = dict(before.variables)
         if edges:
-            self.variables.update(
-                {variable: self.define(self._phi(variable, edges)) for variable in assigned}
-            )
+            self.variables |= {variable: self.define(self._phi(variable, edges)) for variable in assigned}
 
     def _open_loop(self, label: str, assigned: Collection[Variable]) -> int:
         """Start a loop's block with lines for its phis, which `_close_loop` completes."""
@@ -112,30 +120,28 @@ class FunctionEmitter(InstructionEmitter):
         for line, variable in enumerate(assigned, first_line):
             self.lines[line] += self._phi(variable, edges)
 
+    def _resized(self, name: str, source: Type, result: Type) -> str:
+        return name if source is result else self.define(spelling.resize(name, source, result))
+
     def emit_declare(self, value: Value) -> None:
-        name, type = self.name(value.operands[0]), value.attribute.type
-        if self._needs_padding(type):
-            name = self.define(spelling.resize(name, type, self._carried_type(type)))
-        self.variables[value.attribute] = name
+        variable = value.attribute
+        name = self.name(value.operands[0])
+        self.variables[variable] = self._resized(name, variable.type, self._carried_type(variable.type))
 
     emit_set = emit_declare
 
     def emit_get(self, value: Value) -> str:
-        name, type = self.variables[value.attribute], value.type
-        if self._needs_padding(type):
-            name = self.define(spelling.resize(name, self._carried_type(type), type))
-        return name
+        return self._resized(self.variables[value.attribute], self._carried_type(value.type), value.type)
 
     def emit_loop(self, value: Value) -> None:
         body, counter = value.attribute
         start, stop, step = value.operands
         top, end = self._new_label(), self._new_label()
         if body.always_runs:
-            entry, exits = self._branch(f"label %{top}"), []
+            entry = self._branch(f"label %{top}")
         else:
             runs = self.define(f"icmp slt {self.typed(start)}, {self.name(stop)}")
             entry = self._branch(f"i1 {runs}, label %{top}, label %{end}")
-            exits = [entry]
         first_line = self._open_loop(top, body.assigned)
         counter_line = len(self.lines)
         self.names[counter] = self.define("")
@@ -145,10 +151,9 @@ class FunctionEmitter(InstructionEmitter):
         again = self.define(f"icmp slt {type} {following}, {self.name(stop)}")
         latch = self._branch(f"i1 {again}, label %{top}, label %{end}")
         self._close_loop(first_line, body.assigned, [entry, latch])
-        self.lines[counter_line] += (
-            f"phi {type} [{self.name(start)}, %{entry[0]}], [{following}, %{latch[0]}]"
-        )
-        self._join(end, [*exits, latch], entry, body.assigned)
+        sources = f"[{self.name(start)}, %{entry.label}], [{following}, %{latch.label}]"
+        self.lines[counter_line] += f"phi {type} {sources}"
+        self._join(end, [latch] if body.always_runs else [entry, latch], entry, body.assigned)
 
     def emit_forever(self, value: Value) -> None:
         body = value.attribute
@@ -173,7 +178,7 @@ class FunctionEmitter(InstructionEmitter):
         edges = [entry] if len(arms) == 1 else []
         for arm, label in zip(arms, labels, strict=False):
             self._start(label)
-            self.variables = dict(entry[1])
+            self.variables = dict(entry.variables)
             self.block(arm)
             edges.append(self._branch(f"label %{labels[-1]}"))
         self._join(labels[-1], edges, entry, {variable: None for arm in arms for variable in arm.assigned})
@@ -198,8 +203,7 @@ def _declaration(symbol: Function | Data) -> str:
 
 
 def _definition(data: Data) -> str:
-    content = bytes(data.content)
-    return f"@{data.name} = private constant [{len(content)} x i8] {spelling.byte_string(content)}, align 64"
+    return f"@{data.name} = private constant {spelling.byte_array(bytes(data.content))}, align 64"
 
 
 def emit_llvm(module: KernelModule) -> str:

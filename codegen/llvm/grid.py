@@ -19,16 +19,19 @@ def _instructions(intrinsic: str) -> list[str]:
 
 
 def _filled(text: str, **words: object) -> str:
-    """Other braces stay, since LLVM writes structures with them."""
+    """The text with each `{name}` replaced. Other braces stay, since LLVM writes structures with them."""
     for name, word in words.items():
         text = text.replace(f"{{{name}}}", str(word))
     return text
 
 
 class _GridEmitter(FunctionEmitter):
+    """Prints a grid kernel, or a function that one calls, in a device's own `words`."""
+
     def __init__(self, module: KernelModule, function: Function, words: LlvmTarget) -> None:
         super().__init__(module.target)
-        self.words, self.shared_name = words, f"@{function.name}.shared"
+        self.words = words
+        self.shared_name = f"@{function.name}.shared"
 
     def _generic(self, pointer: str, space: int) -> str:
         return self.define(f"addrspacecast ptr addrspace({space}) {pointer} to ptr") if space else pointer
@@ -37,12 +40,10 @@ class _GridEmitter(FunctionEmitter):
         return type.element_bytes * type.lanes
 
     def _leaf(self, value: Value) -> str:
-        name, space = super()._leaf(value), self.words.global_space
-        return (
-            f"addrspacecast (ptr addrspace({space}) {name} to ptr)"
-            if value.op == "address" and space
-            else name
-        )
+        name = super()._leaf(value)
+        if value.op == "address" and (space := self.words.global_space):
+            return f"addrspacecast (ptr addrspace({space}) {name} to ptr)"
+        return name
 
     def kernel(self, function: Function) -> str:
         assert function.body is not None
@@ -88,8 +89,7 @@ class _GridEmitter(FunctionEmitter):
 def emit_grid_llvm(module: KernelModule, words: LlvmTarget) -> str:
     parts = [f'target triple = "{module.target.triple}"', words.declarations]
     for data in module.data:
-        content = bytes(data.content)
-        array = f"[{len(content)} x i8] {spelling.byte_string(content)}, align {WIDEST_ACCESS}"
+        array = f"{spelling.byte_array(bytes(data.content))}, align {WIDEST_ACCESS}"
         parts.append(f"@{data.name} = private addrspace({words.global_space}) constant {array}")
     for function in module.functions:
         emitter = _GridEmitter(module, function, words)

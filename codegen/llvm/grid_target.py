@@ -22,14 +22,14 @@ class LlvmTarget:
 
     calling_convention: str = "ccc"
     attributes: str = ""
-    """Of each kernel, which may mention its `{group_size}`."""
+    """The attributes of each kernel, which may mention its `{group_size}`."""
 
     global_space: int = 0
     """The address space of arguments and constants. Each space must cast to the generic one, 0."""
     shared_space: int = 0
-    """That of the variable in which a group's items share values."""
+    """The address space of the variable in which a group's items share values."""
     private_space: int = 0
-    """That of `alloca`."""
+    """The address space of `alloca`."""
 
     group_id: str
     """Gives the group's number as an i32."""

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+
 from codegen.ir.nodes import Data, Function, Value
 from codegen.ir.types import Type
 from codegen.llvm import spelling
@@ -9,11 +11,11 @@ from codegen.llvm.spelling import type_name, type_suffix
 from codegen.targets.target import Target
 
 _MOST_SEPARATE_LOADS = 64
-"""In one function, in place of gathers. Its main loop comes first, and so gets them."""
+"""How many scalar loads may replace gathers in one function. Its main loop comes first, and so gets them."""
 
 
 class InstructionEmitter:
-    """The method `emit_OP` prints the op `OP` and returns the name of its result; tables cover the rest."""
+    """Prints instructions. `emit_OP` prints the op `OP` and returns its name; tables cover the rest."""
 
     def __init__(self, target: Target, is_quick: bool = False) -> None:
         self.target = target
@@ -48,7 +50,11 @@ class InstructionEmitter:
     def typed(self, value: Value) -> str:
         return f"{type_name(value.type)} {self.name(value)}"
 
+    def typed_list(self, values: Iterable[Value]) -> str:
+        return ", ".join(map(self.typed, values))
+
     def define(self, text: str) -> str:
+        """Print an instruction that has a result, and return the name that it gets."""
         name = f"%v{len(self.lines)}"
         self.lines.append(f"{name} = {text}")
         return name
@@ -57,7 +63,8 @@ class InstructionEmitter:
         return type.element_bytes or self.target.pointer_bits // 8
 
     def emit_regular(self, value: Value) -> str:
-        type, operands = value.type, value.operands
+        type = value.type
+        operands = value.operands
         instruction = spelling.INSTRUCTIONS[type.kind].get(value.op)
         if instruction is not None:
             name = self.define(f"{instruction} {self.typed(operands[0])}, {self.name(operands[1])}")
@@ -68,14 +75,18 @@ class InstructionEmitter:
         if is_extreme and type.is_float and self.target.architecture == "x86_64":
             return self._x86_extreme(value)
         intrinsic = spelling.INTRINSICS[type.kind][value.op]
-        arguments = ", ".join(map(self.typed, operands)) + (", i1 0" if intrinsic in ("abs", "ctlz") else "")
-        return self.define(f"call {type_name(type)} @llvm.{intrinsic}.{type_suffix(type)}({arguments})")
+        arguments = self.typed_list(operands) + (", i1 0" if intrinsic in ("abs", "ctlz") else "")
+        return self._call_llvm(type, f"{intrinsic}.{type_suffix(type)}", arguments)
+
+    def _call_llvm(self, type: Type, intrinsic: str, arguments: str) -> str:
+        return self.define(f"call {type_name(type)} @llvm.{intrinsic}({arguments})")
 
     # Arithmetic
 
     def _x86_extreme(self, value: Value) -> str:
-        """Scalars become vectors, whose bits are joined without a trip through the integer registers."""
-        type, names = value.type, [self.name(operand) for operand in value.operands]
+        """A float minimum or maximum. Scalars become vectors, whose bits join without integer registers."""
+        type = value.type
+        names = [self.name(operand) for operand in value.operands]
         if type.lanes > 1:
             return self._extreme_in_both_orders(value.op, type, names)
         vector = type.with_lanes(128 // type.bits)
@@ -85,12 +96,12 @@ class InstructionEmitter:
         return self.define(f"extractelement {type_name(vector)} {result}, i32 0")
 
     def _extreme_in_both_orders(self, op: str, type: Type, names: list[str]) -> str:
-        """x86's own minimum and maximum return their second operand for a NaN or two zeros.
+        """Join the bits of x86's minimum or maximum in both orders: half the work of LLVM's expansion.
 
-        Joining the bits of both orders takes half the instructions that LLVM's expansion does.
+        Those instructions return their second operand for a NaN or two zeros.
         """
-        floats, integer = type_name(type), type.with_kind("signed")
-        bits, relation = type_name(integer), "olt" if op == "minimum" else "ogt"
+        floats, bits = type_name(type), type_name(type.with_kind("signed"))
+        relation = "olt" if op == "minimum" else "ogt"
 
         def pick(left: str, right: str) -> str:
             wins = self.define(f"fcmp {relation} {floats} {left}, {right}")
@@ -100,7 +111,7 @@ class InstructionEmitter:
         both = f"{bits} {pick(*names)}, {pick(*reversed(names))}"
         joined = self.define(f"or {both}")
         if op == "maximum":
-            sign = f"splat (i{integer.bits} {-(1 << integer.bits - 1)})"
+            sign = f"splat (i{type.bits} {-(1 << type.bits - 1)})"
             signs_differ = self.define(f"and {bits} {self.define(f'xor {both}')}, {sign}")
             joined = self.define(f"xor {bits} {joined}, {signs_differ}")
         return self.define(f"bitcast {bits} {joined} to {floats}")
@@ -116,7 +127,7 @@ class InstructionEmitter:
     def emit_select(self, value: Value) -> str:
         if self.target.architecture != "x86_64" and self._resembles_extreme(value):
             return self._select_bits(value)
-        return self.define(f"select {', '.join(map(self.typed, value.operands))}")
+        return self.define(f"select {self.typed_list(value.operands)}")
 
     def _resembles_extreme(self, select: Value) -> bool:
         """Whether it picks one of the floats that it compares, or a constant in place of one."""
@@ -129,7 +140,7 @@ class InstructionEmitter:
         return bool(picked) and picked <= {*map(self.name, condition.operands)}
 
     def _select_bits(self, select: Value) -> str:
-        """LLVM would use a minimum or maximum instruction, which treats zeros or NaNs in its own way."""
+        """Select in integers, lest LLVM use a minimum or maximum that treats zeros or NaNs in its own way."""
         condition, *arms = select.operands
         bits = type_name(select.type.with_kind("signed"))
         on_true, on_false = (self.define(f"bitcast {self.typed(arm)} to {bits}") for arm in arms)
@@ -161,7 +172,7 @@ class InstructionEmitter:
         return self.define(f"bitcast {half} {name} to {type_name(value.type)}")
 
     def emit_round_to_bfloat(self, value: Value) -> str:
-        """Of a scalar, on NVIDIA GPUs. A pair whose lower half is zero needs no shift."""
+        """Round a scalar, on NVIDIA GPUs. A pair whose lower half is zero needs no shift."""
         pair = f"{self.typed(value.operands[0])}, float 0.0"
         rounded = self.define(f"call <2 x bfloat> @llvm.nvvm.ff2bf16x2.rn({pair})")
         return self.define(f"bitcast <2 x bfloat> {rounded} to i32")
@@ -174,26 +185,25 @@ class InstructionEmitter:
         arguments = [*map(self.typed, value.operands), *immediates, self.typed(value.operands[0]), all_lanes]
         if width == 512:
             arguments.append("i32 4")  # The current rounding mode.
-        intrinsic = f"llvm.x86.avx512.mask.{name}.{'ps' if type.bits == 32 else 'pd'}.{width}"
-        return self.define(f"call {type_name(type)} @{intrinsic}({', '.join(arguments)})")
+        intrinsic = f"x86.avx512.mask.{name}.{'ps' if type.bits == 32 else 'pd'}.{width}"
+        return self._call_llvm(type, intrinsic, ", ".join(arguments))
 
     def emit_pair_products(self, value: Value) -> str:
         halves = f"<{2 * value.type.lanes} x i16>"
         left, right = (self.define(f"bitcast {self.typed(x)} to {halves}") for x in value.operands)
-        intrinsic = f"llvm.x86.{spelling.PAIR_PRODUCTS[value.type.lanes]}"
-        return self.define(f"call {type_name(value.type)} @{intrinsic}({halves} {left}, {halves} {right})")
+        intrinsic = f"x86.{spelling.PAIR_PRODUCTS[value.type.lanes]}"
+        return self._call_llvm(value.type, intrinsic, f"{halves} {left}, {halves} {right}")
 
     # Lanes
 
     def emit_splat(self, value: Value) -> str:
         type = type_name(value.type)
         name = self.define(f"insertelement {type} poison, {self.typed(value.operands[0])}, i32 0")
-        return self.define(
-            f"shufflevector {type} {name}, {type} poison, <{value.type.lanes} x i32> zeroinitializer"
-        )
+        first_lane = f"<{value.type.lanes} x i32> zeroinitializer"
+        return self.define(f"shufflevector {type} {name}, {type} poison, {first_lane}")
 
     def emit_extract(self, value: Value) -> str:
-        return self.define(f"extractelement {', '.join(map(self.typed, value.operands))}")
+        return self.define(f"extractelement {self.typed_list(value.operands)}")
 
     def emit_insert(self, value: Value) -> str:
         vector, lane, scalar = map(self.typed, value.operands)
@@ -205,10 +215,8 @@ class InstructionEmitter:
         return self.define(f"shufflevector {first}, {second}, <{value.type.lanes} x i32> <{lanes}>")
 
     def emit_permute(self, value: Value) -> str:
-        intrinsic = f"llvm.x86.{spelling.PERMUTES[type_suffix(value.type)]}"
-        return self.define(
-            f"call {type_name(value.type)} @{intrinsic}({', '.join(map(self.typed, value.operands))})"
-        )
+        intrinsic = f"x86.{spelling.PERMUTES[type_suffix(value.type)]}"
+        return self._call_llvm(value.type, intrinsic, self.typed_list(value.operands))
 
     def emit_any(self, value: Value) -> str:
         (mask,) = value.operands
@@ -217,11 +225,11 @@ class InstructionEmitter:
     # Memory
 
     def emit_offset(self, value: Value) -> str:
-        pointer, count = map(self.typed, value.operands)
-        return self.define(f"getelementptr {type_name(value.attribute)}, {pointer}, {count}")
+        return self.define(f"getelementptr {type_name(value.attribute)}, {self.typed_list(value.operands)}")
 
     def emit_load(self, value: Value) -> str:
-        type, address = type_name(value.type), self.name(value.operands[0])
+        type = type_name(value.type)
+        address = self.name(value.operands[0])
         name = self.define(f"load {type}, ptr {address}, align {self._alignment(value.type)}")
         if self._is_quick and value.type.lanes > 1:
             # LLVM narrows a load once for each use of a lane, and a quick machine aborts on the repeats.
@@ -230,17 +238,16 @@ class InstructionEmitter:
 
     def emit_store(self, value: Value) -> None:
         address, stored = value.operands
-        self.lines.append(
-            f"store {self.typed(stored)}, {self.typed(address)}, align {self._alignment(stored.type)}"
-        )
+        self.lines.append(f"store {self.typed_list((stored, address))}, align {self._alignment(stored.type)}")
 
     def emit_masked_load(self, value: Value) -> str:
         type = type_name(value.type)
         address, mask = map(self.typed, value.operands[:2])
-        suffix, place = type_suffix(value.type), f"{address}, i32 {self._alignment(value.type)}"
+        suffix = type_suffix(value.type)
+        place = f"{address}, i32 {self._alignment(value.type)}"
         if value.type.lanes > 1:
             arguments = f"{place}, {mask}, {type} zeroinitializer"
-            return self.define(f"call {type} @llvm.masked.load.{suffix}.p0({arguments})")
+            return self._call_llvm(value.type, f"masked.load.{suffix}.p0", arguments)
         lane = self.define(f"bitcast {mask} to <1 x i1>")
         arguments = f"{place}, <1 x i1> {lane}, <1 x {type}> zeroinitializer"
         vector = self.define(f"call <1 x {type}> @llvm.masked.load.v1{suffix}.p0({arguments})")
@@ -249,59 +256,55 @@ class InstructionEmitter:
     def _gather_lane_by_lane(self, value: Value) -> str:
         pointer, offsets = map(self.typed, value.operands[:2])
         element, offset_type = type_name(value.type.scalar), type_name(value.operands[1].type.scalar)
+        insertion = f"insertelement {type_name(value.type)}"
         vector = "poison"
         for lane in range(value.type.lanes):
             offset = self.define(f"extractelement {offsets}, i32 {lane}")
             address = self.define(f"getelementptr {element}, {pointer}, {offset_type} {offset}")
             loaded = self.define(f"load {element}, ptr {address}, align {self._alignment(value.type)}")
-            vector = self.define(
-                f"insertelement {type_name(value.type)} {vector}, {element} {loaded}, i32 {lane}"
-            )
+            vector = self.define(f"{insertion} {vector}, {element} {loaded}, i32 {lane}")
         return vector
 
     def emit_gather(self, value: Value) -> str:
         # Separate loads take longer to compile, which only a loop over whole vectors repays.
-        type, lanes = value.type, value.type.lanes
+        type = value.type
+        lanes = type.lanes
         is_hot = value.block.is_loop and lanes % self.target.lanes(8) == 0
         if self.target.has_slow_gather and is_hot and lanes <= self._separate_loads_left:
             self._separate_loads_left -= lanes
             return self._gather_lane_by_lane(value)
         pointer, offsets = map(self.typed, value.operands[:2])
         addresses = self.define(f"getelementptr {type_name(type.scalar)}, {pointer}, {offsets}")
-        return self.define(
-            f"call {type_name(type)} @llvm.masked.gather.{type_suffix(type)}.v{lanes}p0("
-            f"<{lanes} x ptr> {addresses}, i32 {self._alignment(type)}, "
-            f"<{lanes} x i1> splat (i1 1), {type_name(type)} poison)"
-        )
+        place = f"<{lanes} x ptr> {addresses}, i32 {self._alignment(type)}"
+        arguments = f"{place}, <{lanes} x i1> splat (i1 1), {type_name(type)} poison"
+        return self._call_llvm(type, f"masked.gather.{type_suffix(type)}.v{lanes}p0", arguments)
 
     def emit_copy(self, value: Value) -> None:
-        arguments = ", ".join(map(self.typed, value.operands))
+        arguments = self.typed_list(value.operands)
         self.lines.append(f"call void @llvm.memcpy.p0.p0.i{self.target.pointer_bits}({arguments}, i1 0)")
 
     def emit_prefetch(self, value: Value) -> None:
-        self.lines.append(
-            f"call void @llvm.prefetch.p0({self.typed(value.operands[0])}, i32 0, i32 3, i32 1)"
-        )
+        address = self.typed(value.operands[0])
+        self.lines.append(f"call void @llvm.prefetch.p0({address}, i32 0, i32 3, i32 1)")
 
     # Atomics and calls
 
     def emit_atomic_load(self, value: Value) -> str:
-        address, alignment = self.typed(value.operands[0]), self._alignment(value.type)
+        address = self.typed(value.operands[0])
+        alignment = self._alignment(value.type)
         return self.define(f"load atomic {type_name(value.type)}, {address} seq_cst, align {alignment}")
 
     def emit_atomic_store(self, value: Value) -> None:
         address, stored = value.operands
         alignment = self._alignment(stored.type)
-        self.lines.append(
-            f"store atomic {self.typed(stored)}, {self.typed(address)} seq_cst, align {alignment}"
-        )
+        self.lines.append(f"store atomic {self.typed_list((stored, address))} seq_cst, align {alignment}")
 
     def emit_atomic_update(self, value: Value) -> str:
-        operands = ", ".join(map(self.typed, value.operands))
+        operands = self.typed_list(value.operands)
         return self.define(f"atomicrmw {spelling.ATOMIC_UPDATES[value.attribute]} {operands} seq_cst")
 
     def emit_compare_exchange(self, value: Value) -> str:
-        pair = self.define(f"cmpxchg {', '.join(map(self.typed, value.operands))} seq_cst seq_cst")
+        pair = self.define(f"cmpxchg {self.typed_list(value.operands)} seq_cst seq_cst")
         return self.define(f"extractvalue {{{type_name(value.operands[1].type)}, i1}} {pair}, 1")
 
     def emit_pause(self, value: Value) -> None:
@@ -309,7 +312,7 @@ class InstructionEmitter:
             self.lines.append(spelling.PAUSES[self.target.architecture])
 
     def _call(self, callee: str, type: Type, arguments: tuple[Value, ...]) -> str | None:
-        text = f"call {type_name(type)} {callee}({', '.join(map(self.typed, arguments))})"
+        text = f"call {type_name(type)} {callee}({self.typed_list(arguments)})"
         if type.kind != "void":
             return self.define(text)
         self.lines.append(text)

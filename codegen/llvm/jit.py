@@ -19,6 +19,7 @@ _ALIGNMENT = 64
 
 
 def _aligned(content: Any) -> np.ndarray[Any, Any]:
+    """The buffer's bytes at an address that suits any vector, copied only if need be."""
     source = np.frombuffer(content, np.uint8)
     if source.ctypes.data % _ALIGNMENT == 0:
         return source

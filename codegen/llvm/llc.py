@@ -8,11 +8,11 @@ from __future__ import annotations
 
 import llvmlite.binding as llvm
 
-from codegen.llvm.machine_code import initialize_targets, optimize, parsed
+from codegen.llvm.machine_code import initialize_targets, parsed
 
 
-def run_llc(text: str, options: dict[str, str], optimizes: bool) -> bytes:
-    """`options` are those of `llc`, by name. LLVM's warnings go to standard error."""
+def run_llc(text: str, options: dict[str, str], optimize: bool) -> bytes:
+    """An object or assembly, given `llc`'s options by name. LLVM's warnings go to standard error."""
     initialize_targets()
     machine = llvm.Target.from_triple(options["mtriple"]).create_target_machine(
         cpu=options["mcpu"],
@@ -22,9 +22,7 @@ def run_llc(text: str, options: dict[str, str], optimizes: bool) -> bytes:
         codemodel="small",
         abiname=options.get("target-abi", ""),
     )
-    with parsed(text, machine, promote_locals=True) as module:
-        if optimizes:
-            optimize(module, machine, 2)
+    with parsed(text, machine, promote_locals=True, optimize=optimize) as module:
         if options["filetype"] == "obj":
             return machine.emit_object(module)
         return machine.emit_assembly(module).encode()

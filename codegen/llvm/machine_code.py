@@ -8,14 +8,17 @@ from __future__ import annotations
 import ctypes
 import functools
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from typing import TypeVar
 
 import llvmlite.binding as llvm
 from llvmlite.binding import ffi
 from llvmlite.binding.newpassmanagers import NewPassManager
 
 from codegen.targets.target import Target
+
+T = TypeVar("T")
 
 _idle_machines: dict[tuple[str, str, str, bool], list[llvm.TargetMachine]] = {}
 
@@ -49,7 +52,8 @@ _lean_users = 0
 def _count_lean_user(change: int) -> None:
     global _lean_users
     with _lean_lock:
-        was_lean, _lean_users = _lean_users > 0, _lean_users + change
+        was_lean = _lean_users > 0
+        _lean_users += change
         if was_lean != (_lean_users > 0):
             for name in _LEAN_SWITCHES:
                 llvm.set_option("", f"-{name}={int(not was_lean)}")
@@ -68,42 +72,36 @@ def lean_code_generation() -> Iterator[None]:
         _count_lean_user(-1)
 
 
-def _dispose(manager: NewPassManager) -> None:
-    """The manager's own clean-up is empty, because of the order of its base classes."""
-    NewPassManager._dispose(manager)
-    manager.detach()
-
-
-def _keep_locals_in_registers(module: llvm.ModuleRef, machine: llvm.TargetMachine) -> None:
-    manager = llvm.create_new_module_pass_manager()
-    manager.add_sroa_pass()
+def _run_passes(module: llvm.ModuleRef, machine: llvm.TargetMachine, is_full: bool) -> None:
+    """Run LLVM's usual optimiser, or else only the pass that moves stack arrays into registers."""
     with (
-        llvm.create_pipeline_tuning_options() as options,
+        llvm.create_pipeline_tuning_options(speed_level=2) as options,
         llvm.create_pass_builder(machine, options) as builder,
     ):
+        if is_full:
+            manager = builder.getModulePassManager()
+        else:
+            manager = llvm.create_new_module_pass_manager()
+            manager.add_sroa_pass()
         manager.run(module, builder)
-    _dispose(manager)
-
-
-def optimize(module: llvm.ModuleRef, machine: llvm.TargetMachine, level: int) -> None:
-    """Run LLVM's usual passes, which some targets' grid kernels need."""
-    with (
-        llvm.create_pipeline_tuning_options(speed_level=level) as options,
-        llvm.create_pass_builder(machine, options) as builder,
-    ):
-        manager = builder.getModulePassManager()
-        manager.run(module, builder)
-        _dispose(manager)
+        # The manager's own clean-up is empty, because of the order of its base classes.
+        NewPassManager._dispose(manager)
+        manager.detach()
 
 
 @contextmanager
-def parsed(text: str, machine: llvm.TargetMachine, promote_locals: bool) -> Iterator[llvm.ModuleRef]:
+def parsed(
+    text: str, machine: llvm.TargetMachine, promote_locals: bool, optimize: bool = False
+) -> Iterator[llvm.ModuleRef]:
+    """The text as a verified module, for as long as the block lasts. Some GPUs' kernels need `optimize`."""
     # A context of its own is freed whole; the global one only grows.
     with llvm.create_context() as context, llvm.parse_assembly(text, context) as module:
         module.data_layout = str(machine.target_data)
         module.verify()
         if promote_locals:
-            _keep_locals_in_registers(module, machine)
+            _run_passes(module, machine, is_full=False)
+        if optimize:
+            _run_passes(module, machine, is_full=True)
         yield module
 
 
@@ -124,7 +122,7 @@ class ObjectJob:
         self._buffer = None
 
     def run(self, as_text: bool = False) -> None:
-        """It skips llvmlite's global lock, which threads that share no context or machine do not need."""
+        """Generate code without llvmlite's global lock, since jobs share no context or machine."""
         self._buffer = ffi.lib.LLVMPY_TargetMachineEmitToMemory._cfn(
             self._machine, self._module, int(not as_text), self._error
         )
@@ -141,6 +139,17 @@ class ObjectJob:
 
     def close(self) -> None:
         self._resources.close()
+
+
+def balanced_parts(items: Sequence[T], most_parts: int, cost: Callable[[T], int]) -> list[list[T]]:
+    """Deal functions into parts of similar cost, for jobs that run at the same time."""
+    parts: list[list[T]] = [[] for _ in range(min(most_parts, len(items)))]
+    costs = [0] * len(parts)
+    for item in sorted(items, key=cost, reverse=True):
+        lightest = costs.index(min(costs))
+        parts[lightest].append(item)
+        costs[lightest] += cost(item)
+    return parts
 
 
 def emit_assembly(text: str, target: Target, promote_locals: bool = False) -> str:

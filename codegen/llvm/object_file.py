@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import struct
 from dataclasses import dataclass
 
@@ -10,6 +11,8 @@ from codegen.targets.table import TargetError
 
 @dataclass(frozen=True)
 class ObjectSummary:
+    """What an object file adds to a program, and what it needs from others."""
+
     format: str
     loaded_bytes: int
     """Code and data, without the tables that only the linker reads."""
@@ -22,7 +25,8 @@ def _name_at(image: bytes, start: int) -> str:
 
 def _read_elf(image: bytes) -> ObjectSummary:
     allocated, symbol_table = 2, 2
-    order, is_wide = "<>"[image[5] - 1], image[4] == 2
+    is_wide = image[4] == 2
+    order = "<>"[image[5] - 1]
     start, count = struct.unpack_from(order + ("40xQ12xH" if is_wide else "32xI12xH"), image)
     section = struct.Struct(order + ("4xIQ8xQQI20x" if is_wide else "4xII4xIII12x"))
     symbol = struct.Struct(order + ("I2xH16x" if is_wide else "I10xH"))
@@ -34,14 +38,15 @@ def _read_elf(image: bytes) -> ObjectSummary:
         for name, home in symbol.iter_unpack(image[offset : offset + size])
         if name and not home
     ]
-    return ObjectSummary(
-        "elf", sum(size for _, flags, _, size, _ in sections if flags & allocated), undefined
-    )
+    loaded_bytes = sum(size for _, flags, _, size, _ in sections if flags & allocated)
+    return ObjectSummary("elf", loaded_bytes, undefined)
 
 
 def _read_mach_o(image: bytes) -> ObjectSummary:
     segment, symbol_table, undefined_external = 0x19, 0x2, 0x1
-    position, loaded_bytes, undefined = 32, 0, []
+    position = 32
+    loaded_bytes = 0
+    undefined = []
     for _ in range(struct.unpack_from("<16xI", image)[0]):
         command, size = struct.unpack_from("<II", image, position)
         if command == segment:
@@ -58,7 +63,8 @@ def _read_mach_o(image: bytes) -> ObjectSummary:
 def _read_coff(image: bytes) -> ObjectSummary:
     section_count, position, symbol_count = struct.unpack_from("<2xH4xII", image)
     sizes = struct.iter_unpack("<16xI20x", image[20 : 20 + 40 * section_count])
-    names, undefined = position + 18 * symbol_count, []
+    names = position + 18 * symbol_count
+    undefined = []
     while position < names:
         name, home, extra_records = struct.unpack_from("<8s4xh3xB", image, position)
         if not home:
@@ -69,29 +75,21 @@ def _read_coff(image: bytes) -> ObjectSummary:
     return ObjectSummary("coff", sum(size for (size,) in sizes), undefined)
 
 
-class _WasmReader:
-    def __init__(self, image: bytes) -> None:
-        self.image, self.position = image, 8
-
+class _WasmReader(io.BytesIO):
     def number(self) -> int:
-        value = shift = 0
-        while True:
-            byte = self.image[self.position]
-            value, shift, self.position = value | (byte & 0x7F) << shift, shift + 7, self.position + 1
-            if byte < 0x80:
-                return value
+        """An unsigned LEB128 number."""
+        (byte,) = self.read(1)
+        return byte if byte < 0x80 else byte & 0x7F | self.number() << 7
 
-    def name(self) -> str:
-        size = self.number()
-        self.position += size
-        return self.image[self.position - size : self.position].decode()
+    def text(self) -> str:
+        return self.read(self.number()).decode()
 
     def imported_functions(self) -> list[str]:
-        """The linker itself makes the memory, the table and the stack pointer."""
+        """Read the section of imports. The linker itself makes the memory, table and stack pointer."""
         function, table, global_ = 0, 1, 3
         names = []
         for _ in range(self.number()):
-            _, name, kind = self.name(), self.name(), self.number()
+            _, name, kind = self.text(), self.text(), self.number()
             if kind == function:
                 names.append(name)
             if kind == table:
@@ -105,14 +103,17 @@ class _WasmReader:
 
 def _read_wasm(image: bytes) -> ObjectSummary:
     imports, code, data = 2, 10, 11
-    reader, loaded_bytes, undefined = _WasmReader(image), 0, []
-    while reader.position < len(image):
+    reader = _WasmReader(image)
+    loaded_bytes = 0
+    undefined = []
+    end = 8
+    while reader.seek(end) < len(image):
         section, size = reader.number(), reader.number()
-        end = reader.position + size
+        end = reader.tell() + size
         if section == imports:
             undefined = reader.imported_functions()
-        loaded_bytes += size if section in (code, data) else 0
-        reader.position = end
+        elif section in (code, data):
+            loaded_bytes += size
     return ObjectSummary("wasm", loaded_bytes, undefined)
 
 

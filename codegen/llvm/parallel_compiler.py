@@ -8,31 +8,25 @@ from concurrent import futures
 
 from codegen.ir.nodes import Function, KernelModule
 from codegen.llvm.emitter import emit_llvm_part
-from codegen.llvm.machine_code import ObjectJob
+from codegen.llvm.machine_code import ObjectJob, balanced_parts
 
+# Sizes in instructions. A part has a fixed cost, and LLVM's time and memory grow faster than a part does.
 _FUNCTION_COST = 30
 _SMALLEST_PART = 100
 _EARLY_PART = 400
 _LARGEST_PART = 4000
-"""In instructions. A part has a fixed cost, and LLVM's time and memory grow faster than a part does."""
+
+
+def _function_cost(function: Function) -> int:
+    return function.size + _FUNCTION_COST
 
 
 def _cost(functions: Iterable[Function]) -> int:
-    return sum(function.size + _FUNCTION_COST for function in functions)
-
-
-def _balanced(functions: Sequence[Function], count: int) -> list[list[Function]]:
-    parts: list[list[Function]] = [[] for _ in range(min(count, len(functions)))]
-    costs = [0] * len(parts)
-    for function in sorted(functions, key=lambda function: -function.size):
-        lightest = costs.index(min(costs))
-        parts[lightest].append(function)
-        costs[lightest] += _cost([function])
-    return parts
+    return sum(map(_function_cost, functions))
 
 
 class ParallelCompiler:
-    """A context manager. Its threads do nothing but LLVM's own work, so they rarely wait for the GIL."""
+    """Compiles a module's functions in a `with` block. Its threads only run LLVM, so rarely need the GIL."""
 
     def __init__(self, module: KernelModule) -> None:
         self._module = module
@@ -54,7 +48,8 @@ class ParallelCompiler:
 
     def _job(self, functions: Sequence[Function], promote_locals: bool) -> ObjectJob:
         self._started.update(functions)
-        target, is_cold = self._module.target, functions[0].is_cold
+        target = self._module.target
+        is_cold = functions[0].is_cold
         promotes = promote_locals and not is_cold and any(function.locals for function in functions)
         # A quick machine for AArch64 uses GlobalISel, which aborts or never ends on some odd vectors.
         is_quick = is_cold and target.architecture == "x86_64"
@@ -74,7 +69,10 @@ class ParallelCompiler:
             self._objects.append(self._running.pop(future).result())
 
     def offer(self, functions: Sequence[Function]) -> None:
-        """These functions are finished, and have no locals to promote. Cold ones may yet become hot."""
+        """Allow an early start on finished functions that have no locals to promote.
+
+        Cold ones wait, since they may yet become hot.
+        """
         hot = [function for function in functions if function.body and not function.is_cold]
         self._offered += hot
         self._offered_cost += _cost(hot)
@@ -83,16 +81,19 @@ class ParallelCompiler:
         if self._offered_cost >= (_EARLY_PART if has_idle_thread else _LARGEST_PART):
             self._collect(self._thread_count - 1)
             self._start(self._job(self._offered, promote_locals=False))
-            self._offered, self._offered_cost = [], 0
+            self._offered = []
+            self._offered_cost = 0
 
     def finish(self, promote_locals: bool = False) -> list[bytes]:
         """Compile whatever is left, and return all the objects."""
         left = [x for x in self._module.functions if x.body and x not in self._started]
-        hot, cold = ([x for x in left if x.is_cold == is_cold] for is_cold in (False, True))
+        hot = [x for x in left if not x.is_cold]
+        cold = [x for x in left if x.is_cold]
         shares = self._thread_count * (2 if self._running and _cost(hot) > 2 * _EARLY_PART else 1)
-        fewest, most = math.ceil(_cost(hot) / _LARGEST_PART), 1 + _cost(hot) // _SMALLEST_PART
-        parts = _balanced(hot, max(fewest, min(shares, most)))
-        parts += _balanced(cold, 1 + _cost(cold) // _LARGEST_PART)
+        fewest = math.ceil(_cost(hot) / _LARGEST_PART)
+        most = 1 + _cost(hot) // _SMALLEST_PART
+        parts = balanced_parts(hot, max(fewest, min(shares, most)), _function_cost)
+        parts += balanced_parts(cold, 1 + _cost(cold) // _LARGEST_PART, _function_cost)
         for part in parts[:-1]:
             self._start(self._job(part, promote_locals))
             self._collect(self._thread_count)

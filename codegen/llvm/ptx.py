@@ -6,13 +6,13 @@ import dataclasses
 import re
 
 from codegen.llvm.grid_target import LlvmTarget
-from codegen.llvm.machine_code import ObjectJob
+from codegen.llvm.machine_code import ObjectJob, balanced_parts
 from codegen.targets.target import Target
 
 _PTX_ARCHITECTURES = (80, 86, 89, 90)
-"""Some that PTX 8.0 has; LLVM aborts on one that it lacks. An assembler takes PTX for any earlier one."""
+"""Those that we ask of LLVM, which aborts on one that PTX 8.0 lacks. A later GPU takes their PTX too."""
 _SMALLEST_PART = 8000
-"""In characters of LLVM IR. Each part has a fixed cost."""
+"""The fewest characters of LLVM IR that repay the fixed cost of a part."""
 _DEFINITION = re.compile(r"^(?:define|declare) [^@\n]*@([\w.]+)|\A@([\w.]+) = private", re.MULTILINE)
 _MENTION = re.compile(r"@([\w.]+)")
 
@@ -31,7 +31,7 @@ _NVPTX = LlvmTarget(
 
 
 def ptx_spelling(architecture: int) -> LlvmTarget:
-    """`architecture` is the number in a name such as sm_90."""
+    """How to spell kernels for an architecture, given as the number in a name such as sm_90."""
     nearest = max(known for known in _PTX_ARCHITECTURES if known <= architecture)
     return dataclasses.replace(_NVPTX, cpu=f"sm_{nearest}")
 
@@ -55,13 +55,8 @@ def split_kernels(source: str, most_parts: int) -> list[tuple[list[str], str]]:
     header, *blocks = source.split("\n\n")
     defined = {match[1] or match[2]: block for block in blocks if (match := _DEFINITION.search(block))}
     kernels = [name for name, block in defined.items() if f"define {_NVPTX.calling_convention} " in block]
-    count = min(most_parts, len(kernels), 1 + len(source) // _SMALLEST_PART)
-    shares: list[list[str]] = [[] for _ in range(count)]
-    sizes = [0] * count
-    for name in sorted(kernels, key=lambda name: -len(defined[name])):
-        lightest = sizes.index(min(sizes))
-        shares[lightest].append(name)
-        sizes[lightest] += len(defined[name])
+    count = min(most_parts, 1 + len(source) // _SMALLEST_PART)
+    shares = balanced_parts(kernels, count, lambda name: len(defined[name]))
 
     def module(names: list[str]) -> str:
         needed = list(names)
@@ -73,7 +68,7 @@ def split_kernels(source: str, most_parts: int) -> list[tuple[list[str], str]]:
 
 
 def emit_ptx(source: str, architecture: int) -> bytes:
-    """Threads may run this at the same time."""
+    """Compile LLVM IR to PTX. Threads may run this at the same time."""
     job = ObjectJob(source, ptx_target(architecture), promote_locals=True)
     job.run(as_text=True)
     return job.result()

@@ -111,5 +111,6 @@ def resize(name: str, source: Type, result: Type) -> str:
     return f"shufflevector {vector} {name}, {vector} poison, <{result.lanes} x i32> <{lanes}>"
 
 
-def byte_string(content: bytes) -> str:
-    return f'c"{"".join([_BYTES[byte] for byte in content])}"'
+def byte_array(content: bytes) -> str:
+    """The bytes as a constant, with its type."""
+    return f'[{len(content)} x i8] c"{"".join([_BYTES[byte] for byte in content])}"'

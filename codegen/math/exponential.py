@@ -76,7 +76,7 @@ def logistic(x: Value) -> Value:
 
 
 def _double_tanh(x: Value) -> Value:
-    """Both ranges share one series, for r coth(r) = 1 + r^2 R, and one division.
+    """tanh in f64. Both ranges share one series, for r coth(r) = 1 + r^2 R, and one division.
 
     Near zero, tanh(r) = r - r^3 R / (1 + r^2 R). Elsewhere tanh(x) = 1 - 2e / (1 + e), where
     e = exp(-2x) = 2^n v / (v + 2r) and v = r coth(r) - r.
@@ -84,7 +84,8 @@ def _double_tanh(x: Value) -> Value:
     magnitude = at_most(abs(x), 20)
     is_small = magnitude < 0.8
     n, bits = nearest_multiple(select(is_small, 0, magnitude), -2 * LOG2_E, layout(x).bias)
-    r, power = multiply_add(n, float(LN2 / 2), magnitude), power_of_two(bits)
+    r = multiply_add(n, float(LN2 / 2), magnitude)
+    power = power_of_two(bits)
     square = r * r
     series = polynomial(square, coefficients.COTH[64])
     v = multiply_add(multiply_add(r, series, -1), r, 1)

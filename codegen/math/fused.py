@@ -7,12 +7,14 @@ import math
 from codegen.ir import Value
 from codegen.math.primitives import (
     by_width,
+    clamp,
     from_bits,
     has_instruction,
     layout,
     multiply_add,
     power_of_two,
     replace_rare,
+    same_lanes,
     select,
     to_bits,
 )
@@ -33,7 +35,7 @@ def _halves(x: Value) -> tuple[Value, Value]:
 
 
 def _sum_rounded_to_odd(x: Value, y: Value) -> Value:
-    """An inexact sum has its last bit set, so that a later rounding to fewer digits is the only one."""
+    """x + y, with its last bit set if it is inexact, so that a later, coarser rounding is the only one."""
     total, error = _two_sum(x, y)
     bits = to_bits(total)
     truncated = select((error < 0) ^ (total < 0), bits - 1, bits)
@@ -41,8 +43,9 @@ def _sum_rounded_to_odd(x: Value, y: Value) -> Value:
 
 
 def _two_terms(a: Value, b: Value, c: Value) -> tuple[Value, Value]:
-    """Their sum rounds as `a * b + c` does, far from overflow and underflow (Boldo and Melquiond)."""
-    product, (a_high, a_low), (b_high, b_low) = a * b, _halves(a), _halves(b)
+    """Two floats whose sum rounds as `a * b + c` does, far from overflow and underflow (Boldo, Melquiond)."""
+    product = a * b
+    (a_high, a_low), (b_high, b_low) = _halves(a), _halves(b)
     product_error = a_high * b_high - product + a_high * b_low + a_low * b_high + a_low * b_low
     high, low = _two_sum(c, product)
     return high, _sum_rounded_to_odd(low, product_error)
@@ -50,8 +53,8 @@ def _two_terms(a: Value, b: Value, c: Value) -> tuple[Value, Value]:
 
 def _scale(x: Value, exponent: Value) -> Value:
     """`x * 2**exponent`, in two steps so that each factor is normal. For `x` near 1 only the last rounds."""
-    builder, bias = x.builder, layout(x).bias
-    exponent = builder.minimum(builder.maximum(exponent, 2 - 2 * bias), 2 * bias)
+    bias = layout(x).bias
+    exponent = clamp(exponent, 2 - 2 * bias, 2 * bias)
     first = exponent >> 1
     return x * power_of_two(first + bias) * power_of_two(exponent - first + bias)
 
@@ -59,7 +62,8 @@ def _scale(x: Value, exponent: Value) -> Value:
 def _normalize(x: Value) -> tuple[Value, Value]:
     """A mantissa of magnitude in [1, 2) and an integer exponent, for a finite number other than zero."""
     fields = layout(x)
-    width, is_subnormal = fields.mantissa_bits, abs(x) < fields.smallest_normal
+    width = fields.mantissa_bits
+    is_subnormal = abs(x) < fields.smallest_normal
     bits = to_bits(abs(select(is_subnormal, x * 2.0**width, x)))
     exponent = (bits >> width).convert(bits.type.with_kind("signed")) - fields.bias
     exponent = select(is_subnormal, exponent - width, exponent)
@@ -67,13 +71,14 @@ def _normalize(x: Value) -> tuple[Value, Value]:
 
 
 def _any_magnitudes(a: Value, b: Value, c: Value) -> Value:
-    """Works on operands that are scaled so that the product is near 1."""
-    builder, fields = a.builder, layout(a)
+    """`a * b + c` for any operands, which are scaled so that the product is near 1."""
+    fields = layout(a)
     (x, x_exponent), (y, y_exponent), (z, z_exponent) = map(_normalize, (a, b, c))
     exponent = x_exponent + y_exponent
+    gap = z_exponent - exponent
     # Of two terms this many binary places apart, the smaller matters only through its sign.
-    gap, widest_gap = z_exponent - exponent, 2 * fields.mantissa_bits + 16
-    addend = _scale(z, builder.minimum(builder.maximum(gap, -widest_gap), widest_gap))
+    widest_gap = 2 * fields.mantissa_bits + 16
+    addend = _scale(z, clamp(gap, -widest_gap, widest_gap))
     total, error = _two_sum(*_two_terms(x, y, addend))
     # A subnormal result rounds again. If that meets a tie, the first rounding's error breaks it.
     result = _scale(total, exponent)
@@ -100,8 +105,7 @@ def fma(a: Value, b: Value, c: Value) -> Value:
     """`a * b + c`, rounded once. It needs no wider type, which a device may lack."""
     if has_instruction("fma", a):
         return multiply_add(a, b, c)
-    builder, lanes = a.builder, max(x.type.lanes for x in (a, b, c))
-    return builder.call_outlined(_emulated_fma, *(builder.splat(x, lanes) for x in (a, b, c)))
+    return a.builder.call_outlined(_emulated_fma, *same_lanes(a, b, c))
 
 
 def narrow_fma(a: Value, b: Value, c: Value) -> Value:

@@ -29,7 +29,7 @@ _LEADING_ZEROS = 3
 """Digits of zero before those, for angles whose last bit is worth less than 4."""
 
 _WINDOW_DIGITS = {32: 4, 64: 8}
-"""Enough for the mantissa, the cancellation near a multiple of pi/2 (30 and 62 bits), and the result."""
+"""Digits enough for the mantissa, the cancellation near a multiple of pi/2 (30, 62 bits) and the result."""
 
 
 def _table(builder: Builder) -> Value:
@@ -42,7 +42,9 @@ def _table(builder: Builder) -> Value:
 
 def _window(x: Value) -> list[Value]:
     """The digits of 2/pi, lowest first, from the highest bit that adds less than a whole turn to x."""
-    builder, fields, count = x.builder, layout(x), _WINDOW_DIGITS[x.type.bits]
+    builder = x.builder
+    fields = layout(x)
+    count = _WINDOW_DIGITS[x.type.bits]
     exponent = (to_bits(x) >> fields.mantissa_bits).convert(U32) - (fields.bias + fields.mantissa_bits)
     position = exponent + (_LEADING_ZEROS * _DIGIT_BITS - 2)
     first, shift = position // _DIGIT_BITS, position % _DIGIT_BITS
@@ -60,7 +62,8 @@ def _turns(x: Value) -> list[Value]:
     mantissa = ((to_bits(x) & ((1 << width) - 1)) | (1 << width)).convert(U64)
     factors = [(mantissa >> shift) & _DIGIT_MASK for shift in range(0, width + 1, _DIGIT_BITS)]
     window = _window(x)
-    digits, column = [], x.builder.constant(0, U64)
+    digits = []
+    column = x.builder.constant(0, U64)
     for place in range(len(window)):
         for offset, factor in enumerate(factors[: place + 1]):
             column = column + factor * window[place - offset]

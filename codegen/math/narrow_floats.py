@@ -31,6 +31,8 @@ class Specials(enum.Enum):
 
 @dataclass(frozen=True)
 class FloatFormat:
+    """The layout of a narrow float's bits, which are called its code."""
+
     exponent_bits: int
     mantissa_bits: int
     bias: int
@@ -142,11 +144,11 @@ def _decode_signed(code: Value, format: FloatFormat) -> Value:
 
 
 def _encode_signed(x: Value, format: FloatFormat) -> Value:
-    builder, magnitude = x.builder, abs(x)
+    builder = x.builder
+    magnitude = abs(x)
     dropped = _MANTISSA_BITS - format.mantissa_bits
-    normal = (round_off(to_bits(magnitude), dropped) >> dropped) - (
-        _BIAS - format.bias << format.mantissa_bits
-    )
+    rounded = round_off(to_bits(magnitude), dropped) >> dropped
+    normal = rounded - (_BIAS - format.bias << format.mantissa_bits)
     # The last bit of this float is worth one subnormal step, so adding it rounds to such steps.
     rounder = builder.constant(2.0 ** (1 - format.bias + dropped), x.type)
     subnormal = to_bits(magnitude + rounder) - to_bits(rounder)

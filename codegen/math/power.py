@@ -38,10 +38,8 @@ def _extended_log(x: Value) -> tuple[Value, Value]:
     if x.type.bits == 64:
         # The exponents of f64 magnify errors eight times as much, so s must be as small as it can be.
         is_high = mantissa > math.sqrt(2)
-        mantissa, exponent = (
-            select(is_high, mantissa * 0.5, mantissa),
-            select(is_high, exponent + 1, exponent),
-        )
+        mantissa = select(is_high, mantissa * 0.5, mantissa)
+        exponent = select(is_high, exponent + 1, exponent)
     # log(m) = 2/3 s (3 + s^2 + s^4 P(s^2)), where s = f / (2 + f) and f = m - 1.
     f = mantissa - 1
     inverse = 1 / (mantissa + 1)
@@ -76,9 +74,9 @@ def _extended_exp(high: Value, low: Value) -> Value:
 
 def _special_power(x: Value, y: Value, logarithm: Value, usual: Value) -> Value:
     """The cases of C's pow: `logarithm` is y log|x|, and `usual` is |x|^y if that is not far out of range."""
-    builder, base = x.builder, abs(x)
+    base = abs(x)
     overflows = (base > 1) ^ (y < 0)
-    extreme = select(overflows, builder.constant(math.inf, x.type), 0)
+    extreme = select(overflows, x.builder.constant(math.inf, x.type), 0)
     magnitude = select(clamp_exponent(logarithm).eq(logarithm), usual, extreme)
     magnitude = select(base.eq(1), 1, magnitude)
     is_integer = round_nearest_even(y).eq(y)
@@ -90,8 +88,7 @@ def _special_power(x: Value, y: Value, logarithm: Value, usual: Value) -> Value:
 
 def power(x: Value, y: Value) -> Value:
     log_high, log_low = _extended_log(abs(x))
-    log_high, y = same_lanes(log_high, y)
-    x = x.builder.splat(x, y.type.lanes)
+    log_high, y, x = same_lanes(log_high, y, x)
     high, low = exact_product(y, log_high)
     usual = _extended_exp(high, multiply_add(y, log_low, low))
     is_rare = ~(abs(high) < by_width(x, 89, 710)) | (x < 0)

@@ -45,6 +45,7 @@ def layout(x: Value) -> FloatFields:
 
 
 def by_width(x: Value, for_f32: float, for_f64: float) -> float:
+    """The constant that suits the type of x."""
     return for_f32 if x.type.bits == 32 else for_f64
 
 
@@ -81,9 +82,10 @@ def clamp(x: Value, lowest: float, highest: float) -> Value:
     return at_most(x.builder.maximum(x, lowest), highest)
 
 
-def same_lanes(x: Value, y: Value) -> tuple[Value, Value]:
-    lanes = max(x.type.lanes, y.type.lanes)
-    return x.builder.splat(x, lanes), y.builder.splat(y, lanes)
+def same_lanes(*values: Value) -> list[Value]:
+    """The values, with scalars widened to the lanes of the others."""
+    lanes = max(x.type.lanes for x in values)
+    return [x.builder.splat(x, lanes) for x in values]
 
 
 # Arithmetic
@@ -159,8 +161,9 @@ def exact_sum(larger: Operand, smaller: Value) -> tuple[Value, Value]:
 
 
 def _exponent_instruction(name: str, *operands: Value) -> Value:
-    """Pads or halves any number of lanes until they fill a register."""
-    builder, type = operands[0].builder, operands[0].type
+    """`Builder.exponent_instruction` on any number of lanes, padded or halved to fill a register."""
+    builder = operands[0].builder
+    type = operands[0].type
     padded = max(128 // type.bits, 1 << (type.lanes - 1).bit_length())
     if padded != type.lanes:
         lanes = [lane % type.lanes for lane in range(padded)]
@@ -207,7 +210,8 @@ def _split_normal(x: Value) -> tuple[Value, Value]:
 
 
 def _split_any(x: Value) -> tuple[Value, Value]:
-    width, is_subnormal = layout(x).mantissa_bits, x < layout(x).smallest_normal
+    width = layout(x).mantissa_bits
+    is_subnormal = x < layout(x).smallest_normal
     mantissa, exponent = _split_normal(select(is_subnormal, x * 2.0**width, x))
     exponent = select(is_subnormal, exponent - width, exponent)
     special = select(x.eq(0), -math.inf, select(x < 0, math.nan, x))
@@ -238,7 +242,8 @@ def split_exponent(x: Value) -> tuple[Value, Value]:
 
 def piecewise(x: Value, limit: float, below: Callable[[], Value], otherwise: Callable[[], Value]) -> Value:
     """One of two computations, by whether |x| is below the limit. Scalar code runs only that one."""
-    builder, is_below = x.builder, abs(x) < limit
+    builder = x.builder
+    is_below = abs(x) < limit
     if x.type.lanes > 1:
         return select(is_below, below(), otherwise())
     result = builder.variable(x)

@@ -56,7 +56,7 @@ def _has_subnormal_digits(x: Value) -> Value:
 
 
 def _short_remainder(dividend: Value, divisor: Value) -> Value:
-    """For positive operands. The quotient may round up to the next integer, which the last step undoes."""
+    """The remainder of positive operands. The last step undoes a quotient that rounded up to an integer."""
     quotient = floor(dividend / divisor)
     if has_instruction("fma", dividend):
         rest = multiply_add(-quotient, divisor, dividend)
@@ -68,10 +68,12 @@ def _short_remainder(dividend: Value, divisor: Value) -> Value:
 
 def _long_remainder(dividend: Value, divisor: Value) -> Value:
     """Long division: scales the divisor up to the dividend, then takes short remainders on the way down."""
-    builder, radix = dividend.builder, _largest_quotient(dividend)
+    builder = dividend.builder
+    radix = _largest_quotient(dividend)
     is_valid = (dividend < math.inf) & (divisor > 0)
     divisor = select(is_valid, divisor, 1)
-    rest, scaled = builder.variable(select(is_valid, dividend, 0)), builder.variable(divisor)
+    rest = builder.variable(select(is_valid, dividend, 0))
+    scaled = builder.variable(divisor)
     with builder.forever():
         larger = scaled.value * radix
         fits = larger <= rest.value

@@ -12,15 +12,17 @@ _SUBNORMAL_SHIFT = 32
 
 
 def _digit_by_digit(x: Value) -> Value:
-    """Finds one bit more than the mantissa has. No root lies halfway between two floats."""
-    builder, fields = x.builder, layout(x)
+    """The root of a scalar, from one bit more than the mantissa has. No root lies halfway between floats."""
+    builder = x.builder
+    fields = layout(x)
     width = fields.mantissa_bits
     is_subnormal = x < fields.smallest_normal
     bits = to_bits(select(is_subnormal, x * 4.0**_SUBNORMAL_SHIFT, x))
     twice_biased = (bits >> width) + fields.bias
     mantissa = (bits & ((1 << width) - 1)) | (1 << width)
     rest = builder.variable(select((twice_biased & 1).ne(0), mantissa << 2, mantissa << 1))
-    root, digit = builder.variable(0, bits.type), builder.variable(2 << width, bits.type)
+    root = builder.variable(0, bits.type)
+    digit = builder.variable(2 << width, bits.type)
     with builder.loop(0, width + 2):
         step = (root.value << 1) + digit.value
         fits = step <= rest.value

@@ -41,7 +41,7 @@ _PIECES_WITHOUT_FMA = {
 _FIRST_QUADRANT = 0.78
 """Below this, reduction leaves an angle as it is."""
 
-Kernel = Callable[[Value, Value, Value], Value]
+OfReducedAngle = Callable[[Value, Value, Value], Value]
 """A function of the angle r + r_low + n pi/2, given r, r_low and the low bits of n."""
 
 
@@ -63,7 +63,8 @@ def _reduce(x: Value, needs_low: bool) -> tuple[Value, Value, Value]:
         excess = ((r - exact) + product) + multiply_add(n, third, error)
     else:
         first, second, *middle, last = _PIECES_WITHOUT_FMA[x.type.bits]
-        r, excess = x - n * first - n * second, n * last
+        r = x - n * first - n * second
+        excess = n * last
         for piece in middle:
             before, r = r, r - n * piece
             excess = excess + ((r - before) + n * piece)
@@ -82,16 +83,16 @@ def _cos_series(r: Value) -> Value:
     return multiply_add(square, polynomial(square, coefficients.COS[r.type.bits]), 1)
 
 
-def _sin_kernel(r: Value, _: Value, quadrant: Value) -> Value:
+def _reduced_sin(r: Value, _: Value, quadrant: Value) -> Value:
     magnitude = select((quadrant & 1).eq(0), _sin_series(r), _cos_series(r))
     return from_bits(to_bits(magnitude) ^ ((quadrant << r.type.bits - 2) & (1 << r.type.bits - 1)))
 
 
-def _cos_kernel(r: Value, r_low: Value, quadrant: Value) -> Value:
-    return _sin_kernel(r, r_low, quadrant + 1)
+def _reduced_cos(r: Value, r_low: Value, quadrant: Value) -> Value:
+    return _reduced_sin(r, r_low, quadrant + 1)
 
 
-def _tan_kernel(r: Value, r_low: Value, quadrant: Value) -> Value:
+def _reduced_tan(r: Value, r_low: Value, quadrant: Value) -> Value:
     square = r * r
     series = coefficients.TAN[r.type.bits]
     quotient = multiply_add(polynomial(square, series[1:]), square, series[0])
@@ -102,8 +103,8 @@ def _tan_kernel(r: Value, r_low: Value, quadrant: Value) -> Value:
     return select((quadrant & 1).eq(0), copy_sign(high, r), multiply_add(inverse, error, inverse))
 
 
-def _for_large_angles(kernel: Kernel) -> Callable[[Value], Value]:
-    """The kernel on the lanes that `_reduce` cannot take, one at a time. Infinity gives NaN."""
+def _for_large_angles(function: OfReducedAngle) -> Callable[[Value], Value]:
+    """The function on the lanes that `_reduce` cannot take, one at a time. Infinity gives NaN."""
 
     def large_angles(x: Value) -> Value:
         builder = x.builder
@@ -113,53 +114,54 @@ def _for_large_angles(kernel: Kernel) -> Callable[[Value], Value]:
             with builder.if_((abs(angle) > _largest_short_angle(x)) & (abs(angle) < math.inf)):
                 r, r_low, quadrant = reduce_large_angle(abs(angle))
                 sign = copy_sign(1, angle)
-                result = kernel(r * sign, r_low * sign, select(angle < 0, -quadrant, quadrant))
+                result = function(r * sign, r_low * sign, select(angle < 0, -quadrant, quadrant))
                 results.set(builder.insert(results.value, lane, result))
         return results.value
 
     return large_angles
 
 
-_LARGE_ANGLES: dict[Kernel, Callable[[Value], Value]] = {
-    kernel: _for_large_angles(kernel) for kernel in (_sin_kernel, _cos_kernel, _tan_kernel)
+_LARGE_ANGLES: dict[OfReducedAngle, Callable[[Value], Value]] = {
+    function: _for_large_angles(function) for function in (_reduced_sin, _reduced_cos, _reduced_tan)
 }
 
 
-def _periodic(x: Value, kernel: Kernel) -> Value:
-    usual = kernel(*_reduce(x, needs_low=kernel is _tan_kernel))
-    return replace_rare(usual, abs(x) > _largest_short_angle(x), _LARGE_ANGLES[kernel], x)
+def _periodic(x: Value, function: OfReducedAngle) -> Value:
+    usual = function(*_reduce(x, needs_low=function is _reduced_tan))
+    return replace_rare(usual, abs(x) > _largest_short_angle(x), _LARGE_ANGLES[function], x)
 
 
-def _with_shortcut(x: Value, series: Callable[[Value], Value], kernel: Kernel) -> Value:
-    """Scalar code skips the reduction where it would change nothing."""
+def _with_shortcut(x: Value, series: Callable[[Value], Value], function: OfReducedAngle) -> Value:
+    """`_periodic`, except that scalar code skips the reduction where it would change nothing."""
     if x.type.lanes > 1:
-        return _periodic(x, kernel)
-    return piecewise(x, _FIRST_QUADRANT, lambda: series(x), lambda: _periodic(x, kernel))
+        return _periodic(x, function)
+    return piecewise(x, _FIRST_QUADRANT, lambda: series(x), lambda: _periodic(x, function))
 
 
 def sin(x: Value) -> Value:
-    return _with_shortcut(x, _sin_series, _sin_kernel)
+    return _with_shortcut(x, _sin_series, _reduced_sin)
 
 
 def cos(x: Value) -> Value:
-    return _with_shortcut(x, _cos_series, _cos_kernel)
+    return _with_shortcut(x, _cos_series, _reduced_cos)
 
 
 def tan(x: Value) -> Value:
-    return _periodic(x, _tan_kernel)
+    return _periodic(x, _reduced_tan)
 
 
 def atan2(y: Value, x: Value) -> Value:
     y, x = same_lanes(y, x)
-    builder, height, width = x.builder, abs(y), abs(x)
-    is_steep, is_left = height > width, has_sign_bit(x)
+    height, width = abs(y), abs(x)
+    is_steep = height > width
+    is_left = has_sign_bit(x)
     smaller, larger = select(is_steep, width, height), select(is_steep, height, width)
     # Two zeros have the ratio 0, and two infinities 1.
     ratio = select(height.eq(width), select(height.eq(0), height, 1), smaller / larger)
 
     # The angle is a multiple of pi/2, plus or minus atan(ratio).
     t = select(is_steep ^ is_left, -ratio, ratio)
-    quarters = select(is_steep, 1, select(is_left, builder.constant(2, x.type), 0))
+    quarters = select(is_steep, 1, select(is_left, x.builder.constant(2, x.type), 0))
     half_pi, half_pi_low = high_and_low(HALF_PI, x.type)
     high, low = exact_sum(quarters * half_pi, t)
     square = t * t

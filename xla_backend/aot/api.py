@@ -16,6 +16,7 @@ from xla_backend.support.validation import require
 
 
 def _by_prefix(functions: Mapping[str, Any], name: str) -> dict[str, tuple[Any, ...]]:
+    """Each function with its example arguments, by the start of its symbols."""
     for key in functions:
         check_identifier(f"{name}_{key}" if isinstance(key, str) and key else key)
     if not functions or len({key.upper() for key in functions}) < len(functions):

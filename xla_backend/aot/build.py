@@ -30,7 +30,7 @@ from xla_backend.support.errors import InvalidArgumentError, UnsupportedError
 from xla_backend.support.options import Options
 
 _MOST_WEIGHT_BYTES = 2**31 - 2**26
-"""Code reaches its data by 32-bit offsets."""
+"""The most data in one object, whose code reaches it by 32-bit offsets."""
 _LINKER_SYMBOLS = frozenset({".TOC.", "_GLOBAL_OFFSET_TABLE_"})
 
 
@@ -42,18 +42,18 @@ def _optimize(function: AotFunction, target: Target) -> Module:
 
 
 def _check_freestanding(calls: Sequence[Instruction]) -> None:
-    if calls:
-        call = calls[0]
-        if is_seed(call):
-            raise UnsupportedError(
-                "the program cannot be freestanding: an object has no writable data for the state of rng "
-                f"(lax.rng_uniform), as in {call!r}. Use jax.random, and pass its key as an argument"
-            )
-        name = call.attributes.call_target_name
-        callee = "Python (a callback, a debug print or a check)" if "python" in name else "a library"
+    """Refuse a program with custom calls, which need a runtime."""
+    if not calls:
+        return
+    call = calls[0]
+    if is_seed(call):
         raise UnsupportedError(
-            f"the program cannot be freestanding: it calls {callee}, as {name} in {call!r}"
+            "the program cannot be freestanding: an object has no writable data for the state of rng "
+            f"(lax.rng_uniform), as in {call!r}. Use jax.random, and pass its key as an argument"
         )
+    name = call.attributes.call_target_name
+    callee = "Python (a callback, a debug print or a check)" if "python" in name else "a library"
+    raise UnsupportedError(f"the program cannot be freestanding: it calls {callee}, as {name} in {call!r}")
 
 
 class _Build:
@@ -68,19 +68,20 @@ class _Build:
             saves_code=options.optimize_size,
             saves_memory=target.saves_memory or options.optimize_size,
         )
-        self.functions, self.options = functions, options
+        self.functions = functions
+        self.options = options
         modules = [_optimize(function, target) for function in functions]
         self.programs = emit_freestanding_programs(modules, target)
         _check_freestanding([call for program in self.programs for call in program.custom_calls])
         self.kernels = self.programs[0].kernels
-        self.entries, self.uses = [], []
+        self.entries = []
+        self.uses = []
         self.weight_bytes = sum(memoryview(data.content).nbytes for data in self.kernels.data)
         for function, module, program in zip(functions, modules, self.programs, strict=True):
             self.entries.append(entries.export(self.kernels, function, program.entry))
-            self.uses.append(
-                MemoryUse(function=function, optimized=module, workspace_bytes=program.workspace_bytes(1))
-            )
-            self.uses[-1].check_address_space(target, self.weight_bytes)
+            use = MemoryUse(function=function, optimized=module, workspace_bytes=program.workspace_bytes(1))
+            use.check_address_space(target, self.weight_bytes)
+            self.uses.append(use)
         if self.weight_bytes > _MOST_WEIGHT_BYTES:
             raise UnsupportedError(
                 f"one object holds up to {_MOST_WEIGHT_BYTES} bytes of weights, not {self.weight_bytes}: "
@@ -107,7 +108,8 @@ class _Build:
         return self._result("c", "C99", {f"{self.options.name}.c": emit_c(self.kernels).encode()})
 
     def as_object(self, description: TargetDescription) -> AotCompilationResult:
-        name, extras = self.options.name, self.options.extras
+        name = self.options.name
+        extras = self.options.extras
         code = freestanding_object(self.kernels, description)
         summary = summarize_object(code.content)
         self.uses = [
@@ -132,7 +134,10 @@ class _Build:
 
 
 def _build_c(functions: Sequence[AotFunction], options: AotCompilationOptions) -> AotCompilationResult:
-    """32-bit indices suit any machine. Tasks take an `intptr_t`, though, whose size must be known."""
+    """Build C, with 32-bit indices if they suffice, since those suit any machine.
+
+    Tasks take an `intptr_t`, though, whose size must be known.
+    """
     if options.cpu or options.features or options.extras:
         raise InvalidArgumentError(
             "the target c takes no CPU, features or extras: those are up to a C compiler"
@@ -146,18 +151,18 @@ def _build_c(functions: Sequence[AotFunction], options: AotCompilationOptions) -
 
 
 def _resolve(options: AotCompilationOptions) -> tuple[TargetDescription, Target]:
-    host, is_host = host_target(), options.triple == "host"
+    """The target that the options name, as LLVM is told of it and as the schedules are."""
+    host = host_target()
+    is_host = options.triple == "host"
     description = find_target(host.triple if is_host else options.triple)
     if options.cpu == "native" and description.architecture != find_target(host.triple).architecture:
         raise InvalidArgumentError(
             f"the CPU native is this machine's, which is no {description.architecture}"
         )
     is_native = options.cpu == "native" or (is_host and options.cpu is None)
-    cpu, features = (
-        (host.cpu, host.features) if is_native else (options.cpu or description.cpu, description.features)
-    )
-    features = ",".join(filter(None, [features, options.features]))
-    description = dataclasses.replace(description, cpu=cpu, features=features)
+    cpu = host.cpu if is_native else options.cpu or description.cpu
+    features = [host.features if is_native else description.features, options.features]
+    description = dataclasses.replace(description, cpu=cpu, features=",".join(filter(None, features)))
     if is_native and not options.features:
         return description, dataclasses.replace(host, triple=description.triple)
     return description, probe_target(description)

@@ -33,13 +33,12 @@ def _serial_for(module: ir.KernelModule) -> Function:
 
 
 def _call(builder: Builder, function: AotFunction, entry: Function, threading: Sequence[Value]) -> None:
-    """The entry finds a donated argument in its result, where the caller need not have put it."""
+    """Call the entry. It expects a donated argument in its result, so that is copied there if need be."""
     arguments, results, workspace = builder.parameters[:3]
     for result, parameter in function.module.aliases.items():
         pointers = builder.load(POINTER, results, result), builder.load(POINTER, arguments, parameter)
-        builder.call(
-            _copier(builder.module), *pointers, function.module.entry.results[result].shape.byte_size
-        )
+        byte_count = function.module.entry.results[result].shape.byte_size
+        builder.call(_copier(builder.module), *pointers, byte_count)
     context = builder.constant(0, POINTER)
     if threading:
         context = builder.local(POINTER, len(threading))  # A freestanding program reads no further field.

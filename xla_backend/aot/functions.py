@@ -23,6 +23,8 @@ _FIRST_KEY = re.compile(r"result(\[[^\]]*\]|\.\w+)")
 
 @dataclass(frozen=True, kw_only=True)
 class AotFunction:
+    """One function of a build. A path, such as `params['w']`, says where a leaf is in its Python tree."""
+
     prefix: str
     """The start of its symbols."""
     module: Module
@@ -40,7 +42,8 @@ class AotFunction:
 
     @staticmethod
     def of_program(prefix: str, program: UserProgram) -> AotFunction:
-        module, convention = program.source.read(), program.convention
+        module = program.source.read()
+        convention = program.convention
         # A program with tokens has effects, which the build reports.
         if not isinstance(convention, TreeConvention) or len(module.entry.parameters) > len(convention.kept):
             return AotFunction.of_module(prefix, module)
@@ -56,22 +59,22 @@ class AotFunction:
 
 
 def _taking_every_leaf(module: Module, convention: TreeConvention, leaves: Sequence[Any]) -> Module:
-    """JAX drops unused arguments and may pass constants, neither of which a C signature should show."""
-    entry, hidden_count = module.entry, len(convention.hidden)
-    taken = dict(zip(convention.kept, entry.parameters, strict=True))
+    """The module with one parameter for each leaf. JAX drops unused arguments, and may pass constants."""
+    entry = module.entry
+    hidden_count = len(convention.hidden)
+    places = [number - hidden_count for number in convention.kept]  # Negative for the constants.
+    taken = dict(zip(places, entry.parameters, strict=True))
     parameters = [
-        ops.parameter(
-            taken[hidden_count + number].shape if hidden_count + number in taken else shape_of(number, leaf)
-        )
-        for number, leaf in enumerate(leaves)
+        ops.parameter(taken[place].shape if place in taken else shape_of(place, leaf))
+        for place, leaf in enumerate(leaves)
     ]
     arguments = [
-        parameters[number - hidden_count]
-        if number >= hidden_count
-        else ops.constant(np.asarray(physical(convention.hidden[number], parameter.element_type.dtype)))
-        for number, parameter in taken.items()
+        parameters[place]
+        if place >= 0
+        else ops.constant(np.asarray(physical(convention.hidden[place], parameter.element_type.dtype)))
+        for place, parameter in taken.items()
     ]
-    copies, places = clone(entry, arguments), [number - hidden_count for number in convention.kept]
+    copies = clone(entry, arguments)
     return Module(
         name=module.name,
         entry=Computation(parameters, [copies[result] for result in entry.results], copies.values()),
@@ -81,11 +84,15 @@ def _taking_every_leaf(module: Module, convention: TreeConvention, leaves: Seque
 
 
 def _aliases_by_path(module: Module, arguments: Sequence[str], results: Sequence[str]) -> dict[int, int]:
-    """JAX gives a donated array to the first result of its shape. For state to be updated in place,
-    `state['x']` must instead become `result[0]['x']`, if possible at the position that `state` has."""
+    """Pair donated arguments with results by their paths, so that state is updated in place.
+
+    JAX gives a donated array to the first result of its shape. Here `state['x']` instead becomes
+    `result[0]['x']`, if possible at the position that `state` has.
+    """
     heads = [_HEAD.findall(path)[0] for path in arguments]
     positions = {head: position for position, head in enumerate(dict.fromkeys(heads))}
-    entry, aliases = module.entry, {}
+    entry = module.entry
+    aliases = {}
     for parameter in sorted(module.donated_parameters):
         tail = arguments[parameter].removeprefix(heads[parameter])
         fitting = [

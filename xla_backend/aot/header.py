@@ -50,13 +50,15 @@ _BUFFERS = "const void *const args[], void *const results[], void *workspace"
 
 @dataclass(frozen=True)
 class _Buffer:
+    """An argument or a result, with its name in C."""
+
     name: str
     path: str
     shape: Shape
 
     @property
     def c_type(self) -> str:
-        """A complex number is two floats, and a float that C lacks is its bits."""
+        """The type of its elements. A complex number is two floats, and a float that C lacks is its bits."""
         element_type = self.shape.element_type.real_type
         if element_type.name in ("f32", "f64"):
             return "float" if element_type.bits == 32 else "double"
@@ -72,10 +74,8 @@ class _Buffer:
             "BYTES": self.shape.byte_size,
         }
         comment = re.sub(r"[^ -~]|[*?\\]", "_", self.path)
-        return [
-            f"/* {comment}: {self.shape} */",
-            *(f"#define {prefix}_{key} {x}" for key, x in values.items()),
-        ]
+        definitions = [f"#define {prefix}_{key} {value}" for key, value in values.items()]
+        return [f"/* {comment}: {self.shape} */", *definitions]
 
 
 def _pointer_array(type: str, name: str, buffers: Sequence[_Buffer]) -> str:
@@ -83,7 +83,9 @@ def _pointer_array(type: str, name: str, buffers: Sequence[_Buffer]) -> str:
 
 
 def _declarations(function: AotFunction, program: NativeProgram, name: str, is_threaded: bool) -> str:
-    prefix, upper, entry = function.prefix, function.prefix.upper(), function.module.entry
+    """The macros and prototypes of one function, and its typed wrapper."""
+    prefix, upper = function.prefix, function.prefix.upper()
+    entry = function.module.entry
     paths = [*function.argument_paths, *function.result_paths]
     shapes = [value.shape for value in (*entry.parameters, *entry.results)]
     buffers = list(map(_Buffer, parameter_names(paths, name, f"{prefix}_run"), paths, shapes))
@@ -104,9 +106,8 @@ def _declarations(function: AotFunction, program: NativeProgram, name: str, is_t
 
     lines += ["", f"int {prefix}_run({_BUFFERS});"]
     if is_threaded:
-        lines.append(
-            f"int {prefix}_run_parallel({_BUFFERS},\n    {name}_parallel_for parallel_for, void *pool);"
-        )
+        lines.append(f"int {prefix}_run_parallel({_BUFFERS},")
+        lines.append(f"    {name}_parallel_for parallel_for, void *pool);")
     typed = [f"const {x.c_type} *{x.name}" for x in arguments] + [f"{x.c_type} *{x.name}" for x in results]
     lines += [
         "",
@@ -131,9 +132,8 @@ def write_header(
     parts = [_START.format(version=VERSION, target=target, upper=name.upper())]
     if functions[0].prefix != name:
         largest = max(program.workspace_bytes(1) for program in programs)
-        parts.append(
-            f"/* Enough for any of the functions. */\n#define {name.upper()}_WORKSPACE_BYTES {largest}"
-        )
+        definition = f"#define {name.upper()}_WORKSPACE_BYTES {largest}"
+        parts.append(f"/* Enough for any of the functions. */\n{definition}")
     if is_threaded:
         parts.append(_THREADS.format(name=name))
     parts += [_declarations(*pair, name, is_threaded) for pair in zip(functions, programs, strict=True)]

@@ -25,9 +25,9 @@ _VERSIONS = range(30, 18, -1)
 
 
 def find_tool(name: str) -> str | None:
-    return next(
-        filter(None, map(shutil.which, [*(f"{name}-{version}" for version in _VERSIONS), name])), None
-    )
+    """The path of the newest version of one of LLVM's programs."""
+    names = [*(f"{name}-{version}" for version in _VERSIONS), name]
+    return next(filter(None, map(shutil.which, names)), None)
 
 
 def _arguments(format: str, description: TargetDescription, exports: Sequence[str], output: str) -> list[str]:

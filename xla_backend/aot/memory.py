@@ -7,7 +7,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from codegen import ir
-from codegen.c.liveness import walk
 from codegen.targets.target import Target
 from xla_backend.aot.functions import AotFunction
 from xla_backend.buffers.assignment import assign_buffers
@@ -21,8 +20,11 @@ _NAMED_BUFFERS = 5
 
 
 def deepest_stack(root: ir.Function, module: ir.KernelModule, frame_bytes: Mapping[str, int]) -> int:
-    """An indirect call may reach any function whose address is taken, but nothing recurses."""
-    code = {function: list(walk(function.body)) for function in module.functions if function.body}
+    """The most bytes of stack that a call of `root` takes.
+
+    An indirect call may reach any function whose address is taken, but nothing recurses.
+    """
+    code = {function: list(function.body.walk()) for function in module.functions if function.body}
     operands = (operand for values in code.values() for value in values for operand in value.operands)
     addressed = {x.attribute for x in operands if x.op == "address" and isinstance(x.attribute, ir.Function)}
     per_call = _RETURN_ADDRESS_BYTES.get(module.target.architecture, 0)
@@ -39,6 +41,8 @@ def deepest_stack(root: ir.Function, module: ir.KernelModule, frame_bytes: Mappi
 
 @dataclass(frozen=True, kw_only=True)
 class MemoryUse:
+    """The RAM that one call of a function needs."""
+
     function: AotFunction
     optimized: Module
     workspace_bytes: int
@@ -46,7 +50,8 @@ class MemoryUse:
 
     def _interface(self) -> list[tuple[int, str]]:
         """The sizes and descriptions of the arguments and results. A pair that is updated in place is one."""
-        function, entry = self.function, self.function.module.entry
+        function = self.function
+        entry = function.module.entry
         named = list(zip(function.argument_paths, entry.parameters, strict=True))
         results = enumerate(zip(function.result_paths, entry.results, strict=True))
         named += [pair for number, pair in results if number not in function.module.aliases]
@@ -57,7 +62,9 @@ class MemoryUse:
         return sum(size for size, _ in self._interface()) + self.workspace_bytes + self.stack_bytes
 
     def largest_buffers(self) -> str:
-        plan, temporaries = assign_buffers(self.optimized), {}
+        """Where the memory goes, for an error's message."""
+        plan = assign_buffers(self.optimized)
+        temporaries = {}
         for run in [step for step in all_steps(plan.steps) if isinstance(step, Compute)]:
             origin = run.instruction.location and f" from {run.instruction.location}"
             for slot in run.results:
@@ -76,8 +83,9 @@ class MemoryUse:
             )
 
     def check_address_space(self, target: Target, weight_bytes: int) -> None:
-        """Offsets are signed, so half of all addresses is the most."""
-        total, limit = self.ram_bytes + weight_bytes, 1 << target.pointer_bits - 1
+        """Refuse a program that needs half of all addresses or more, since offsets are signed."""
+        total = self.ram_bytes + weight_bytes
+        limit = 1 << target.pointer_bits - 1
         if total >= limit:
             raise TooLargeError(
                 f"{self.function.prefix} is too large for a {target.pointer_bits}-bit target: it needs "
@@ -91,7 +99,7 @@ class TooLargeError(UnsupportedError):
 
 
 def check_element_counts(module: Module, target: Target) -> None:
-    """Even an array that is never stored is walked by counters as wide as an address."""
+    """Refuse an array too long for counters as wide as an address, even if it is never stored."""
     for instruction in module.entry.walk():
         shapes = instruction.shape.tuple_shapes or [instruction.shape]
         if any(shape.element_count >> target.pointer_bits - 1 for shape in shapes):

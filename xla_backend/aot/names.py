@@ -37,7 +37,7 @@ def check_identifier(name: object) -> None:
 
 
 def check_library_name(name: str) -> None:
-    """That of a build, which its files have too."""
+    """Check the name of a build, which its files have too."""
     check_identifier(name)
     require(len(name) <= _LONGEST_NAME, "name", f"at most {_LONGEST_NAME} characters long", name)
     if name.lower() in _INCLUDED:

@@ -16,6 +16,8 @@ EXTRAS = ("asm", "llvm", "library")
 
 @dataclass(frozen=True, kw_only=True)
 class AotCompilationOptions:
+    """The target of `compile_ahead_of_time`, and how to build for it."""
+
     triple: str = "host"
     """A triple, `host` for this very CPU, `c` for C source, or the path of a target's `.toml` file."""
     cpu: str | None = None
@@ -23,7 +25,7 @@ class AotCompilationOptions:
     features: str = ""
     """LLVM's features to add or remove, as `+a,-b`."""
     name: str = "model"
-    """That of the files, and the start of every symbol."""
+    """The name of the files, and the start of every symbol."""
     threads: int = 1
     """Above one, the threads for which to cut the work into tasks. The code then runs on any number."""
     optimize_size: bool = False

@@ -25,7 +25,7 @@ _CHAINS = {"float": (4, "fmul", "fadd"), "i16": (2, "xor", "add")}
 """Types with their sizes, and two ops that LLVM cannot merge."""
 _CHAIN_LENGTH = 32
 _HAS_HALF = ("x86_64", "aarch64", "arm", "thumb")
-"""Elsewhere some versions of LLVM abort on `half`."""
+"""The architectures on which to try `half`. Elsewhere some versions of LLVM abort on it."""
 _HALF = "%h = load half, ptr %p\n%x = fpext half %h to float\n%y = fadd float %x, %x\n"
 _HALF += "%z = fptrunc float %y to half\nstore half %z, ptr %p"
 _LAYOUT = """@layout = constant <{ [3 x i8], i16, ptr, [3 x i8] }>
@@ -41,6 +41,7 @@ _LIBRARY_CALL = re.compile(
 
 
 def _intrinsics(op: str, bits: int) -> str:
+    """A function body that uses each intrinsic of an op."""
     type = _FLOATS[bits]
     lines = [f"%x{number} = load volatile {type}, ptr %p" for number in range(3)]
     for name, count in _INTRINSICS[op].items():
@@ -51,6 +52,7 @@ def _intrinsics(op: str, bits: int) -> str:
 
 
 def _chain(scalar: str, vector_bytes: int) -> str:
+    """A body of dependent ops, whose code is longer if a vector of this size takes several registers."""
     size, *ops = _CHAINS[scalar]
     type = f"<{vector_bytes // size} x {scalar}>" if vector_bytes else scalar
     lines = [f"%x{number} = load volatile {type}, ptr %p" for number in range(2)]
@@ -70,7 +72,7 @@ def _assembly(description: TargetDescription, bodies: dict[str, str]) -> dict[st
 
 
 def _check_layout(description: TargetDescription) -> None:
-    """Code for the wrong byte order or size of pointers would compile, and compute nonsense."""
+    """Check the byte order and the size of pointers. Code for wrong ones compiles, and computes nonsense."""
     image = cross_compile(description, f"{module_header(description)}\n{_LAYOUT}", "obj").content
     for one, pointer in _LAYOUT_BYTES.findall(image):
         facts = {"pointer_bits": 8 * len(pointer), "byte_order": "little" if one[0] else "big"}
@@ -84,7 +86,7 @@ def _check_layout(description: TargetDescription) -> None:
 
 @functools.lru_cache(64)
 def probe_target(description: TargetDescription) -> Target:
-    """It raises `TargetError` for a CPU or features that LLVM does not accept."""
+    """What the described CPU can do. It raises `TargetError` if LLVM refuses the CPU or its features."""
     _check_layout(description)
     widths = [width for width in (16, 32, 64) if width <= description.vector_bytes]
     bodies = {f"{op}{bits}": _intrinsics(op, bits) for op in _INTRINSICS for bits in _FLOATS}

@@ -14,7 +14,7 @@ from xla_backend.support.validation import as_path
 
 @dataclass(frozen=True, kw_only=True)
 class AotCompilationResult:
-    """With several functions, each figure of RAM is that of the one that needs most."""
+    """The built files and their sizes. With several functions, each figure of RAM is their maximum."""
 
     triple: str
     """In LLVM's full spelling, or `c`."""
@@ -51,5 +51,6 @@ class AotCompilationResult:
             "RAM": self.ram_bytes,
         }
         lines = [f"{name:<10}{size:>12} bytes" for name, size in sizes.items() if size is not None]
-        needs = [f"support routines: {', '.join(self.support_routines)}"] if self.support_routines else []
-        return "\n".join([f"{', '.join(self.files)} for {self.triple}", *lines, *needs])
+        if self.support_routines:
+            lines.append(f"support routines: {', '.join(self.support_routines)}")
+        return "\n".join([f"{', '.join(self.files)} for {self.triple}", *lines])

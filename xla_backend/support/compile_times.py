@@ -12,6 +12,7 @@ _current = threading.local()
 
 @contextmanager
 def stage(name: str) -> Iterator[None]:
+    """Add the time that the block takes to this stage's."""
     start = time.perf_counter()
     try:
         yield

@@ -1,4 +1,4 @@
-"""Writes files so that nobody ever sees a part of one. Internal."""
+"""Writes files so that nobody ever sees a part of one."""
 
 from __future__ import annotations
 
@@ -39,7 +39,7 @@ def _mode_of(path: Path) -> int | None:
 
 
 def write_atomically(files: Mapping[Path, Content]) -> None:
-    """All are written under other names first, so a full disk leaves whatever was there before.
+    """Write files under other names and then rename them, so that a full disk leaves what was there.
 
     A link is followed, a file keeps its permissions, and a pipe or a device is written to, not replaced.
     """

@@ -1,5 +1,4 @@
-"""Pauses Python's cycle collector during a compile, whose many small objects would have it scan the whole
-heap again and again."""
+"""Pauses Python's cycle collector, which a compile's many small objects would set off again and again."""
 
 from __future__ import annotations
 
@@ -10,7 +9,7 @@ from contextlib import contextmanager
 
 @contextmanager
 def collection_paused() -> Iterator[None]:
-    """With several threads inside, collection resumes when the first of them leaves."""
+    """No collection runs inside. With several threads here, it resumes when the first of them leaves."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:

@@ -1,4 +1,4 @@
-"""Bounds on a program, far above real use, so that one beyond them is refused at once. Internal."""
+"""Bounds on a program, far above real use, so that one beyond them is refused at once."""
 
 from __future__ import annotations
 
@@ -10,11 +10,11 @@ from xla_backend.support.errors import UnsupportedError
 
 MOST_FILE_BYTES = 4 << 30
 DEEPEST_BRACKETS = 1000
-"""MLIR's parser recurses on them, and a stack that overflows ends the process."""
+"""How deep brackets may nest. MLIR's parser recurses on them, and a stack overflow ends the process."""
 DEEPEST_NESTING = 100
-"""Of calls, loops, branches and reductions' bodies. Passes recurse on these."""
+"""How deep calls, loops, branches and reductions' bodies may nest. Passes recurse on these."""
 MOST_INSTRUCTIONS = 5_000_000
-"""Once every call is inlined."""
+"""The size of a program once every call is inlined."""
 
 QUOTED_STRING = rb'"[^"\\\n]*+(?:\\.[^"\\\n]*+)*+"'
 """The pattern of a string in a module's text."""
@@ -31,6 +31,7 @@ def without_strings(text: bytes) -> bytes:
 
 
 def check_brackets(syntax: bytes) -> None:
+    """Refuse text, given `without_strings`, whose brackets nest too deeply."""
     depths = np.frombuffer(syntax.translate(_AS_STEPS, _OTHER_BYTES), np.int8).cumsum()
     if depths.max(initial=0) - depths.min(initial=0) > DEEPEST_BRACKETS:
         raise UnsupportedError(f"the module's brackets nest too deeply: the limit is {DEEPEST_BRACKETS}")

@@ -1,4 +1,4 @@
-"""Finds a user's module that hides one of our top-level packages. It imports none of them. Internal."""
+"""Finds a user's module that hides one of our top-level packages. It imports none of them."""
 
 from __future__ import annotations
 

@@ -17,7 +17,7 @@ _SWITCH_WORDS = {"0": False, "false": False, "1": True, "true": True}
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
-    """Each field has a variable: `XLA_BACKEND_` and its name in upper case."""
+    """The settings of a compile. Each has a variable: `XLA_BACKEND_` and its name in upper case."""
 
     threads: int | None = None
     """How many threads a program on the CPU uses; by default as many as the process has cores."""
@@ -65,7 +65,7 @@ def given_or_default(options: Options | None) -> Options:
 
 
 def cpu_device_count() -> int:
-    """That of `cpu` and `interpreter`. They start once, so it is no option of a compile."""
+    """How many devices `cpu` and `interpreter` have. They start once, so it is no option of a compile."""
     return _read_variable("cpu_devices") or 1
 
 
@@ -76,7 +76,7 @@ def _checked(name: str, value: Any, shown_name: str) -> Any:
 
 
 def _read_variable(name: str) -> Any:
-    """None if it is unset or empty."""
+    """A setting's checked value from the environment, or None if its variable is unset or empty."""
     variable = f"XLA_BACKEND_{name.upper()}"
     text = os.environ.get(variable)
     if not text:

@@ -1,4 +1,4 @@
-"""Reads and writes the wire format of protocol buffers, for a few messages of XLA's. Internal."""
+"""Reads and writes the wire format of protocol buffers, for a few messages of XLA's."""
 
 from __future__ import annotations
 
@@ -17,6 +17,7 @@ def _malformed() -> InvalidArgumentError:
 
 
 def _varint(data: bytes, start: int) -> tuple[int, int]:
+    """The number at `start`, and the position after it."""
     value = 0
     for count, byte in enumerate(data[start : start + _LONGEST_VARINT]):
         value |= (byte & 0x7F) << 7 * count
@@ -40,7 +41,8 @@ def read_fields(message: bytes) -> Iterator[tuple[int, int | bytes, int]]:
                 size, position = _varint(message, position)
             if size is None or position + size > len(message):
                 raise _malformed()
-            value, position = message[position : position + size], position + size
+            value = message[position : position + size]
+            position += size
         yield key >> 3, value, position
 
 
@@ -86,12 +88,12 @@ def _as_varint(value: int) -> bytes:
 
 
 def integer_field(number: int, value: int) -> bytes:
-    """Like the other writers, it gives a message of one field. Messages are merged by joining them."""
+    """A message of one field, as each writer here gives. Messages are merged by joining them."""
     return _as_varint(number << 3 | _VARINT) + _as_varint(value % 2**64)
 
 
 def fixed_field(number: int, value: bytes) -> bytes:
-    """Of four or eight bytes, such as a float."""
+    """A field of four or eight bytes, such as a float."""
     return _as_varint(number << 3 | _FIXED_KINDS[len(value)]) + value
 
 
@@ -101,7 +103,8 @@ def message_field(number: int, value: bytes) -> bytes:
 
 def map_messages(message: bytes, number: int, change: Callable[[bytes], bytes]) -> bytes:
     """The message with each value of one field changed."""
-    pieces, start = [], 0
+    pieces = []
+    start = 0
     for found, value, end in read_fields(message):
         if found == number and isinstance(value, bytes):
             pieces.append(message_field(number, change(value)))

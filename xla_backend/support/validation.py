@@ -1,4 +1,4 @@
-"""Checks of the values that users pass. Internal."""
+"""Checks of the values that users pass."""
 
 from __future__ import annotations
 
@@ -15,6 +15,7 @@ _BRIEF.maxstring = _BRIEF.maxother = 120
 
 
 def require(is_valid: object, name: str, expected: str, value: object) -> None:
+    """Unless `is_valid`, raise "NAME must be EXPECTED, not VALUE"."""
     if not is_valid:
         raise InvalidArgumentError(f"{name} must be {expected}, not {_BRIEF.repr(value)}")
 
@@ -28,7 +29,7 @@ def as_count(name: str, value: Any, least: int = 1, most: int | None = None) -> 
 
 
 def as_switch(name: str, value: Any) -> bool:
-    """A string is refused, since "0" would count as true."""
+    """The value as a bool. A string is refused, since "0" would count as true."""
     require(value in (False, True), name, "True or False", value)
     return bool(value)
 

@@ -1,4 +1,4 @@
-"""The commands `aot` and `targets`."""
+"""The commands `aot` and `targets`. They load the compiler only when run, so that `--help` is quick."""
 
 from __future__ import annotations
 
@@ -70,6 +70,7 @@ def build(arguments: argparse.Namespace, examples: Sequence[Any]) -> None:
 
 
 def list_targets(arguments: argparse.Namespace) -> None:
+    """Print the built-in targets, or the CPUs and features of one."""
     from codegen.targets.host import host_target
     from codegen.targets.table import TargetError, built_in_targets, find_target
     from xla_backend.backends.cross_compiler import known_names

@@ -1,4 +1,7 @@
-"""The compiler of a device that has an LLVM backend."""
+"""The compiler of a device that has an LLVM backend.
+
+It imports code generation only when it compiles, so that a platform starts without it.
+"""
 
 from __future__ import annotations
 
@@ -26,7 +29,7 @@ _CALLED_FOR_BY = {
 
 
 def _check(target: LlvmTarget, capabilities: Capabilities) -> None:
-    """What LLVM would not notice, or could not explain."""
+    """Refuse a description whose faults LLVM would not notice, or could not explain."""
     if not isinstance(target, LlvmTarget):
         raise InvalidArgumentError(f"llvm_target must return an LlvmTarget, not {target!r}")
     for field in dataclasses.fields(LlvmTarget):
@@ -82,7 +85,8 @@ class LlvmCompiler(KernelCompiler):
             raise InvalidArgumentError(str(error)) from None
 
     def kernel_target(self, executor: StreamExecutor, index_bits: int) -> Target:
-        target, usual = self._checked_target(executor), super().kernel_target(executor, index_bits)
+        target = self._checked_target(executor)
+        usual = super().kernel_target(executor, index_bits)
         return dataclasses.replace(usual, triple=target.triple, cpu=target.cpu, features=target.features)
 
     def print_kernels(self, code: ir.KernelModule, executor: StreamExecutor) -> str:
