@@ -1,4 +1,4 @@
-"""NVIDIA GPUs: the driver, and the libraries cuBLASLt, cuDNN and NCCL. Only `CudaExecutor` is public."""
+"""NVIDIA GPUs: the driver, and NVIDIA's libraries. Only `CudaExecutor` is public."""
 
 from stream_executor.cuda.executor import CudaExecutor
 

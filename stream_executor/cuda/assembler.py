@@ -26,7 +26,7 @@ class Binary(NamedTuple):
 
 @functools.cache
 def _linker() -> Any:
-    from cuda.bindings import nvjitlink
+    from cuda.bindings import nvjitlink  # Lazy, to keep start-up short.
 
     try:
         nvjitlink.version()
@@ -36,8 +36,9 @@ def _linker() -> Any:
 
 
 def _new_job(architecture: int) -> int | None:
-    """None for an architecture that the library does not know."""
-    linker, options = _linker(), [f"-arch=sm_{architecture}", "-no-cache"]
+    """Start a job of the linker, or return None for an architecture that it does not know."""
+    linker = _linker()
+    options = [f"-arch=sm_{architecture}", "-no-cache"]
     try:
         return linker.create(len(options), options)
     except linker.nvJitLinkError:
@@ -46,7 +47,7 @@ def _new_job(architecture: int) -> int | None:
 
 @functools.cache
 def nearest_architecture(gpu: int) -> int:
-    """The one to assemble for: the GPU's own, or an earlier one if the GPU is newer than the library."""
+    """The architecture to assemble for: the GPU's, or an earlier one if the GPU is newer than the linker."""
     for architecture in range(gpu, OLDEST_ARCHITECTURE - 1, -1):
         if (job := _new_job(architecture)) is not None:
             _linker().destroy(job)
@@ -55,7 +56,8 @@ def nearest_architecture(gpu: int) -> int:
 
 
 def _machine_code(ptx: bytes, architecture: int) -> bytes:
-    linker, job = _linker(), _new_job(architecture)
+    linker = _linker()
+    job = _new_job(architecture)
     if job is None:
         release = ".".join(map(str, linker.version()))
         raise CudaError(
@@ -82,7 +84,7 @@ def _compile(source: str, architecture: int) -> tuple[bytes, bytes]:
 
 
 def assemble(source: str, architecture: int) -> list[Binary]:
-    """The kernels of a module, in parts that threads make at the same time."""
+    """Compile the kernels of an LLVM module, in parts that threads make at the same time."""
     parts = split_kernels(source, min(available_threads(), _MOST_THREADS))
     if len(parts) <= 1:
         return [Binary(names, *_compile(text, architecture)) for names, text in parts]

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from stream_executor.cuda.driver import ALIGNMENT, INSTALL_HINT, Context, CudaError
-from stream_executor.cuda.library import NvidiaLibrary, allows_tf32
+from stream_executor.cuda.library import NvidiaLibrary, allows_tf32, created
 
 _OLDEST_VERSION = 130000
 _MOST_WORKSPACE_BYTES = 32 << 20
@@ -63,7 +63,9 @@ class Gemm:
 
 
 class _CublasLt(NvidiaLibrary):
-    name, status_text, out_of_memory = "cublasLt", "cublasLtGetStatusName", (3,)
+    name = "cublasLt"
+    status_text = "cublasLtGetStatusName"
+    out_of_memory = (3,)
     signatures = {  # noqa: RUF012
         "cublasLtCreate": "p",
         "cublasLtMatmul": "pppppppppppppplp",
@@ -91,8 +93,7 @@ class _Descriptor:
     """One of the library's objects, whose functions all start with `kind`."""
 
     def __init__(self, blas: Blas, kind: str, *arguments: int) -> None:
-        self.handle = c_void_p()
-        getattr(blas.library, f"{kind}Create")(byref(self.handle), *arguments)
+        self.handle = created(getattr(blas.library, f"{kind}Create"), *arguments)
         blas.context.release_with(self, blas.library.raw[f"{kind}Destroy"], self.handle)
         self._set = getattr(blas.library, f"{kind}SetAttribute")
 
@@ -101,10 +102,12 @@ class _Descriptor:
 
 
 class GemmPlan:
-    """The library is column-major, so it computes the transposed result from the operands in reverse."""
+    """Launches a `Gemm`. The library is column-major, so it gets the operands in reverse."""
 
     def __init__(self, blas: Blas, gemm: Gemm) -> None:
-        self._blas, self._gemm, self._lock = blas, gemm, threading.Lock()
+        self._blas = blas
+        self._gemm = gemm
+        self._lock = threading.Lock()
         sum_type = gemm.result_type if gemm.result_type in _COMPUTE_TYPES else "float32"
         is_narrowed = gemm.operand_type == "float32" and gemm.may_use_tf32 and allows_tf32()
         compute_type = _COMPUTE_TF32 if is_narrowed else _COMPUTE_TYPES[sum_type]
@@ -134,7 +137,8 @@ class GemmPlan:
         return layout
 
     def _choose(self) -> _HeuristicResult:
-        blas, choice, count = self._blas, _HeuristicResult(), c_int()
+        blas = self._blas
+        choice, count = _HeuristicResult(), c_int()
         preference = _Descriptor(blas, "cublasLtMatmulPreference")
         preference.set(_WORKSPACE_LIMIT, c_int64(_MOST_WORKSPACE_BYTES))
         preference.set(_REDUCTION_SCHEMES, c_uint32(_REDUCE_IN_COMPUTE_TYPE))
@@ -148,7 +152,7 @@ class GemmPlan:
         return choice
 
     def launch(self, stream: Any, addresses: Sequence[int], workspace: int) -> None:
-        """Inside the context. The addresses, aligned to 256, are of lhs, rhs, any bias and the result."""
+        """Call it inside the context, with the aligned addresses of lhs, rhs, any bias and the result."""
         lhs, rhs, *bias, result = addresses
         first, second, third = [layout.handle for layout in self._layouts]
         with self._lock:
@@ -166,10 +170,11 @@ class Blas:
     """The library on one GPU. Any thread may use it."""
 
     def __init__(self, context: Context) -> None:
-        self.context, self.library, self.handle = context, _CublasLt(), c_void_p()
+        self.context = context
+        self.library = _CublasLt()
         version = self.library.number("cublasLtGetVersion")
         if version < _OLDEST_VERSION:
             raise CudaError(f"cuBLASLt {version // 10000} is loaded, and 13 is needed: {INSTALL_HINT}")
         with context:
-            self.library.cublasLtCreate(byref(self.handle))
+            self.handle = created(self.library.cublasLtCreate)
         self.plan = functools.lru_cache(_CACHED_PLANS)(functools.partial(GemmPlan, self))

@@ -6,18 +6,15 @@ import contextlib
 import ctypes
 import functools
 from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from stream_executor.collectives import Collective, Collectives, Group
-from stream_executor.cuda.driver import CudaError, Status, check, cu, new_stream
+from stream_executor.cuda.driver import ContextExecutor, CudaError, Status, check, cu, new_stream
 from stream_executor.cuda.library import LibraryError, NvidiaLibrary
 from stream_executor.meeting import CollectiveError
 from stream_executor.memory import DeviceMemory
-
-if TYPE_CHECKING:
-    from stream_executor.cuda.executor import CudaExecutor
 
 # The numbers of nccl.h.
 _DATA_TYPES = {"int32": 2, "uint32": 3, "int64": 4, "uint64": 5, "float32": 7, "float64": 8}
@@ -36,7 +33,7 @@ class _UniqueId(ctypes.Structure):
 
 
 class _Settings(ctypes.Structure):
-    """As NCCL 2.14 has them. Later releases give defaults to the fields that they added."""
+    """A communicator's settings, as NCCL 2.14 has them. Later releases give defaults to their new fields."""
 
     _fields_ = (
         ("size", ctypes.c_size_t),
@@ -47,7 +44,8 @@ class _Settings(ctypes.Structure):
 
 
 class _Nccl(NvidiaLibrary):
-    name, status_text = "nccl", "ncclGetErrorString"
+    name = "nccl"
+    status_text = "ncclGetErrorString"
     signatures = {  # noqa: RUF012
         "ncclAllGather": "pplipp",
         "ncclAllReduce": "ppliipp",
@@ -91,12 +89,12 @@ def has_nccl() -> bool:
 
 
 class NcclCollectives(Collectives):
-    """NCCL would wait for a lost member for ever, and with it every driver call that waits for the GPU.
+    """One GPU's part in a group. Its calls of NCCL never block, and `run` watches each collective to its end.
 
-    So its calls never block, and `run` watches each collective to its end.
+    Otherwise NCCL would wait for a lost member for ever, and so would every call that waits for the GPU.
     """
 
-    def __init__(self, executor: CudaExecutor, group: Group) -> None:
+    def __init__(self, executor: ContextExecutor, group: Group) -> None:
         super().__init__(executor, group)
         self._context = executor.context
         self._nccl = _nccl()
@@ -128,7 +126,8 @@ class NcclCollectives(Collectives):
             raise
 
     def _open(self) -> None:
-        group, identity = self.group, _UniqueId()
+        group = self.group
+        identity = _UniqueId()
         if group.rank == 0:
             self._nccl.ncclGetUniqueId(ctypes.byref(identity))
         first = group.exchange([np.frombuffer(bytes(identity), np.uint8)] * group.size)[0]
@@ -141,7 +140,8 @@ class NcclCollectives(Collectives):
 
     def _abort(self) -> None:
         """End the communicator, if there is one. Afterwards its kernels touch no memory."""
-        communicator, self._communicator.value = self._communicator.value, None
+        communicator = self._communicator.value
+        self._communicator.value = None
         if communicator:
             with contextlib.suppress(LibraryError):
                 self._nccl.ncclCommAbort(communicator)
@@ -157,25 +157,26 @@ class NcclCollectives(Collectives):
         return self._nccl.is_idle(self._communicator)  # A kernel may have ended because of a failure.
 
     def _start(self, collective: Collective, destination: DeviceMemory, source: DeviceMemory) -> None:
-        nccl, kind, addresses = self._nccl, collective.kind, (source.handle, destination.handle)
+        kind = collective.kind
+        addresses = source.handle, destination.handle
         if kind == "all_gather":
-            nccl.ncclAllGather(*addresses, source.size, _BYTES, *self._where)
+            self._nccl.ncclAllGather(*addresses, source.size, _BYTES, *self._where)
         elif kind == "all_to_all":
-            block, members = source.size // self.group.size, range(self.group.size)
-            sent, received = ([(start + x * block, x) for x in members] for start in addresses)
+            block = source.size // self.group.size
+            sent, received = ([(start + x * block, x) for x in range(self.group.size)] for start in addresses)
             self._exchange(sent, received, block)
         elif kind == "permute":
             self._permute(collective, destination, source)
         else:
             dtype = np.dtype(collective.dtype)
-            add = nccl.ncclAllReduce if kind == "all_reduce" else nccl.ncclReduceScatter
+            add = self._nccl.ncclAllReduce if kind == "all_reduce" else self._nccl.ncclReduceScatter
             count = destination.size // dtype.itemsize
             add(*addresses, count, _DATA_TYPES[dtype.name], _SUM, *self._where)
 
     def _permute(self, collective: Collective, destination: DeviceMemory, source: DeviceMemory) -> None:
-        rank, senders = self.group.rank, collective.senders
-        sent = [(source.handle, member) for member, sender in enumerate(senders) if sender == rank]
-        sender = senders[rank]
+        rank = self.group.rank
+        sent = [(source.handle, member) for member, sender in enumerate(collective.senders) if sender == rank]
+        sender = collective.senders[rank]
         if sender is None:
             check(cu.cuMemsetD8Async(destination.handle, 0, destination.size, self._stream))
         self._exchange(sent, [] if sender is None else [(destination.handle, sender)], source.size)

@@ -7,6 +7,8 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
+from stream_executor.executor import StreamExecutor
+
 INSTALL_HINT = "install xla-backend[cuda]"
 ALIGNMENT = 256
 """Of the driver's allocations, and so of each array that we place in a workspace."""
@@ -17,7 +19,7 @@ except ImportError as error:
     raise ImportError(f"the cuda platform needs cuda-bindings: {INSTALL_HINT} ({error})") from None
 
 _OLDEST_CUDA = 13000
-"""As the driver numbers CUDA's versions. It is that of NVIDIA's library wheels."""
+"""The CUDA of NVIDIA's library wheels, as the driver numbers versions."""
 
 if cu.CUDA_VERSION < _OLDEST_CUDA:
     # PyTorch's wheels for CUDA 12 install such bindings, in which calls for graphs take other arguments.
@@ -35,7 +37,7 @@ class CudaError(RuntimeError):
 
 
 def check(answer: tuple[Any, ...]) -> Any:
-    """The first value that a driver call gave after its status, if any."""
+    """Raise if a driver call failed, or else return the first value after its status, if any."""
     status = answer[0]
     if not status:
         return answer[1] if len(answer) > 1 else None
@@ -46,7 +48,7 @@ def check(answer: tuple[Any, ...]) -> Any:
 
 @functools.cache
 def device_count() -> int:
-    """Starts the driver."""
+    """Start the driver, and count its GPUs."""
     try:
         (status,) = cu.cuInit(0)
     except RuntimeError as error:
@@ -110,8 +112,19 @@ class Context:
             cu.cuCtxPopCurrent()
 
 
+class ContextExecutor(StreamExecutor):
+    """The base of `CudaExecutor`: all that its streams and libraries need of it."""
+
+    context: Context
+
+    def synchronize(self) -> None:
+        """Wait for the work on this thread's own stream."""
+        with self.context:
+            check(cu.cuStreamSynchronize(THREAD_STREAM))
+
+
 def new_stream() -> Any:
-    """One that does not wait for the default stream, which other libraries use."""
+    """A stream that does not wait for the default one, which other libraries use."""
     return check(cu.cuStreamCreate(cu.CUstream_flags.CU_STREAM_NON_BLOCKING))
 
 

@@ -1,4 +1,4 @@
-"""One NVIDIA GPU."""
+"""One NVIDIA GPU. To keep start-up short, the code for cuDNN and NCCL is imported on first use."""
 
 from __future__ import annotations
 
@@ -6,25 +6,25 @@ import contextlib
 import functools
 from typing import TYPE_CHECKING
 
-from stream_executor import DeviceMemory, StreamExecutor
+from stream_executor.collectives import Collectives, Group
 from stream_executor.cuda import driver
-from stream_executor.cuda.driver import THREAD_STREAM, Context, CudaError, check, cu
+from stream_executor.cuda.driver import THREAD_STREAM, Context, ContextExecutor, CudaError, check, cu
 from stream_executor.cuda.limits import OLDEST_ARCHITECTURE
 from stream_executor.cuda.staging import Staging
 from stream_executor.cuda.stream import CudaStream
+from stream_executor.memory import DeviceMemory
 from stream_executor.stream import Bytes
 
 if TYPE_CHECKING:
-    from stream_executor.collectives import Collectives, Group
     from stream_executor.cuda.dnn.support import CudaDnnSupport
 
 _RESERVED_BYTES = 512 << 20
-"""For the code, graphs and handles of the driver and the libraries, which cannot empty our pool."""
+"""Left free for the code, graphs and handles of the driver and the libraries, which cannot empty our pool."""
 _SMALLEST_CHECKED_BYTES = 16 << 20
 
 
-class CudaExecutor(StreamExecutor):
-    """A handle is an address. Memory is taken from the driver as it is needed, and libraries load late."""
+class CudaExecutor(ContextExecutor):
+    """A GPU's memory and libraries, both taken only as they are needed. A memory's handle is its address."""
 
     stream_class = CudaStream
 
@@ -67,11 +67,6 @@ class CudaExecutor(StreamExecutor):
         with self.context:
             check(cu.cuMemFree(handle))
 
-    def synchronize(self) -> None:
-        """Wait for the work on this thread's own stream."""
-        with self.context:
-            check(cu.cuStreamSynchronize(THREAD_STREAM))
-
     def copy_to_device(self, destination: DeviceMemory, source: Bytes) -> None:
         held: list[Bytes] = []
         try:
@@ -99,7 +94,7 @@ class CudaExecutor(StreamExecutor):
         return self._dnn
 
     def collectives(self, group: Group) -> Collectives:
-        """NCCL's, or without that library those that pass through the host."""
+        """Collectives through NCCL, or without that library through the host."""
         from stream_executor.cuda.collectives import NcclCollectives, has_nccl
 
         return NcclCollectives(self, group) if has_nccl() else super().collectives(group)

@@ -23,7 +23,7 @@ _FORWARD, _INVERSE = -1, 1
 
 @dataclass(frozen=True, kw_only=True)
 class Transform:
-    """Dense, row-major and unscaled. `IRFFT` needs a Hermitian operand, and destroys it."""
+    """Dense, row-major, unscaled transforms. `IRFFT` needs a Hermitian operand, and destroys it."""
 
     kind: str
     """StableHLO's name."""
@@ -33,7 +33,9 @@ class Transform:
 
 
 class _Cufft(NvidiaLibrary):
-    name, out_of_memory, badly_installed = "cufft", (2,), (0x11,)
+    name = "cufft"
+    out_of_memory = (2,)
+    badly_installed = (0x11,)
     signatures = {  # noqa: RUF012
         "cufftCreate": "p",
         "cufftMakePlanMany64": "iippllpllilp",
@@ -45,10 +47,14 @@ class _Cufft(NvidiaLibrary):
 
 
 class TransformPlan:
+    """Launches a `Transform`."""
+
     def __init__(self, library: _Cufft, context: Context, transform: Transform) -> None:
-        self._library, self._lock = library, threading.Lock()
+        self._library = library
+        self._lock = threading.Lock()
         self._direction = _INVERSE if transform.kind.startswith("I") else _FORWARD
-        self._handle, workspace_bytes = c_int(), ctypes.c_size_t()
+        self._handle = c_int()
+        workspace_bytes = ctypes.c_size_t()
         lengths = (c_int64 * len(transform.lengths))(*transform.lengths)
         type = _TYPES[transform.kind] | (_DOUBLE_PRECISION if transform.is_double else 0)
         dense = None, 1, 0
@@ -63,7 +69,7 @@ class TransformPlan:
         self.workspace_bytes = workspace_bytes.value
 
     def launch(self, stream: Any, addresses: Sequence[int], workspace: int) -> None:
-        """Inside the context. The first addresses are those of the operand and the result."""
+        """Call it inside the context. The first addresses are those of the operand and the result."""
         with self._lock:
             self._library.cufftSetStream(self._handle, int(stream))
             if self.workspace_bytes:

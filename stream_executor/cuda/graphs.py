@@ -60,7 +60,9 @@ class Recording:
     """A graph in the making. What is launched on the stream `handle` is added to it, and does not run."""
 
     def __init__(self, context: Context, graph: Any, handle: Any) -> None:
-        self._context, self._graph, self.handle = context, graph, handle
+        self._context = context
+        self._graph = graph
+        self.handle = handle
 
     def _new_condition(self) -> Any:
         return check(cu.cuGraphConditionalHandleCreate(self._graph, self._context.handle, 0, 0))
@@ -93,19 +95,19 @@ class Recording:
         self._add_conditional(condition, _Kind.CU_GRAPH_COND_TYPE_WHILE, [trip])
 
     def repeat(self, count: int, counter: int, body: Record) -> None:
-        """`counter` is the address of 8 bytes that the body leaves alone."""
+        """Add a counted loop. `counter` is the address of 8 bytes that the body leaves alone."""
         condition = self._new_condition()
         self._decide("start_counting", condition, counter, count)
         self._loop(condition, body, "count_down", counter)
 
     def repeat_while(self, predicate: int, body: Record) -> None:
-        """For as long as the byte at an address is not zero."""
+        """Add a loop that runs for as long as the byte at an address is not zero."""
         condition = self._new_condition()
         self._decide("read_predicate", condition, predicate)
         self._loop(condition, body, "read_predicate", predicate)
 
     def switch(self, index: int, branches: Sequence[Record]) -> None:
-        """By the 32 bits at an address. Any number out of range picks the last branch."""
+        """Add a choice by the 32 bits at an address. Any number out of range picks the last branch."""
         condition = self._new_condition()
         self._decide("read_index", condition, index, len(branches) - 1)
         self._add_conditional(condition, _Kind.CU_GRAPH_COND_TYPE_SWITCH, branches)
@@ -133,7 +135,7 @@ def _recording(context: Context, graph: Any) -> Iterator[Recording]:
 
 
 class Graph:
-    """Something to replay. Use it inside the context, from one thread at a time."""
+    """Recorded work that can be replayed. Use it inside the context, from one thread at a time."""
 
     def __init__(self, context: Context) -> None:
         self._context = context

@@ -24,11 +24,12 @@ class LoadedKernel:
     """A kernel whose arguments have 64 bits each. It must outlive its launches."""
 
     def __init__(self, module: _Module, name: str, group_size: int) -> None:
-        self._module, self._group_size = module, group_size
+        self._module = module
+        self._group_size = group_size
         self._handle = check(cu.cuModuleGetFunction(module.handle, name.encode()))
 
     def launch_from(self, stream: Any, group_count: int, places: int) -> None:
-        """Inside the context. `places` is the address of an array of the arguments' addresses."""
+        """Call it inside the context. `places` is the address of an array of the arguments' addresses."""
         check(
             cu.cuLaunchKernel(self._handle, group_count, 1, 1, self._group_size, 1, 1, 0, stream, places, 0)
         )
@@ -46,9 +47,9 @@ def places_in(table: ctypes.Array[ctypes.c_uint64], numbers: Sequence[int]) -> c
 
 
 def load_kernels(
-    binaries: Sequence[Binary], group_sizes: dict[str, int], context: Context, from_ptx: bool = False
+    binaries: Sequence[Binary], group_sizes: dict[str, int], context: Context, from_ptx: bool
 ) -> dict[str, LoadedKernel]:
-    """With `from_ptx` the driver makes the machine code."""
+    """Put kernels on a GPU, and return them by name. With `from_ptx` the driver makes the machine code."""
     functions: dict[str, LoadedKernel] = {}
     with context:
         for binary in binaries:

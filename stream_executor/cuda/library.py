@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, ClassVar
 
 from stream_executor.cuda.driver import INSTALL_HINT, CudaError
@@ -22,7 +22,7 @@ def not_loadable(name: str, error: Exception) -> CudaError:
 
 
 class NvidiaLibrary:
-    """Its functions are attributes, which raise unless their status is 0."""
+    """A loaded library. Its functions are attributes, which raise unless their status is 0."""
 
     name: ClassVar[str]
     """As cuda-pathfinder knows it."""
@@ -35,7 +35,7 @@ class NvidiaLibrary:
     """The statuses for a part that is missing, or from another release."""
 
     def __init__(self) -> None:
-        from cuda import pathfinder
+        from cuda import pathfinder  # Lazy, to keep start-up short.
 
         try:
             self.raw = ctypes.CDLL(pathfinder.load_nvidia_dynamic_lib(self.name).abs_path)
@@ -77,6 +77,12 @@ class NvidiaLibrary:
         return function()
 
 
+def created(create: Callable[..., object], *arguments: int) -> ctypes.c_void_p:
+    """The handle that a library's function returns through its first argument."""
+    handle = ctypes.c_void_p()
+    create(ctypes.byref(handle), *arguments)
+    return handle
+
+
 def allows_tf32() -> bool:
-    """NVIDIA's own switch."""
     return os.environ.get("NVIDIA_TF32_OVERRIDE") != "0"

@@ -16,9 +16,10 @@ from codegen import ir
 from codegen.ir import I64
 from codegen.ir.grid import GridBuilder
 from codegen.llvm.ptx import ptx_target
+from codegen.tensor.integers import ceil_divide
 from stream_executor.cuda.driver import Context
 from stream_executor.cuda.kernels import LoadedKernel, compile_kernels
-from stream_executor.cuda.library import NvidiaLibrary
+from stream_executor.cuda.library import NvidiaLibrary, created
 
 _LETTERS = {"float32": "S", "float64": "D", "complex64": "C", "complex128": "Z"}
 _COMPLEX_NAMES = {"orgqr": "ungqr", "syevd": "heevd", "syevj": "heevj"}
@@ -34,7 +35,7 @@ _OPERATIONS = {"NO_TRANSPOSE": 0, "TRANSPOSE": 1, "ADJOINT": 2}
 
 @dataclass(frozen=True, kw_only=True)
 class Routine:
-    """One of LAPACK's, on a stack of dense, column-major matrices, which it overwrites.
+    """One of LAPACK's routines, on a stack of dense, column-major matrices, which it overwrites.
 
     | name  | Further operands | Further results       |
     | potrf |                  | info                  |
@@ -83,7 +84,8 @@ _BLAS, _BLAS_ALL = "cublas{}_v2", "cublas{}Batched"
 
 
 class _Cusolver(NvidiaLibrary):
-    name, out_of_memory = "cusolver", (2,)
+    name = "cusolver"
+    out_of_memory = (2,)
     signatures = {
         "cusolverDnCreate": "p",
         "cusolverDnCreateSyevjInfo": "p",
@@ -108,7 +110,9 @@ class _Cusolver(NvidiaLibrary):
 
 
 class _Cublas(NvidiaLibrary):
-    name, status_text, out_of_memory = "cublas", "cublasGetStatusName", (3,)
+    name = "cublas"
+    status_text = "cublasGetStatusName"
+    out_of_memory = (3,)
     signatures = {
         "cublasCreate_v2": "p",
         "cublasSetStream_v2": "pp",
@@ -123,18 +127,24 @@ class _Cublas(NvidiaLibrary):
 
 
 class _RoutinePlan(ABC):
+    """Launches a `Routine` through one of the two libraries."""
+
     workspace_bytes: int
+    uses_cublas = False
 
     def __init__(self, solver: Solver, routine: Routine) -> None:
-        self._solver, self._routine, self._dtype = solver, routine, np.dtype(routine.type)
+        self._solver = solver
+        self._routine = routine
+        self._library, self._handle = solver.cublas if self.uses_cublas else solver.cusolver
+        self._dtype = np.dtype(routine.type)
         self._matrix_bytes = routine.rows * routine.columns * self._dtype.itemsize
 
     @abstractmethod
     def launch(self, stream: Any, addresses: Sequence[int], workspace: int) -> None:
-        """Inside the context. The addresses are of the matrices, any further operand, and all results."""
+        """Call it inside the context, with the addresses of the matrices, other operands and all results."""
 
-    def _function(self, library: NvidiaLibrary, pattern: str) -> Any:
-        return getattr(library, _name(pattern, self._routine.name, self._routine.type))
+    def _function(self, pattern: str) -> Any:
+        return getattr(self._library, _name(pattern, self._routine.name, self._routine.type))
 
     def _each(self, *stacks: tuple[int, int]) -> Iterator[list[int]]:
         """For each matrix, its part of some arrays, which are given by their addresses and strides."""
@@ -144,7 +154,7 @@ class _RoutinePlan(ABC):
     def _list_matrices(self, stream: Any, places: int, first: int, stride: int) -> int:
         """Fill `places` with an address for each matrix, and return it."""
         count = self._routine.batch
-        self._solver.lister.launch(stream, -(-count // _GROUP_SIZE), [places, first, stride, count])
+        self._solver.lister.launch(stream, ceil_divide(count, _GROUP_SIZE), [places, first, stride, count])
         return places
 
 
@@ -153,7 +163,8 @@ class _Factorisation(_RoutinePlan):
 
     def __init__(self, solver: Solver, routine: Routine) -> None:
         super().__init__(solver, routine)
-        rows, columns, itemsize = routine.rows, routine.columns, self._dtype.itemsize
+        rows, columns = routine.rows, routine.columns
+        itemsize = self._dtype.itemsize
         self._sizes, self._vector_bytes = {
             "geqrf": ((rows, columns), min(rows, columns) * itemsize),
             "getrf": ((rows, columns), min(rows, columns) * 4),
@@ -161,66 +172,70 @@ class _Factorisation(_RoutinePlan):
             "potrf": ((_LOWER, rows), 0),
             "syevd": ((_WITH_VECTORS, _LOWER, rows), rows * np.finfo(self._dtype).dtype.itemsize),
         }[routine.name]
-        library, handle = solver.cusolver
-        vector, count = [None] if routine.name in ("orgqr", "syevd") else [], c_int()
+        vector = [None] if routine.name in ("orgqr", "syevd") else []
+        count = c_int()
         with solver.lock:
-            self._function(library, _SIZE)(handle, *self._sizes, None, rows, *vector, byref(count))
-        self._workspace_elements, self.workspace_bytes = count.value, count.value * itemsize
+            self._function(_SIZE)(self._handle, *self._sizes, None, rows, *vector, byref(count))
+        self._workspace_elements = count.value
+        self.workspace_bytes = count.value * itemsize
 
     def launch(self, stream: Any, addresses: Sequence[int], workspace: int) -> None:
-        name, (library, handle) = self._routine.name, self._solver.cusolver
+        name = self._routine.name
         vectors = addresses[1 if name == "orgqr" else -2]
         stacks = (addresses[0], self._matrix_bytes), (vectors, self._vector_bytes), (addresses[-1], 4)
         scratch = workspace, self._workspace_elements
         with self._solver.lock:
-            library.cusolverDnSetStream(handle, int(stream))
+            self._library.cusolverDnSetStream(self._handle, int(stream))
             for matrix, vector, info in self._each(*stacks):
                 rest = {"getrf": (workspace, vector), "potrf": scratch}.get(name, (vector, *scratch))
-                self._function(library, _SOLVE)(handle, *self._sizes, matrix, self._routine.rows, *rest, info)
+                self._function(_SOLVE)(self._handle, *self._sizes, matrix, self._routine.rows, *rest, info)
 
 
 class _BatchedCholesky(_RoutinePlan):
+    """One call for the whole stack. The workspace holds the list of its matrices."""
+
     def __init__(self, solver: Solver, routine: Routine) -> None:
         super().__init__(solver, routine)
-        self._library, self._handle = solver.cusolver
         self.workspace_bytes = 8 * routine.batch
 
     def launch(self, stream: Any, addresses: Sequence[int], workspace: int) -> None:
-        size, factor = self._routine.rows, self._function(self._library, _SOLVE_ALL)
+        size, batch = self._routine.rows, self._routine.batch
         matrices = self._list_matrices(stream, workspace, addresses[0], self._matrix_bytes)
         with self._solver.lock:
             self._library.cusolverDnSetStream(self._handle, int(stream))
-            factor(self._handle, _LOWER, size, matrices, size, addresses[-1], self._routine.batch)
+            self._function(_SOLVE_ALL)(self._handle, _LOWER, size, matrices, size, addresses[-1], batch)
 
 
 class _BatchedJacobi(_RoutinePlan):
-    """The default settings sort the eigenvalues, and iterate to the type's precision."""
+    """One call for a stack's eigenvalues. By default it sorts them, and iterates to the type's precision."""
 
     def __init__(self, solver: Solver, routine: Routine) -> None:
         super().__init__(solver, routine)
-        (library, handle), settings, count = solver.cusolver, c_void_p(), c_int()
-        library.cusolverDnCreateSyevjInfo(byref(settings))
-        solver.context.release_with(self, library.raw.cusolverDnDestroySyevjInfo, settings)
-        self._first, self._last = (handle, _WITH_VECTORS, _LOWER, routine.rows), (settings, routine.batch)
+        settings = created(self._library.cusolverDnCreateSyevjInfo)
+        solver.context.release_with(self, self._library.raw.cusolverDnDestroySyevjInfo, settings)
+        self._first = self._handle, _WITH_VECTORS, _LOWER, routine.rows
+        self._last = settings, routine.batch
+        count = c_int()
         with solver.lock:
-            measure = self._function(library, _SIZE_ALL)
-            measure(*self._first, None, routine.rows, None, byref(count), *self._last)
-        self._workspace_elements, self.workspace_bytes = count.value, count.value * self._dtype.itemsize
+            self._function(_SIZE_ALL)(*self._first, None, routine.rows, None, byref(count), *self._last)
+        self._workspace_elements = count.value
+        self.workspace_bytes = count.value * self._dtype.itemsize
 
     def launch(self, stream: Any, addresses: Sequence[int], workspace: int) -> None:
-        (library, handle), (_, matrices, values, info) = self._solver.cusolver, addresses
+        _, matrices, values, info = addresses
         arrays = matrices, self._routine.rows, values, workspace, self._workspace_elements, info
         with self._solver.lock:
-            library.cusolverDnSetStream(handle, int(stream))
-            self._function(library, _SOLVE_ALL)(*self._first, *arrays, *self._last)
+            self._library.cusolverDnSetStream(self._handle, int(stream))
+            self._function(_SOLVE_ALL)(*self._first, *arrays, *self._last)
 
 
 class _BlasPlan(_RoutinePlan):
-    """The workspace holds the library's own, and then two lists of matrices."""
+    """A solve or a batched LU. The workspace holds cuBLAS's own, and then two lists of matrices."""
+
+    uses_cublas = True
 
     def __init__(self, solver: Solver, routine: Routine) -> None:
         super().__init__(solver, routine)
-        self._library, self._handle = solver.cublas
         self.workspace_bytes = _BLAS_WORKSPACE_BYTES + 16 * routine.batch
 
     def launch(self, stream: Any, addresses: Sequence[int], workspace: int) -> None:
@@ -231,16 +246,17 @@ class _BlasPlan(_RoutinePlan):
             call(stream, addresses, workspace + _BLAS_WORKSPACE_BYTES)
 
     def _factor(self, stream: Any, addresses: Sequence[int], places: int) -> None:
-        size, factor = self._routine.rows, self._function(self._library, _BLAS_ALL)
+        size = self._routine.rows
         matrices = self._list_matrices(stream, places, addresses[0], self._matrix_bytes)
-        factor(self._handle, size, matrices, size, *addresses[-2:], self._routine.batch)
+        self._function(_BLAS_ALL)(self._handle, size, matrices, size, *addresses[-2:], self._routine.batch)
 
     def _solve(self, stream: Any, addresses: Sequence[int], places: int) -> None:
-        routine, one = self._routine, np.ones(1, self._dtype)
+        routine = self._routine
+        one = np.ones(1, self._dtype)
         size = routine.rows if routine.left_side else routine.columns
         stacks = (addresses[1], size * size * self._dtype.itemsize), (addresses[0], self._matrix_bytes)
         solve = functools.partial(
-            self._function(self._library, _BLAS_ALL if routine.is_batched else _BLAS),
+            self._function(_BLAS_ALL if routine.is_batched else _BLAS),
             *(self._handle, not routine.left_side, not routine.lower, _OPERATIONS[routine.transpose_a]),
             *(routine.unit_diagonal, routine.rows, routine.columns, one.ctypes.data),
         )
@@ -265,23 +281,22 @@ class Solver:
     """The libraries on one GPU, each loaded by the first plan that needs it. Any thread may use it."""
 
     def __init__(self, context: Context) -> None:
-        self.context, self.lock = context, threading.Lock()
+        self.context = context
+        self.lock = threading.Lock()
 
     @functools.cached_property
     def cusolver(self) -> tuple[NvidiaLibrary, c_void_p]:
-        library, handle = _Cusolver(), c_void_p()
-        library.cusolverDnCreate(byref(handle))
-        return library, handle
+        library = _Cusolver()
+        return library, created(library.cusolverDnCreate)
 
     @functools.cached_property
     def cublas(self) -> tuple[NvidiaLibrary, c_void_p]:
-        library, handle = _Cublas(), c_void_p()
-        library.cublasCreate_v2(byref(handle))
-        return library, handle
+        library = _Cublas()
+        return library, created(library.cublasCreate_v2)
 
     @functools.cached_property
     def lister(self) -> LoadedKernel:
-        """Writes evenly spaced addresses, which is how the batched routines take a stack."""
+        """The kernel that writes evenly spaced addresses, which is how the batched routines take a stack."""
         code = ir.KernelModule(ptx_target(self.context.architecture, 64))
         builder = GridBuilder(code, "list_matrices", 4, _GROUP_SIZE)
         places, *numbers = builder.parameters

@@ -24,7 +24,7 @@ class _Block(NamedTuple):
 
 
 class Staging:
-    """The host fills or empties one block while the GPU copies others. Call it inside the context."""
+    """Pinned blocks: the host fills or empties one while the GPU copies others. Use it inside the context."""
 
     def __init__(self, context: Context) -> None:
         self._context = context
@@ -61,13 +61,14 @@ class Staging:
         address = source.ctypes.data
         with self._lock:
             for start in range(0, size, _BLOCK_BYTES):
-                block, count = self._free_block(), min(_BLOCK_BYTES, size - start)
+                block = self._free_block()
+                count = min(_BLOCK_BYTES, size - start)
                 ctypes.memmove(block.address, address + start, count)
                 check(cu.cuMemcpyHtoDAsync(destination + start, block.address, count, stream))
                 check(cu.cuEventRecord(block.used, stream))
 
     def download(self, stream: Any, destination: Bytes, source: int) -> None:
-        """It has ended on return."""
+        """Copy to the host, and wait until that has ended."""
         address, size = destination.ctypes.data, destination.size
         if size <= _LARGEST_DIRECT_COPY:
             try:
@@ -78,9 +79,8 @@ class Staging:
 
         def fetch(start: int, besides: _Block | None) -> _Block:
             block = self._free_block(besides)
-            check(
-                cu.cuMemcpyDtoHAsync(block.address, source + start, min(_BLOCK_BYTES, size - start), stream)
-            )
+            count = min(_BLOCK_BYTES, size - start)
+            check(cu.cuMemcpyDtoHAsync(block.address, source + start, count, stream))
             check(cu.cuEventRecord(block.used, stream))
             return block
 

@@ -7,23 +7,20 @@ import threading
 import time
 import weakref
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from stream_executor.cuda.driver import Status, check, cu, new_event, new_stream
+from stream_executor.cuda.driver import ContextExecutor, Status, check, cu, new_event, new_stream
 from stream_executor.cuda.staging import Staging
 from stream_executor.event import Event
 from stream_executor.memory import DeviceMemory
 from stream_executor.stream import Bytes, ThreadStream
-
-if TYPE_CHECKING:
-    from stream_executor.cuda.executor import CudaExecutor
 
 _POLLING_SECONDS = 50e-6
 """Work that ends this soon on an idle GPU is waited for, which costs less than waking the thread."""
 
 
 class _DeviceEvent(Event):
-    """Follows only work that is in the GPU's queue, and that fails only if all later work does."""
+    """An event that follows only work in the GPU's queue, which fails only if all later work does."""
 
     def __init__(self, stream: CudaStream) -> None:
         super().__init__()
@@ -31,11 +28,9 @@ class _DeviceEvent(Event):
 
 
 class CudaStream(ThreadStream):
-    """Callers put work into the GPU's queue themselves, unless work on the host has to come first."""
+    """A GPU's queue. Callers put work into it themselves, unless work on the host has to come first."""
 
-    executor: CudaExecutor
-
-    def __init__(self, executor: CudaExecutor) -> None:
+    def __init__(self, executor: ContextExecutor) -> None:
         super().__init__(executor)
         self._context = executor.context
         with self._context:
@@ -59,7 +54,7 @@ class CudaStream(ThreadStream):
         held.clear()
 
     def hold(self, used: object) -> None:
-        """For `launch`: keep something alive until the GPU has got this far."""
+        """Inside a launch: keep something alive until the GPU has got this far."""
         self._held.append(used)
 
     # Work
@@ -83,11 +78,15 @@ class CudaStream(ThreadStream):
 
         super().enqueue(in_turn)
 
+    def _must_use_thread(self) -> bool:
+        """Whether the caller's work has to wait for tasks on the thread, or be skipped after a failure."""
+        batch = getattr(self._callers, "batch", None)
+        return bool(self._backlog or (batch and batch.error))
+
     def try_launch(self, launch: Callable[[], object]) -> bool:
-        """As `launch`, if that can happen before this returns."""
+        """Do as `launch` does if that can happen at once, and return whether it could."""
         with self._lock:
-            batch = getattr(self._callers, "batch", None)
-            if self._backlog or (batch and batch.error):
+            if self._must_use_thread():
                 return False
             with self._context:
                 launch()
@@ -112,13 +111,13 @@ class CudaStream(ThreadStream):
         return memory
 
     def workspace(self, size: int) -> DeviceMemory:
-        """For `launch`: that memory, which then lasts until the GPU has got this far."""
+        """Inside a launch: the reserved memory, which then lasts until the GPU has got this far."""
         memory = self.reserve_workspace(size)
         self.hold(memory)
         return memory
 
     def upload(self, destination: DeviceMemory, source: Bytes) -> None:
-        """For `launch`."""
+        """Inside a launch: copy to the device. `source` has been read on return."""
         self._staging.upload(self.handle, destination.handle, source, self.hold)
 
     def copy_to_device(self, destination: DeviceMemory, source: Bytes) -> None:
@@ -137,15 +136,14 @@ class CudaStream(ThreadStream):
 
     def record_event(self) -> Event:
         with self._lock:
-            batch = getattr(self._callers, "batch", None)
-            if not (self._backlog or (batch and batch.error) or self.is_current_thread()):
+            if not (self._must_use_thread() or self.is_current_thread()):
                 return self._record_on_device()
         super().enqueue(self.synchronize)
         self._submit(self._drain)
         return super().record_event()
 
     def _drain(self) -> None:
-        """Work that failed halfway may have launched kernels, whose memory the next event releases."""
+        """Wait for any kernels of work that failed halfway, since the next event releases their memory."""
         with contextlib.suppress(Exception):
             self.synchronize()
 

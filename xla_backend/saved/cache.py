@@ -33,6 +33,7 @@ _room: dict[Path, int] = {}
 
 
 def _entry_name(source: Source, device: Device, options: Options) -> str:
+    """The file name for a program: a digest of all that its machine code depends on."""
     content = source.joined()
     content = content.encode(errors="replace") if isinstance(content, str) else content
     facts = (
@@ -81,16 +82,13 @@ def _write(root: Path, name: str, executable: Executable, device: Device) -> Non
     time.sleep(0.01)  # The caller is about to run the program, and needs the GIL until it has started.
     try:
         sections: list[memoryview] = []
-        stored, slack = machine_code.store(executable, device, sections), LIMIT_BYTES // _SLACK
-        if (
-            stored is None
-            or machine_code.calls_python(executable)
-            or sum(map(len, sections)) > LIMIT_BYTES // 2
-        ):
+        stored = machine_code.store(executable, device, sections)
+        is_too_large = sum(map(len, sections)) > LIMIT_BYTES // 2
+        if stored is None or is_too_large or machine_code.calls_python(executable):
             return
-        image = container.pack(
-            Container({"kind": "cache entry", "name": name, "machine_code": stored}, sections)
-        )
+        manifest = {"kind": "cache entry", "name": name, "machine_code": stored}
+        image = container.pack(Container(manifest, sections))
+        slack = LIMIT_BYTES // _SLACK
         with private_folder(root) as folder:
             _room[root] = _room.get(root, 0) - max(len(image), _BLOCK_BYTES)
             if _room[root] < 0:
@@ -109,7 +107,8 @@ def compile_cached(source: Source, device: Device, options: Options) -> Executab
     is_watched = options.dump_dir is not None or options.is_profiled
     if options.cache_dir is None or source.makes_up or is_watched:
         return source.compile(device, options)
-    root, name = Path(options.cache_dir).absolute(), None
+    root = Path(options.cache_dir).absolute()
+    name = None
     try:
         name = _entry_name(source, device, options)
         entry = _read(root, name)

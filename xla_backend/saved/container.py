@@ -11,6 +11,7 @@ import os
 import struct
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -31,6 +32,8 @@ _MOST_THREADS = 8
 
 @dataclass(frozen=True)
 class Container:
+    """A file's content: a manifest that JSON can hold, and the byte strings that it names by number."""
+
     manifest: dict[str, Any]
     sections: list[memoryview]
 
@@ -40,21 +43,18 @@ def _aligned(size: int) -> int:
 
 
 def _for_each_chunk(size: int, work: Callable[[int], Any]) -> list[Any]:
-    """`work(start)` for each chunk. Hashing and reading release the GIL, so large files use several cores."""
+    """Call `work` on each chunk's start. Hashing and reading release the GIL, so large files use threads."""
     starts = range(0, size, _CHUNK_BYTES)
-    if len(starts) < 3:
-        return list(map(work, starts))
-    try:
-        with ThreadPoolExecutor(min(_MOST_THREADS, os.cpu_count() or 1)) as threads:
+    if len(starts) >= 3:
+        # An interpreter that is shutting down starts no threads.
+        with suppress(RuntimeError), ThreadPoolExecutor(min(_MOST_THREADS, os.cpu_count() or 1)) as threads:
             return list(threads.map(work, starts))
-    except RuntimeError:  # An interpreter that is shutting down starts no threads.
-        return list(map(work, starts))
+    return list(map(work, starts))
 
 
 def checksum(content: memoryview) -> bytes:
-    digests = _for_each_chunk(
-        len(content), lambda start: hashlib.sha256(content[start:][:_CHUNK_BYTES]).digest()
-    )
+    """The SHA-256 of the SHA-256 digests of the chunks."""
+    digests = _for_each_chunk(len(content), lambda at: hashlib.sha256(content[at:][:_CHUNK_BYTES]).digest())
     return hashlib.sha256(b"".join(digests)).digest()
 
 
@@ -86,7 +86,7 @@ def read_image(descriptor: int) -> memoryview:
 
 
 def unpack(image: memoryview, name: str) -> Container:
-    """The sections are views of the image. Errors call the file `name`."""
+    """Check a file's bytes, and return a container of views of them. Errors call the file `name`."""
     if image[: len(MAGIC)] != MAGIC:
         raise InvalidArgumentError(f"{name} is not a saved executable")
     if len(image) < _HEADER_BYTES:
@@ -100,7 +100,8 @@ def unpack(image: memoryview, name: str) -> Container:
         raise UnsupportedError(
             f"{name} has format {version}, and this release reads up to {FORMAT_VERSION}: upgrade xla-backend"
         )
-    position, sections = _aligned(_HEADER_BYTES + manifest_bytes), []
+    position = _aligned(_HEADER_BYTES + manifest_bytes)
+    sections = []
     try:
         manifest = json.loads(bytes(image[_HEADER_BYTES : _HEADER_BYTES + manifest_bytes]))
         for section_bytes in manifest["sections"]:

@@ -35,16 +35,19 @@ def decode_shape(stored: Sequence[Any]) -> Shape:
 
 
 def _store_sharing(content: bytes, sections: list[memoryview]) -> list[int]:
-    """The sections that make up the content. Weights that are sections already are not stored twice."""
-    found, start = [], 0
+    """Store the content, and return its sections' numbers. Weights that are sections already are shared."""
+    found = []
+    start = 0
     for number, section in enumerate(sections):
         if len(section) > len(content) // _MOST_SHARED:
             # Weights tend to lie in the module in the order in which they are used.
             later = content.find(section, start)
             start = later if later >= 0 else content.find(section, 0, start + len(section))
-            found += [(start, number)] if start >= 0 else []
+            if start >= 0:
+                found.append((start, number))
             start = max(start, 0)
-    numbers, end = [], 0
+    numbers = []
+    end = 0
     for start, number in sorted(found):
         if start >= end:
             numbers += [len(sections), number]
@@ -82,6 +85,7 @@ def container_of(source: Source, executable: Executable, device: Device) -> Cont
 
 @contextlib.contextmanager
 def reading_manifest(name: str) -> Iterator[None]:
+    """Report whatever goes wrong inside as a fault of the file `name`."""
     try:
         yield
     except Error:
@@ -103,8 +107,10 @@ def source_of(saved: Container) -> Source:
 
 
 def executable_of(saved: Container, name: str, device: Device, options: Options) -> Executable:
+    """Restore the machine code if the device can use it, or else compile the module."""
     with reading_manifest(name):
-        source, stored = source_of(saved), saved.manifest["machine_code"]
+        source = source_of(saved)
+        stored = saved.manifest["machine_code"]
         reason = "it is to be profiled" if options.is_profiled else machine_code.difference(stored, device)
         is_same_platform = saved.manifest["platform"] == device.platform
     if not reason:
@@ -115,7 +121,7 @@ def executable_of(saved: Container, name: str, device: Device, options: Options)
 
 
 def is_saved(path: Path) -> bool:
-    """A pipe is left unread."""
+    """Whether a file is named as a saved executable, or starts as one. A pipe is left unread."""
     try:
         if not path.is_file():
             return False

@@ -25,7 +25,7 @@ from xla_backend.support.version import VERSION
 
 @functools.cache
 def _source_digest() -> str:
-    """Checkouts between two releases share a version number, but perhaps not a calling convention."""
+    """A digest of our source. Checkouts of one version may differ in their calling convention."""
     digest = hashlib.sha256()
     for package in PACKAGES:
         for folder, subfolders, names in os.walk(Path(__file__).parents[2] / package):
@@ -50,12 +50,11 @@ def fingerprint(device: Device) -> dict[str, str]:
 
 def cache_key(device: Device, options: Options) -> str:
     """All but the program that a compile's result depends on. By default the threads follow the cores."""
-    from stream_executor.host.thread_pool import shared_thread_pool
+    from stream_executor.host.thread_pool import shared_thread_pool  # Lazy, to keep start-up short.
 
     threads = shared_thread_pool(options.threads).thread_count
-    return repr(
-        (fingerprint(device), dataclasses.replace(options, threads=threads, cache_dir=None, verify=False))
-    )
+    relevant = dataclasses.replace(options, threads=threads, cache_dir=None, verify=False)
+    return repr((fingerprint(device), relevant))
 
 
 def calls_python(executable: Executable) -> bool:
@@ -87,7 +86,7 @@ def difference(stored: dict[str, Any] | None, device: Device) -> str:
 def restore(
     stored: dict[str, Any], sections: Sequence[memoryview], source: Source, device: Device, options: Options
 ) -> Executable:
-    """For machine code with no `difference`. The source is read only if somebody asks to see the program."""
+    """Load machine code that has no `difference`. The source is read only to show the program."""
     signature, code = codec.decode(stored["content"], sections)
     executable = device.compiler.restore(signature, code, device.executor, options)
     executable.recover_module = functools.cache(

@@ -9,9 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from stream_executor.cuda.dnn.cudnn import Attribute, Cudnn, Descriptor, DescriptorKind
-from stream_executor.cuda.dnn.graph import TENSOR_NUMBERS, is_expressible, operation_graph
-from stream_executor.cuda.dnn.runner import Runner, memory_names
+from stream_executor.cuda.dnn import kinds
+from stream_executor.cuda.dnn.cudnn import Cudnn, Descriptor
+from stream_executor.cuda.dnn.graph import TENSOR_IDS, is_expressible, operation_graph
+from stream_executor.cuda.dnn.runner import Runner
 from stream_executor.cuda.library import LibraryError, allows_tf32
 from stream_executor.dnn import AlgorithmResult, Operation
 
@@ -27,15 +28,21 @@ _UNMARKED_WINOGRAD = "backward_filter", 17
 
 
 class EngineRunner(Runner):
+    """Launches one of cuDNN's plans."""
+
     def __init__(
         self, cudnn: Cudnn, operation: Operation, name: str, plan: Descriptor, notes: list[int]
     ) -> None:
-        self._cudnn, self._plan, self._names = cudnn, plan, memory_names(operation)
+        self._cudnn = cudnn
+        self._plan = plan
+        self._names = list(operation.tensors)
+        if operation.kind == "fused_forward":
+            self._names.append("side_input")
         named = frozenset(_NOTES[note] for note in notes if note in _NOTES)
         is_tf32 = "tensor_core" in named and operation.tensors["y"].dtype == np.float32
         self.entry = AlgorithmResult(
             algorithm=name,
-            workspace_bytes=plan.numbers(Attribute.PLAN_WORKSPACE_BYTES)[0],
+            workspace_bytes=plan.numbers("workspace")[0],
             math_type="default" if is_tf32 else "fma",
             is_deterministic=_NOT_DETERMINISTIC not in notes,
             notes=named,
@@ -43,30 +50,27 @@ class EngineRunner(Runner):
 
     def launch(self, stream: Any, addresses: Mapping[str, int], workspace: int) -> None:
         cudnn = self._cudnn
+        ids = [TENSOR_IDS[name] for name in self._names]
+        pointers = [addresses[name] for name in self._names]
         with cudnn.lock:
-            arguments = Descriptor(
-                cudnn,
-                DescriptorKind.ARGUMENTS,
-                (Attribute.ARGUMENTS_NUMBERS, [TENSOR_NUMBERS[name] for name in self._names]),
-                (Attribute.ARGUMENTS_ADDRESSES, [addresses[name] for name in self._names]),
-                (Attribute.ARGUMENTS_WORKSPACE, workspace),
-            )
+            arguments = Descriptor(cudnn, kinds.ARGUMENTS, ids=ids, addresses=pointers, workspace=workspace)
             cudnn.cudnnSetStream(cudnn.handle, int(stream))
             cudnn.cudnnBackendExecute(cudnn.handle, self._plan.handle, arguments.handle)
 
 
 def _name(configuration: Descriptor) -> str:
-    (engine,) = configuration.descriptors(Attribute.CONFIGURATION_ENGINE, DescriptorKind.ENGINE, 1)
-    knobs = configuration.descriptors(Attribute.CONFIGURATION_KNOBS, DescriptorKind.KNOB, _MOST_KNOBS)
-    pairs = sorted((*x.numbers(Attribute.KNOB_TYPE), *x.numbers(Attribute.KNOB_VALUE)) for x in knobs)
-    return f"cudnn:{engine.numbers(Attribute.ENGINE_NUMBER)[0]}:{','.join(f'{x}={y}' for x, y in pairs)}"
+    (engine,) = configuration.descriptors("engine", kinds.ENGINE, 1)
+    knobs = configuration.descriptors("knobs", kinds.KNOB, _MOST_KNOBS)
+    pairs = sorted((*knob.numbers("type"), *knob.numbers("value")) for knob in knobs)
+    return f"cudnn:{engine.numbers('number')[0]}:{','.join(f'{x}={y}' for x, y in pairs)}"
 
 
 class Engines:
-    """Those of one operation. Whatever cuDNN refuses to plan is left out."""
+    """Lists and plans the engines for one operation. Whatever cuDNN refuses to plan is left out."""
 
     def __init__(self, cudnn: Cudnn, operation: Operation, alpha: float, beta: float) -> None:
-        self._cudnn, self._operation = cudnn, operation
+        self._cudnn = cudnn
+        self._operation = operation
         self._graph: Descriptor | None = None
         if is_expressible(operation):
             with cudnn.lock:
@@ -76,10 +80,9 @@ class Engines:
                     self._graph = operation_graph(cudnn, handle, operation, alpha, beta)
 
     def _suggestions(self, mode: int) -> list[Descriptor]:
-        settings = (Attribute.HEURISTIC_GRAPH, self._graph), (Attribute.HEURISTIC_MODE, mode)
         with self._cudnn.lock, contextlib.suppress(LibraryError):
-            heuristic = Descriptor(self._cudnn, DescriptorKind.HEURISTIC, *settings)
-            return heuristic.descriptors(Attribute.HEURISTIC_RESULTS, DescriptorKind.ENGINE_CONFIGURATION)
+            heuristic = Descriptor(self._cudnn, kinds.HEURISTIC, graph=self._graph, mode=mode)
+            return heuristic.descriptors("results", kinds.CONFIGURATION)
         return []
 
     def ranked_names(self) -> Iterator[str]:
@@ -105,39 +108,17 @@ class Engines:
 
     def _plan(self, handle: int, name: str, number: int, knobs: list[tuple[str, str]]) -> EngineRunner | None:
         cudnn = self._cudnn
-        engine = Descriptor(
-            cudnn,
-            DescriptorKind.ENGINE,
-            (Attribute.ENGINE_GRAPH, self._graph),
-            (Attribute.ENGINE_NUMBER, number),
-        )
-        notes = engine.numbers(Attribute.ENGINE_NUMERICAL_NOTES, _MOST_NOTES)
-        behaviour = engine.numbers(Attribute.ENGINE_BEHAVIOUR_NOTES, _MOST_NOTES)
+        engine = Descriptor(cudnn, kinds.ENGINE, graph=self._graph, number=number)
+        notes = engine.numbers("numerical_notes", _MOST_NOTES)
+        behaviour = engine.numbers("behaviour_notes", _MOST_NOTES)
         kind = self._operation.kind
         # A fused engine that is compiled to order would read a side input that is scaled by 0.
         if _NARROWS_INPUTS in notes or (_COMPILES_AT_RUN_TIME in behaviour and kind == "fused_forward"):
             return None
-        notes += [_WINOGRAD] * ((kind, number) == _UNMARKED_WINOGRAD)
-        choices = [
-            Descriptor(
-                cudnn,
-                DescriptorKind.KNOB,
-                (Attribute.KNOB_TYPE, int(type)),
-                (Attribute.KNOB_VALUE, int(value)),
-            )
-            for type, value in knobs
-        ]
-        configuration = Descriptor(
-            cudnn,
-            DescriptorKind.ENGINE_CONFIGURATION,
-            (Attribute.CONFIGURATION_ENGINE, engine),
-            *[(Attribute.CONFIGURATION_KNOBS, choices)] * bool(choices),
-        )
-        plan = Descriptor(
-            cudnn,
-            DescriptorKind.PLAN,
-            (Attribute.PLAN_HANDLE, handle),
-            (Attribute.PLAN_CONFIGURATION, configuration),
-        )
+        if (kind, number) == _UNMARKED_WINOGRAD:
+            notes.append(_WINOGRAD)
+        choices = [Descriptor(cudnn, kinds.KNOB, type=int(type), value=int(value)) for type, value in knobs]
+        configuration = Descriptor(cudnn, kinds.CONFIGURATION, engine=engine, knobs=choices)
+        plan = Descriptor(cudnn, kinds.PLAN, handle=handle, configuration=configuration)
         runner = EngineRunner(cudnn, self._operation, name, plan, notes)
         return runner if runner.entry.math_type == "fma" or allows_tf32() else None

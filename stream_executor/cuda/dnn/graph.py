@@ -4,34 +4,22 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from ctypes import c_double, c_float
 
 import numpy as np
 
-from stream_executor.cuda.dnn.cudnn import (
-    DESCRIPTOR,
-    DOUBLE,
-    FLOAT,
-    Attribute,
-    Cudnn,
-    Descriptor,
-    DescriptorKind,
-)
+from stream_executor.cuda.dnn import kinds
+from stream_executor.cuda.dnn.cudnn import Cudnn, Descriptor
 from stream_executor.dnn import Operation, TensorDescriptor
 
-TENSOR_NUMBERS = {"x": 1, "w": 2, "y": 3, "bias": 4, "side_input": 5}
+TENSOR_IDS = {"x": 1, "w": 2, "y": 3, "bias": 4, "side_input": 5}
 
 _DATA_TYPES = {"float32": 0, "float64": 1, "float16": 2, "bfloat16": 9}
 _CONVOLUTION_MODES = {"convolution": 0, "cross_correlation": 1}
 _ADD, _RELU = 0, 100
 _PROPAGATE_NAN = 1
-_FIRST_SCALE, _SECOND_SCALE = 754, 755
 _ALIGNMENT = 32
-_CONVOLUTIONS = {
-    "y": (DescriptorKind.FORWARD_OPERATION, 700),
-    "x": (DescriptorKind.BACKWARD_DATA_OPERATION, 706),
-    "w": (DescriptorKind.BACKWARD_FILTER_OPERATION, 712),
-}
-"""By destination. Attributes count up from the number: alpha, beta, the convolution, w, x and y."""
+_KINDS_BY_DESTINATION = {"y": kinds.FORWARD, "x": kinds.BACKWARD_DATA, "w": kinds.BACKWARD_FILTER}
 
 
 def _strides(dimensions: Sequence[int], layout: str) -> Sequence[int]:
@@ -39,7 +27,7 @@ def _strides(dimensions: Sequence[int], layout: str) -> Sequence[int]:
 
 
 def _layouts(tensor: TensorDescriptor) -> list[str]:
-    """The dense ones that it has. The stride of a dimension of size one means nothing."""
+    """The dense layouts that it has. The stride of a dimension of size one means nothing."""
 
     def has(layout: str) -> bool:
         strides = zip(tensor.dimensions, tensor.strides, _strides(tensor.dimensions, layout), strict=True)
@@ -49,7 +37,7 @@ def _layouts(tensor: TensorDescriptor) -> list[str]:
 
 
 def _has_faulty_engines(operation: Operation) -> bool:
-    """Some of cuDNN 9.19's engines accept these, and then give wrong values."""
+    """Whether some of cuDNN 9.19's engines accept it, and then give wrong values."""
     convolution = operation.convolution
     assert convolution
     if operation.destination != "y" and any(low != high for low, high in convolution.padding):
@@ -75,86 +63,83 @@ def is_expressible(operation: Operation) -> bool:
 
 
 class _GraphBuilder:
-    """cuDNN wants two spatial dimensions or three, so one of size one goes before a single one."""
+    """Makes the descriptors of one operation."""
 
     def __init__(self, cudnn: Cudnn, operation: Operation) -> None:
-        self.cudnn, self.operation = cudnn, operation
+        self.cudnn = cudnn
+        self.operation = operation
         self.tensors = {**operation.tensors, "side_input": operation.tensors["y"]}
         is_double = self.tensors["y"].dtype == np.float64
         self.compute_type = _DATA_TYPES["float64" if is_double else "float32"]
-        self.scale_type = DOUBLE if is_double else FLOAT
-        self.missing = int(len(self.tensors["y"].dimensions) == 3)
+        self.scale_type = c_double if is_double else c_float
+        self.added = [1] if len(self.tensors["y"].dimensions) == 3 else []
+        """cuDNN wants two spatial dimensions or three, so one of size one goes before a single one."""
         self.is_channels_last = all("NHWC" in _layouts(x) for x in self.tensors.values())
         self.virtual_count = 0
 
-    def _tensor(self, like: TensorDescriptor, number: int, type: int, is_virtual: bool) -> Descriptor:
-        dimensions = [*like.dimensions[:2], *[1] * self.missing, *like.dimensions[2:]]
+    def _tensor(self, like: TensorDescriptor, id: int, type: int, is_virtual: bool) -> Descriptor:
+        dimensions = [*like.dimensions[:2], *self.added, *like.dimensions[2:]]
         layout = _layouts(like)[0 if self.is_channels_last else -1]
         return Descriptor(
             self.cudnn,
-            DescriptorKind.TENSOR,
-            (Attribute.TENSOR_TYPE, type),
-            (Attribute.TENSOR_DIMENSIONS, dimensions),
-            (Attribute.TENSOR_STRIDES, _strides(dimensions, layout)),
-            (Attribute.TENSOR_NUMBER, number),
-            (Attribute.TENSOR_ALIGNMENT, _ALIGNMENT),
-            (Attribute.TENSOR_IS_VIRTUAL, is_virtual),
+            kinds.TENSOR,
+            type=type,
+            dimensions=dimensions,
+            strides=_strides(dimensions, layout),
+            id=id,
+            alignment=_ALIGNMENT,
+            is_virtual=is_virtual,
         )
 
     def stored(self, name: str) -> Descriptor:
         tensor = self.tensors[name]
-        return self._tensor(tensor, TENSOR_NUMBERS[name], _DATA_TYPES[tensor.dtype.name], False)
+        return self._tensor(tensor, TENSOR_IDS[name], _DATA_TYPES[tensor.dtype.name], False)
 
     def virtual(self) -> Descriptor:
         """A value between two operations."""
         self.virtual_count += 1
-        return self._tensor(
-            self.tensors["y"], len(TENSOR_NUMBERS) + self.virtual_count, self.compute_type, True
-        )
+        return self._tensor(self.tensors["y"], len(TENSOR_IDS) + self.virtual_count, self.compute_type, True)
 
     def convolve(self, y: Descriptor, alpha: float, beta: float) -> Descriptor:
-        convolution, ones = self.operation.convolution, [1] * self.missing
+        convolution = self.operation.convolution
         assert convolution
-        low, high = zip(*[(0, 0)] * self.missing, *convolution.padding, strict=True)
+        low, high = zip(*[(0, 0) for _ in self.added], *convolution.padding, strict=True)
         geometry = Descriptor(
             self.cudnn,
-            DescriptorKind.CONVOLUTION,
-            (Attribute.CONVOLUTION_TYPE, self.compute_type),
-            (Attribute.CONVOLUTION_MODE, _CONVOLUTION_MODES[convolution.mode]),
-            (Attribute.CONVOLUTION_RANK, len(low)),
-            (Attribute.CONVOLUTION_LOW_PADDING, low),
-            (Attribute.CONVOLUTION_HIGH_PADDING, high),
-            (Attribute.CONVOLUTION_DILATIONS, [*ones, *convolution.dilations]),
-            (Attribute.CONVOLUTION_STRIDES, [*ones, *convolution.strides]),
+            kinds.CONVOLUTION,
+            type=self.compute_type,
+            mode=_CONVOLUTION_MODES[convolution.mode],
+            rank=len(low),
+            low_padding=low,
+            high_padding=high,
+            dilations=[*self.added, *convolution.dilations],
+            strides=[*self.added, *convolution.strides],
         )
-        kind, first = _CONVOLUTIONS[self.operation.destination]
-        values = alpha, beta, geometry, self.stored("w"), self.stored("x"), y
-        types = [self.scale_type] * 2 + [DESCRIPTOR] * 4
-        return Descriptor(self.cudnn, kind, *zip(enumerate(types, first), values, strict=True))
+        kind = _KINDS_BY_DESTINATION[self.operation.destination]
+        scales = {"alpha": self.scale_type(alpha), "beta": self.scale_type(beta)}
+        w, x = self.stored("w"), self.stored("x")
+        return Descriptor(self.cudnn, kind, **scales, convolution=geometry, w=w, x=x, y=y)
 
     def pointwise(
         self, mode: int, operands: Sequence[Descriptor], result: Descriptor, scales: Sequence[float] = (1, 1)
     ) -> Descriptor:
-        function = Descriptor(
-            self.cudnn,
-            DescriptorKind.POINTWISE,
-            (Attribute.POINTWISE_MODE, mode),
-            (Attribute.POINTWISE_TYPE, self.compute_type),
-            *[(Attribute.POINTWISE_NAN_RULE, _PROPAGATE_NAN)] * (mode == _RELU),
-        )
+        rule = [_PROPAGATE_NAN] if mode == _RELU else []
+        function = Descriptor(self.cudnn, kinds.POINTWISE, mode=mode, type=self.compute_type, nan_rule=rule)
         return Descriptor(
             self.cudnn,
-            DescriptorKind.POINTWISE_OPERATION,
-            (Attribute.OPERATION_POINTWISE, function),
-            *zip((Attribute.OPERATION_FIRST, Attribute.OPERATION_SECOND), operands, strict=False),
-            (Attribute.OPERATION_RESULT, result),
-            ((_FIRST_SCALE, self.scale_type), scales[0]),
-            ((_SECOND_SCALE, self.scale_type), scales[1]),
+            kinds.POINTWISE_OPERATION,
+            function=function,
+            first=operands[0],
+            second=operands[1:],
+            result=result,
+            first_scale=self.scale_type(scales[0]),
+            second_scale=self.scale_type(scales[1]),
         )
 
     def operations(self, alpha: float, beta: float) -> list[Descriptor]:
-        """The fused ones are the very sequence for which cuDNN has precompiled engines."""
-        y, activation = self.stored("y"), self.operation.activation
+        """The graph's nodes. Fused, they are the very sequence for which cuDNN has precompiled engines."""
+        y = self.stored("y")
+        activation = self.operation.activation
         if activation is None:
             return [self.convolve(y, alpha, beta)]
         sums, scaled = self.virtual(), self.virtual()
@@ -169,9 +154,4 @@ class _GraphBuilder:
 
 def operation_graph(cudnn: Cudnn, handle: int, operation: Operation, alpha: float, beta: float) -> Descriptor:
     operations = _GraphBuilder(cudnn, operation).operations(alpha, beta)
-    return Descriptor(
-        cudnn,
-        DescriptorKind.GRAPH,
-        (Attribute.GRAPH_HANDLE, handle),
-        (Attribute.GRAPH_OPERATIONS, operations),
-    )
+    return Descriptor(cudnn, kinds.GRAPH, handle=handle, operations=operations)

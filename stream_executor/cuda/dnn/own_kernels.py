@@ -16,9 +16,10 @@ from codegen.ir.grid import GridBuilder
 from codegen.llvm.ptx import ptx_target
 from codegen.tensor.expression import Buffer
 from codegen.tensor.index import Axis, by_stride
+from codegen.tensor.integers import round_up
 from codegen.tensor.problems import Map, Problem
-from stream_executor.cuda.dnn.runner import Runner, aligned
-from stream_executor.cuda.driver import Context, check, cu
+from stream_executor.cuda.dnn.runner import Runner
+from stream_executor.cuda.driver import ALIGNMENT, Context, check, cu
 from stream_executor.cuda.kernels import LoadedKernel, compile_kernels
 from stream_executor.cuda.limits import GRID
 from stream_executor.dnn import AlgorithmResult, Operation
@@ -28,7 +29,7 @@ FALLBACK = "implicit_gemm"
 FINISHED = "+finish"
 """Follows the name of an engine that only convolves."""
 
-_SCALAR_BYTES = aligned(16)
+_SCALAR_BYTES = round_up(16, ALIGNMENT)
 """The workspace starts with alpha and beta."""
 _CACHED_KERNELS = 256
 
@@ -53,20 +54,20 @@ class _Finish(GridStatement):
 
 
 class _Kernels:
-    """Each takes the statement's buffers and then the workspace. They are compiled when first needed."""
+    """A statement's kernels, compiled when first needed. Each takes its buffers and then the workspace."""
 
     def __init__(self, context: Context, statement: GridStatement) -> None:
-        self._context, self.statement = context, statement
+        self._context = context
+        self.statement = statement
         scheduled = statement.schedule()
-        self.sweeps, self._scratch = scheduled.sweeps, ScratchLayout(scheduled.scratch)
+        self.sweeps = scheduled.sweeps
+        self._scratch = ScratchLayout(scheduled.scratch)
         self.workspace_bytes = _SCALAR_BYTES + self._scratch.byte_count
 
     @functools.cached_property
     def functions(self) -> list[LoadedKernel]:
-        code, buffers = (
-            ir.KernelModule(ptx_target(self._context.architecture)),
-            self.statement.buffers.values(),
-        )
+        code = ir.KernelModule(ptx_target(self._context.architecture))
+        buffers = self.statement.buffers.values()
         names = [f"dnn_{number}" for number in range(len(self.sweeps))]
         for name, sweep in zip(names, self.sweeps, strict=True):
             builder = GridBuilder(code, name, len(buffers) + 1, GRID.group_size)
@@ -104,7 +105,7 @@ class OwnRunner(Runner):
 
 
 class FinishingRunner(OwnRunner):
-    """For a fused convolution that no engine offers whole. Its sums are rounded to y's type on the way."""
+    """Finishes a fused convolution that no engine offers whole. Its sums pass through y's type."""
 
     form = _Finish
 
@@ -112,8 +113,10 @@ class FinishingRunner(OwnRunner):
         self, context: Context, operation: Operation, alpha: float, beta: float, plain: Runner
     ) -> None:
         super().__init__(context, operation, alpha, beta)
-        y, entry = operation.tensors["y"], plain.entry
-        self._plain, self._sum_bytes = plain, aligned(y.byte_size)
+        y = operation.tensors["y"]
+        entry = plain.entry
+        self.plain = plain
+        self._sum_bytes = round_up(y.byte_size, ALIGNMENT)
         self.entry = dataclasses.replace(
             entry,
             algorithm=entry.algorithm + FINISHED,
@@ -121,10 +124,6 @@ class FinishingRunner(OwnRunner):
             notes=entry.notes | ({"reduced_precision_reduction"} if y.dtype.itemsize < 4 else set()),
         )
 
-    @property
-    def plain_entry(self) -> AlgorithmResult:
-        return self._plain.entry
-
     def launch(self, stream: Any, addresses: Mapping[str, int], workspace: int) -> None:
-        self._plain.launch(stream, {**addresses, "y": workspace}, workspace + self._sum_bytes)
+        self.plain.launch(stream, {**addresses, "y": workspace}, workspace + self._sum_bytes)
         super().launch(stream, {**addresses, "sums": workspace}, workspace + self._sum_bytes)

@@ -17,7 +17,7 @@ from stream_executor.dnn import Operation
 
 Vector = NDArray[np.float64]
 Vectors = dict[str, Vector]
-"""By tensor."""
+"""By tensor, the vector of one dimension."""
 Pattern = dict[str, list[Vector]]
 """By tensor, a vector for each dimension."""
 
@@ -25,7 +25,7 @@ _VALUES = (-3.0, -2.0, -1.0, 1.0, 2.0, 3.0)
 """A product of five has no more bits than a bfloat16."""
 _DRAWS = 4
 _LARGEST_EXPONENT = 10
-"""Of a result, so that it fits a float16."""
+"""A result stays below this power of two, so that it fits a float16."""
 _MOST_DIRECT_TERMS = 1 << 26
 _GROUPED_AXES = {"x": 1, "w": 0, "y": 1}
 
@@ -49,9 +49,12 @@ def _dilate(vector: Vector, step: int) -> Vector:
 
 
 class _Drawer:
+    """Draws the operands' vectors, a dimension at a time, and works out the destination's."""
+
     def __init__(self, operation: Operation) -> None:
         assert operation.convolution
-        self._convolution, self._destination = operation.convolution, operation.destination
+        self._convolution = operation.convolution
+        self._destination = operation.destination
         self._sizes = {name: operation.tensors[name].dimensions for name in "xwy"}
         self._random = np.random.default_rng(0)
 
@@ -59,18 +62,18 @@ class _Drawer:
         return self._random.choice(_VALUES, shape)
 
     def _best(self, draw: Callable[[], Vectors]) -> Vectors:
-        """A sum that happens to cancel would hide faults."""
+        """The draw with the largest result, since a sum that happens to cancel would hide faults."""
         return max((draw() for _ in range(_DRAWS)), key=lambda drawn: np.abs(drawn[self._destination]).sum())
 
     def _batch(self) -> Vectors:
-        """A filter has no batch, so it gets the number by which the batch scales it."""
+        """The vectors of the batch. A filter has none, so it gets the number by which the batch scales it."""
         x, y = self._draw(2, self._sizes["x"][0])
         if self._destination == "w":
             return {"x": x, "y": y, "w": np.array([x @ y])}
         return {"x": x, "y": x, "w": np.ones(1)}
 
     def _channels(self, depth: Vector) -> Vectors:
-        """`depth` is the vector of the filter's second dimension. Here w stands for its first."""
+        """The vectors of the channels: w is that of the filter's first dimension, `depth` of its second."""
         groups = self._convolution.groups
         w, y = self._draw(2, groups, self._sizes["w"][0] // groups)
         x = self._draw(groups, len(depth))
@@ -85,10 +88,13 @@ class _Drawer:
 
     def _spatial(self, number: int) -> Vectors:
         convolution = self._convolution
-        padding, stride = convolution.padding[number], convolution.strides[number]
-        dilation, direction = convolution.dilations[number], -1 if convolution.mode == "convolution" else 1
+        padding = convolution.padding[number]
+        stride, dilation = convolution.strides[number], convolution.dilations[number]
+        direction = -1 if convolution.mode == "convolution" else 1
         x, w, y = (self._draw(self._sizes[name][2 + number]) for name in "xwy")
-        padded, window, spread = np.pad(x, padding), _dilate(w[::direction], dilation), _dilate(y, stride)
+        padded = np.pad(x, padding)
+        window = _dilate(w[::direction], dilation)
+        spread = _dilate(y, stride)
         if self._destination == "y":
             y = _correlate(padded, window)[::stride]
         elif self._destination == "x":
@@ -99,7 +105,8 @@ class _Drawer:
 
     def pattern(self) -> Pattern:
         depth = self._draw(self._sizes["w"][1])
-        batch, channels = self._best(self._batch), self._best(functools.partial(self._channels, depth))
+        batch = self._best(self._batch)
+        channels = self._best(functools.partial(self._channels, depth))
         spatial = [self._best(functools.partial(self._spatial, x)) for x in range(len(self._sizes["x"]) - 2)]
         leading = {name: [batch[name], channels[name]] for name in "xy"}
         leading["w"] = [channels["w"] * batch["w"], depth]
@@ -117,7 +124,7 @@ def draw_pattern(operation: Operation) -> Pattern:
 
 
 def spoil_groups(operation: Operation, pattern: Pattern, first: int, value: float) -> Pattern:
-    """The same, but every other group of each tensor is a value that is not finite, starting with `first`."""
+    """The pattern with a NaN or an infinity in every other group of each tensor, starting with `first`."""
     assert operation.convolution
     spoilt = {name: list(vectors) for name, vectors in pattern.items()}
     for name, axis in _GROUPED_AXES.items():

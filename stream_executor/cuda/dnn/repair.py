@@ -27,10 +27,11 @@ from stream_executor.dnn import Operation
 from stream_executor.dnn.values import widen
 
 _MOST_GROUPS = 1024
-"""Of a kernel that usually has nothing to do, and whose time is then that of starting its groups."""
+"""A repair usually has nothing to do, and its time is then that of starting its groups."""
 
 
 def _unless_zero(sweep: GridSweep, count: Buffer) -> GridSweep:
+    """The same sweep on few groups, which do nothing if the count is zero."""
     group_count = min(sweep.group_count, _MOST_GROUPS)
 
     def emit(scope: GridScope) -> None:
@@ -48,7 +49,7 @@ class _Repair(GridStatement):
     """Counts the NaNs of a dense destination, and if it has any, computes all of it again."""
 
     def _convolution(self, algorithm: str) -> Problem:
-        """No kernel both reads and writes the destination, so it may be read in wide runs."""
+        # No kernel both reads and writes the destination, so it may be read in wide runs.
         written = self.buffers[self.destination]
         self.buffers[self.destination] = Buffer(written.type, written.size)
         return super()._convolution(algorithm)

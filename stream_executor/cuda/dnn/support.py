@@ -8,7 +8,6 @@ import functools
 import itertools
 import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING
 
 from stream_executor.cuda.dnn.cudnn import Cudnn
 from stream_executor.cuda.dnn.engines import Engines
@@ -16,27 +15,27 @@ from stream_executor.cuda.dnn.own_kernels import FALLBACK, FINISHED, FinishingRu
 from stream_executor.cuda.dnn.repair import RepairingRunner
 from stream_executor.cuda.dnn.runner import Runner
 from stream_executor.cuda.dnn.trial import EngineTrial
+from stream_executor.cuda.driver import ContextExecutor
 from stream_executor.cuda.stream import CudaStream
 from stream_executor.dnn import AlgorithmResult, DnnSupport, Operation
 from stream_executor.dnn.errors import require
 from stream_executor.memory import DeviceMemory
 from stream_executor.stream import Stream
 
-if TYPE_CHECKING:
-    from stream_executor.cuda.executor import CudaExecutor
-
 _logger = logging.getLogger("xla_backend")
 _CACHED = 256
 _MOST_LISTED_ENGINES = 12
 _ALIGNMENT = 64
 _MOST_WORKSPACE_BYTES = 2 << 30
-"""Of what `choose` picks."""
+"""The most that an algorithm in a compiled program may need."""
 
 _Source = Callable[[Operation, str, float, float], Runner | None]
 """Gives the runner of an operation, an algorithm, an alpha and a beta, if there is one."""
 
 
 class _Verdict(enum.Enum):
+    """What its trial says of an engine."""
+
     SOUND = enum.auto()
     MIXES_GROUPS = enum.auto()
     """It is right, but for the NaNs that it spreads to other groups."""
@@ -44,8 +43,8 @@ class _Verdict(enum.Enum):
 
 
 def _suits_programs(operation: Operation, runner: Runner) -> bool:
-    """Whether it keeps the numerical contract."""
-    entry = runner.plain_entry
+    """Whether its convolution, apart from any kernel that finishes it, keeps the numerical contract."""
+    entry = runner.plain.entry if isinstance(runner, FinishingRunner) else runner.entry
     assert operation.convolution
     return (
         entry.is_deterministic
@@ -61,10 +60,11 @@ def _is_for_tensor_cores(operation: Operation) -> bool:
 
 
 class CudaDnnSupport(DnnSupport):
-    """No engine is listed, chosen or run for an operation before it has passed a trial on it."""
+    """One GPU's library. It lists, chooses and runs only engines that passed a trial on the operation."""
 
-    def __init__(self, executor: CudaExecutor) -> None:
-        self._context, self._cudnn = executor.context, Cudnn(executor.context)
+    def __init__(self, executor: ContextExecutor) -> None:
+        self._context = executor.context
+        self._cudnn = Cudnn(executor.context)
         self._trial = functools.lru_cache(1)(functools.partial(EngineTrial, executor))
         self._verdict = functools.lru_cache(_CACHED * _MOST_LISTED_ENGINES)(self._try)
         self._engines = functools.lru_cache(_CACHED)(functools.partial(Engines, self._cudnn))
@@ -125,7 +125,7 @@ class CudaDnnSupport(DnnSupport):
             return None
 
     def _candidates(self, operation: Operation, alpha: float, beta: float) -> Iterator[Runner]:
-        """Likely fastest first, without the fallback."""
+        """The untried engines, likely fastest first."""
         names = self._engines(operation, alpha, beta).ranked_names()
         if operation.kind == "fused_forward":
             names = itertools.chain(names, self._finished_names(operation))
@@ -150,7 +150,7 @@ class CudaDnnSupport(DnnSupport):
         return runner.entry if runner else None
 
     def choose(self, operation: Operation, alpha: float, beta: float, preferred: Sequence[str]) -> Runner:
-        """For a compiled convolution: the first preferred algorithm that fits, or else the heuristic's."""
+        """Pick for a compiled program the first preferred algorithm that fits, or else the heuristic's."""
         named = (self._untried_runner(operation, algorithm, alpha, beta) for algorithm in preferred)
         with self._context:
             for runner in itertools.chain(filter(None, named), self._best_first(operation, alpha, beta)):
@@ -161,7 +161,7 @@ class CudaDnnSupport(DnnSupport):
             return OwnRunner(self._context, operation, alpha, beta)
 
     def _best_first(self, operation: Operation, alpha: float, beta: float) -> Iterator[Runner]:
-        """The heuristic sometimes starts with an engine without tensor cores, which is far slower."""
+        """The candidates, led by those with tensor cores. The heuristic may start with a far slower one."""
         if _is_for_tensor_cores(operation):
             suitable = (x for x in self._candidates(operation, alpha, beta) if _suits_programs(operation, x))
             leading = itertools.islice(suitable, _MOST_LISTED_ENGINES + 1)
@@ -179,7 +179,7 @@ class CudaDnnSupport(DnnSupport):
         beta: float,
         workspace: DeviceMemory,
     ) -> None:
-        """A plan holds alpha and beta. The fallback stands in for an engine that cannot take these."""
+        """Plans hold alpha and beta, so the fallback stands in for an engine that cannot take these."""
         require(isinstance(stream, CudaStream), "stream", "it is not a stream of this GPU")
         assert isinstance(stream, CudaStream)
         for name, memory in {**memories, "workspace": workspace}.items():

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -13,16 +13,14 @@ from codegen import ir
 from codegen.ir import F32, I64, U8, U32, Value
 from codegen.ir.grid import GridBuilder
 from codegen.llvm.ptx import ptx_target
+from codegen.tensor.integers import ceil_divide
 from stream_executor.cuda.dnn.patterns import Pattern, Vector, draw_pattern, spoil_groups
 from stream_executor.cuda.dnn.runner import Runner
-from stream_executor.cuda.driver import THREAD_STREAM, Context, check, cu
+from stream_executor.cuda.driver import THREAD_STREAM, Context, ContextExecutor, check, cu
 from stream_executor.cuda.kernels import LoadedKernel, compile_kernels
 from stream_executor.dnn import Operation
 from stream_executor.dnn.values import STORAGE_TYPES, narrow, scaling_type, widen
 from stream_executor.memory import DeviceMemory
-
-if TYPE_CHECKING:
-    from stream_executor.cuda.executor import CudaExecutor
 
 _RANK = 5
 _GROUP_SIZE = 256
@@ -36,14 +34,16 @@ def _product(builder: GridBuilder, vectors: Value, sizes: Sequence[Value], place
     product = builder.constant(1, F32)
     for size in sizes:
         product *= builder.load(F32, vectors, (place % size).convert(I64))
-        vectors, place = builder.offset(vectors, size.convert(I64), F32), place / size
+        vectors = builder.offset(vectors, size.convert(I64), F32)
+        place = place / size
     return product
 
 
 @functools.cache
 def _kernels(context: Context, dtype: np.dtype[Any]) -> dict[str, LoadedKernel]:
     """`fill` writes an outer product, and `compare` sets a flag where a tensor is far from a finite one."""
-    code, storage = ir.KernelModule(ptx_target(context.architecture, 64)), STORAGE_TYPES[dtype.name]
+    code = ir.KernelModule(ptx_target(context.architecture, 64))
+    storage = STORAGE_TYPES[dtype.name]
     for name in ("fill", "compare"):
         builder = GridBuilder(code, name, 4 + _RANK, _GROUP_SIZE)
         tensor, vectors, limits, flag, *numbers = builder.parameters
@@ -68,8 +68,9 @@ class EngineTrial:
     They take place inside the context, with an alpha of 1 and a beta of 0. The bias is zero.
     """
 
-    def __init__(self, executor: CudaExecutor, operation: Operation) -> None:
-        self._executor, self._operation = executor, operation
+    def __init__(self, executor: ContextExecutor, operation: Operation) -> None:
+        self._executor = executor
+        self._operation = operation
         self._pattern = draw_pattern(operation)
 
     def _upload(self, array: np.ndarray[Any, Any]) -> DeviceMemory:
@@ -89,14 +90,15 @@ class EngineTrial:
         vectors: list[Vector] = [pattern[name][axis] for axis in np.argsort(tensor.strides)]
         vectors += [np.ones(1)] * (_RANK - len(vectors))
         table = self._upload(np.concatenate(vectors, dtype=np.float32))
-        group_count = -(-math.prod(tensor.dimensions) // _GROUP_SIZE)
+        group_count = ceil_divide(math.prod(tensor.dimensions), _GROUP_SIZE)
         arguments = [memory.handle, table.handle, limits, flag, *map(len, vectors)]
         _kernels(self._executor.context, tensor.dtype)[kernel].launch(THREAD_STREAM, group_count, arguments)
         self._executor.synchronize()
 
     def _limits(self, runner: Runner) -> list[float]:
-        operation, activation = self._operation, self._operation.activation
-        floor = 0 if activation and activation.mode == "relu" else -math.inf
+        """What `compare` reads: the least value after the activation, a typical one, and the tolerance."""
+        operation = self._operation
+        floor = 0 if operation.activation and operation.activation.mode == "relu" else -math.inf
         typical = math.prod(np.abs(vector).mean() for vector in self._pattern[operation.destination])
         is_exact = not runner.entry.notes and operation.tensors["y"].dtype.itemsize > 2
         return [floor, typical, _EXACT_TOLERANCE if is_exact else _ROUGH_TOLERANCE]
@@ -114,12 +116,13 @@ class EngineTrial:
         )
 
     def _is_right(self, runner: Runner, pattern: Pattern) -> bool:
-        """The destination and the workspace start as NaNs, so that what an engine fails to write shows."""
-        destination, tensors = self._operation.destination, self._operation.tensors
-        flag, limits = self._filled(1, 0), self._upload(np.array(self._limits(runner), np.float32))
+        """Run it once. The destination and workspace start as NaNs, so that what it fails to write shows."""
+        destination = self._operation.destination
+        flag = self._filled(1, 0)
+        limits = self._upload(np.array(self._limits(runner), np.float32))
         memories = {"workspace": self._filled(runner.entry.workspace_bytes, _NAN_BYTE)}
         try:
-            for name, tensor in tensors.items():
+            for name, tensor in self._operation.tensors.items():
                 memories[name] = self._filled(tensor.byte_size, _NAN_BYTE if name == destination else 0)
                 if name not in ("bias", destination):
                     self._apply("fill", pattern, name, memories[name])
