@@ -16,9 +16,9 @@ from typing import Any
 
 from codegen.ir import Builder, Value
 from codegen.ir.record import Record
-from stream_executor.host.native import once
+from stream_executor.host.native import fill, once
 from xla_backend.pjrt import api
-from xla_backend.pjrt.api import Code
+from xla_backend.pjrt.api import SUBJECT, Code
 from xla_backend.pjrt.arena import Arena, int32, words
 from xla_backend.pjrt.native import basics
 from xla_backend.pjrt.native.library import NativeLibrary
@@ -40,10 +40,10 @@ _HANDLERS = {
     "LoadedExecutable_Execute": ("executable_calls:execute", api.EXECUTE),
     "Executable_OptimizedProgram": ("executable_calls:program_text", api.OPTIMIZED_PROGRAM),
     "Executable_GetCostAnalysis": ("executable_calls:cost_analysis", api.COST_ANALYSIS),
-    "Executable_GetCompiledMemoryStats": ("executable_calls:memory_analysis", api.SUBJECT),
+    "Executable_GetCompiledMemoryStats": ("executable_calls:memory_analysis", SUBJECT),
     "Executable_Serialize": ("serialization_calls:serialize", api.SERIALIZE),
     "Executable_DeserializeAndLoad": ("serialization_calls:deserialize", api.DESERIALIZE),
-    "TopologyDescription_Fingerprint": ("serialization_calls:topology_fingerprint", api.SUBJECT),
+    "TopologyDescription_Fingerprint": ("serialization_calls:topology_fingerprint", SUBJECT),
     "abandon_execution": ("executable_calls:abandon_execution", api.EXECUTE),
     "launch_on_threads": ("ensemble:launch_on_threads", LAUNCH),
 }
@@ -119,8 +119,8 @@ class ApiTable(Arena):
         library = NativeLibrary()
         basics.define_errors(library)
         basics.define_layouts(library)
-        attributes = self.named_values({"stablehlo_current_version": stablehlo_version()})
-        basics.define_plugin_attributes(library, *attributes)
+        attributes, count = self.named_values({"stablehlo_current_version": stablehlo_version()})
+        library.entry("Plugin_Attributes", lambda _, x: fill(SUBJECT, x, subject=attributes, answer=count))
         define_trampoline(library, _dispatch)
         for name, number in HANDLER_NUMBERS.items():
             library.entry(name, functools.partial(_forward, number))

@@ -6,7 +6,6 @@ from typing import TypeVar
 
 from codegen.ir import I32, I64, POINTER, U8, Builder, Value
 from stream_executor.host import system
-from stream_executor.host.native import fill
 from xla_backend.pjrt.api import DEFAULT_LAYOUT, SUBJECT, Code
 from xla_backend.pjrt.native.library import NativeLibrary, error, free, new
 from xla_backend.pjrt.native.records import ANSWER, ERROR, OBJECT
@@ -85,7 +84,3 @@ def define_layouts(library: NativeLibrary) -> None:
 
     library.entry("Client_GetDefaultLayout", default_layout)
     library.method("Layout_Serialize", serialize)
-
-
-def define_plugin_attributes(library: NativeLibrary, attributes: int, count: int) -> None:
-    library.entry("Plugin_Attributes", lambda _, call: fill(SUBJECT, call, subject=attributes, answer=count))
