@@ -5,25 +5,21 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from codegen.targets.grid import Grid
-from codegen.tensor.analysis import Body, compose, reads
+from codegen.tensor.analysis import Body, reads
 from codegen.tensor.expression import Buffer, total_cost
-from codegen.tensor.index import Axis, Index, delinearize
-from codegen.tensor.scope import Place
-
-MOST_UNROLLED_COST = 2400
-"""The instructions that all of an item's lanes may take together."""
+from codegen.tensor.index import Axis, Index, Place
 
 
-def locate(at: Place, axes: Sequence[Axis], position: Index) -> dict[Axis, Index]:
-    """`at`, with the axes at a row-major position."""
-    point = delinearize(position, [axis.extent for axis in axes])
-    return compose(at, dict(zip(axes, point, strict=True)))
+def spread(run: Index, lane: Axis) -> Index:
+    """The positions of an item's lanes, given the number of their run."""
+    return run * lane.extent + lane.index
 
 
 class Accesses:
-    """The reads and stores of a body."""
+    """Judges axes by how a body's reads and stores walk memory along them."""
 
-    def __init__(self, body: Body, at: Place) -> None:
+    def __init__(self, body: Body, at: Place, grid: Grid) -> None:
+        self._costs = grid.costs.grid
         steps = body.steps(at)
         self._cost = total_cost(steps)
         self._offsets: list[tuple[Buffer, Index]] = [(node.buffer, offset) for node, offset in reads(steps)]
@@ -34,8 +30,8 @@ class Accesses:
         total = 0.0
         for buffer, offset in self._offsets:
             stride = offset.stride(axis)
-            distance = 4 if stride is None else abs(stride)
-            if 0 < distance <= 8:
+            distance = self._costs.varying_stride if stride is None else abs(stride)
+            if 0 < distance <= self._costs.longest_near_stride:
                 total += buffer.size * buffer.type.element_bytes / distance
         return total
 
@@ -48,19 +44,24 @@ class Accesses:
         """Whether the last of `axes` suits neighbouring items at least as well as the last of `others`."""
         return bool(axes) and (not others or self.contiguity(axes[-1]) >= self.contiguity(others[-1]))
 
-    def lane(self, axes: Sequence[Axis], most: int = 8) -> Axis:
+    def lane(self, axes: Sequence[Axis], most: int) -> Axis:
         """A new axis for the consecutive points that an item takes along the last of `axes`."""
+        costs = self._costs
         sizes = [
             buffer.type.element_bytes
             for buffer, offset in self._offsets
             if axes and offset.stride(axes[-1]) in (1, -1)
         ]
-        width = min(most, 8 if max(sizes) <= 2 else 4) if sizes else 1
-        while width > 1 and (axes[-1].extent % width or width * self._cost > MOST_UNROLLED_COST):
+        if not sizes:
+            return Axis(1)
+        width = min(most, costs.most_narrow_lanes if max(sizes) <= 2 else costs.most_wide_lanes)
+        while width > 1 and (axes[-1].extent % width or width * self._cost > costs.most_unrolled_cost):
             width //= 2
         return Axis(width)
 
 
 def most_lanes(points: int, grid: Grid) -> int:
-    """Wide accesses leave fewer items, and lengthen the code: they pay once the machine is full."""
-    return 8 if points >= max(2 * grid.parallel_items, 16 * grid.group_size) else 1
+    """How many points an item may take. Lanes mean fewer items and more code, so need a full machine."""
+    costs = grid.costs.grid
+    is_full = points >= max(costs.fills_for_lanes * grid.parallel_items, costs.few_groups * grid.group_size)
+    return costs.most_narrow_lanes if is_full else 1

@@ -14,10 +14,8 @@ from codegen.tensor.problems import Map
 
 def schedule_convolution(problem: Convolution, grid: Grid) -> GridSchedule:
     def schedule_part(part: ResultPart) -> GridSchedule:
-        if part.weight is None:
-            return schedule_map(
-                Map(axes=part.axes, stores=problem.epilogue(part.result, problem.zero())), grid
-            )
-        return schedule_product(problem.product(part, problem.padded_source(part.source)), grid)
+        if part.weight is not None:
+            return schedule_product(problem.product(part), grid)
+        return schedule_map(Map(axes=part.axes, stores=problem.epilogue(part.result, problem.zero())), grid)
 
     return functools.reduce(GridSchedule.then, map(schedule_part, parts(problem.geometry)))

@@ -4,22 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from codegen.grid.access import Accesses, locate, most_lanes
+from codegen.grid.access import Accesses, most_lanes, spread
 from codegen.grid.scope import GridScope
 from codegen.grid.sweeps import GridSchedule, GridSweep, for_each
 from codegen.targets.grid import Grid
-from codegen.tensor.analysis import Body, compose, reads, simplify_axes
+from codegen.tensor.analysis import Body, simplify_axes
 from codegen.tensor.expression import Read
-from codegen.tensor.index import Axis, Index, volume
+from codegen.tensor.index import Axis, Index, Place, compose, locate, volume
 from codegen.tensor.integers import ceil_divide
 from codegen.tensor.problems import Map
-from codegen.tensor.scope import Place
-
-_SIDE = 32
-_PITCH = _SIDE + 1
-"""A tile's rows are padded, so that a column's elements lie in different banks."""
-_SHORTEST_SIDE = 16
-_NEARLY_ALL = 0.9
 
 
 def schedule_map(problem: Map, grid: Grid) -> GridSchedule:
@@ -33,69 +26,76 @@ def _runs(body: Body, axes: Sequence[Axis], at: Place, grid: Grid) -> tuple[Sequ
 
     Lanes run on across the ends of rows that they do not divide, if nearly all memory does so too.
     """
-    accesses, most = Accesses(body, at), most_lanes(volume(axes), grid)
+    accesses = Accesses(body, at, grid)
+    most = most_lanes(volume(axes), grid)
     lane = accesses.lane(axes, most)
     if lane.extent == 1 and most > 1 and len(axes) > 1:
         flat = Axis(volume(axes))
         flat_at = locate(at, axes, flat.index)
-        flat_accesses = Accesses(body, flat_at)
-        if flat_accesses.contiguity(flat) >= _NEARLY_ALL * accesses.contiguity(axes[-1]):
+        flat_accesses = Accesses(body, flat_at, grid)
+        enough = grid.costs.grid.contiguity_tolerance * accesses.contiguity(axes[-1])
+        if flat_accesses.contiguity(flat) >= enough:
             return [flat], flat_at, flat_accesses.lane([flat], most)
     return axes, at, lane
 
 
 def _direct(body: Body, axes: Sequence[Axis], at: Place, grid: Grid) -> GridSweep:
+    """Each item takes one run of points."""
     axes, at, lane = _runs(body, axes, at, grid)
 
     def emit(scope: GridScope, position: Index) -> None:
-        scope.run_lanes(body, locate(at, axes, position * lane.extent + lane.index), lane)
+        scope.run_lanes(body, locate(at, axes, spread(position, lane)), lane)
 
     return for_each(volume(axes) // lane.extent, emit, grid)
 
 
-def _crossing_reads(body: Body, axes: Sequence[Axis], at: Place) -> dict[Axis, list[Read]]:
+def _crossing_reads(body: Body, axes: Sequence[Axis], at: Place, shortest: int) -> dict[Axis, list[Read]]:
     """The reads that leap along the last axis, by the axis along which they are contiguous."""
     crossing: dict[Axis, list[Read]] = {}
-    for node, offset in reads(body.steps(at)):
-        if node.buffer.is_stable and abs(offset.stride(axes[-1]) or 0) >= _SHORTEST_SIDE:
+    for node, offset in body.reads(at):
+        if node.buffer.is_stable and abs(offset.stride(axes[-1]) or 0) >= shortest:
             for axis in axes[:-1]:
-                if axis.extent >= _SHORTEST_SIDE and offset.stride(axis) in (1, -1):
+                if axis.extent >= shortest and offset.stride(axis) in (1, -1):
                     crossing.setdefault(axis, []).append(node)
     return crossing
 
 
 def _transposing(body: Body, axes: Sequence[Axis], at: Place, grid: Grid) -> GridSweep | None:
-    """Reads tiles into shared memory along their own rows, and uses them along the results' rows."""
-    if len(axes) < 2 or axes[-1].extent < _SHORTEST_SIDE or grid.group_size < _SIDE:
+    """Read tiles into shared memory along their own rows, and use them along the results', if that pays."""
+    costs = grid.costs.grid
+    side = costs.transposed_side
+    pitch = side + 1  # So that a column's elements lie in different banks.
+    if len(axes) < 2 or axes[-1].extent < costs.shortest_transposed_side or grid.group_size < side:
         return None
-    crossing = _crossing_reads(body, axes, at)
-    room = grid.shared_bytes // (8 * _SIDE * _PITCH)
-    if not crossing or not room or volume(axes) < 16 * grid.group_size:
+    crossing = _crossing_reads(body, axes, at, costs.shortest_transposed_side)
+    room = grid.shared_bytes // (8 * side * pitch)
+    if not crossing or not room or volume(axes) < costs.few_groups * grid.group_size:
         return None
-    row, column = max(crossing, key=lambda axis: len(crossing[axis])), axes[-1]
+    row = max(crossing, key=lambda axis: len(crossing[axis]))
+    column = axes[-1]
     staged = crossing[row][:room]
     others = [axis for axis in axes if axis not in (row, column)]
-    down, across = (ceil_divide(axis.extent, _SIDE) for axis in (row, column))
+    down, across = (ceil_divide(axis.extent, side) for axis in (row, column))
 
     def emit(scope: GridScope) -> None:
         rest, tile_column = divmod(scope.group, across)
         rest, tile_row = divmod(rest, down)
         outer = locate(at, others, rest)
-        tiles = [scope.shared(node.type, _SIDE * _PITCH) for node in staged]
-        with scope.share(_SIDE * _SIDE) as cell:
-            x, y = divmod(cell, _SIDE)
+        tiles = [scope.shared(node.type, side * pitch) for node in staged]
+        with scope.share(side * side) as cell:
+            x, y = divmod(cell, side)
             point = {
-                row: scope.clamp(tile_row * _SIDE + y, row.extent),
-                column: scope.clamp(tile_column * _SIDE + x, column.extent),
+                row: scope.clamp(tile_row * side + y, row.extent),
+                column: scope.clamp(tile_column * side + x, column.extent),
             }
             for tile, value in zip(tiles, scope.evaluate(staged, compose(outer, point)), strict=True):
-                scope.write(tile, y * _PITCH + x, value)
+                scope.write(tile, y * pitch + x, value)
         scope.builder.barrier()
-        with scope.share(_SIDE * _SIDE) as cell:
-            y, x = divmod(cell, _SIDE)
-            with scope.within(tile_row * _SIDE + y, row.extent) as i:
-                with scope.within(tile_column * _SIDE + x, column.extent) as j:
-                    values = [scope.read(tile, y * _PITCH + x) for tile in tiles]
+        with scope.share(side * side) as cell:
+            y, x = divmod(cell, side)
+            with scope.within(tile_row * side + y, row.extent) as i:
+                with scope.within(tile_column * side + x, column.extent) as j:
+                    values = [scope.read(tile, y * pitch + x) for tile in tiles]
                     place = compose(outer, {row: i, column: j})
                     scope.perform(body.stores, place, dict(zip(staged, values, strict=True)))
 

@@ -8,51 +8,33 @@ from __future__ import annotations
 import itertools
 from collections.abc import Sequence
 
-from codegen.grid.access import Accesses, locate
-from codegen.grid.reduce import Partials, bounded_parts, schedule_reduce
+from codegen.grid.access import Accesses, spread
+from codegen.grid.reduce import bounded_parts, schedule_parts, schedule_reduce
 from codegen.grid.scope import GridScope
 from codegen.grid.sweeps import GridSchedule, GridSweep
-from codegen.grid.teams import add
-from codegen.ir import Value, Variable
+from codegen.ir import Value
 from codegen.targets.grid import Grid
 from codegen.tensor.analysis import Body, simplify_axes
-from codegen.tensor.expression import Buffer, Expression, zero
-from codegen.tensor.index import ZERO, Axis, Index, flatten, volume
+from codegen.tensor.expression import Buffer, Expression
+from codegen.tensor.index import ZERO, Axis, Index, Place, delinearize, flatten, locate, volume
 from codegen.tensor.integers import ceil_divide, power_above
-from codegen.tensor.problems import Product, Reduce, Store
-from codegen.tensor.scope import Place
+from codegen.tensor.problems import Product, Store
 
-_SHORTEST_SIDE = 8
-_FEWEST_TERMS = 1 << 16
-"""Smaller and thinner products are plain reductions."""
-_RUN = 4
-"""An item's rows, and its columns, come in runs of this many neighbours. Tiles are padded by one run."""
-_SHALLOWEST_PART = 128
 _DEEPEST_PART = 1 << 14
-"""It bounds the terms of one accumulator, and so its rounding error."""
-
-
-def _as_reduction(problem: Product) -> Reduce:
-    return Reduce(
-        axes=[*problem.batch, *problem.rows, *problem.columns],
-        reduced=problem.reduced,
-        inputs=[problem.lhs, problem.rhs],
-        initial=[zero(problem.total.type)],
-        accumulate=lambda totals, factors: [totals[0].builder.multiply_add(*factors, *totals)],
-        combine=add,
-        totals=[problem.total],
-        stores=problem.stores,
-    )
+"""The most terms that one accumulator takes, which bounds its rounding error."""
 
 
 class _Side:
     """One operand, and how its free axes are divided among groups and items."""
 
-    def __init__(self, operand: Expression, axes: Sequence[Axis], at: Place, items: int) -> None:
-        self.body, self.axes, self.items = Body((), [operand]), axes, items
-        self.accesses = Accesses(self.body, at)
+    def __init__(self, operand: Expression, axes: Sequence[Axis], at: Place, items: int, grid: Grid) -> None:
+        self.body = Body(values=[operand])
+        self.axes = axes
+        self.items = items
+        self.accesses = Accesses(self.body, at, grid)
         self.extent = volume(axes)
-        most = 32 // max(operand.type.element_bytes, 4)
+        self.longest_run = grid.costs.grid.product_run
+        most = ceil_divide(grid.costs.grid.item_sides[0] * 4, max(operand.type.element_bytes, 4))
         self.per_item = min(most, power_above(ceil_divide(self.extent, items)))
 
     @property
@@ -65,17 +47,19 @@ class _Side:
 
     @property
     def pitch(self) -> int:
-        return self.tile + _RUN
+        """The length of a tile's row in shared memory, which is padded by one run."""
+        return self.tile + self.longest_run
 
     @property
     def run(self) -> int:
-        return min(self.per_item, _RUN)
+        return min(self.per_item, self.longest_run)
 
     def run_start(self, item: Index, number: Index) -> Index:
         """Where in the tile one of an item's runs starts."""
         return (number * self.items + item) * self.run
 
     def read(self, scope: GridScope, tile: Buffer, depth: Index, item: Index) -> list[Value]:
+        """An item's factors for one term."""
         starts = [self.run_start(item, ZERO + number) for number in range(self.per_item // self.run)]
         return [x for start in starts for x in scope.read_run(tile, depth * self.pitch + start, self.run)]
 
@@ -84,40 +68,45 @@ class _TileLoader:
     """Moves one operand's tiles to shared memory, by way of registers, a tile ahead of their use."""
 
     def __init__(
-        self, scope: GridScope, plan: _ProductScheduler, side: _Side, at: Place, block: Index
+        self, scope: GridScope, product: _ProductScheduler, side: _Side, at: Place, block: Index
     ) -> None:
-        self.scope, self.plan, self.side, self.at, self.block = scope, plan, side, at, block
-        self.tile = scope.shared(plan.type, plan.depth * side.pitch)
-        self.along_depth = side.accesses.prefers(plan.reduced, side.axes)
-        per_item = plan.depth * side.tile // scope.grid.group_size
-        self.lane = side.accesses.lane(plan.reduced if self.along_depth else side.axes, min(per_item, _RUN))
+        self.scope = scope
+        self.product = product
+        self.side = side
+        self.at = at
+        self.block = block
+        self.tile = scope.shared(product.type, product.depth * side.pitch)
+        self.along_depth = side.accesses.prefers(product.reduced, side.axes)
+        per_item = product.depth * side.tile // scope.grid.group_size
+        walked = product.reduced if self.along_depth else side.axes
+        self.lane = side.accesses.lane(walked, min(per_item, side.longest_run))
         width = self.lane.extent
         self.cells = []
         """For each run that this item loads, its depth and its free position, one of them in runs."""
         for number in range(per_item // width):
             cell = scope.item + number * scope.grid.group_size
             if self.along_depth:
-                self.cells.append(divmod(cell, plan.depth // width)[::-1])
+                self.cells.append(divmod(cell, product.depth // width)[::-1])
             else:
                 self.cells.append(divmod(cell, side.tile // width))
-        self.pending: list[Variable] = [scope.builder.variable(0, plan.type) for _ in range(per_item)]
+        self.pending = [scope.builder.variable(0, product.type) for _ in range(per_item)]
 
     def fetch(self, step: Index) -> None:
-        """Terms past the end are zero. Rows past the end repeat the last, and are never stored."""
-        scope, plan, side, lane = self.scope, self.plan, self.side, self.lane
+        """Load a tile into registers. Terms past the end are zero, and rows past it repeat the last."""
+        scope, product, side, lane = self.scope, self.product, self.side, self.lane
         depth_lane, free_lane = (lane, Axis(1)) if self.along_depth else (Axis(1), lane)
+        terms = product.terms // depth_lane.extent
         pending = iter(self.pending)
         for depth, free in self.cells:
-            term, terms = step * (plan.depth // depth_lane.extent) + depth, plan.terms // depth_lane.extent
+            term = step * (product.depth // depth_lane.extent) + depth
             row = self.block * (side.tile // free_lane.extent) + free
-            row = scope.clamp(row, side.extent // free_lane.extent) * free_lane.extent + free_lane.index
-            at = locate(
-                self.at, plan.reduced, scope.clamp(term, terms) * depth_lane.extent + depth_lane.index
-            )
+            row = spread(scope.clamp(row, side.extent // free_lane.extent), free_lane)
+            at = locate(self.at, product.reduced, spread(scope.clamp(term, terms), depth_lane))
             for (value,) in scope.run_lanes(side.body, locate(at, side.axes, row), lane):
                 next(pending).set(scope.builder.select(scope.is_below(term, terms), value, 0))
 
     def publish(self) -> None:
+        """Write the fetched tile to shared memory."""
         width, pitch = self.lane.extent, self.side.pitch
         for number, (depth, free) in enumerate(self.cells):
             values = [x.value for x in self.pending[number * width : (number + 1) * width]]
@@ -129,19 +118,22 @@ class _TileLoader:
 
 
 class _ProductScheduler:
+    """Each group makes one tile of the result, over one of the `parts` of the terms."""
+
     def __init__(self, problem: Product, grid: Grid) -> None:
-        self.problem, self.grid, self.type = problem, grid, problem.total.type
-        self.axes = [*problem.batch, *problem.rows, *problem.columns]
-        indices = [*Body(problem.stores, [problem.lhs, problem.rhs]).indices({}), flatten(self.axes)]
+        self.problem = problem
+        self.grid = grid
+        self.type = problem.total.type
+        indices = [*Body(problem.stores, [problem.lhs, problem.rhs]).indices({}), flatten(problem.axes)]
         groups = [problem.batch, problem.rows, problem.columns, problem.reduced]
         (self.batch, rows, columns, self.reduced), self.at = simplify_axes(groups, indices)
         self.terms = volume(self.reduced)
         operands = [(problem.lhs, rows), (problem.rhs, columns)]
-        if not Accesses(Body(problem.stores), self.at).prefers(columns, rows):
+        if not Accesses(Body(problem.stores), self.at, grid).prefers(columns, rows):
             operands.reverse()
         across = 1 << grid.group_size.bit_length() // 2
-        self.rows = _Side(*operands[0], self.at, grid.group_size // across)
-        self.columns = _Side(*operands[1], self.at, across)
+        self.rows = _Side(*operands[0], self.at, grid.group_size // across, grid)
+        self.columns = _Side(*operands[1], self.at, across, grid)
         self._fill_machine()
 
     @property
@@ -149,6 +141,7 @@ class _ProductScheduler:
         return volume(self.batch) * self.rows.tile_count * self.columns.tile_count
 
     def _shrink(self, wanted: int, smallest: int) -> None:
+        """Halve the longer side of the tiles until there are enough of them."""
         while self.tile_count < wanted:
             side = max(self.rows, self.columns, key=lambda side: side.per_item)
             if side.per_item <= smallest:
@@ -157,18 +150,24 @@ class _ProductScheduler:
 
     def _fill_machine(self) -> None:
         """Too few tiles become smaller ones, and then share out their terms."""
-        wanted = self.grid.parallel_items // (4 * self.grid.group_size)
-        self._shrink(wanted, smallest=4)
-        parts = min(2 * wanted // self.tile_count, self.terms // _SHALLOWEST_PART)
-        parts = max(parts if parts > 2 else 1, ceil_divide(self.terms, _DEEPEST_PART))
-        self.parts = bounded_parts(parts, volume(self.axes))
-        self._shrink(wanted // self.parts, smallest=2)
-        self.depth = 8 if min(self.rows.per_item, self.columns.per_item) == 8 else 16
+        costs = self.grid.costs.grid
+        largest, smallest_whole, smallest_split = costs.item_sides
+        wanted = self.grid.parallel_items // (costs.product_item_weight * self.grid.group_size)
+        self._shrink(wanted, smallest_whole)
+        parts = costs.split_product_fills * wanted // self.tile_count
+        parts = min(parts, self.terms // costs.shallowest_product_part)
+        parts = max(parts if parts >= costs.fewest_parts else 1, ceil_divide(self.terms, _DEEPEST_PART))
+        self.parts = bounded_parts(parts, volume(self.problem.axes))
+        self._shrink(wanted // self.parts, smallest_split)
+        is_largest = min(self.rows.per_item, self.columns.per_item) == largest
+        self.depth = costs.largest_tile_depth if is_largest else costs.tile_depth
         """The terms in one tile."""
 
     def fits(self) -> bool:
-        tiles = self.depth * (self.rows.pitch + self.columns.pitch) * self.type.element_bytes
-        return tiles <= self.grid.shared_bytes
+        """Whether shared memory holds both tiles, and each has an element for every item to load."""
+        byte_count = self.depth * (self.rows.pitch + self.columns.pitch) * self.type.element_bytes
+        smaller = self.depth * min(self.rows.tile, self.columns.tile)
+        return byte_count <= self.grid.shared_bytes and smaller >= self.grid.group_size
 
     def sweep(self, stores: Sequence[Store], part_axis: Axis) -> GridSweep:
         rows, columns = self.rows, self.columns
@@ -176,9 +175,8 @@ class _ProductScheduler:
 
         def emit(scope: GridScope) -> None:
             builder = scope.builder
-            rest, column_block = divmod(scope.group, columns.tile_count)
-            rest, row_block = divmod(rest, rows.tile_count)
-            batch, part = divmod(rest, self.parts)
+            counts = [volume(self.batch), self.parts, rows.tile_count, columns.tile_count]
+            batch, part, row_block, column_block = delinearize(scope.group, counts)
             at = locate(self.at, self.batch, batch)
             y, x = divmod(scope.item, columns.items)
             left, right = loaders = [
@@ -207,13 +205,13 @@ class _ProductScheduler:
     def _finish(
         self, scope: GridScope, body: Body, at: Place, corner: tuple[Index, Index], sums: Sequence[Value]
     ) -> None:
-        """The sums pass through an array, so that the epilogue is a loop and not dozens of copies."""
+        """Do the stores. The sums pass through an array, so that this is a loop and not dozens of copies."""
         rows, columns = self.rows, self.columns
         y, x = divmod(scope.item, columns.items)
         array = Buffer(self.type, len(sums), is_stable=False)
         scope.pointers[array] = scope.builder.local(self.type, len(sums))
         scope.write_run(array, ZERO, sums)
-        lane = Accesses(body, self.at).lane(columns.axes, columns.run)
+        lane = Accesses(body, self.at, self.grid).lane(columns.axes, columns.run)
         width = lane.extent
         with scope.loop(len(sums) // width) as number:
             i, j = divmod(number * width, columns.per_item)
@@ -221,21 +219,17 @@ class _ProductScheduler:
             column = corner[1] + columns.run_start(x, j // columns.run) + j % columns.run
             with scope.within(row, rows.extent) as row:
                 with scope.within(column // width, columns.extent // width) as column:
-                    place = locate(locate(at, rows.axes, row), columns.axes, column * width + lane.index)
+                    place = locate(locate(at, rows.axes, row), columns.axes, spread(column, lane))
                     given = [{self.problem.total: x} for x in scope.read_run(array, number * width, width)]
                     scope.run_lanes(body, place, lane, given)
 
 
 def schedule_product(problem: Product, grid: Grid) -> GridSchedule:
-    sides = volume(problem.rows), volume(problem.columns)
-    terms = volume([*problem.batch, *problem.rows, *problem.columns, *problem.reduced])
-    if min(sides) < _SHORTEST_SIDE or terms < _FEWEST_TERMS or not 64 <= grid.group_size <= 256:
-        return schedule_reduce(_as_reduction(problem), grid)
-    plan = _ProductScheduler(problem, grid)
-    if not plan.fits():
-        return schedule_reduce(_as_reduction(problem), grid)
-    if plan.parts == 1:
-        return GridSchedule([plan.sweep(problem.stores, Axis(1))])
-    partials = Partials(plan.axes, [problem.total], plan.parts)
-    first = plan.sweep(partials.stores, partials.part)
-    return partials.finish(first, [zero(problem.total.type)], add, problem.stores, grid)
+    costs = grid.costs.grid
+    is_thin = min(volume(problem.rows), volume(problem.columns)) < costs.shortest_product_side
+    is_small = volume([*problem.axes, *problem.reduced]) < costs.fewest_product_terms
+    if not is_thin and not is_small and grid.group_size in costs.product_group_sizes:
+        scheduler = _ProductScheduler(problem, grid)
+        if scheduler.fits():
+            return schedule_parts(problem.as_reduction(), scheduler.parts, scheduler.sweep, grid)
+    return schedule_reduce(problem.as_reduction(), grid)

@@ -2,29 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from codegen.grid import teams
-from codegen.grid.access import MOST_UNROLLED_COST, Accesses, locate, most_lanes
+from codegen.grid.access import Accesses, most_lanes, spread
 from codegen.grid.scope import GridScope
 from codegen.grid.sweeps import GridSchedule, GridSweep
 from codegen.grid.teams import Teams
-from codegen.ir import Value, Variable
+from codegen.ir import Value
 from codegen.targets.grid import Grid
 from codegen.tensor.analysis import Body, simplify_axes
-from codegen.tensor.expression import Buffer, Expression, Placeholder, read_as, scratch_for
-from codegen.tensor.index import ZERO, Axis, Index, flatten, volume
+from codegen.tensor.index import ZERO, Axis, Index, Place, flatten, locate, volume
 from codegen.tensor.integers import ceil_divide, power_above, power_below
-from codegen.tensor.problems import MOST_RUNNING_TERMS, Combine, Reduce, Store
-from codegen.tensor.scope import Place
+from codegen.tensor.partials import Partials
+from codegen.tensor.problems import MOST_RUNNING_TERMS, Reduce, Store
+from codegen.tensor.totals import Variables
 
-_FEWEST_TRIPS = 16
-"""A part with fewer steps for each item is not worth another sweep."""
-_MOST_UNROLLED_TRIPS = 9
-_RUN = 32
-"""How many neighbouring items should read neighbouring memory."""
 _MOST_PARTIAL_TOTALS = 1 << 26
-_NEARLY_ALL = 0.9
 
 
 def bounded_parts(parts: int, results: int) -> int:
@@ -32,22 +26,27 @@ def bounded_parts(parts: int, results: int) -> int:
     return max(1, min(parts, _MOST_PARTIAL_TOTALS // results))
 
 
-class ReduceScheduler:
-    """Along rows, a team's members and an item's lanes walk the reduced axes; down columns, the teams and
-    the lanes walk the kept ones."""
+class _ReduceScheduler:
+    """Divides a reduction among teams.
+
+    Along rows, a team's members and an item's lanes walk the reduced axes. Down columns, the teams and the
+    lanes walk the kept ones.
+    """
 
     def __init__(self, problem: Reduce, grid: Grid) -> None:
-        self.problem, self.grid = problem, grid
+        self.problem = problem
+        self.grid = grid
+        self.costs = grid.costs.grid
         self.body = Body(problem.inner_stores, problem.inputs)
         whole = Body([*problem.inner_stores, *problem.stores], problem.inputs)
         indices = [*whole.indices({}), flatten(problem.axes)]
         (kept, reduced), self.at = simplify_axes([problem.axes, problem.reduced], indices)
-        accesses = Accesses(self.body, self.at)
+        accesses = Accesses(self.body, self.at, grid)
         types = [total.type for total in problem.totals]
         self.has_teams = problem.combine is not None and teams.can_exchange(types, grid)
         self.kept = accesses.ordered(kept)
         self.reduced = accesses.ordered(reduced) if self.has_teams and not problem.is_ordered else reduced
-        is_long = self.has_teams and volume(reduced) >= 16
+        is_long = self.has_teams and volume(reduced) >= self.costs.shortest_team_row
         self.along_rows = is_long and accesses.prefers(self.reduced, self.kept) and not self._slides(accesses)
         lanes = most_lanes(volume(kept) * volume(reduced), grid)
         if self.along_rows:
@@ -64,21 +63,24 @@ class ReduceScheduler:
         """Whether many windows overlap, so that neighbours read neighbouring memory with no need of teams."""
         if volume(self.kept) < max(self.grid.parallel_items, 2):
             return False
-        return accesses.contiguity(self.kept[-1]) > _NEARLY_ALL * accesses.contiguity(self.reduced[-1])
+        enough = self.costs.contiguity_tolerance * accesses.contiguity(self.reduced[-1])
+        return accesses.contiguity(self.kept[-1]) > enough
 
     def _split(self) -> tuple[int, int]:
         """A team's size, and the number of teams that share one result."""
-        group_size, steps = self.grid.group_size, self.steps
+        costs, steps = self.costs, self.steps
+        group_size = self.grid.group_size
         wanted = max(self.grid.parallel_items // self.columns, ceil_divide(steps, MOST_RUNNING_TERMS))
         if not self.has_teams:
             size = 1
         elif self.along_rows:
-            size = min(group_size, power_above(max(wanted, _RUN)), power_below(steps // 2))
+            wanted_size = power_above(max(wanted, costs.coalesced_items))
+            size = min(group_size, wanted_size, power_below(steps // costs.fewest_row_steps))
         else:
-            widest = group_size // min(group_size, _RUN, power_above(self.columns))
-            size = min(widest, power_above(wanted), power_below(steps // 4))
-        parts = max(1, min(ceil_divide(wanted, size), steps // (size * _FEWEST_TRIPS)))
-        return size, bounded_parts(parts if parts > 2 else 1, volume(self.kept))
+            widest = group_size // min(group_size, costs.coalesced_items, power_above(self.columns))
+            size = min(widest, power_above(wanted), power_below(steps // costs.fewest_column_steps))
+        parts = max(1, min(ceil_divide(wanted, size), steps // (size * costs.fewest_part_trips)))
+        return size, bounded_parts(parts if parts >= costs.fewest_parts else 1, volume(self.kept))
 
     def _combine_lanes(self, earlier: Sequence[Value], later: Sequence[Value]) -> list[Value]:
         assert self.problem.combine
@@ -86,20 +88,22 @@ class ReduceScheduler:
         return [value for pair in pairs for value in self.problem.combine(*pair)]
 
     def _by_lane(self, values: Sequence[Value]) -> list[Sequence[Value]]:
+        """Cut a list of every lane's totals into one for each lane."""
         count = len(self.problem.totals)
         return [values[start : start + count] for start in range(0, len(values), count)]
 
     def _steps(self, scope: GridScope, part: Index, member: Index, trips: int) -> Iterator[Index]:
-        """An item's steps: a team's size apart, or consecutive if the fold is ordered. The loop has no
-        branch, so its loads can overlap.
+        """Loop over an item's steps, which are a team's size apart, or consecutive if the fold is ordered.
 
-        A large array's short windows are unrolled, which turns their offsets and bounds into constants.
+        The loop has no branch, so its loads can overlap. A large array's short windows are unrolled, which
+        turns their offsets and bounds into constants.
         """
-        builder, size = scope.builder, self.teams.size
+        builder = scope.builder
+        size = self.teams.size
         stride = 1 if self.problem.is_ordered else size
         first = part * (trips * size) + (member * trips if self.problem.is_ordered else member)
-        is_short = self.kept_lane.extent > 1 and self.steps == trips <= _MOST_UNROLLED_TRIPS
-        if is_short and trips * self.lane.extent * self.body.cost(self.at) <= MOST_UNROLLED_COST:
+        is_short = self.kept_lane.extent > 1 and self.steps == trips <= self.costs.most_unrolled_trips
+        if is_short and trips * self.lane.extent * self.body.cost(self.at) <= self.costs.most_unrolled_cost:
             yield from (ZERO + trip for trip in range(trips))
         elif first.high + (trips - 1) * stride < self.steps:
             with scope.loop(trips) as trip:
@@ -109,36 +113,31 @@ class ReduceScheduler:
             with builder.loop(start, builder.minimum(start + trips * stride, self.steps), stride) as step:
                 yield scope.bind(step, self.steps)
 
-    def _accumulate(self, scope: GridScope, at: Place, step: Index, totals: Sequence[Variable]) -> None:
-        position = step * self.lane.extent + self.lane.index if self.along_rows else step
+    def _accumulate(self, scope: GridScope, at: Place, step: Index, totals: Variables) -> None:
+        position = spread(step, self.lane) if self.along_rows else step
         inputs = scope.run_lanes(self.body, locate(at, self.reduced, position), self.lane)
-        sums = self._by_lane([total.value for total in totals])
+        sums = self._by_lane(totals.values)
         for number, values in enumerate(inputs):
             sums[number % len(sums)] = self.problem.accumulate(sums[number % len(sums)], values)
-        for total, value in zip(totals, (x for values in sums for x in values), strict=True):
-            total.set(value)
+        totals.set(value for values in sums for value in values)
 
     def sweep(self, stores: Sequence[Store], part_axis: Axis) -> GridSweep:
-        """The stores read the totals of the part that `part_axis` names."""
-        problem, kept_lane, size = self.problem, self.kept_lane, self.teams.size
-        blocks, trips = (
-            ceil_divide(self.columns, self.teams.count),
-            ceil_divide(self.steps, size * self.parts),
-        )
+        """The sweep whose stores read the totals of the part that `part_axis` names."""
+        problem, kept_lane = self.problem, self.kept_lane
+        blocks = ceil_divide(self.columns, self.teams.count)
+        trips = ceil_divide(self.steps, self.teams.size * self.parts)
 
         def emit(scope: GridScope) -> None:
             team, member = self.teams.split(scope.item)
             part, block = divmod(scope.group, blocks)
             column = block * self.teams.count + team
             is_real = scope.is_below(column, self.columns)
-            position = scope.clamp(column, self.columns) * kept_lane.extent + kept_lane.index
-            at = locate(self.at, self.kept, position)
-            initial = scope.evaluate(problem.initial, {}) * kept_lane.extent
-            totals = [scope.builder.variable(value) for value in initial]
+            at = locate(self.at, self.kept, spread(scope.clamp(column, self.columns), kept_lane))
+            totals = Variables(scope.evaluate(problem.initial, {}) * kept_lane.extent)
             with scope.when(is_real):
                 for step in self._steps(scope, part, member, trips):
                     self._accumulate(scope, at, step, totals)
-            folded = teams.fold(scope, self.teams, [total.value for total in totals], self._combine_lanes)
+            folded = teams.fold(scope, self.teams, totals.values, self._combine_lanes)
             given = [dict(zip(problem.totals, values, strict=True)) for values in self._by_lane(folded)]
             with scope.when(is_real & scope.is_below(member, 1)):
                 scope.run_lanes(Body(stores), at | {part_axis: part}, kept_lane, given)
@@ -146,45 +145,17 @@ class ReduceScheduler:
         return GridSweep(blocks * self.parts, emit)
 
 
-class Partials:
-    """Scratch for the totals of each part of a reduction, and the stores that fill it."""
-
-    def __init__(self, axes: Sequence[Axis], totals: Sequence[Placeholder], count: int) -> None:
-        self.axes, self.totals, self.part = axes, totals, Axis(count)
-        self.offset: Index = self.part.index * volume(axes) + flatten(axes)
-        self.buffers: list[Buffer] = [scratch_for(total.type, count * volume(axes)) for total in totals]
-        self.stores = [Store(buffer, self.offset, x) for buffer, x in zip(self.buffers, totals, strict=True)]
-
-    def finish(
-        self,
-        first: GridSweep,
-        initial: Sequence[Expression],
-        combine: Combine,
-        stores: Sequence[Store],
-        grid: Grid,
-        is_ordered: bool = False,
-    ) -> GridSchedule:
-        """The sweep that makes the parts, and then those that combine them for the stores."""
-        pairs = zip(self.totals, self.buffers, strict=True)
-        rest = Reduce(
-            axes=self.axes,
-            reduced=[self.part],
-            inputs=[read_as(total.type, buffer, self.offset) for total, buffer in pairs],
-            initial=initial,
-            accumulate=combine,
-            combine=combine,
-            totals=self.totals,
-            stores=stores,
-            is_ordered=is_ordered,
-        )
-        return GridSchedule([first], self.buffers).then(schedule_reduce(rest, grid))
+def schedule_parts(
+    problem: Reduce, parts: int, sweep: Callable[[Sequence[Store], Axis], GridSweep], grid: Grid
+) -> GridSchedule:
+    """`sweep(stores, part_axis)`, which makes a reduction's parts, and then whatever must combine them."""
+    if parts == 1:
+        return GridSchedule([sweep(problem.stores, Axis(1))])
+    partials = Partials(problem, parts)
+    first = GridSchedule([sweep(partials.stores, partials.part)], partials.buffers)
+    return first.then(schedule_reduce(partials.combination(), grid))
 
 
 def schedule_reduce(problem: Reduce, grid: Grid) -> GridSchedule:
-    plan = ReduceScheduler(problem, grid)
-    if plan.parts == 1:
-        return GridSchedule([plan.sweep(problem.stores, Axis(1))])
-    assert problem.combine
-    partials = Partials(problem.axes, problem.totals, plan.parts)
-    first = plan.sweep(partials.stores, partials.part)
-    return partials.finish(first, problem.initial, problem.combine, problem.stores, grid, problem.is_ordered)
+    scheduler = _ReduceScheduler(problem, grid)
+    return schedule_parts(problem, scheduler.parts, scheduler.sweep, grid)

@@ -6,25 +6,18 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from codegen.grid import teams
-from codegen.grid.access import Accesses, locate
+from codegen.grid.access import Accesses, spread
 from codegen.grid.scope import GridScope
 from codegen.grid.sweeps import GridSchedule, GridSweep
 from codegen.grid.teams import Teams
 from codegen.ir import Value
 from codegen.targets.grid import Grid
-from codegen.tensor.analysis import Body, compose, reads
+from codegen.tensor.analysis import Body
 from codegen.tensor.expression import Buffer, Expression
-from codegen.tensor.index import Axis, Index, volume
+from codegen.tensor.index import Axis, Index, Place, compose, locate, volume
 from codegen.tensor.integers import ceil_divide, power_above
 from codegen.tensor.problems import Map, Problem, Reduce, RowChain
-from codegen.tensor.scope import Place
-
-_SHORTEST_ROW = 8
-_MOST_ELEMENTS = 32
-"""Of one row, in one item."""
-_USUAL_ELEMENTS = 8
-_MOST_COST = 6000
-"""The instructions of one item."""
+from codegen.tensor.totals import choose
 
 
 @dataclass(frozen=True)
@@ -38,34 +31,41 @@ class _Link:
 
 
 class _ChainScheduler:
+    """A team takes one row through all links. Each member holds `trips` runs of its elements."""
+
     def __init__(self, chain: RowChain, grid: Grid) -> None:
-        self.chain, self.grid = chain, grid
+        self.chain = chain
+        self.grid = grid
+        costs = grid.costs.grid
         self.row, self.column = Axis(chain.rows), Axis(chain.columns)
         self.element = self.row.index * chain.columns + self.column.index
         self.links = [link for problem in chain.problems if (link := self._link(problem))]
-        widths = [8, 4] if self._is_narrow() else [4]
-        self.lane = Axis(next((x for x in widths if chain.columns % x == 0 and chain.columns >= 32 * x), 1))
+        widest = costs.most_narrow_lanes if self._is_narrow() else costs.most_wide_lanes
+        widths = widest, costs.most_wide_lanes
+        fitting = (x for x in widths if chain.columns % x == 0 and chain.columns >= costs.coalesced_items * x)
+        self.lane = Axis(next(fitting, 1))
         self.steps = chain.columns // self.lane.extent
-        is_busy = chain.rows * chain.columns >= _USUAL_ELEMENTS * grid.parallel_items
-        size = power_above(chain.columns // _USUAL_ELEMENTS if is_busy else self.steps // 2)
-        size = min(size, grid.group_size)
-        self.teams, self.trips = Teams(grid.group_size // size, size), ceil_divide(self.steps, size)
+        wanted = self.steps // costs.fewest_row_steps
+        if chain.rows * chain.columns >= costs.usual_chain_elements * grid.parallel_items:
+            wanted = chain.columns // costs.usual_chain_elements
+        size = min(power_above(wanted), grid.group_size)
+        self.teams = Teams(grid.group_size // size, size)
+        self.trips = ceil_divide(self.steps, size)
 
     def _is_narrow(self) -> bool:
         """Whether the rows that pass through memory have elements of at most two bytes."""
-        chain, buffers = self.chain, list(self.chain.outputs)
-        for link in self.links:
-            buffers += [
-                x.buffer for x, _ in reads(link.per_element.steps(link.at)) if x.buffer not in chain.sources
-            ]
+        chain = self.chain
+        read = [node.buffer for link in self.links for node, _ in link.per_element.reads(link.at)]
+        buffers = [*chain.outputs, *(buffer for buffer in read if buffer not in chain.sources)]
         return all(x.type.element_bytes <= 2 for x in buffers if x.size >= chain.rows * chain.columns)
 
     def _link(self, problem: Problem) -> _Link | None:
+        """The problem as a link, if it has the chain's rows."""
         rows, columns = self.chain.rows, self.chain.columns
         if isinstance(problem, Map) and volume(problem.axes) == rows * columns:
-            return _Link(locate({}, problem.axes, self.element), Body(problem.stores), Body(()))
+            return _Link(locate({}, problem.axes, self.element), Body(problem.stores), Body())
         if isinstance(problem, Map) and volume(problem.axes) == rows:
-            return _Link(locate({}, problem.axes, self.row.index), Body(()), Body(problem.stores))
+            return _Link(locate({}, problem.axes, self.row.index), Body(), Body(problem.stores))
         if not isinstance(problem, Reduce) or problem.combine is None or problem.is_ordered:
             return None
         fits = teams.can_exchange([total.type for total in problem.totals], self.grid)
@@ -75,36 +75,38 @@ class _ChainScheduler:
         return _Link(at, Body(problem.inner_stores, problem.inputs), Body(problem.stores), problem)
 
     def _starts_from_chain(self, reduction: Reduce) -> bool:
-        """All rows share an initial value, so it cannot come from one of them."""
-        return any(x.buffer in self.chain.sources for x, _ in reads(Body((), reduction.initial).steps({})))
+        """Whether the initial value comes from the chain. It must not, since all rows share it."""
+        return any(x.buffer in self.chain.sources for x, _ in Body(values=reduction.initial).reads({}))
 
     def is_valid(self) -> bool:
+        costs = self.grid.costs.grid
         elements = self.trips * self.lane.extent
-        if len(self.links) < len(self.chain.problems) or elements > _MOST_ELEMENTS:
+        if len(self.links) < len(self.chain.problems) or elements > costs.most_chain_elements:
             return False
         written: dict[Buffer, Index] = {}
         for link in self.links:
-            is_across = not Accesses(link.per_element, link.at).prefers([self.column], [self.row])
+            is_across = not Accesses(link.per_element, link.at, self.grid).prefers([self.column], [self.row])
             if link.reduction and (is_across or self._starts_from_chain(link.reduction)):
                 return False
             for body, own in ((link.per_element, self.element), (link.per_row, self.row.index)):
-                for node, offset in reads(body.steps(link.at)):
+                for node, offset in body.reads(link.at):
                     source = self.chain.sources.get(node.buffer)
                     if source and (offset != written[source] or offset not in (own, self.row.index)):
                         return False
                 if any(offset != own for offset in body.offsets(link.at)):
                     return False
                 written |= {store.buffer: own for store in body.stores}
-        return elements * sum(link.per_element.cost(link.at) for link in self.links) <= _MOST_COST
+        return elements * sum(link.per_element.cost(link.at) for link in self.links) <= costs.most_chain_cost
 
     def emit(self, scope: GridScope) -> None:
-        """Items past the end of a row, or past the last row, repeat its last work and store nothing."""
+        """Build an item's code. Past the end of a row or of all rows, it repeats work and stores nothing."""
         chain, lane = self.chain, self.lane
         team, member = self.teams.split(scope.item)
         position = scope.group * self.teams.count + team
-        is_real, row = scope.is_below(position, chain.rows), {self.row: scope.clamp(position, chain.rows)}
+        is_real = scope.is_below(position, chain.rows)
+        row = {self.row: scope.clamp(position, chain.rows)}
         steps = [member + trip * self.teams.size for trip in range(self.trips)]
-        columns = [scope.clamp(step, self.steps) * lane.extent + lane.index for step in steps]
+        columns = [spread(scope.clamp(step, self.steps), lane) for step in steps]
         # What this item holds of each result: that of its row, and that of each of its elements.
         of_row: dict[Buffer, Value] = {}
         of_elements: list[list[dict[Buffer, Value]]] = [[{} for _ in range(lane.extent)] for _ in steps]
@@ -117,7 +119,7 @@ class _ChainScheduler:
                 given = [self._given(link, link.per_element, of_row | own) for own in held]
                 for inputs in self._run(scope, link.per_element, at, lane, given, held, is_real & is_inside):
                     if reduction:
-                        totals = teams.choose(is_inside, reduction.accumulate(totals, inputs), totals)
+                        totals = choose(is_inside, reduction.accumulate(totals, inputs), totals)
             known = self._given(link, link.per_row, of_row)
             if reduction and reduction.combine:
                 folded = teams.fold(scope, self.teams, totals, reduction.combine)
@@ -126,8 +128,9 @@ class _ChainScheduler:
             self._run(scope, link.per_row, compose(link.at, row), Axis(1), [known], [of_row], is_first)
 
     def _given(self, link: _Link, body: Body, held: Mapping[Buffer, Value]) -> dict[Expression, Value]:
+        """The values of a body's reads of earlier results, which this item holds."""
         sources = self.chain.sources
-        return {x: held[sources[x.buffer]] for x, _ in reads(body.steps(link.at)) if x.buffer in sources}
+        return {x: held[sources[x.buffer]] for x, _ in body.reads(link.at) if x.buffer in sources}
 
     def _run(
         self,
@@ -144,16 +147,16 @@ class _ChainScheduler:
         whole = Body(outputs, [*(store.value for store in body.stores), *body.values])
         lanes = scope.run_lanes(whole, at, lane, given, stores_if)
         for own, values in zip(held, lanes, strict=True):
-            own |= {
-                x.buffer: value.convert(x.buffer.type) for x, value in zip(body.stores, values, strict=False)
-            }
+            for store, value in zip(body.stores, values, strict=False):
+                own[store.buffer] = value.convert(store.buffer.type)
         return [values[len(body.stores) :] for values in lanes]
 
 
 def can_run(chain: RowChain, grid: Grid) -> bool:
-    return chain.columns >= _SHORTEST_ROW and _ChainScheduler(chain, grid).is_valid()
+    """Whether each problem reads earlier results only in its own row, and an item can afford its share."""
+    return chain.columns >= grid.costs.grid.shortest_chained_row and _ChainScheduler(chain, grid).is_valid()
 
 
 def schedule_row_chain(chain: RowChain, grid: Grid) -> GridSchedule:
-    plan = _ChainScheduler(chain, grid)
-    return GridSchedule([GridSweep(ceil_divide(chain.rows, plan.teams.count), plan.emit)])
+    scheduler = _ChainScheduler(chain, grid)
+    return GridSchedule([GridSweep(ceil_divide(chain.rows, scheduler.teams.count), scheduler.emit)])

@@ -1,5 +1,7 @@
-"""The schedule of prefix scans. A team walks each row; few, long rows are cut into chunks, whose totals are
-scanned first."""
+"""The schedule of prefix scans, in which a team walks each row.
+
+Few, long rows are cut into chunks, whose totals are scanned first.
+"""
 
 from __future__ import annotations
 
@@ -7,51 +9,53 @@ import itertools
 from collections.abc import Sequence
 
 from codegen.grid import teams
-from codegen.grid.access import Accesses, locate, most_lanes
+from codegen.grid.access import Accesses, most_lanes, spread
 from codegen.grid.scope import GridScope
 from codegen.grid.sweeps import GridSchedule, GridSweep
 from codegen.ir import Value
 from codegen.targets.grid import Grid
-from codegen.tensor.analysis import Body, compose, simplify_axes
+from codegen.tensor.analysis import Body, simplify_axes
 from codegen.tensor.expression import Buffer, read_as, scratch_for
-from codegen.tensor.index import Axis, Index, volume
+from codegen.tensor.index import Axis, compose, locate, volume
 from codegen.tensor.integers import ceil_divide, power_above
 from codegen.tensor.problems import Scan, Store
 from codegen.tensor.totals import Prefix, Total, choose
 
-_LARGEST_TEAM = 32
-_LONGEST_SERIAL_ROW = 32
-_FEWEST_TRIPS = 8
-"""A shorter chunk is not worth reading twice."""
-
 
 class _ScanScheduler:
+    """A team of `size` items takes one of a row's `chunks`, in `trips` steps for each."""
+
     def __init__(self, problem: Scan, grid: Grid) -> None:
-        self.problem, self.grid, self.types = problem, grid, [total.type for total in problem.totals]
-        body, scanned = Body(problem.stores, problem.inputs), problem.scanned
+        self.problem = problem
+        self.grid = grid
+        self.types = [total.type for total in problem.totals]
+        costs = grid.costs.grid
+        scanned = problem.scanned
+        body = Body(problem.stores, problem.inputs)
         (axes,), self.at = simplify_axes([problem.axes], body.indices({}))
-        accesses = Accesses(body, self.at)
-        self.axes, self.rows = accesses.ordered(axes), volume(axes)
+        accesses = Accesses(body, self.at, grid)
+        self.axes = accesses.ordered(axes)
+        self.rows = volume(axes)
         self.lane = accesses.lane([scanned], most_lanes(self.rows * scanned.extent, grid))
         self.steps = scanned.extent // self.lane.extent
         self.size = 1
-        if accesses.prefers([scanned], self.axes) and teams.can_exchange(self.types, grid):
-            is_short = scanned.extent <= _LONGEST_SERIAL_ROW
-            self.size = 1 if is_short else min(grid.group_size, _LARGEST_TEAM, power_above(self.steps))
+        is_long = scanned.extent > costs.longest_serial_scan
+        if is_long and accesses.prefers([scanned], self.axes) and teams.can_exchange(self.types, grid):
+            self.size = min(grid.group_size, costs.largest_scan_team, power_above(self.steps))
         trips = ceil_divide(self.steps, self.size)
-        chunks = min(grid.parallel_items // (self.rows * self.size), trips // _FEWEST_TRIPS)
-        self.trips = ceil_divide(trips, chunks if chunks >= 4 else 1)
+        chunks = min(grid.parallel_items // (self.rows * self.size), trips // costs.fewest_chunk_trips)
+        self.trips = ceil_divide(trips, chunks if chunks >= costs.fewest_chunks else 1)
         self.chunks = ceil_divide(trips, self.trips)
 
     def _join_team(
         self, scope: GridScope, own: Sequence[Value], block: Total
     ) -> tuple[Sequence[Value], Value, Sequence[Value]]:
         """The total before this item's points, whether there is one, and the total after the whole team's."""
-        combine, item = self.problem.combine, scope.builder.item
+        item = scope.builder.item
         carry, has_carry = block.values, ~block.is_empty.value
         if self.size == 1:
             return carry, has_carry, block.followed_by(own)
-        upto = block.followed_by(teams.scan(scope, self.size, own, combine))
+        upto = block.followed_by(teams.scan(scope, self.size, own, self.problem.combine))
         is_first = (item & (self.size - 1)).eq(0)
         before = teams.exchange(scope, upto, scope.builder.select(is_first, item, item - 1), self.size)
         after = teams.exchange(scope, upto, item | (self.size - 1), self.size)
@@ -59,7 +63,8 @@ class _ScanScheduler:
 
     def sweep(self, starts: Sequence[Buffer] = (), ends: Sequence[Buffer] = ()) -> GridSweep:
         """Do the stores, going on from the totals in `starts`; or only leave each chunk's in `ends`."""
-        problem, lane, count = self.problem, self.lane, self.rows * self.chunks
+        problem, lane = self.problem, self.lane
+        count = self.rows * self.chunks
 
         def emit(scope: GridScope) -> None:
             builder = scope.builder
@@ -76,9 +81,8 @@ class _ScanScheduler:
                 prefix.begin_trip()
                 # Points past the end repeat the last ones, and come after all that are stored.
                 step = (chunk * self.trips + trip) * self.size + member
-                position: Index = scope.clamp(step, self.steps) * lane.extent + lane.index
-                place = compose(at, {problem.scanned: position})
-                inputs: Sequence[Sequence[Value]] = scope.run_lanes(Body((), problem.inputs), place, lane)
+                place = compose(at, {problem.scanned: spread(scope.clamp(step, self.steps), lane)})
+                inputs: Sequence[Sequence[Value]] = scope.run_lanes(Body(values=problem.inputs), place, lane)
                 own = list(itertools.accumulate(inputs, problem.combine))
                 before, has_before, after = self._join_team(scope, own[-1], prefix.block)
                 prefix.block.set(after)
@@ -96,20 +100,20 @@ class _ScanScheduler:
 
 
 def schedule_scan(problem: Scan, grid: Grid) -> GridSchedule:
-    plan = _ScanScheduler(problem, grid)
-    if plan.chunks == 1:
-        return GridSchedule([plan.sweep()])
-    row, chunk = Axis(plan.rows), Axis(plan.chunks)
-    offset = row.index * plan.chunks + chunk.index
-    ends, starts = ([scratch_for(type, offset.high + 1) for type in plan.types] for _ in range(2))
+    scheduler = _ScanScheduler(problem, grid)
+    if scheduler.chunks == 1:
+        return GridSchedule([scheduler.sweep()])
+    row, chunk = Axis(scheduler.rows), Axis(scheduler.chunks)
+    offset = row.index * scheduler.chunks + chunk.index
+    ends, starts = ([scratch_for(type, offset.high + 1) for type in scheduler.types] for _ in range(2))
     across_chunks = Scan(
         axes=[row],
         scanned=chunk,
-        inputs=[read_as(type, buffer, offset) for type, buffer in zip(plan.types, ends, strict=True)],
+        inputs=[read_as(type, buffer, offset) for type, buffer in zip(scheduler.types, ends, strict=True)],
         combine=problem.combine,
         totals=problem.totals,
         rounds=problem.rounds,
         stores=[Store(buffer, offset, total) for buffer, total in zip(starts, problem.totals, strict=True)],
     )
-    first = GridSchedule([plan.sweep(ends=ends)], [*ends, *starts])
-    return first.then(schedule_scan(across_chunks, grid)).then(GridSchedule([plan.sweep(starts=starts)]))
+    first = GridSchedule([scheduler.sweep(ends=ends)], [*ends, *starts])
+    return first.then(schedule_scan(across_chunks, grid)).then(GridSchedule([scheduler.sweep(starts=starts)]))

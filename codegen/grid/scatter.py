@@ -8,7 +8,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 
-from codegen.grid.access import Accesses, locate, most_lanes
+from codegen.grid.access import Accesses, most_lanes, spread
 from codegen.grid.scope import GridScope
 from codegen.grid.sort import schedule_sort
 from codegen.grid.sort.request import SortRequest
@@ -26,28 +26,21 @@ from codegen.tensor.expression import (
     specialize,
     total_cost,
 )
-from codegen.tensor.index import ZERO, Axis, Index, delinearize, volume
+from codegen.tensor.index import ZERO, Axis, Index, Place, delinearize, locate, volume
 from codegen.tensor.integers import ceil_divide, power_below
 from codegen.tensor.problems import Argsort, Scatter, Store
-from codegen.tensor.scope import Place
-
-_MOST_UNSORTED = 32
-_LONG_RUN = 128
-"""From this length on, a run's item loads a batch of updates before it needs the first."""
-_FEWEST_FOR_LONG_RUNS = 2048
-"""With fewer updates no run is long enough to pay for a kernel of its own."""
-_MOST_BATCH_LOADS = 64
-_MOST_BATCH_COST = 1000
 
 _Held = Sequence[Mapping[Buffer, Variable]]
 """For each of an item's lanes, its element of each result."""
 
 
 class _ScatterScheduler:
-    """Along the `parallel` axes of the window, no two updates meet. They may along the `serial` ones."""
+    """A scatter as `rows` of updates, which may meet along the `serial` axes but not the `parallel` ones."""
 
     def __init__(self, problem: Scatter, grid: Grid) -> None:
-        self.problem, self.grid, self.body = problem, grid, Body(problem.stores)
+        self.problem = problem
+        self.grid = grid
+        self.body = Body(problem.stores)
         offset = problem.stores[0].offset
         shifted = {offset.stride(axis) for axis in offset.axes() if axis.source}
         has_rivals = volume(problem.ordered) > 1
@@ -63,18 +56,20 @@ class _ScatterScheduler:
         self.target_count = self.target.high + 1
         self.most_runs = min(self.target_count, self.updates)
         lanes = most_lanes(self.independent * self.most_runs, grid)
-        self.lane = Accesses(self.body, {}).lane(self.parallel, lanes)
+        self.lane = Accesses(self.body, {}, grid).lane(self.parallel, lanes)
 
     def place(self, row: Index, column: Index, update: Index) -> Place:
         return locate(locate(locate({}, self.problem.batch, row), self.parallel, column), self.serial, update)
 
     def in_order(self) -> GridSchedule:
-        lane, width = self.lane, volume(self.parallel) // self.lane.extent
+        """The schedule with no sort: an item goes through all of a row's updates in its column."""
+        lane = self.lane
+        width = volume(self.parallel) // lane.extent
 
         def emit(scope: GridScope, position: Index) -> None:
             row, column = divmod(position, width)
             with scope.loop(self.updates) as update:
-                at = self.place(row, column * lane.extent + lane.index, update)
+                at = self.place(row, spread(column, lane), update)
                 with scope.when(*scope.evaluate([self.problem.guard], at)):
                     scope.run_lanes(self.body, at, lane)
 
@@ -87,51 +82,50 @@ class _Runs:
     There is a run for each target if those are few, and otherwise one for each rank in the sorted order.
     """
 
-    def __init__(self, plan: _ScatterScheduler) -> None:
-        self.plan, self.are_by_target = plan, plan.most_runs == plan.target_count
-        self.order = scratch_for(I32, plan.rows * plan.updates)
-        self.targets = scratch_for(U32 if plan.target_count < 2**31 else U64, self.order.size)
-        self.bounds = scratch_for(I32, 2 * plan.rows * plan.most_runs)
+    def __init__(self, scatter: _ScatterScheduler) -> None:
+        self.scatter = scatter
+        self.are_by_target = scatter.most_runs == scatter.target_count
+        self.order = scratch_for(I32, scatter.rows * scatter.updates)
+        self.targets = scratch_for(U32 if scatter.target_count < 2**31 else U64, self.order.size)
+        self.bounds = scratch_for(I32, 2 * scatter.rows * scatter.most_runs)
 
     def schedule(self) -> GridSchedule:
-        plan = self.plan
-        finding = for_each(plan.rows * plan.most_runs, self._find, plan.grid)
+        scatter = self.scatter
+        finding = for_each(scatter.rows * scatter.most_runs, self._find, scatter.grid)
         return self._sort().then(GridSchedule([finding], [self.bounds]))
 
     def _key(self) -> Expression:
-        """An update that is skipped comes after all targets."""
-        type, nowhere = self.targets.type, self.plan.target_count
+        """What updates are sorted by. One that is skipped comes after all targets."""
+        type = self.targets.type
 
         def key(builder: Builder, values: Sequence[Value]) -> Value:
-            return builder.select(values[0], values[1].convert(type), nowhere)
+            return builder.select(values[0], values[1].convert(type), self.scatter.target_count)
 
-        return Apply(type, key, [self.plan.problem.guard, Position(self.plan.target)])
+        return Apply(type, key, [self.scatter.problem.guard, Position(self.scatter.target)])
 
     def _sort(self) -> GridSchedule:
-        plan, update = self.plan, Axis(self.plan.updates)
+        scatter = self.scatter
+        update = Axis(scatter.updates)
         problem = Argsort(
-            axes=plan.problem.batch,
+            axes=scatter.problem.batch,
             sorted=update,
             keys=[self._key()],
             precedes=None,
-            count=plan.updates,
+            count=scatter.updates,
             output=self.order,
         )
-        point = delinearize(update.index, [axis.extent for axis in plan.serial])
-        request = SortRequest(
-            problem=problem,
-            at=dict(zip(plan.serial, point, strict=True)),
-            key_bits=plan.target_count.bit_length(),
-            sorted_keys=self.targets,
-        )
-        return schedule_sort(request, plan.grid).then(GridSchedule([], [self.order, self.targets]))
+        at = locate({}, scatter.serial, update.index)
+        key_bits = scatter.target_count.bit_length()
+        request = SortRequest(problem=problem, at=at, key_bits=key_bits, sorted_keys=self.targets)
+        return schedule_sort(request, scatter.grid).then(GridSchedule([], [self.order, self.targets]))
 
     def _target_at(self, scope: GridScope, row: Index, rank: Index) -> Value:
-        return scope.read(self.targets, row * self.plan.updates + rank)
+        return scope.read(self.targets, row * self.scatter.updates + rank)
 
     def _count_below(self, scope: GridScope, row: Index, limits: Sequence[Value]) -> list[Value]:
         """For each limit, how many of a row's sorted targets are less."""
-        builder, updates = scope.builder, self.plan.updates
+        builder = scope.builder
+        updates = self.scatter.updates
         counts = [builder.variable(0) for _ in limits]
         with builder.loop(0, updates.bit_length()) as halvings:
             for count, limit in zip(counts, limits, strict=True):
@@ -141,17 +135,18 @@ class _Runs:
         return [count.value for count in counts]
 
     def _find(self, scope: GridScope, position: Index) -> None:
-        row, run = divmod(position, self.plan.most_runs)
+        """Write where one run starts and stops."""
+        row, run = divmod(position, self.scatter.most_runs)
         if self.are_by_target:
             target = scope.value(run).convert(self.targets.type)
         else:
             target = self._target_at(scope, row, run)
-        following = scope.builder.minimum(target + 1, self.plan.target_count)
+        following = scope.builder.minimum(target + 1, self.scatter.target_count)
         scope.write_run(self.bounds, position * 2, self._count_below(scope, row, [target, following]))
 
     def ranks(self, scope: GridScope, row: Index, run: Index) -> list[Value]:
         """Where a run starts and stops. It is empty if it has no updates, or skipped ones."""
-        bounds = scope.read_run(self.bounds, (row * self.plan.most_runs + run) * 2, 2)
+        bounds = scope.read_run(self.bounds, (row * self.scatter.most_runs + run) * 2, 2)
         return list(map(scope.builder.index, bounds))
 
     def run_at(self, scope: GridScope, row: Index, rank: Index) -> Index:
@@ -159,10 +154,10 @@ class _Runs:
         if not self.are_by_target:
             return rank
         target = self._target_at(scope, row, rank)
-        return scope.bind(scope.builder.minimum(target, self.plan.most_runs - 1), self.plan.most_runs)
+        return scope.bind(scope.builder.minimum(target, self.scatter.most_runs - 1), self.scatter.most_runs)
 
     def update_at(self, scope: GridScope, row: Index, rank: Value) -> Index:
-        updates = self.plan.updates
+        updates = self.scatter.updates
         return scope.bind(scope.read(self.order, row * updates + scope.bind(rank, updates)), updates)
 
 
@@ -173,60 +168,67 @@ class _GivenRuns(_Runs):
         return GridSchedule([])
 
     def _target_at(self, scope: GridScope, row: Index, rank: Index) -> Value:
-        return scope.evaluate([self._key()], self.plan.place(row, ZERO, rank))[0]
+        return scope.evaluate([self._key()], self.scatter.place(row, ZERO, rank))[0]
 
     def update_at(self, scope: GridScope, row: Index, rank: Value) -> Index:
-        return scope.bind(rank, self.plan.updates)
+        return scope.bind(rank, self.scatter.updates)
 
 
 class _Walk:
     """An item makes a run's updates in one column. Its elements stay in registers meanwhile."""
 
     def __init__(self, runs: _Runs, lane: Axis) -> None:
-        self.runs, self.plan, self.lane, self.stores = runs, runs.plan, lane, runs.plan.problem.stores
-        self.width = volume(self.plan.parallel) // lane.extent
-        self.body = Body((), [store.value for store in self.stores])
+        self.runs = runs
+        self.scatter = runs.scatter
+        self.lane = lane
+        self.stores = runs.scatter.problem.stores
+        self.width = volume(self.scatter.parallel) // lane.extent
+        self.body = Body(values=[store.value for store in self.stores])
         written = {store.buffer for store in self.stores}
-        self.old_reads = [node for node, _ in reads(self.body.steps({})) if node.buffer in written]
+        self.old_reads = [node for node, _ in self.body.reads({}) if node.buffer in written]
         steps = specialize(self.body.values, {}, dict.fromkeys(self.old_reads))
-        self.other_reads, self.cost = [node for node, _ in reads(steps)], total_cost(steps)
+        self.other_reads = [node for node, _ in reads(steps)]
+        self.cost = total_cost(steps)
 
     def short_runs(self, limit: int) -> GridSweep:
-        """Those below the limit, with lean code, so that the device holds many items at once."""
-        plan = self.plan
+        """The sweep for runs below the limit. Lean code lets the device hold many items at once."""
+        scatter = self.scatter
 
         def emit(scope: GridScope, position: Index) -> None:
-            row, run, column = delinearize(position, [plan.rows, plan.most_runs, self.width])
+            row, run, column = delinearize(position, [scatter.rows, scatter.most_runs, self.width])
             start, stop = self.runs.ranks(scope, row, run)
             is_own = start < stop if self.runs.are_by_target else start.eq(scope.value(run)) & (start < stop)
             with scope.builder.if_(is_own & (stop - start < limit)):
                 self._run(scope, row, column, start, stop, batch=1)
 
-        return for_each(plan.rows * plan.most_runs * self.width, emit, plan.grid)
+        return for_each(scatter.rows * scatter.most_runs * self.width, emit, scatter.grid)
 
     def long_runs(self) -> GridSweep:
-        """Each holds a multiple of `_LONG_RUN`, and goes to the items of its first."""
-        plan, marks = self.plan, ceil_divide(self.plan.updates, _LONG_RUN)
-        affordable = _MOST_BATCH_COST // max(self.cost, 1)
+        """The sweep for long runs. Every `long_run`th rank has items, and a run goes to the first in it."""
+        scatter = self.scatter
+        costs = scatter.grid.costs.grid
+        length = costs.long_run
+        marks = ceil_divide(scatter.updates, length)
+        affordable = costs.most_batch_cost // max(self.cost, 1)
         # Sorted updates are read through their order, whose registers are free again once they are.
-        loads = len(self.other_reads) - plan.problem.is_sorted
-        batch = power_below(min(affordable, _MOST_BATCH_LOADS // max(loads, 1)))
+        loads = len(self.other_reads) - scatter.problem.is_sorted
+        batch = power_below(min(affordable, costs.most_batch_loads // max(loads, 1)))
 
         def emit(scope: GridScope, position: Index) -> None:
-            row, mark, column = delinearize(position, [plan.rows, marks, self.width])
-            start, stop = self.runs.ranks(scope, row, self.runs.run_at(scope, row, mark * _LONG_RUN))
-            rank = scope.value(mark * _LONG_RUN)
-            with scope.builder.if_((rank - start < _LONG_RUN) & (rank < stop) & (stop - start >= _LONG_RUN)):
+            row, mark, column = delinearize(position, [scatter.rows, marks, self.width])
+            start, stop = self.runs.ranks(scope, row, self.runs.run_at(scope, row, mark * length))
+            rank = scope.value(mark * length)
+            with scope.builder.if_((rank - start < length) & (rank < stop) & (stop - start >= length)):
                 self._run(scope, row, column, start, stop, batch)
 
-        return for_each(plan.rows * marks * self.width, emit, plan.grid)
+        return for_each(scatter.rows * marks * self.width, emit, scatter.grid)
 
     def _run(
         self, scope: GridScope, row: Index, column: Index, start: Value, stop: Value, batch: int
     ) -> None:
         def place(rank: Value) -> Place:
             update = self.runs.update_at(scope, row, rank)
-            return self.plan.place(row, column * self.lane.extent + self.lane.index, update)
+            return self.scatter.place(row, spread(column, self.lane), update)
 
         first = place(start)
         held = self._load(scope, first)
@@ -238,16 +240,16 @@ class _Walk:
 
     def _load(self, scope: GridScope, at: Place) -> _Held:
         held = []
-        for values in scope.run_lanes(Body((), self.old_reads), at, self.lane):
+        for values in scope.run_lanes(Body(values=self.old_reads), at, self.lane):
             old = {node.buffer: value for node, value in zip(self.old_reads, values, strict=True)}
             buffers = [store.buffer for store in self.stores]
             held.append({x: scope.builder.variable(old.get(x, 0), x.type) for x in buffers})
         return held
 
     def _update(self, scope: GridScope, batch: Sequence[Place], held: _Held) -> None:
-        """All loads come first, since a driver does not move them across the branches of a division."""
+        """Make some updates. Loads come first, as drivers do not move them across a division's branches."""
         for at in batch:
-            scope.run_lanes(Body((), self.other_reads), at, self.lane)
+            scope.run_lanes(Body(values=self.other_reads), at, self.lane)
         for at in batch:
             given = [{node: own[node.buffer].value for node in self.old_reads} for own in held]
             for own, values in zip(held, scope.run_lanes(self.body, at, self.lane, given), strict=True):
@@ -262,18 +264,21 @@ class _Walk:
 
 def needs_sorting(updates: int, independent: int, grid: Grid) -> bool:
     """For so many `independent` sequences of `updates` each: whether an item for each would be too slow."""
-    return updates > _MOST_UNSORTED and 4 * independent < max(grid.parallel_items, 128)
+    costs = grid.costs.grid
+    is_idle = costs.unsorted_item_weight * independent < max(grid.parallel_items, costs.least_parallel_items)
+    return updates > costs.most_unsorted_updates and is_idle
 
 
 def schedule_scatter(problem: Scatter, grid: Grid) -> GridSchedule:
-    plan = _ScatterScheduler(problem, grid)
-    if not needs_sorting(plan.updates, plan.independent, grid):
-        return plan.in_order()
-    if plan.updates >= 2**31:
+    scatter = _ScatterScheduler(problem, grid)
+    if not needs_sorting(scatter.updates, scatter.independent, grid):
+        return scatter.in_order()
+    if scatter.updates >= 2**31:
         raise OverflowError("2^31 updates or more cannot be sorted by their targets")
-    runs = _GivenRuns(plan) if problem.is_sorted else _Runs(plan)
-    has_long_runs = plan.updates >= _FEWEST_FOR_LONG_RUNS
-    sweeps = [_Walk(runs, plan.lane).short_runs(_LONG_RUN if has_long_runs else plan.updates + 1)]
+    costs = grid.costs.grid
+    runs = _GivenRuns(scatter) if problem.is_sorted else _Runs(scatter)
+    has_long_runs = scatter.updates >= costs.fewest_updates_for_long_runs
+    sweeps = [_Walk(runs, scatter.lane).short_runs(costs.long_run if has_long_runs else scatter.updates + 1)]
     if has_long_runs:
         sweeps.append(_Walk(runs, Axis(1)).long_runs())
     return runs.schedule().then(GridSchedule(sweeps))

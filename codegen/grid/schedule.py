@@ -24,7 +24,7 @@ from codegen.tensor.index import volume
 from codegen.tensor.problems import Argsort, Map, Problem, Product, Reduce, RowChain, Scan, Scatter
 
 _LONGEST_OFFSET = 1 << 30
-"""In bytes. Any index type holds it."""
+"""The most bytes by which a pointer moves at once. Any index type holds it."""
 
 _SCHEDULES: dict[type, Callable[[Any, Grid], GridSchedule]] = {
     Argsort: schedule_argsort,
@@ -40,7 +40,7 @@ _SCHEDULES: dict[type, Callable[[Any, Grid], GridSchedule]] = {
 _POINT_COUNTS: dict[type, Callable[[Any], int]] = {
     Argsort: lambda x: volume([*x.axes, x.sorted]) * x.sorted.high.bit_length() ** 2 // 4 + 1,
     Map: lambda x: volume(x.axes),
-    Product: lambda x: volume([*x.batch, *x.rows, *x.columns, *x.reduced]),
+    Product: lambda x: volume([*x.axes, *x.reduced]),
     Reduce: lambda x: volume([*x.axes, *x.reduced]),
     RowChain: lambda x: x.rows * x.columns,
     Scan: lambda x: volume([*x.axes, x.scanned]),
@@ -78,7 +78,7 @@ def _far_offset(pointer: Value, byte_count: int) -> Value:
 
 
 def emit_sweep(builder: GridBuilder, sweep: GridSweep, pointers: Mapping[Buffer, Value], grid: Grid) -> None:
-    """As part of a kernel that has the sweep's groups."""
+    """Emit a sweep into a kernel that is launched with the sweep's groups."""
     scope = GridScope(builder, pointers, grid)
     scope.group = scope.bind(builder.group, sweep.group_count)
     sweep.emit(scope)
@@ -87,7 +87,7 @@ def emit_sweep(builder: GridBuilder, sweep: GridSweep, pointers: Mapping[Buffer,
 def emit_sweep_in_one_group(
     builder: GridBuilder, sweep: GridSweep, pointers: Mapping[Buffer, Value], grid: Grid, shared_start: int
 ) -> None:
-    """The kernel's only group does the work of all. Later code sees the results."""
+    """Emit a sweep into a kernel whose only group does the work of all. Later code sees the results."""
     scope = GridScope(builder, pointers, grid, shared_start)
     with scope.loop(sweep.group_count) as scope.group:
         sweep.emit(scope)

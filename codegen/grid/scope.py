@@ -10,18 +10,19 @@ from codegen.ir import BOOL, Type, Value
 from codegen.ir.arithmetic import known
 from codegen.ir.grid import WIDEST_ACCESS, GridBuilder
 from codegen.targets.grid import Grid
-from codegen.tensor.analysis import Body, compose, reads
+from codegen.tensor.analysis import Body
 from codegen.tensor.expression import Buffer, scratch_for
-from codegen.tensor.index import ZERO, Axis, Index
-from codegen.tensor.integers import ceil_divide
-from codegen.tensor.scope import Given, Place, Scope
+from codegen.tensor.index import ZERO, Axis, Index, Place, compose
+from codegen.tensor.integers import ceil_divide, round_up
+from codegen.tensor.scope import Given, Scope
 
 
 def aligned(byte_count: int) -> int:
-    return byte_count + -byte_count % WIDEST_ACCESS
+    return round_up(byte_count, WIDEST_ACCESS)
 
 
 def _run_key(buffer: Buffer, offset: Index) -> Hashable:
+    """What the reads of neighbouring elements have in common."""
     return buffer, frozenset(offset.terms.items())
 
 
@@ -34,6 +35,8 @@ def _access_width(buffer: Buffer, offset: Index, count: int) -> int:
 
 
 class GridScope(Scope):
+    """The scope of one work item, which also knows its place in the grid and hands out shared memory."""
+
     builder: GridBuilder
 
     def __init__(
@@ -76,11 +79,9 @@ class GridScope(Scope):
     def share(self, count: int) -> Iterator[Index]:
         """A loop whose trips the group's items divide among them."""
         size = self.grid.group_size
-        with (
-            self.loop(ceil_divide(count, size)) as trip,
-            self.within(trip * size + self.item, count) as index,
-        ):
-            yield index
+        with self.loop(ceil_divide(count, size)) as trip:
+            with self.within(trip * size + self.item, count) as index:
+                yield index
 
     @property
     def thread(self) -> Index:
@@ -119,7 +120,7 @@ class GridScope(Scope):
         return self.builder.load(type, self.pointers[buffer], self.value(offset), since=since)
 
     def _read(self, buffer: Buffer, offset: Index, is_ragged: bool) -> Value:
-        """Neighbouring elements come from one wide load, which the builder shares."""
+        """Take neighbouring elements from one wide load, which the builder shares."""
         width = self._wide_reads.get(_run_key(buffer, offset), 1)
         lane = offset.constant % width
         start = offset - lane
@@ -159,15 +160,15 @@ class GridScope(Scope):
         if lane.extent > 1:
             self._widen_reads(body, at, lane)
         offsets = body.offsets(at)
-        computed = list({axis: None for offset in offsets for axis in offset.axes() if axis.source})
+        sources = {axis: source for offset in offsets for axis, source in offset.sources().items()}
         roots = [*(store.value for store in body.stores), *body.values]
-        sources = [axis.source for axis in computed if axis.source]
         index_for = functools.cache(self.bind)
         lanes = []
         for number in range(lane.extent):
             fixed = {lane: ZERO + number}
-            values = self.evaluate([*roots, *sources], compose(at, fixed), given[number] if given else None)
-            pairs = zip(computed, values[len(roots) :], strict=True)
+            own = given[number] if given else None
+            values = self.evaluate([*roots, *sources.values()], compose(at, fixed), own)
+            pairs = zip(sources, values[len(roots) :], strict=True)
             bound = {axis: index_for(value, axis.extent) for axis, value in pairs}
             lanes.append((values, [offset.substitute(fixed | bound) for offset in offsets]))
         with nullcontext() if stores_if is None or not body.stores else self.when(stores_if):
@@ -176,12 +177,12 @@ class GridScope(Scope):
         return [values[len(body.stores) : len(roots)] for values, _ in lanes]
 
     def _widen_reads(self, body: Body, at: Place, lane: Axis) -> None:
-        for node, offset in reads(body.steps(at)):
+        """Note the reads whose lanes are neighbours, for `_read`."""
+        for node, offset in body.reads(at):
             if node.buffer.is_stable and offset.stride(lane) in (1, -1, 2):
                 start = offset.substitute({lane: ZERO})
-                self._wide_reads[_run_key(node.buffer, start)] = _access_width(
-                    node.buffer, start, lane.extent
-                )
+                width = _access_width(node.buffer, start, lane.extent)
+                self._wide_reads[_run_key(node.buffer, start)] = width
 
     def _write_lanes(self, buffer: Buffer, writes: Sequence[tuple[Index, Value]]) -> None:
         writes = sorted(writes, key=lambda write: write[0].constant)

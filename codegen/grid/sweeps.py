@@ -1,4 +1,8 @@
-"""What a grid schedule is given, and what it produces."""
+"""What a grid schedule is: one way to run a problem, as a list of sweeps.
+
+A sweep is one launch of many groups of work items, which ends before the next begins. The items of a group
+share memory and meet at barriers.
+"""
 
 from __future__ import annotations
 

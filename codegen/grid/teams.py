@@ -1,6 +1,7 @@
-"""Teams of work items that join their values, through shuffles where they can and shared memory elsewhere.
+"""Teams: the work items of a group that make one result together, such as the sum of a row.
 
-All items of the group must come to these functions.
+They join their values through shuffles where they can, and through shared memory elsewhere. All items of the
+group must come to these functions.
 """
 
 from __future__ import annotations
@@ -13,11 +14,8 @@ from codegen.ir import Type, Value
 from codegen.targets.grid import Grid
 from codegen.tensor.expression import Buffer
 from codegen.tensor.index import ZERO, Index
-from codegen.tensor.problems import Combine
-from codegen.tensor.totals import choose
-
-_RADIX = 16
-"""How many values an item reads from shared memory between two barriers."""
+from codegen.tensor.problems import Combine, add
+from codegen.tensor.totals import Variables, choose
 
 
 @dataclass(frozen=True)
@@ -39,11 +37,8 @@ def can_exchange(types: Iterable[Type], grid: Grid) -> bool:
     return sum(aligned(type.element_bytes * grid.group_size) for type in types) <= grid.shared_bytes
 
 
-def add(earlier: Sequence[Value], later: Sequence[Value]) -> list[Value]:
-    return [earlier[0] + later[0]]
-
-
 def _publish(scope: GridScope, values: Sequence[Value]) -> list[Buffer]:
+    """Put every item's values into shared memory, for `_collect`."""
     buffers = [scope.shared(value.type, scope.grid.group_size) for value in values]
     for buffer, value in zip(buffers, values, strict=True):
         scope.write(buffer, scope.item, value)
@@ -75,16 +70,15 @@ def fold(scope: GridScope, teams: Teams, values: Sequence[Value], combine: Combi
         values = combine(choose(is_later, others, values), choose(is_later, values, others))
         distance *= 2
     while distance < end:
-        radix = min(end // distance, _RADIX)
+        radix = min(end // distance, scope.grid.costs.grid.team_radix)
         first = scope.item // (distance * radix) * (distance * radix) + scope.item % distance
         with scope.borrowing_shared():
             buffers = _publish(scope, values)
-            totals = [builder.variable(value) for value in _collect(scope, values, buffers, first)]
+            totals = Variables(_collect(scope, values, buffers, first))
             with scope.loop(radix - 1) as step:
                 later = _collect(scope, values, buffers, first + (step + 1) * distance)
-                for total, value in zip(totals, combine([x.value for x in totals], later), strict=True):
-                    total.set(value)
-            values = [total.value for total in totals]
+                totals.set(combine(totals.values, later))
+            values = totals.values
         distance *= radix
     return values
 
@@ -93,19 +87,20 @@ def scan(scope: GridScope, size: int, values: Sequence[Value], combine: Combine)
     """The combination of the members' values up to each one's own, in teams of neighbours."""
     builder = scope.builder
     member = builder.item & (size - 1)
-    totals = [builder.variable(value) for value in values]
+    totals = Variables(values)
     with builder.loop(0, size.bit_length() - 1) as round:
-        distance, own = 1 << round, [total.value for total in totals]
+        distance = 1 << round
+        own = totals.values
         earlier = exchange(scope, own, builder.item - builder.minimum(member, distance), size)
-        for total, value in zip(totals, choose(member >= distance, combine(earlier, own), own), strict=True):
-            total.set(value)
-    return [total.value for total in totals]
+        totals.set(choose(member >= distance, combine(earlier, own), own))
+    return totals.values
 
 
 def sum_before(scope: GridScope, count: Value) -> Value:
     """The sum of an integer over the group's earlier items."""
-    builder, group_size = scope.builder, scope.grid.group_size
-    size = min(group_size, max(scope.grid.subgroup_size, _RADIX))
+    builder = scope.builder
+    group_size = scope.grid.group_size
+    size = min(group_size, max(scope.grid.subgroup_size, scope.grid.costs.grid.team_radix))
     (upto,) = scan(scope, size, [count], add)
     total = upto - count
     with scope.borrowing_shared():

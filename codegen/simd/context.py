@@ -31,7 +31,7 @@ CONTEXT = Record(
     member=POINTER,
     run_id=I64,
 )
-"""Each running call has its own.
+"""What a program needs from the runtime. Each running call has its own.
 
 parallel_for  `void (void *pool, task, void *closure, intptr count)` calls
               `void task(void *closure, intptr index, intptr worker)` once for each index below `count`, and
@@ -45,4 +45,5 @@ run_id        for custom calls: a number that only the devices of this one execu
 """
 
 CUSTOM_CALL = Record(function=POINTER, data=POINTER)
-"""`int32 function(void *data, void *const operands[], void *const results[], Context *)`; 0 is success."""
+"""A custom call's target, which returns 0 on success:
+`int32 function(void *data, void *const operands[], void *const results[], Context *)`."""

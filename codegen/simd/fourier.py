@@ -13,10 +13,11 @@ import numpy as np
 from codegen.ir import POINTER, Builder, Data, Function, KernelModule, Type, Value
 from codegen.simd.loops import Blocking, share
 from codegen.simd.map import MapLoops
+from codegen.simd.sharing import once_per_module
 from codegen.simd.sweeps import SimdSchedule, TaskSweep, tasks_for
 from codegen.targets.target import Target
 from codegen.tensor.analysis import Body, simplify_axes
-from codegen.tensor.expression import Read, moving_view, scratch_for
+from codegen.tensor.expression import MovingView, Read, scratch_for
 from codegen.tensor.index import flatten, volume
 from codegen.tensor.problems import Fourier, Store
 from codegen.tensor.scope import Scope
@@ -43,6 +44,7 @@ def _turned(a: Complex, b: Complex) -> tuple[Complex, Complex]:
 
 
 def _weighted(terms: Sequence[Complex], weights: Sequence[float], start: Complex | None = None) -> Complex:
+    """`start`, if there is one, plus the sum of the terms times their weights."""
     for term, weight in zip(terms, weights, strict=True):
         add = term[0].builder.multiply_add
         if start is None:
@@ -60,7 +62,8 @@ def _butterfly(terms: Sequence[Complex]) -> list[Complex]:
         return list(_sum_and_difference(*terms))
     if radix == 4:
         even, odd = _sum_and_difference(*terms[0::2]), _sum_and_difference(*terms[1::2])
-        (first, third), (second, fourth) = _sum_and_difference(even[0], odd[0]), _turned(even[1], odd[1])
+        first, third = _sum_and_difference(even[0], odd[0])
+        second, fourth = _turned(even[1], odd[1])
         return [first, second, third, fourth]
     half = range(1, radix // 2 + 1)
     sums, differences = zip(*(_sum_and_difference(terms[k], terms[-k]) for k in half), strict=True)
@@ -72,11 +75,9 @@ def _butterfly(terms: Sequence[Complex]) -> list[Complex]:
     return results
 
 
+@once_per_module
 def _pass(module: KernelModule, vector: Type, radix: int) -> Function:
-    """`f(source, destination, twiddles, groups, run)`: `run` counts the elements that share a twiddle."""
-    key = "fourier pass", vector, radix
-    if key in module.shared:
-        return module.shared[key]
+    """`f(source, destination, twiddles, groups, run)` is one pass. `run` elements share each twiddle."""
     builder = Builder(module, "fourier_pass", [*[POINTER] * 3, *[module.index_type] * 2])
     source, destination, twiddles, groups, run = builder.parameters
     lanes = vector.lanes
@@ -98,26 +99,26 @@ def _pass(module: KernelModule, vector: Type, radix: int) -> Function:
                     )
                 builder.store(real, outputs[k], place)
                 builder.store(imag, outputs[k], place + lanes)
-    module.shared[key] = builder.function
     return builder.function
 
 
+@once_per_module
 def _twiddles(module: KernelModule, type: Type, length: int, radix: int) -> Data:
-    key = "twiddles", type, length, radix
-    if key not in module.shared:
-        roots = np.exp(-2j * np.pi * np.outer(np.arange(length // radix), np.arange(1, radix)) / length)
-        module.shared[key] = module.add_data(roots.view(np.float64).astype(f"f{type.element_bytes}").ravel())
-    return module.shared[key]
+    roots = np.exp(-2j * np.pi * np.outer(np.arange(length // radix), np.arange(1, radix)) / length)
+    return module.add_data(roots.view(np.float64).astype(f"f{type.element_bytes}").ravel())
 
 
 def schedule_fourier(problem: Fourier, target: Target) -> SimdSchedule:
     """An inverse transform is a forward one with the real and imaginary parts exchanged, before and after."""
-    type, length = problem.totals[0].type, problem.source.extent
-    lanes, radices = target.lanes(type.element_bytes), _radices(length)
+    costs = target.costs.simd
+    type = problem.totals[0].type
+    lanes = target.lanes(type.element_bytes)
+    length = problem.source.extent
+    radices = _radices(length)
     (axes,), at = simplify_axes([problem.axes], Body(problem.stores, problem.inputs).indices({}))
     blocks = Blocking(axes, lanes, dict.fromkeys(axes[-1:], lanes))
     halves = [scratch_for(type, 2 * lanes * (length + 1)) for _ in range(2)]
-    first, last = moving_view(type), moving_view(type)
+    first, last = MovingView(halves[0]), MovingView(halves[len(radices) % 2])
     parts = [flatten(axes) + lanes * (part ^ problem.is_inverse) for part in range(2)]
     stores = [
         Store(first, problem.source.index * (2 * lanes) + part, x)
@@ -127,14 +128,16 @@ def schedule_fourier(problem: Fourier, target: Target) -> SimdSchedule:
         total.define(Read(last, problem.result.index * (2 * lanes) + part))
     load = MapLoops([problem.source, *axes], stores, target, at, blocks.granules)
     store = MapLoops([problem.result, *axes], problem.stores, target, at, blocks.granules)
-    tasks = min(blocks.count, tasks_for(blocks.count * length * (20 + 10 * len(radices)), target))
+    term_work = costs.fourier_copy_work + costs.fourier_pass_work * len(radices)
+    tasks = min(blocks.count, tasks_for(blocks.count * length * term_work, target))
 
     def emit(scope: Scope, task: Value) -> None:
-        builder, pointers = scope.builder, [scope.pointers[half] for half in halves]
+        builder = scope.builder
+        pointers = [scope.pointers[half] for half in halves]
         with builder.loop(*share(scope, task, tasks, blocks.count), runs=True) as block:
-            box, (start, size) = blocks.box(scope, block), blocks.bounds(scope, block)
-            scope.pointers[first] = builder.offset(pointers[0], -start, type)
-            scope.pointers[last] = builder.offset(pointers[len(radices) % 2], -start, type)
+            box, start, size = blocks.span(scope, block)
+            scope.move(first, start)
+            scope.move(last, start)
             if volume(axes) != blocks.count * lanes:
                 # Unused lanes would hold stale numbers, and subnormal ones are slow.
                 with builder.if_(size < lanes), builder.loop(0, 2 * lanes * length, lanes) as place:

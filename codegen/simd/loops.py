@@ -6,22 +6,26 @@ import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from codegen.ir import Value
-from codegen.tensor.analysis import Body, compose
+from codegen.targets.costs.simd import SimdCosts
+from codegen.tensor.analysis import Body
 from codegen.tensor.expression import Choose, total_cost
-from codegen.tensor.index import Axis, Index, delinearize, lane_axis, volume
+from codegen.tensor.index import Axis, Index, Place, compose, delinearize, lane_axis, locate, volume
 from codegen.tensor.integers import ceil_divide, round_up
-from codegen.tensor.scope import Place, Scope
+from codegen.tensor.scope import Scope
 
 Box = Mapping[Axis, tuple[Value, Value | None]]
 """A start and a stop for some axes; without a stop, that one position."""
 
-_CODE_BUDGET = 400
-"""The instructions that a nest may grow to by cutting ranges."""
-_UNROLL_BUDGET = 160
-"""The instructions that a nest of at most `_MOST_UNROLLED_TRIPS` may take with no loops."""
-_MOST_UNROLLED_TRIPS = 8
+
+class Span(NamedTuple):
+    """One block of a `Blocking` at run time, as a box and as a run of row-major positions."""
+
+    box: Box
+    start: Value
+    size: Value
 
 
 class Blocking:
@@ -35,9 +39,9 @@ class Blocking:
         steps = steps or {}
         axes = axes or [Axis(1)]
         position = 0
-        while (
-            position + 1 < len(axes) and axes[position] not in steps and volume(axes[position + 1 :]) > limit
-        ):
+        for axis in axes[:-1]:
+            if axis in steps or volume(axes[position + 1 :]) <= limit:
+                break
             position += 1
         self.outer, self.split, self.inner = axes[:position], axes[position], axes[position + 1 :]
         step = steps.get(self.split, 1)
@@ -77,6 +81,9 @@ class Blocking:
         is_last = scope.value(piece).eq(self.pieces - 1)
         return start, scope.builder.select(is_last, scope.builder.index(self.last_size), self.size)
 
+    def span(self, scope: Scope, block: Value) -> Span:
+        return Span(self.box(scope, block), *self.bounds(scope, block))
+
 
 @dataclass(frozen=True)
 class AxisLoop:
@@ -96,18 +103,14 @@ class AxisLoop:
     def place(self, start: Index, offset: Axis) -> Place:
         """Where the axes are in a trip from `start`, whose points `offset` counts."""
         along, within = divmod(offset.index, volume(self.inner))
-        inner = delinearize(within, [axis.extent for axis in self.inner])
-        return {self.axis: start + along, **dict(zip(self.inner, inner, strict=True))}
+        return {self.axis: start + along, **locate({}, self.inner, within)}
 
 
 def nest(axes: Sequence[Axis], vector: AxisLoop | None) -> list[AxisLoop]:
     """Scalar loops in the axes' order, and innermost the vector loop."""
     if vector is None:
         return [AxisLoop(axis) for axis in axes]
-    return [
-        *(AxisLoop(axis) for axis in axes if axis is not vector.axis and axis not in vector.inner),
-        vector,
-    ]
+    return [AxisLoop(axis) for axis in axes if axis not in (vector.axis, *vector.inner)] + [vector]
 
 
 def block_loops(loops: Sequence[AxisLoop], limit: int) -> Blocking:
@@ -135,7 +138,7 @@ class Point:
     """For each axis walked in steps, the axis that counts within a step. Only lanes have a value yet."""
 
 
-def _cuts(body: Body, at: Place, axis: Axis, budget: int) -> list[int]:
+def _cuts(body: Body, at: Place, axis: Axis, budget: int, costs: SimdCosts) -> list[int]:
     """Where to cut an axis so that choices are decided, if the code then stays within the budget."""
     steps = body.steps(at)
     cuts = set()
@@ -148,7 +151,7 @@ def _cuts(body: Body, at: Place, axis: Axis, budget: int) -> list[int]:
     if len(bounds) > 2:
         ranges = (Axis(stop - start).index + start for start, stop in itertools.pairwise(bounds))
         size = sum(total_cost(body.steps(compose(at, {axis: positions}))) for positions in ranges)
-        if size > max(budget, 3 * total_cost(steps)):
+        if size > max(budget, costs.cut_growth * total_cost(steps)):
             return [0, axis.extent]
     return bounds
 
@@ -163,7 +166,8 @@ def _trips(
         return
     first, last = builder.index(0), builder.index(count)
     if limits is not None:
-        low, high = limits[0], limits[0] + 1 if limits[1] is None else limits[1]
+        low = limits[0]
+        high = low + 1 if limits[1] is None else limits[1]
         if count == 1:
             with builder.if_((low <= start) & (high > start)):
                 yield Index({}, start)
@@ -186,11 +190,12 @@ def walk(
 ) -> Iterator[Point]:
     """Open the loops, and yield inside them once for each copy of the body that must be emitted."""
     box = box or {}
+    costs = scope.builder.target.costs.simd
     steps = body.steps(at)
     may_repeat = not scope.builder.target.saves_code
     has_choices = may_repeat and any(isinstance(node, Choose) for node, _, _ in steps)
     trips = math.prod(ceil_divide(loop.axis.extent, loop.step) for loop in loops)
-    is_short = trips <= _MOST_UNROLLED_TRIPS and trips * total_cost(steps) <= _UNROLL_BUDGET
+    is_short = trips <= costs.most_unrolled_trips and trips * total_cost(steps) <= costs.unroll_budget
     unroll = unroll and may_repeat and not box and is_short
 
     def descend(depth: int, point: Point, budget: int) -> Iterator[Point]:
@@ -201,8 +206,8 @@ def walk(
         limits = box.get(loop.axis)
         bounds = [0, loop.axis.extent]
         if has_choices and not loop.is_aligned and not (unroll and loop.step == 1):
-            # The innermost loop gains most from a cut, so outer ones leave it some of the budget.
-            bounds = _cuts(body, point.at, loop.axis, budget if depth + 1 == len(loops) else budget // 4)
+            own_budget = budget if depth + 1 == len(loops) else budget // costs.outer_cut_divisor
+            bounds = _cuts(body, point.at, loop.axis, own_budget, costs)
         for start, stop in itertools.pairwise(bounds):
             whole, rest = divmod(stop - start, loop.step)
             for first, count, size in ((start, whole, loop.step), (stop - rest, int(rest > 0), rest)):
@@ -220,4 +225,4 @@ def walk(
                     )
                     yield from descend(depth + 1, inner, budget // (len(bounds) - 1))
 
-    return descend(0, Point(at), _CODE_BUDGET)
+    return descend(0, Point(at), costs.cut_budget)

@@ -1,7 +1,7 @@
 """Counters that a profiled program keeps in the memory that its context's `profile` points to.
 
-That memory is an array of int64: the number of events so far, then calls and nanoseconds for each site,
-after a fixed number of events, each a site with its start and end.
+That memory is an array of int64. First comes the number of events so far, then room for `MOST_EVENTS` events,
+each a site with its start and end, and then the calls and nanoseconds of each site.
 """
 
 from __future__ import annotations
@@ -11,33 +11,35 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from codegen.ir import I32, I64, POINTER, Builder, Function, KernelModule, Value
+from codegen.simd.sharing import once_per_module
 
 MOST_EVENTS = 1 << 15
 FIRST_SITE = 1 + 3 * MOST_EVENTS
 
 
+@once_per_module
 def _clock(module: KernelModule) -> Function:
-    if "clock" not in module.shared:
-        builder = Builder(module, "clock", [], I64)
-        now = builder.local(I64, 2)
-        builder.call(module.external("clock_gettime", [I32, POINTER], I32), time.CLOCK_MONOTONIC, now)
-        builder.return_(builder.load(I64, now) * 10**9 + builder.load(I64, now, 1))
-        module.shared["clock"] = builder.function
-    return module.shared["clock"]
+    """`f()` is the time in nanoseconds."""
+    builder = Builder(module, "clock", [], I64)
+    now = builder.local(I64, 2)
+    builder.call(module.external("clock_gettime", [I32, POINTER], I32), time.CLOCK_MONOTONIC, now)
+    builder.return_(builder.load(I64, now) * 10**9 + builder.load(I64, now, 1))
+    return builder.function
 
 
+@once_per_module
 def _recorder(module: KernelModule) -> Function:
-    if "record" not in module.shared:
-        builder = Builder(module, "record", [POINTER, I64, I64])
-        profile, site, start = builder.parameters
-        end, one = builder.call(_clock(module)), builder.constant(1, I64)
-        builder.atomic_update("add", builder.offset(profile, site * 2 + FIRST_SITE, I64), one)
-        builder.atomic_update("add", builder.offset(profile, site * 2 + FIRST_SITE + 1, I64), end - start)
-        event = builder.atomic_update("add", profile, one)
-        with builder.if_(event < MOST_EVENTS):
-            builder.store(builder.pack([site, start, end]), profile, event * 3 + 1)
-        module.shared["record"] = builder.function
-    return module.shared["record"]
+    """`f(profile, site, start)` counts a call that ends now, and adds its event if there is room."""
+    builder = Builder(module, "record", [POINTER, I64, I64])
+    profile, site, start = builder.parameters
+    end = builder.call(_clock(module))
+    one = builder.constant(1, I64)
+    builder.atomic_update("add", builder.offset(profile, site * 2 + FIRST_SITE, I64), one)
+    builder.atomic_update("add", builder.offset(profile, site * 2 + FIRST_SITE + 1, I64), end - start)
+    event = builder.atomic_update("add", profile, one)
+    with builder.if_(event < MOST_EVENTS):
+        builder.store(builder.pack([site, start, end]), profile, event * 3 + 1)
+    return builder.function
 
 
 @contextmanager
@@ -53,5 +55,5 @@ def timed(profile: Value, site: int) -> Iterator[None]:
 def counted(profile: Value, site: int) -> Iterator[None]:
     """Count code that is too short to time. Concurrent calls of the program may lose counts."""
     yield
-    builder, place = profile.builder, FIRST_SITE + 2 * site
-    builder.store(builder.load(I64, profile, place) + 1, profile, place)
+    place = FIRST_SITE + 2 * site
+    profile.builder.store(profile.builder.load(I64, profile, place) + 1, profile, place)

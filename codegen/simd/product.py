@@ -9,38 +9,24 @@ transposes, padding and conversions cost no pass of their own.
 from __future__ import annotations
 
 import dataclasses
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from codegen.ir import I32, Value
-from codegen.simd.loops import Blocking, Box, share
-from codegen.simd.microkernel import Microkernel
+from codegen.simd.loops import Span, share
+from codegen.simd.microkernel import microkernel
 from codegen.simd.product_blocking import ProductBlocking, StridedMatrix
-from codegen.simd.reduce import combining_sweep, schedule_reduce
-from codegen.simd.sweeps import SimdSchedule, TaskSweep
+from codegen.simd.reduce import schedule_reduce
+from codegen.simd.sweeps import SimdSchedule, TaskSweep, in_sequence
 from codegen.simd.thin_product import is_thin, schedule_thin_product
 from codegen.targets.target import Target
-from codegen.tensor.analysis import Body, compose, simplify_axes
-from codegen.tensor.expression import zero
-from codegen.tensor.index import ZERO, by_stride, delinearize, volume
-from codegen.tensor.problems import Product, Reduce
-from codegen.tensor.scope import Place, Scope
-
-
-@dataclass(frozen=True)
-class Span:
-    """One block of a `Blocking`, at run time."""
-
-    box: Box
-    start: Value
-    size: Value
-
-    @staticmethod
-    def of(blocking: Blocking, scope: Scope, block: Value) -> Span:
-        return Span(blocking.box(scope, block), *blocking.bounds(scope, block))
+from codegen.tensor.index import ZERO, Place, by_stride, compose, delinearize, volume
+from codegen.tensor.problems import Product
+from codegen.tensor.scope import Scope
 
 
 class _Operand(NamedTuple):
+    """A block of an operand, as the microkernel reads it."""
+
     address: Value
     pitch: int
     """The elements between rows of the left operand; for the right, between tiles, per column of a tile."""
@@ -48,75 +34,64 @@ class _Operand(NamedTuple):
     """The elements between terms of the sum."""
 
 
-@dataclass(frozen=True)
-class _ProductEmitter:
-    plan: ProductBlocking
+class _ProductScheduler(ProductBlocking):
+    """Emits the loops over the blocks that its base class chooses."""
 
     def _corner(self, scope: Scope, matrix: StridedMatrix, place: Place, row: Value, column: Value) -> Value:
-        plan = self.plan
-        problem = plan.problem
+        """The address of an element of a matrix that is used in place."""
+        problem = self.problem
         origin = dict.fromkeys([*problem.rows, *problem.columns, *problem.reduced], ZERO)
-        first = scope.address(matrix.buffer, matrix.offset, compose(plan.at, {**origin, **place}))
-        return scope.builder.offset(first, row * matrix.row_stride + column * matrix.column_stride, plan.type)
-
-    def _move_view(self, scope: Scope, name: str, first: Value) -> Value:
-        """Make the element at offset `first` the first one of the scratch, and return the scratch."""
-        plan = self.plan
-        view, scratch = plan.views[name]
-        scope.pointers[view] = scope.builder.offset(scope.pointers[scratch], -first, plan.type)
-        return scope.pointers[scratch]
+        first = scope.address(matrix.buffer, matrix.offset, compose(self.at, {**origin, **place}))
+        return scope.builder.offset(first, row * matrix.row_stride + column * matrix.column_stride, self.type)
 
     def emit(self, scope: Scope, task: Value) -> None:
-        plan = self.plan
-        builder, batch = scope.builder, plan.problem.batch
-        with builder.loop(*share(scope, task, plan.tasks, plan.units), runs=True) as unit:
-            extents = [plan.splits, *(axis.extent for axis in batch), plan.groups, plan.panels.count]
-            *outer, group, panel = delinearize(scope.bind(unit, plan.units), extents)
-            place = dict(zip([plan.split, *batch], outer, strict=True))
-            columns = Span.of(plan.panels, scope, scope.value(panel))
-            strips = share(scope, scope.value(group), plan.groups, plan.strips.count)
-            first, stop = share(scope, scope.value(outer[0]), plan.splits, plan.depths.count)
+        builder = scope.builder
+        batch = self.problem.batch
+        with builder.loop(*share(scope, task, self.tasks, self.units), runs=True) as unit:
+            extents = [self.splits, *(axis.extent for axis in batch), self.groups, self.panels.count]
+            *outer, group, panel = delinearize(scope.bind(unit, self.units), extents)
+            place = dict(zip([self.split, *batch], outer, strict=True))
+            columns = self.panels.span(scope, scope.value(panel))
+            strips = share(scope, scope.value(group), self.groups, self.strips.count)
+            first, stop = share(scope, scope.value(outer[0]), self.splits, self.depths.count)
             with builder.loop(first, stop, runs=True) as depth:
-                terms = Span.of(plan.depths, scope, depth)
+                terms = self.depths.span(scope, depth)
                 rhs = self._right_block(scope, place, terms, columns)
                 with builder.loop(*strips, runs=True) as strip:
-                    rows = Span.of(plan.strips, scope, strip)
-                    top = plan.strips.bounds(scope, strips[0])[0] if plan.depths.count > 1 else rows.start
+                    rows = self.strips.span(scope, strip)
+                    top = self.strips.bounds(scope, strips[0])[0] if self.depths.count > 1 else rows.start
                     lhs = self._left_strip(scope, place, rows, terms)
                     sums = self._sums(scope, place, rows, columns, top)
                     accumulate = (depth > first).convert(I32)
                     self._multiply(scope, lhs, rhs, sums, (rows, columns, terms), accumulate)
-                    if plan.result is None:
+                    if self.result is None:
                         with builder.if_(depth.eq(stop - 1)):
-                            plan.epilogue.emit(scope, {**rows.box, **columns.box}, place)
+                            self.epilogue.emit(scope, {**rows.box, **columns.box}, place)
 
     def _right_block(self, scope: Scope, place: Place, terms: Span, columns: Span) -> _Operand:
-        plan = self.plan
-        if plan.rhs:
-            corner = self._corner(scope, plan.rhs, place, terms.start, columns.start)
-            return _Operand(corner, 1, plan.rhs.row_stride)
-        packed = self._move_view(
-            scope, "rhs", terms.start * plan.rhs_step + columns.start * plan.rhs_panel_step
-        )
-        plan.pack_rhs.emit(scope, {**terms.box, **columns.box}, place)
-        return _Operand(packed, plan.rhs_panel_step, plan.rhs_step)
+        """A block of the right operand, packed first if it has to be."""
+        if self.rhs:
+            corner = self._corner(scope, self.rhs, place, terms.start, columns.start)
+            return _Operand(corner, 1, self.rhs.row_stride)
+        packed = scope.move(self.rhs_view, terms.start * self.rhs_step + columns.start * self.rhs_panel_step)
+        self.pack_rhs.emit(scope, {**terms.box, **columns.box}, place)
+        return _Operand(packed, self.rhs_panel_step, self.rhs_step)
 
     def _left_strip(self, scope: Scope, place: Place, rows: Span, terms: Span) -> _Operand:
-        plan = self.plan
-        if plan.lhs:
-            corner = self._corner(scope, plan.lhs, place, rows.start, terms.start)
-            return _Operand(corner, plan.lhs.row_stride, plan.lhs.column_stride)
-        packed = self._move_view(scope, "lhs", rows.start * plan.lhs_pitch + terms.start)
-        plan.pack_lhs.emit(scope, {**rows.box, **terms.box}, place)
-        return _Operand(packed, plan.lhs_pitch, 1)
+        """A strip of the left operand, packed first if it has to be."""
+        if self.lhs:
+            corner = self._corner(scope, self.lhs, place, rows.start, terms.start)
+            return _Operand(corner, self.lhs.row_stride, self.lhs.column_stride)
+        packed = scope.move(self.lhs_view, rows.start * self.lhs_pitch + terms.start)
+        self.pack_lhs.emit(scope, {**rows.box, **terms.box}, place)
+        return _Operand(packed, self.lhs_pitch, 1)
 
     def _sums(self, scope: Scope, place: Place, rows: Span, columns: Span, top: Value) -> tuple[Value, int]:
         """Where the strip's sums go, and the stride between their rows."""
-        plan = self.plan
-        if plan.result:
-            return self._corner(scope, plan.result, place, rows.start, columns.start), plan.result.row_stride
-        scratch = self._move_view(scope, "sums", top * plan.sums_pitch + columns.start)
-        return scope.builder.offset(scratch, (rows.start - top) * plan.sums_pitch, plan.type), plan.sums_pitch
+        if self.result:
+            return self._corner(scope, self.result, place, rows.start, columns.start), self.result.row_stride
+        scratch = scope.move(self.sums_view, top * self.sums_pitch + columns.start)
+        return scope.builder.offset(scratch, (rows.start - top) * self.sums_pitch, self.type), self.sums_pitch
 
     def _multiply(
         self,
@@ -127,79 +102,56 @@ class _ProductEmitter:
         spans: tuple[Span, Span, Span],
         accumulate: Value,
     ) -> None:
-        plan, builder, (rows, columns, terms) = self.plan, scope.builder, spans
-        whole = plan.tile_columns
+        builder = scope.builder
+        rows, columns, terms = spans
+        whole = self.tile_columns
 
         def multiply(first: Value | int, width: int, tiles: Value | int) -> None:
-            kernel = Microkernel(plan.type, plan.tile_rows, width, lhs.step, rhs.step, plan.problem.is_paired)
+            form = self.type, self.tile_rows, width, lhs.step, rhs.step, self.problem.is_paired
             builder.call(
-                kernel.function(builder.module),
+                microkernel(builder.module, *form),
                 *(lhs.address, lhs.pitch),
-                *(builder.offset(rhs.address, first * rhs.pitch, plan.type), whole * rhs.pitch),
-                *(builder.offset(sums[0], first, plan.type), sums[1]),
+                *(builder.offset(rhs.address, first * rhs.pitch, self.type), whole * rhs.pitch),
+                *(builder.offset(sums[0], first, self.type), sums[1]),
                 *(rows.size, tiles, terms.size, accumulate),
             )
 
-        if plan.panels.size >= whole:
+        if self.panels.size >= whole:
             with builder.if_(columns.size >= whole):
                 multiply(0, whole, columns.size // whole)
-        for rest in sorted({plan.panels.size % whole, plan.panels.last_size % whole} - {0}):
+        for rest in sorted({self.panels.size % whole, self.panels.last_size % whole} - {0}):
             with builder.if_((columns.size % whole).eq(rest)):
                 multiply(columns.size - rest, rest, 1)
 
 
-def as_reduction(problem: Product) -> Reduce:
-    return Reduce(
-        axes=[*problem.batch, *problem.rows, *problem.columns],
-        reduced=problem.reduced,
-        inputs=[problem.lhs, problem.rhs],
-        initial=[zero(problem.total.type)],
-        accumulate=lambda totals, inputs: [totals[0].builder.multiply_add(inputs[0], inputs[1], totals[0])],
-        combine=lambda left, right: [left[0] + right[0]],
-        totals=[problem.total],
-        stores=problem.stores,
-    )
-
-
-def _suits_tiles(problem: Product) -> bool:
-    """Thin and tiny products are faster as reductions, which read each operand once where it is."""
+def _suits_tiles(problem: Product, target: Target) -> bool:
+    """Whether a product is neither thin nor tiny. Those are reductions, which read operands in place."""
+    costs = target.costs.simd
     rows, columns, depth = map(volume, (problem.rows, problem.columns, problem.reduced))
-    return min(rows, columns, depth) > 1 and rows * columns > 16 and rows * columns * depth > 256
-
-
-def _transposed(problem: Product) -> Product:
-    return dataclasses.replace(
-        problem, rows=problem.columns, columns=problem.rows, lhs=problem.rhs, rhs=problem.lhs
-    )
+    results = rows * columns
+    is_tiny = results <= costs.tiny_product_results or results * depth <= costs.tiny_product_terms
+    return min(rows, columns, depth) > 1 and not is_tiny
 
 
 def _oriented(problem: Product, target: Target) -> Product:
-    """Vectors run along the columns, so those should be the result's contiguous side."""
-    offset, lanes = problem.stores[0].offset, target.lanes(problem.total.type.element_bytes)
+    """The product with the result's contiguous side as its columns, along which vectors run."""
+    offset = problem.stores[0].offset
+    lanes = target.lanes(problem.total.type.element_bytes)
     has_enough_rows = 2 * volume(problem.rows) > min(lanes, volume(problem.columns))
     if has_enough_rows and any(offset.stride(axis) == 1 for axis in problem.rows):
-        return _transposed(problem)
+        return problem.transposed()
     return problem
 
 
 def schedule_product(problem: Product, target: Target) -> SimdSchedule:
-    if target.saves_memory or not _suits_tiles(problem):
-        reduction = as_reduction(problem)
-        in_memory_order = by_stride(reduction.axes, problem.stores[0].offset)
-        return schedule_reduce(dataclasses.replace(reduction, axes=in_memory_order), target)
-    for thin in (problem, _transposed(problem)):
+    if target.saves_memory or not _suits_tiles(problem, target):
+        in_memory_order = by_stride(problem.axes, problem.stores[0].offset)
+        return schedule_reduce(dataclasses.replace(problem.as_reduction(), axes=in_memory_order), target)
+    for thin in (problem, problem.transposed()):
         if is_thin(thin, target):
             return schedule_thin_product(thin, target)
     if problem.in_pairs and target.has_pair_products and target.vector_bytes:
         problem = problem.in_pairs
-    problem = _oriented(problem, target)
-    indices = Body(problem.stores, [problem.lhs, problem.rhs]).indices({})
-    groups = [problem.batch, problem.rows, problem.columns, problem.reduced]
-    (batch, rows, columns, reduced), at = simplify_axes(groups, indices)
-    simple = dataclasses.replace(problem, batch=batch, rows=rows, columns=columns, reduced=reduced)
-    plan = ProductBlocking(simple, at, target)
-    sweep = TaskSweep(plan.tasks, _ProductEmitter(plan).emit)
-    if plan.splits == 1:
-        return SimdSchedule([sweep], private=plan.private)
-    final = combining_sweep(as_reduction(problem), [plan.partials], plan.splits, target)
-    return SimdSchedule([sweep, final], [plan.partials], plan.private)
+    scheduler = _ProductScheduler(_oriented(problem, target), target)
+    sweep = TaskSweep(scheduler.tasks, scheduler.emit)
+    return in_sequence(SimdSchedule([sweep], private=scheduler.private), scheduler.combination)

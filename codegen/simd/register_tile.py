@@ -6,16 +6,20 @@ from collections.abc import Sequence
 
 from codegen.ir import Builder, Type, Value
 from codegen.targets.target import Target
+from codegen.tensor.integers import ceil_divide
 
-MOST_ROWS = 8
-"""Each row of the left operand takes an address register."""
 CACHE_LINE = 64
 """In bytes."""
 
 
 def most_rows(vectors: int, target: Target) -> int:
     """The rows of so many vectors that leave registers for a row of right factors and one left factor."""
-    return min(MOST_ROWS, (target.vector_registers - 1) // vectors - 1)
+    return min(target.costs.simd.most_tile_rows, (target.vector_registers - 1) // vectors - 1)
+
+
+def odd_pitch(length: int, lanes: int) -> int:
+    """Room for a row, in an odd number of vectors so that rows fall into different cache sets."""
+    return (ceil_divide(length, lanes) | 1) * lanes
 
 
 class RegisterTile:
@@ -24,7 +28,9 @@ class RegisterTile:
     def __init__(
         self, builder: Builder, type: Type, height: int, width: int, is_paired: bool = False
     ) -> None:
-        self._builder, self._type, self._is_paired = builder, type, is_paired
+        self._builder = builder
+        self._type = type
+        self._is_paired = is_paired
         lanes = builder.target.lanes(type.element_bytes)
         self._vectors = {x: type.with_lanes(min(lanes, width - x)) for x in range(0, width, lanes)}
         """The types of a row's vectors, by their first column."""

@@ -14,21 +14,20 @@ from codegen.tensor.integers import ceil_divide
 from codegen.tensor.problems import Scatter
 from codegen.tensor.scope import Scope
 
-_OWNED_WINDOW_WORK = 16
-"""Each owner reads all the indices, which only pays where a window takes this many instructions."""
-
 
 def schedule_scatter(problem: Scatter, target: Target) -> SimdSchedule:
+    """Tasks divide the batches, or else own some targets each, or else divide the only window."""
+    costs = target.costs.simd
     window = MapLoops(problem.window, problem.stores, target)
     window_work = window.element_cost * volume(problem.window)
-    work = (window_work + 8) * volume(problem.batch) * volume(problem.ordered)
+    work = (window_work + costs.scatter_update_work) * volume(problem.batch) * volume(problem.ordered)
     tasks = tasks_for(work, target)
     batches = Blocking(problem.batch, ceil_divide(volume(problem.batch), tasks))
     owner = problem.owner
     # Every owner computes the indices. For single elements, a mispredicted owner costs more than the rest.
-    shared_work = window_work - Body((), [problem.guard]).cost({}) if volume(problem.window) > 1 else 0
+    shared_work = window_work - Body(values=[problem.guard]).cost({}) if volume(problem.window) > 1 else 0
     owners = slices = 1
-    if batches.count == 1 and owner is not None and shared_work >= _OWNED_WINDOW_WORK:
+    if batches.count == 1 and owner is not None and shared_work >= costs.owned_window_work:
         owners = min(tasks, target.thread_count, owner.high + 1)
     elif volume(problem.ordered) * volume(problem.batch) == 1:
         slices = tasks

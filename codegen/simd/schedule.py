@@ -6,11 +6,12 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from codegen.ir import POINTER, Builder, Function, KernelModule, Value
-from codegen.simd.convolution import schedule_convolution
+from codegen.simd.convolution.algorithms import schedule_convolution
 from codegen.simd.fourier import schedule_fourier
 from codegen.simd.map import schedule_map
 from codegen.simd.product import schedule_product
 from codegen.simd.reduce import schedule_reduce
+from codegen.simd.register_tile import CACHE_LINE
 from codegen.simd.scan import schedule_scan
 from codegen.simd.scatter import schedule_scatter
 from codegen.simd.sort import schedule_argsort
@@ -21,6 +22,8 @@ from codegen.tensor.expression import Buffer
 from codegen.tensor.integers import round_up
 from codegen.tensor.problems import Argsort, Fourier, Map, Problem, Product, Reduce, Scan, Scatter
 from codegen.tensor.scope import Scope
+
+_PAGE_BYTES = 4096
 
 _SCHEDULES: dict[type, Callable[[Any, Target], SimdSchedule]] = {
     Argsort: schedule_argsort,
@@ -38,28 +41,36 @@ def schedule(problem: Problem, target: Target) -> SimdSchedule:
     return _SCHEDULES[type(problem)](problem, target)
 
 
-def _lay_out(buffers: Sequence[Buffer], start: int) -> tuple[dict[Buffer, int], int]:
+def _lay_out(buffers: Sequence[Buffer], start: int, target: Target) -> tuple[dict[Buffer, int], int]:
+    """The offsets of buffers that follow one another from `start`, and where the last ends."""
     offsets = {}
     for buffer in buffers:
         offsets[buffer] = start
-        size = round_up(buffer.size * buffer.type.element_bytes, 64)
-        # Buffers that are a whole number of pages apart would compete for the same cache sets.
-        start += size + (256 if size and size % 4096 == 0 else 0)
+        size = round_up(buffer.size * buffer.type.element_bytes, CACHE_LINE)
+        start += size
+        if size and size % _PAGE_BYTES == 0:
+            start += target.costs.simd.scratch_stagger_lines * CACHE_LINE
     return offsets, start
 
 
 class KernelCode:
-    """A kernel's code in one module. Its pointers are those of `buffers`, and then, if it `needs_scratch`,
-    one to `shared_bytes` plus `private_bytes` for each worker, aligned to 64."""
+    """Emits a schedule into one module, as tasks or inline.
+
+    The code takes pointers to `buffers`. If it `needs_scratch`, one more follows, aligned to 64, to
+    `shared_bytes` plus `private_bytes` for each worker.
+    """
 
     def __init__(
-        self, name: str, kernel: SimdSchedule, buffers: Sequence[Buffer], module: KernelModule
+        self, name: str, schedule: SimdSchedule, buffers: Sequence[Buffer], module: KernelModule
     ) -> None:
-        self.name, self.sweeps, self.buffers, self.module = name, kernel.sweeps, buffers, module
-        self._shared, self.shared_bytes = _lay_out(kernel.shared, 0)
-        self._private, end = _lay_out(kernel.private, self.shared_bytes)
+        self.name = name
+        self.sweeps = schedule.sweeps
+        self.buffers = buffers
+        self.module = module
+        self._shared, self.shared_bytes = _lay_out(schedule.shared, 0, module.target)
+        self._private, end = _lay_out(schedule.private, self.shared_bytes, module.target)
         self.private_bytes = end - self.shared_bytes
-        self.needs_scratch = bool(kernel.shared or kernel.private)
+        self.needs_scratch = bool(schedule.shared or schedule.private)
         self._functions: dict[TaskSweep, Function] = {}
 
     def _scope(self, builder: Builder, pointers: Sequence[Value], worker: Value) -> Scope:
@@ -82,12 +93,10 @@ class KernelCode:
             builder = Builder(self.module, self.name, [POINTER, index, index])
             builder.function.is_cold = True
             closure, task, worker = builder.parameters
-            pointers = [
-                builder.load(POINTER, closure, n) for n in range(len(self.buffers) + self.needs_scratch)
-            ]
-            sweep.emit(
-                self._scope(builder, pointers, worker), task if sweep.task_count > 1 else builder.index(0)
-            )
+            pointer_count = len(self.buffers) + self.needs_scratch
+            pointers = [builder.load(POINTER, closure, number) for number in range(pointer_count)]
+            scope = self._scope(builder, pointers, worker)
+            sweep.emit(scope, task if sweep.task_count > 1 else builder.index(0))
             self._functions[sweep] = builder.function
         self._functions[sweep].is_cold &= is_cold
         return self._functions[sweep]

@@ -2,35 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
-from codegen.ir import BOOL, I32, U32, U64, Builder, Value
+from codegen.ir import BOOL, I32, U32, U64, Value
 from codegen.simd.loops import Blocking, nest, walk
 from codegen.simd.map import MapLoops
 from codegen.simd.sweeps import SimdSchedule, TaskSweep, tasks_for
 from codegen.targets.target import Target
 from codegen.tensor.analysis import Body
-from codegen.tensor.expression import Buffer, scratch_for
+from codegen.tensor.expression import scratch_for
 from codegen.tensor.index import flatten, volume
 from codegen.tensor.integers import ceil_divide
 from codegen.tensor.problems import Argsort, Store
 from codegen.tensor.scope import Scope
+from codegen.tensor.totals import lexicographically_less
 
-_MOST_RANKED_REGISTERS = 4
-_SHORTEST_RADIX_ROW = 32
-_LONGEST_SELECTION = 64
 _DIGIT_BITS = 8
 _BUCKETS = 1 << _DIGIT_BITS
 
 
-def _lexicographically_less(left: Sequence[Value], right: Sequence[Value]) -> Value:
-    less = left[-1] < right[-1]
-    for first, second in zip(left[-2::-1], right[-2::-1], strict=True):
-        less = (first < second) | (first.eq(second) & less)
-    return less
-
-
-class RowSorter:
+class _RowSorter:
     """Sorts one row whose keys lie in scratch. Each method writes `count` positions to `output`."""
 
     def __init__(self, problem: Argsort, target: Target) -> None:
@@ -38,18 +27,22 @@ class RowSorter:
         self.length, self.count = problem.sorted.extent, problem.count
         self.lanes = target.lanes(4)
         self.keys = [scratch_for(key.type, self.length) for key in problem.keys]
+        costs = target.costs.simd
         has_unsigned_keys = problem.precedes is None
-        wants_few = self.count <= min(_LONGEST_SELECTION, self.length // 4)
-        longest_ranked = target.vector_bytes // 4 * (1 if wants_few else _MOST_RANKED_REGISTERS)
+        wants_few = self.count <= min(costs.longest_selection, self.length // costs.selection_divisor)
+        longest_ranked = target.vector_bytes // 4 * (1 if wants_few else costs.most_ranked_registers)
         if has_unsigned_keys and self.length <= longest_ranked:
-            self.sort, self.scratch = self._rank, [scratch_for(I32, self.length) for _ in range(2)]
+            self.sort = self._rank
+            self.scratch = [scratch_for(I32, self.length) for _ in range(2)]
         elif has_unsigned_keys and len(self.keys) == 1 and wants_few:
-            self.sort, self.scratch = self._select, [scratch_for(self.keys[0].type, self.count)]
-        elif has_unsigned_keys and self.length >= _SHORTEST_RADIX_ROW:
+            self.sort = self._select
+            self.scratch = [scratch_for(self.keys[0].type, self.count)]
+        elif has_unsigned_keys and self.length >= costs.shortest_radix_row:
             self.sort = self._radix_sort
             self.scratch = [scratch_for(U64, 2 * self.length), scratch_for(I32, 4 * _BUCKETS)]
         else:
-            self.sort, self.scratch = self._merge_sort, [scratch_for(I32, 2 * self.length)]
+            self.sort = self._merge_sort
+            self.scratch = [scratch_for(I32, 2 * self.length)]
 
     def _keys_at(self, scope: Scope, position: Value) -> list[Value]:
         loaded = [scope.builder.load(buffer.type, scope.pointers[buffer], position) for buffer in self.keys]
@@ -64,7 +57,7 @@ class RowSorter:
         counts = builder.variable(0, positions.type)
         with builder.loop(0, length) as position:
             element = [*self._keys_at(scope, position), position.convert(I32)]
-            precedes = _lexicographically_less(element, [*row, positions])
+            precedes = lexicographically_less(element, [*row, positions])
             counts.set(builder.select(precedes, counts.value + 1, counts.value))
         builder.store(counts.value, ranks)
         with builder.loop(0, length) as position:
@@ -74,7 +67,7 @@ class RowSorter:
 
     def _merge_sort(self, scope: Scope, output: Value) -> None:
         builder, length = scope.builder, self.length
-        precedes = self.problem.precedes or _lexicographically_less
+        precedes = self.problem.precedes or lexicographically_less
         first = scope.pointers[self.scratch[0]]
         with builder.loop(0, length) as position:
             builder.store(position.convert(I32), first, position)
@@ -99,7 +92,7 @@ class RowSorter:
             builder.store(builder.load(I32, buffers[0].value, slot), output, slot)
 
     def _radix_sort(self, scope: Scope, output: Value) -> None:
-        """An item holds 32 bits of a key above the position. Digits go from least to most significant."""
+        """Sort by one digit at a time, from the least. An item holds 32 bits of a key above the position."""
         builder, length = scope.builder, self.length
         first, counts = (scope.pointers[buffer] for buffer in self.scratch)
         items, spare = builder.variable(first), builder.variable(builder.offset(first, length, U64))
@@ -113,12 +106,10 @@ class RowSorter:
                 word = (builder.load(key.type, scope.pointers[key], position) >> shift).convert(U64) << 32
                 builder.store(word | position.convert(U64), items.value, slot)
                 for digit in range(digits):
-                    _take_next(
-                        builder, builder.offset(counts, digit * _BUCKETS, I32), word, builder.index(digit)
-                    )
+                    _take_next(builder.offset(counts, digit * _BUCKETS, I32), word, builder.index(digit))
             with builder.loop(0, digits) as place:
                 source, destination = items.value, spare.value
-                with builder.if_(_distribute(builder, source, destination, counts, place, length)):
+                with builder.if_(_distribute(source, destination, counts, place, length)):
                     items.set(destination)
                     spare.set(source)
         with builder.loop(0, self.count) as slot:
@@ -127,7 +118,8 @@ class RowSorter:
     def _select(self, scope: Scope, output: Value) -> None:
         """Keep the smallest keys so far in order, and skip each vector that holds nothing smaller."""
         builder, count = scope.builder, self.count
-        type, keys, best = self.keys[0].type, scope.pointers[self.keys[0]], scope.pointers[self.scratch[0]]
+        type = self.keys[0].type
+        keys, best = scope.pointers[self.keys[0]], scope.pointers[self.scratch[0]]
         lanes = min(self.lanes, self.length)
         bound = builder.variable(-1, type)
         with builder.loop(0, self.length, lanes) as start:
@@ -154,17 +146,16 @@ def _bucket(item: Value, place: Value) -> Value:
     return (item >> (place * _DIGIT_BITS + 32).convert(U64)) & (_BUCKETS - 1)
 
 
-def _take_next(builder: Builder, counts: Value, item: Value, place: Value) -> Value:
+def _take_next(counts: Value, item: Value, place: Value) -> Value:
     """Add one to the count of the item's bucket, and return what it was."""
-    count = builder.load(I32, counts, _bucket(item, place))
-    builder.store(count + 1, counts, _bucket(item, place))
+    count = item.builder.load(I32, counts, _bucket(item, place))
+    item.builder.store(count + 1, counts, _bucket(item, place))
     return count
 
 
-def _distribute(
-    builder: Builder, source: Value, destination: Value, counts: Value, place: Value, length: int
-) -> Value:
+def _distribute(source: Value, destination: Value, counts: Value, place: Value, length: int) -> Value:
     """Order the items by one digit, unless they all share it. Returns whether they moved."""
+    builder = source.builder
     counts = builder.offset(counts, place * _BUCKETS, I32)
     differ = builder.load(I32, counts, _bucket(builder.load(U64, source), place)).ne(length)
     with builder.if_(differ):
@@ -175,25 +166,23 @@ def _distribute(
             total.set(total.value + count)
         with builder.loop(0, length) as slot:
             item = builder.load(U64, source, slot)
-            builder.store(item, destination, _take_next(builder, counts, item, place))
+            builder.store(item, destination, _take_next(counts, item, place))
     return differ
 
 
 def schedule_argsort(problem: Argsort, target: Target) -> SimdSchedule:
-    sorter = RowSorter(problem, target)
+    sorter = _RowSorter(problem, target)
     stores = [
-        Store(buffer, problem.sorted.index, key)
-        for buffer, key in zip(sorter.keys, problem.keys, strict=True)
+        Store(buffer, problem.sorted.index, x) for buffer, x in zip(sorter.keys, problem.keys, strict=True)
     ]
     load_keys = MapLoops([problem.sorted], stores, target)
     rows = volume(problem.axes)
-    work = 16 * rows * sorter.length
+    work = target.costs.simd.sort_element_work * rows * sorter.length
     blocks = Blocking(problem.axes, ceil_divide(rows, tasks_for(work, target)))
 
     def emit(scope: Scope, task: Value) -> None:
-        for row in walk(scope, nest(problem.axes, None), Body(()), {}, blocks.box(scope, task), unroll=False):
+        for row in walk(scope, nest(problem.axes, None), Body(), {}, blocks.box(scope, task), unroll=False):
             load_keys.emit(scope, outer=row.at)
             sorter.sort(scope, scope.address(problem.output, flatten(problem.axes) * problem.count, row.at))
 
-    private: list[Buffer] = [*sorter.keys, *sorter.scratch]
-    return SimdSchedule([TaskSweep(blocks.count, emit, work)], private=private)
+    return SimdSchedule([TaskSweep(blocks.count, emit, work)], private=[*sorter.keys, *sorter.scratch])

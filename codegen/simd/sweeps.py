@@ -1,4 +1,8 @@
-"""What a CPU schedule produces."""
+"""What a CPU schedule is, and how many tasks its work is cut into.
+
+A schedule is one way to run a problem: a list of sweeps. A sweep is a parallel loop, which ends before the
+next begins. A task is one trip of that loop, and is what the thread pool hands to a thread.
+"""
 
 from __future__ import annotations
 
@@ -10,39 +14,6 @@ from codegen.ir import Value
 from codegen.targets.target import Target
 from codegen.tensor.expression import Buffer
 from codegen.tensor.scope import Scope
-
-TASK_WORK = 1 << 13
-"""The least work, in vector instructions, that is worth a task of its own."""
-
-_MOST_TASKS = 256
-_TASKS_PER_THREAD = 8
-_LARGEST_SPLIT_RESULT = 1 << 15
-"""In elements. A larger result has enough tasks of its own."""
-_MOST_SPLITS = 8
-
-
-def parts_for(work: float) -> int:
-    """How many parts to cut work into where the cuts affect the result, so that threads must not.
-
-    It is a power of two that grows more slowly than the work, so that the parts grow too.
-    """
-    if work < 4 * TASK_WORK:
-        return 1
-    return min(_MOST_TASKS, 1 << int(math.log2(work / TASK_WORK) * 0.7 + 0.5))
-
-
-def splits_for(work: float, result_size: int, depth_blocks: int) -> int:
-    """How many partial sums to cut a product into, each of at least two blocks of its terms."""
-    if result_size > _LARGEST_SPLIT_RESULT:
-        return 1
-    return max(1, min(depth_blocks // 2, parts_for(work), _MOST_SPLITS))
-
-
-def tasks_for(work: float, target: Target) -> int:
-    """How many tasks to cut work into where any cut gives the same result."""
-    threads = target.thread_count
-    parts = min(parts_for(work), 1 if threads == 1 else _TASKS_PER_THREAD * threads)
-    return parts if parts < threads else parts // threads * threads
 
 
 @dataclass(frozen=True)
@@ -59,7 +30,38 @@ class TaskSweep:
 class SimdSchedule:
     """Sweeps that run one after another, and the scratch memory that they use."""
 
-    sweeps: Sequence[TaskSweep]
+    sweeps: Sequence[TaskSweep] = ()
     shared: Sequence[Buffer] = ()
     private: Sequence[Buffer] = ()
     """Scratch of which each worker has its own, and which keeps nothing between tasks."""
+
+
+def in_sequence(*schedules: SimdSchedule) -> SimdSchedule:
+    return SimdSchedule(
+        [sweep for schedule in schedules for sweep in schedule.sweeps],
+        [buffer for schedule in schedules for buffer in schedule.shared],
+        [buffer for schedule in schedules for buffer in schedule.private],
+    )
+
+
+def parts_for(work: float, target: Target) -> int:
+    """How many parts to cut work into where the cuts affect the result, so that the thread count must not."""
+    costs = target.costs.simd
+    if work < costs.fewest_tasks * costs.task_work:
+        return 1
+    return min(costs.most_tasks, 1 << int(math.log2(work / costs.task_work) * costs.task_growth + 0.5))
+
+
+def splits_for(work: float, result_size: int, depth_blocks: int, target: Target) -> int:
+    """How many partial sums to cut a product into."""
+    costs = target.costs.simd
+    if result_size > costs.largest_split_result:
+        return 1
+    return max(1, min(depth_blocks // costs.fewest_split_blocks, parts_for(work, target), costs.most_splits))
+
+
+def tasks_for(work: float, target: Target) -> int:
+    """How many tasks to cut work into where any cut gives the same result."""
+    threads = target.thread_count
+    parts = min(parts_for(work, target), 1 if threads == 1 else target.costs.simd.tasks_per_thread * threads)
+    return parts if parts < threads else parts // threads * threads

@@ -7,11 +7,12 @@ from codegen.targets.costs import GPU_COSTS, Costs
 
 @dataclass(frozen=True, kw_only=True)
 class Grid:
-    """The machine that a schedule is made for. With the problem, it alone decides the order of a sum."""
+    """The machine that a grid schedule is made for. With the problem, it alone decides the order of a sum."""
 
     group_size: int
-    """A power of two. Every sweep has groups of this size."""
+    """The work items in each group of every sweep; a power of two."""
     shared_bytes: int
+    """The memory that the items of a group have in common."""
     subgroup_size: int
     """How many neighbouring items can shuffle values; a power of two, and 1 if none can."""
     parallel_items: int

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import re
+from dataclasses import replace
 from pathlib import Path
 
 import llvmlite.binding as llvm
@@ -28,11 +28,10 @@ def _cache_bytes() -> dict[int, int]:
 def describe_cpu(triple: str, cpu: str, features: str) -> Target:
     """The target for a 64-bit CPU whose `features` are all spelled out."""
     enabled = {feature[1:] for feature in features.split(",") if feature.startswith("+")}
+    plain = Target(triple=triple, cpu=cpu, features=features)
     if triple.startswith(("aarch64", "arm64")):
-        return Target(
-            triple=triple,
-            cpu=cpu,
-            features=features,
+        return replace(
+            plain,
             vector_bytes=16,
             vector_registers=32,
             has_fma=True,
@@ -40,12 +39,10 @@ def describe_cpu(triple: str, cpu: str, features: str) -> Target:
             has_half_conversion=True,
         )
     if not triple.startswith("x86_64"):
-        return Target(triple=triple, cpu=cpu, features=features)
+        return plain
     has_avx512 = {"avx512f", "avx512bw", "avx512dq", "avx512vl"} <= enabled
-    return Target(
-        triple=triple,
-        cpu=cpu,
-        features=features,
+    return replace(
+        plain,
         vector_bytes=64 if has_avx512 else 32 if "avx2" in enabled else 16,
         vector_registers=32 if has_avx512 else 16,
         has_fma="fma" in enabled,
@@ -63,6 +60,4 @@ def host_target() -> Target:
     features = llvm.get_host_cpu_features().flatten()
     target = describe_cpu(llvm.get_process_triple(), llvm.get_host_cpu_name(), features)
     caches = _cache_bytes()
-    return dataclasses.replace(
-        target, l1_bytes=caches.get(1, target.l1_bytes), l2_bytes=caches.get(2, target.l2_bytes)
-    )
+    return replace(target, l1_bytes=caches.get(1, target.l1_bytes), l2_bytes=caches.get(2, target.l2_bytes))

@@ -20,7 +20,7 @@ class TargetError(ValueError):
 
 @dataclass(frozen=True, kw_only=True)
 class TargetDescription:
-    """What LLVM must be told about a processor, and what it cannot be asked."""
+    """A row of the table of targets: what LLVM must be told about a processor, and cannot be asked."""
 
     triple: str
     cpu: str = "generic"
@@ -74,7 +74,7 @@ _IDLE_PARTS = frozenset({"alpine", "apple", "elf", "emscripten", "ibm", "none", 
 _IDLE_PARTS |= {"conda", "unknown", "w64", "wasi", "wasip1", "wasip2"}
 _VERSIONED_SYSTEM = re.compile(r"-(macosx?|ios|darwin|android)(\d[\d.]*)$")
 _LLVM_NAME = r"(?!(?:cpu)?help\b)[A-Za-z0-9][A-Za-z0-9_.-]*"
-"""LLVM takes `help` as a request."""
+"""The pattern of a CPU's or feature's name. LLVM would take `help` as a request."""
 
 
 def is_cpu_name(text: object) -> bool:
@@ -93,6 +93,7 @@ def near_names(name: str, known: Iterable[str]) -> str:
 
 
 def _from_row(row: Mapping[str, Any]) -> TargetDescription:
+    """Check a row of the table, or the contents of a user's target file."""
     defaults = dataclasses.asdict(TargetDescription(triple=""))
     for key, value in row.items():
         if key not in defaults:
@@ -131,6 +132,7 @@ def _read_description(path: Path) -> TargetDescription:
 
 
 def _essential_parts(triple: str) -> list[str]:
+    """The parts of a triple that tell targets apart, each in its usual spelling."""
     parts = _VERSIONED_SYSTEM.sub(r"-\1", triple.lower().replace("x86-64", "x86_64")).split("-")
     return "-".join(_ALIASES.get(part, part) for part in parts if part not in _IDLE_PARTS).split("-")
 

@@ -10,7 +10,7 @@ from codegen.targets.costs import CPU_COSTS, Costs
 
 @dataclass(frozen=True, kw_only=True)
 class Target:
-    """The defaults describe a scalar processor with no optional instruction."""
+    """The processor that kernels are made for. The defaults are scalar, with no optional instruction."""
 
     triple: str
     """An LLVM triple with all four parts."""

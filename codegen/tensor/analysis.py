@@ -1,4 +1,4 @@
-"""Finds the simplest loops for a problem, from the indices that it uses."""
+"""What schedules ask about a problem: what it reads, what it costs, and which loops are simplest."""
 
 from __future__ import annotations
 
@@ -8,23 +8,26 @@ from dataclasses import dataclass
 
 from codegen.targets.target import Target
 from codegen.tensor.expression import Expression, Read, Step, specialize, total_cost
-from codegen.tensor.index import ZERO, Axis, Index
+from codegen.tensor.index import ZERO, Axis, Index, Place, compose
 from codegen.tensor.problems import Store
-from codegen.tensor.scope import Place
 
 
 @dataclass(frozen=True)
 class Body:
     """What is done at each point of a loop nest: stores, and other values that the schedule needs."""
 
-    stores: Sequence[Store]
+    stores: Sequence[Store] = ()
     values: Sequence[Expression] = ()
 
     def steps(self, at: Place) -> list[Step]:
         sources = [axis.source for store in self.stores for axis in store.offset.axes() if axis.source]
         return specialize([*sources, *(store.value for store in self.stores), *self.values], at)
 
+    def reads(self, at: Place) -> list[tuple[Read, Index]]:
+        return reads(self.steps(at))
+
     def offsets(self, at: Place) -> list[Index]:
+        """Where the stores write."""
         return [store.offset.substitute(at) for store in self.stores]
 
     def indices(self, at: Place) -> list[Index]:
@@ -39,23 +42,26 @@ class Body:
         nodes = [node for node, _, _ in self.steps({})]
         types = [node.type for node in nodes] + [store.buffer.type for store in self.stores]
         sizes = collections.Counter(type.element_bytes for type in types if type.kind != "bool")
-        if any(node.cost > 2 for node in nodes) and max(sizes, default=1) < 4:
+        widens = any(node.cost > target.costs.simd.dearest_narrow_op for node in nodes)
+        if widens and max(sizes, default=1) < 4:
             return target.lanes(4)
         if sizes[8] > sizes[4]:
             return target.lanes(8)
         return target.lanes(max((size for size in sizes if size < 8), default=4))
 
 
-def compose(at: Place, then: Place) -> dict[Axis, Index]:
-    """The place reached by substituting `at` and then `then`."""
-    return {**then, **{axis: index.substitute(then) for axis, index in at.items()}}
-
-
 def reads(steps: Sequence[Step]) -> list[tuple[Read, Index]]:
+    """The reads among the steps, each with its offset at their place."""
     return [(node, indices[0]) for node, indices, _ in steps if isinstance(node, Read)]
 
 
+def steering_indices(offsets: Sequence[Index], at: Place) -> list[Index]:
+    """The indices on which the computed parts of some offsets depend."""
+    return Body(values=[source for offset in offsets for source in offset.sources().values()]).indices(at)
+
+
 def _divisible_axis(indices: Sequence[Index], axes: Collection[Axis]) -> tuple[Axis, int] | None:
+    """An axis whose splitting removes a division, and the extent of its inner part."""
     for index in indices:
         for division in index.divisions():
             for atom, factor in division.dividend.terms.items():
@@ -86,7 +92,8 @@ def simplify_axes(
         nonlocal at, indices
         start = group.index(old[0])
         group[start : start + len(old)] = new
-        at, indices = compose(at, mapping), [index.substitute(mapping) for index in indices]
+        at = compose(at, mapping)
+        indices = [index.substitute(mapping) for index in indices]
 
     while found := _divisible_axis(indices, {axis for group in result for axis in group} - set(fixed)):
         axis, extent = found

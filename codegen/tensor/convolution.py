@@ -10,7 +10,7 @@ import enum
 import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from codegen.ir import Type
 from codegen.tensor.expression import Choose, Expression, Placeholder, zero
@@ -24,6 +24,8 @@ Epilogue = Callable[[Point, Expression], Sequence[Store]]
 
 
 class Direction(enum.Enum):
+    """Which of the three arrays a convolution computes."""
+
     FORWARD = "y from x and w"
     BACKWARD_DATA = "dx from dy and w"
     BACKWARD_FILTER = "dw from x and dy"
@@ -46,7 +48,7 @@ class Window:
 
 @dataclass(frozen=True, kw_only=True)
 class Geometry:
-    """The sizes are those of the forward convolution, in any direction. None is zero."""
+    """The sizes of a convolution, which in any direction are those of the forward one. None is zero."""
 
     direction: Direction
     images: int
@@ -69,7 +71,7 @@ class Geometry:
         groups: int,
         is_flipped: bool,
     ) -> Geometry:
-        """`dimensions` has those of x, w and y in logical order, and `result` names the one to compute."""
+        """From the dimensions of x, w and y in logical order. `result` names the one to compute."""
         x, w, y = (dimensions[name] for name in "xwy")
         spatial = zip(x[2:], w[2:], y[2:], strides, dilations, padding, strict=True)
         windows = tuple(
@@ -88,7 +90,7 @@ class Geometry:
 
     @property
     def source_dimensions(self) -> tuple[int, ...]:
-        """Those of the first operand, over which the windows slide."""
+        """The dimensions of the first operand, over which the windows slide."""
         if self.direction is Direction.BACKWARD_DATA:
             return (self.images, self.groups * self.features, *(x.outputs for x in self.windows))
         return (self.images, self.groups * self.channels, *(x.inputs for x in self.windows))
@@ -96,7 +98,7 @@ class Geometry:
 
 @dataclass(frozen=True, kw_only=True)
 class ResultPart:
-    """A sum over `reduced` of source times weight. Each point of the result belongs to one part.
+    """Points of the result that are one sum over `reduced` of source times weight. Each is in one part.
 
     The source's point may lie outside it, where it is zero. `columns` ends with the result's channel.
     """
@@ -117,7 +119,7 @@ class ResultPart:
 
 @dataclass(frozen=True, kw_only=True)
 class Convolution:
-    """The loaders give values of `type`, in which the sums are made. They are only used inside arrays."""
+    """The problem of a convolution. Its loaders give the sums' type, and are only used inside arrays."""
 
     geometry: Geometry
     type: Type
@@ -130,6 +132,7 @@ class Convolution:
         return zero(self.type)
 
     def padded_source(self, point: Point) -> Expression:
+        """The source at a point, or zero outside it."""
         sizes = self.geometry.source_dimensions
         conditions = [x for at, size in zip(point, sizes, strict=True) for x in (at, size - 1 - at)]
         if any(condition.high < 0 for condition in conditions):
@@ -137,7 +140,8 @@ class Convolution:
         undecided = [condition for condition in conditions if condition.low < 0]
         return Choose(undecided, self.source(point), self.zero()) if undecided else self.source(point)
 
-    def product(self, part: ResultPart, lhs: Expression) -> Product:
+    def product(self, part: ResultPart, source: Loader | None = None) -> Product:
+        """A part as a matrix product. `source` stands in for `padded_source`."""
         assert part.weight is not None
         total = Placeholder(self.type)
         return Product(
@@ -145,7 +149,7 @@ class Convolution:
             rows=part.rows,
             columns=part.columns,
             reduced=part.reduced,
-            lhs=lhs,
+            lhs=(source or self.padded_source)(part.source),
             rhs=self.weight(part.weight),
             total=total,
             stores=self.epilogue(part.result, total),
@@ -173,11 +177,10 @@ class _Phases:
     last_tap: int
 
     def extended(self, following: _Phases) -> _Phases | None:
+        """This run with one more remainder, if that uses the same outputs."""
         last_tap = self.last_tap + self.count if self.terms else 0
-        alike = _Phases(1, self.first + self.count, self.places, self.terms, self.first_output, last_tap)
-        if following != alike:
-            return None
-        return _Phases(self.count + 1, self.first, self.places, self.terms, self.first_output, self.last_tap)
+        alike = replace(self, count=1, first=self.first + self.count, last_tap=last_tap)
+        return replace(self, count=self.count + 1) if following == alike else None
 
 
 def _phases(window: Window) -> list[_Phases]:
@@ -201,7 +204,8 @@ def _phases(window: Window) -> list[_Phases]:
 
 def _backward_data_part(geometry: Geometry, runs: Sequence[_Phases]) -> ResultPart:
     image, group, channel, feature = _named_axes(geometry)
-    places, phases = [Axis(run.places) for run in runs], [Axis(run.count) for run in runs]
+    places = [Axis(run.places) for run in runs]
+    phases = [Axis(run.count) for run in runs]
     terms = [Axis(max(run.terms, 1)) for run in runs]
     outputs, taps, inputs = [], [], []
     for window, run, place, phase, term in zip(geometry.windows, runs, places, phases, terms, strict=True):
@@ -227,7 +231,7 @@ def _named_axes(geometry: Geometry) -> list[Axis]:
 
 
 def parts(geometry: Geometry) -> list[ResultPart]:
-    """A strided backward-data pass has several parts, so that no term is a zero between two outputs."""
+    """Cut the result into parts. Only a strided backward-data pass has several, to skip its zero terms."""
     if geometry.direction is Direction.BACKWARD_DATA:
         choices = itertools.product(*map(_phases, geometry.windows))
         return [_backward_data_part(geometry, runs) for runs in choices]
@@ -242,11 +246,10 @@ def parts(geometry: Geometry) -> list[ResultPart]:
     x = (image.index, group.index * channel.extent + channel.index, *inputs)
     w = (any_feature, channel.index, *_stored_taps(geometry, [tap.index for tap in taps]))
     y = (image.index, any_feature, *(place.index for place in places))
-    rows, reduced, weight, result = [image, *places], [*taps, channel], w, y
+    rows, reduced = [image, *places], [*taps, channel]
+    part = ResultPart(
+        group=group, rows=rows, columns=[feature], reduced=reduced, source=x, weight=w, result=y
+    )
     if geometry.direction is Direction.BACKWARD_FILTER:
-        rows, reduced, weight, result = reduced, rows, y, w
-    return [
-        ResultPart(
-            group=group, rows=rows, columns=[feature], reduced=reduced, source=x, weight=weight, result=result
-        )
-    ]
+        return [replace(part, rows=reduced, reduced=rows, weight=y, result=w)]
+    return [part]

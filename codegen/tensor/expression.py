@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from codegen.ir import BOOL, I32, U8, Builder, Type, Value
-from codegen.tensor.index import Axis, Index
+from codegen.tensor.index import Index, Place
 
 
 @dataclass(eq=False)
@@ -18,9 +18,13 @@ class Buffer:
     is_stable: bool = True
     """Whether each element keeps its value for as long as the kernel may read it."""
 
+    def holds(self, offset: Index) -> bool:
+        """Whether the offset is inside the buffer, whatever the values of its axes."""
+        return offset.low >= 0 and offset.high < self.size
+
 
 class Expression:
-    """A node of the graph."""
+    """A node of the graph, which gives one scalar from its operands' values and from its indices."""
 
     __slots__ = ("cost", "indices", "operands", "type")
 
@@ -62,11 +66,15 @@ class Apply(Expression):
 class Read(Expression):
     """An element of a buffer. An offset outside the buffer touches no memory and gives any value."""
 
-    __slots__ = ("buffer",)
+    __slots__ = ("buffer", "offset")
 
     def __init__(self, buffer: Buffer, offset: Index) -> None:
         super().__init__(buffer.type, (), (offset,))
         self.buffer = buffer
+        self.offset = offset
+
+    def at(self, place: Place) -> Read:
+        return Read(self.buffer, self.offset.substitute(place))
 
 
 def scratch_for(type: Type, size: int) -> Buffer:
@@ -74,12 +82,12 @@ def scratch_for(type: Type, size: int) -> Buffer:
     return Buffer(U8 if type is BOOL else type, size, is_stable=False)
 
 
-def moving_view(type: Type) -> Buffer:
-    """A buffer with no memory or bounds of its own, whose pointer a schedule moves back from some scratch.
+class MovingView(Buffer):
+    """A whole array, with no bounds, of which `scratch` holds one block at a time. See `Scope.move`."""
 
-    That scratch then holds one block of an array, and is addressed by position in the whole array.
-    """
-    return scratch_for(type, 1 << 62)
+    def __init__(self, scratch: Buffer) -> None:
+        super().__init__(scratch.type, 1 << 62, is_stable=False)
+        self.scratch = scratch
 
 
 def zero(type: Type) -> Expression:
@@ -115,7 +123,7 @@ Step = tuple[Expression, Sequence[Index], Sequence[Expression]]
 
 
 def specialize(
-    roots: Iterable[Expression], at: Mapping[Axis, Index], given: Mapping[Expression, object] | None = None
+    roots: Iterable[Expression], at: Place, given: Mapping[Expression, object] | None = None
 ) -> list[Step]:
     """The nodes needed for the roots once `at` is substituted, operands first, but for those `given`.
 
@@ -132,13 +140,15 @@ def specialize(
         if node in seen:
             continue
         seen.add(node)
-        indices, operands = node.indices, node.operands
+        indices = node.indices
+        operands = node.operands
         sources = []
         if indices:
             indices = [index.substitute(at) for index in indices] if at else indices
             if isinstance(node, Choose):
                 if any(condition.high < 0 for condition in indices):
-                    indices, operands = [], operands[1:]
+                    indices = []
+                    operands = operands[1:]
                 elif not (indices := [condition for condition in indices if condition.low < 0]):
                     operands = operands[:1]
             sources = [axis.source for index in indices for axis in index.axes() if axis.source]

@@ -52,7 +52,7 @@ Atom = Axis | Division
 
 
 class Index:
-    """A constant plus multiples of atoms. Its value lies in `low..high`. Division rounds down."""
+    """An integer: a constant plus multiples of atoms. It lies in `low..high`. Division rounds down."""
 
     __slots__ = ("_hash", "constant", "high", "low", "terms")
 
@@ -97,7 +97,7 @@ class Index:
         return divmod(self, divisor)[1]
 
     def _split(self, divisor: int) -> tuple[Index, Index]:
-        """`whole` and `rest` with this equal to `whole * divisor + rest`, and `0 <= rest.low < divisor`."""
+        """Write this as `whole * divisor + rest`, with `0 <= rest.low < divisor`, and return both."""
         rest = Index({atom: factor for atom, factor in self.terms.items() if factor % divisor}, self.constant)
         shift = rest.low // divisor
         whole = {atom: factor // divisor for atom, factor in self.terms.items() if factor % divisor == 0}
@@ -139,13 +139,17 @@ class Index:
             else:
                 yield from atom.dividend.axes()
 
+    def sources(self) -> dict[Axis, Expression]:
+        """The axes that stand for computed values, such as a gather's indices, with their expressions."""
+        return {axis: axis.source for axis in self.axes() if axis.source}
+
     def stride(self, axis: Axis) -> int | None:
         """How much a step along the axis adds, or None if that varies."""
         if any(axis in division.dividend.terms for division in self.divisions()):
             return None
         return self.terms.get(axis, 0)
 
-    def substitute(self, mapping: Mapping[Axis, Index]) -> Index:
+    def substitute(self, mapping: Place) -> Index:
         if all(isinstance(atom, Axis) and atom not in mapping for atom in self.terms):
             return self
         parts = []
@@ -167,9 +171,13 @@ class Index:
 
 ZERO = Index({})
 
+Place = Mapping[Axis, Index]
+"""Where in a loop nest code is emitted: a problem's axes, in terms of axes that have values there."""
+
 
 @functools.cache
 def lane_axis(lanes: int) -> Axis:
+    """The axis that counts the lanes of a vector. There is one for each length."""
     return Axis(lanes, is_lane=True)
 
 
@@ -218,6 +226,17 @@ def delinearize(position: Index, extents: Sequence[int]) -> tuple[Index, ...]:
 def flatten(axes: Sequence[Axis]) -> Index:
     """The row-major position of a point in the space of the axes."""
     return linearize([axis.index for axis in axes], [axis.extent for axis in axes])
+
+
+def compose(at: Place, then: Place) -> dict[Axis, Index]:
+    """The place reached by substituting `at` and then `then`."""
+    return {**then, **{axis: index.substitute(then) for axis, index in at.items()}}
+
+
+def locate(at: Place, axes: Sequence[Axis], position: Index) -> dict[Axis, Index]:
+    """`at`, with the axes at a row-major position."""
+    point = delinearize(position, [axis.extent for axis in axes])
+    return compose(at, dict(zip(axes, point, strict=True)))
 
 
 def volume(axes: Iterable[Axis]) -> int:

@@ -13,7 +13,6 @@ from codegen.tensor.problems import Combine
 
 Window = tuple[int, int]
 """The start and length of consecutive elements."""
-_MOST_TABLE_REGISTERS = 4
 _INTERLEAVED_BYTES = 16
 """Vector units interleave two vectors in one instruction only within stretches of this size."""
 
@@ -28,7 +27,7 @@ def lane_offsets(index: Index) -> list[int] | None:
     return index.evaluate({lane: np.arange(lane.extent)}).tolist()
 
 
-def covering_windows(offsets: Sequence[int], width: int) -> list[Window] | None:
+def covering_windows(offsets: Sequence[int], width: int, target: Target) -> list[Window] | None:
     """Loads that hold all offsets and stay between the extremes; None if a gather is cheaper."""
     first, last = min(offsets), max(offsets)
     if last - first < max(width, len(offsets)):
@@ -37,7 +36,7 @@ def covering_windows(offsets: Sequence[int], width: int) -> list[Window] | None:
     for offset in sorted(set(offsets)):
         if not windows or offset >= windows[-1][0] + width:
             windows.append((min(offset, last - width + 1), width))
-    return windows if 2 * len(windows) <= len(offsets) else None
+    return windows if target.costs.simd.shuffled_access_cost * len(windows) <= len(offsets) else None
 
 
 def assemble(offsets: Sequence[int], windows: Sequence[Window], load: Callable[[int, int], Value]) -> Value:
@@ -52,7 +51,7 @@ def assemble(offsets: Sequence[int], windows: Sequence[Window], load: Callable[[
         }
         builder = loaded[0].builder
         spread = builder.shuffle(loaded[0], [places.get(offset, 0) for offset in offsets], loaded[-1])
-        blend = [lane + len(offsets) * (offset in places) for lane, offset in enumerate(offsets)]
+        blend = [lane + len(offsets) if offset in places else lane for lane, offset in enumerate(offsets)]
         result = spread if result is None else builder.shuffle(result, blend, spread)
     assert result is not None
     return result
@@ -61,13 +60,14 @@ def assemble(offsets: Sequence[int], windows: Sequence[Window], load: Callable[[
 def suits_look_up(type: Type, size: int, lanes: int, target: Target) -> bool:
     """Whether `look_up` in a table of this size beats a gather of so many lanes."""
     width = target.lanes(type.element_bytes)
-    is_quicker = size <= width * min(_MOST_TABLE_REGISTERS, lanes // 2)
+    is_quicker = size <= width * min(target.costs.simd.most_table_registers, lanes // 2)
     return type.bits in target.permuted_bits and lanes <= width and is_quicker
 
 
 def look_up(positions: Value, size: int, width: int, load: Callable[[int, int], Value]) -> Value:
     """The elements at `positions` of a table that is read whole, into registers of `width` lanes."""
-    builder, padded = positions.builder, resize(positions, width)
+    builder = positions.builder
+    padded = resize(positions, width)
     result = None
     for start in range(0, size, width):
         picked = builder.permute(resize(load(start, min(width, size - start)), width), padded)
@@ -95,7 +95,7 @@ def resize(value: Value, lanes: int) -> Value:
 def overlay(front: Value, back: Value) -> Value:
     """`back`, with its leading lanes replaced by `front`."""
     count, lanes = front.type.lanes, back.type.lanes
-    picks = [lane + lanes * (lane >= count) for lane in range(lanes)]
+    picks = [lane if lane < count else lane + lanes for lane in range(lanes)]
     return front.builder.shuffle(resize(front, lanes), picks, back)
 
 
@@ -136,7 +136,8 @@ def transpose(rows: Sequence[Value]) -> list[Value]:
 
     Interleaving transposes each small square within it, and then ever larger blocks trade places.
     """
-    builder, side = rows[0].builder, len(rows)
+    builder = rows[0].builder
+    side = len(rows)
     block = min(side, _INTERLEAVED_BYTES // rows[0].type.element_bytes)
     result = [row for top in range(0, side, block) for row in _transpose_squares(rows[top : top + block])]
     while block < side:
@@ -152,7 +153,8 @@ def transpose(rows: Sequence[Value]) -> list[Value]:
 
 def _transpose_squares(rows: Sequence[Value]) -> Sequence[Value]:
     """Transpose each of the squares that lie side by side in the rows."""
-    builder, side, lanes = rows[0].builder, len(rows), rows[0].type.lanes
+    builder = rows[0].builder
+    side, lanes = len(rows), rows[0].type.lanes
     half = side // 2
     low = [lane // side * side + lane % side // 2 + lane % 2 * lanes for lane in range(lanes)]
     high = [lane + half for lane in low]

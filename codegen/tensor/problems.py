@@ -1,13 +1,17 @@
-"""The kinds of kernel, stated without loop order, tiles or threads. No axis is empty."""
+"""Problems: what a kernel must compute, with no loop order, tiles or threads. No axis is empty.
+
+Lowering makes one problem of each fusion. Its kind is that of the fusion's hero, the op with loops of its
+own, and the hero's consumers are its stores. A schedule then chooses the loops for a target.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, TypeAlias
 
 from codegen.ir import Value
-from codegen.tensor.expression import Buffer, Expression, Placeholder
+from codegen.tensor.expression import Buffer, Expression, Placeholder, zero
 from codegen.tensor.index import Axis, Index
 
 if TYPE_CHECKING:
@@ -21,8 +25,15 @@ MOST_RUNNING_TERMS = 256
 power of two."""
 
 
+def add(earlier: Sequence[Value], later: Sequence[Value]) -> list[Value]:
+    """The `Combine` of sums."""
+    return [x + y for x, y in zip(earlier, later, strict=True)]
+
+
 @dataclass(frozen=True)
 class Store:
+    """A write of one element."""
+
     buffer: Buffer
     offset: Index
     value: Expression
@@ -30,7 +41,7 @@ class Store:
 
 @dataclass(frozen=True, kw_only=True)
 class Map:
-    """Do the stores at every point, in any order. At each point all reads precede all stores."""
+    """Elementwise work: do the stores at every point, in any order. At each, all reads precede all stores."""
 
     axes: Sequence[Axis]
     stores: Sequence[Store]
@@ -38,7 +49,7 @@ class Map:
 
 @dataclass(frozen=True, kw_only=True)
 class Reduce:
-    """At each point of `axes`, fold `inputs` over `reduced`, and do the stores, which read `totals`."""
+    """A reduction: at each point of `axes`, fold `inputs` over `reduced`. The stores read `totals`."""
 
     axes: Sequence[Axis]
     reduced: Sequence[Axis]
@@ -51,7 +62,7 @@ class Reduce:
     totals: Sequence[Placeholder]
     stores: Sequence[Store]
     inner_stores: Sequence[Store] = ()
-    """Done at every point of all the axes."""
+    """Stores that are done at every point of `axes` and `reduced`."""
     join_cost: int = 2
     """About the instructions that `accumulate` takes."""
     is_ordered: bool = False
@@ -60,7 +71,7 @@ class Reduce:
 
 @dataclass(frozen=True, kw_only=True)
 class Product:
-    """The stores read `total`, the sum of `lhs * rhs` over `reduced`.
+    """A matrix product: the stores read `total`, the sum of `lhs * rhs` over `reduced`.
 
     `lhs` does not depend on `columns`, nor `rhs` on `rows`.
     """
@@ -78,12 +89,33 @@ class Product:
     in_pairs: Product | None = None
     """The same product in that form, if it has one. A schedule may take either."""
 
+    @property
+    def axes(self) -> list[Axis]:
+        """The axes of the result."""
+        return [*self.batch, *self.rows, *self.columns]
+
+    def as_reduction(self) -> Reduce:
+        return Reduce(
+            axes=self.axes,
+            reduced=self.reduced,
+            inputs=[self.lhs, self.rhs],
+            initial=[zero(self.total.type)],
+            accumulate=lambda totals, factors: [totals[0].builder.multiply_add(*factors, *totals)],
+            combine=add,
+            totals=[self.total],
+            stores=self.stores,
+        )
+
+    def transposed(self) -> Product:
+        """The same sums, with the two operands' roles exchanged."""
+        return replace(self, rows=self.columns, columns=self.rows, lhs=self.rhs, rhs=self.lhs)
+
 
 @dataclass(frozen=True, kw_only=True)
 class Scatter:
-    """For each point of `ordered`, in row-major order: where `guard` holds, do the stores over `window`.
+    """Updates at computed places, made for each point of `ordered` in row-major order.
 
-    The stores may read the elements that they replace.
+    Where `guard` holds, do the stores over `window`. They may read the elements that they replace.
     """
 
     batch: Sequence[Axis]
@@ -100,7 +132,7 @@ class Scatter:
 
 @dataclass(frozen=True, kw_only=True)
 class Scan:
-    """The stores read `totals`, the fold of `inputs` along `scanned` up to and including that point."""
+    """A prefix scan: the stores read `totals`, the fold of `inputs` along `scanned`, that point included."""
 
     axes: Sequence[Axis]
     scanned: Axis
@@ -109,15 +141,15 @@ class Scan:
     totals: Sequence[Placeholder]
     stores: Sequence[Store]
     rounds: bool = False
-    """Whether `combine` does, so that a long scan has to go in blocks."""
+    """Whether `combine` rounds, so that a long scan has to go in blocks."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Argsort:
-    """At each point of `axes`, write a row of `output`: the first `count` positions along `sorted`, in the
-    stable order of their `keys`.
+    """A stable sort: at each point of `axes`, order the positions along `sorted` by their `keys`.
 
-    `precedes` compares two elements' keys. Without it keys are unsigned, and the first is most significant.
+    The first `count` make a row of `output`. `precedes` compares two elements' keys. Without it keys are
+    unsigned, and the first is most significant.
     """
 
     axes: Sequence[Axis]
@@ -130,8 +162,10 @@ class Argsort:
 
 @dataclass(frozen=True, kw_only=True)
 class Fourier:
-    """At each point of `axes`, the stores read `totals`, the unscaled transform of `inputs` along `source`,
-    at the frequency `result`. Both are a real and an imaginary part. The length has small factors only."""
+    """An unscaled Fourier transform of `inputs` along `source`, whose length has small factors only.
+
+    The stores read `totals`, its value at the frequency `result`. Both are a real and an imaginary part.
+    """
 
     axes: Sequence[Axis]
     source: Axis

@@ -1,5 +1,4 @@
-"""Emits expressions at a place in a kernel. Each load becomes a broadcast, contiguous, shuffled or
-gathered one, by how its offset depends on the lane."""
+"""Turns expressions into kernel IR, for the schedules of every kind of target."""
 
 from __future__ import annotations
 
@@ -8,20 +7,29 @@ from typing import Any
 
 from codegen.ir import BOOL, I32, I64, Builder, Type, Value
 from codegen.tensor import lanes as lane_ops
-from codegen.tensor.expression import Apply, Buffer, Choose, Expression, Position, Read, specialize
-from codegen.tensor.index import Atom, Axis, Index
+from codegen.tensor.expression import (
+    Apply,
+    Buffer,
+    Choose,
+    Expression,
+    MovingView,
+    Position,
+    Read,
+    specialize,
+)
+from codegen.tensor.index import ZERO, Atom, Axis, Index, Place
 from codegen.tensor.problems import Store
 
-Place = Mapping[Axis, Index]
-"""What a problem's axes are, in terms of axes that have values."""
-
-
 Given = Mapping[Any, Value]
-"""Values for some expressions, mostly placeholders."""
+"""Values that the schedule supplies for some expressions, mostly placeholders."""
 
 
 class Scope:
-    """The addresses of a kernel's buffers and the values of its axes."""
+    """What a schedule emits code through: it evaluates expressions and does stores, at a place in its loops.
+
+    It knows the addresses of the kernel's buffers and the values of the axes bound so far. Each load becomes
+    a broadcast, contiguous, shuffled or gathered one, by how its offset depends on the lane.
+    """
 
     def __init__(self, builder: Builder, pointers: Mapping[Buffer, Value]) -> None:
         self.builder = builder
@@ -48,12 +56,12 @@ class Scope:
         """The part that all lanes share, and the rest."""
         varying = {atom: factor for atom, factor in index.terms.items() if self._varies(atom)}
         if not varying:
-            return index, Index({})
+            return index, ZERO
         shared = {atom: factor for atom, factor in index.terms.items() if atom not in varying}
         return Index(shared, index.constant), Index(varying)
 
     def _narrowest(self, index: Index) -> Type:
-        """Sums wrap, so only the result and the dividends have to fit."""
+        """The narrowest type for an index. Sums wrap, so only the result and the dividends have to fit."""
         parts = [index, *(division.dividend for division in index.divisions())]
         return I32 if all(part.low >= -(2**31) and part.high < 2**31 for part in parts) else I64
 
@@ -76,16 +84,17 @@ class Scope:
         return sum(terms[1:], terms[0]) + index.constant
 
     def value(self, index: Index) -> Value:
-        """A scalar of the index type, or a vector that is as narrow as it can be."""
+        """Emit an index, as a scalar of the index type or a vector that is as narrow as it can be."""
         value = self._exact(index)
         return self.builder.index(value) if value.type.lanes == 1 else value
 
     def _exact(self, index: Index) -> Value:
-        """Far outside an array, an index may be wider than an address."""
+        """Emit an index in a type that holds it. Far outside an array, that may be wider than an address."""
         may_narrow = self.builder.index_type is I32 or any(map(self._varies, index.terms))
         return self._sum(index, self._narrowest(index) if may_narrow else I64)
 
     def _holds(self, condition: Index) -> Value:
+        """Whether an index is not negative."""
         offsets = lane_ops.lane_offsets(condition)
         if offsets is not None:
             return self.builder.constant_vector([offset >= 0 for offset in offsets], BOOL)
@@ -97,8 +106,9 @@ class Scope:
         return self._holds(offset) & self._holds(buffer.size - 1 - offset)
 
     def _gather(self, buffer: Buffer, shared: Index, varying: Index) -> Value:
-        """All of the offset's range lies in the buffer."""
-        builder, type, size = self.builder, buffer.type, varying.high - varying.low + 1
+        """Read each lane at its own offset, all of whose range lies in the buffer."""
+        builder, type = self.builder, buffer.type
+        size = varying.high - varying.low + 1
         start = builder.offset(self.pointers[buffer], self.value(shared), type)
         positions = self.value(varying)
         if not buffer.is_stable:
@@ -112,14 +122,15 @@ class Scope:
         return lane_ops.look_up(positions - varying.low, size, builder.target.lanes(type.element_bytes), load)
 
     def _read(self, buffer: Buffer, offset: Index, is_ragged: bool) -> Value:
-        """`is_ragged` says that some lanes may be inside the buffer while others are not."""
-        builder, pointer = self.builder, self.pointers[buffer]
+        """Load by the cheapest means. If `is_ragged`, some lanes may be inside the buffer and others not."""
+        builder = self.builder
+        pointer = self.pointers[buffer]
         since = self._since if buffer.is_stable else None
-        is_safe = offset.low >= 0 and offset.high < buffer.size
+        is_safe = buffer.holds(offset)
         shared, varying = self._separate(offset)
         offsets = lane_ops.lane_offsets(varying) if varying.terms else [0]
         width = builder.target.lanes(buffer.type.element_bytes)
-        windows = offsets and lane_ops.covering_windows(offsets, width)
+        windows = offsets and lane_ops.covering_windows(offsets, width, builder.target)
         if not offsets or not windows:
             if is_safe:
                 return self._gather(buffer, shared, varying)
@@ -128,7 +139,8 @@ class Scope:
         base = self.value(shared)
         first, last = min(offsets), max(offsets)
         if not is_safe and (first == last or not is_ragged) and last - first < buffer.size:
-            base, is_safe = builder.minimum(builder.maximum(base, -first), buffer.size - 1 - last), True
+            base = builder.minimum(builder.maximum(base, -first), buffer.size - 1 - last)
+            is_safe = True
 
         def load(start: int, length: int) -> Value:
             lanes = shared + start + lane_ops.lane_axis(length).index
@@ -145,13 +157,19 @@ class Scope:
     def address(self, buffer: Buffer, offset: Index, at: Place) -> Value:
         """Where an element is. The offset is the same in all lanes."""
         offset = offset.substitute(at)
-        computed = {axis: axis.source for axis in offset.axes() if axis.source}
+        computed = offset.sources()
         self.values.update(zip(computed, self.evaluate(list(computed.values()), at), strict=True))
         return self.builder.offset(self.pointers[buffer], self.value(offset), buffer.type)
 
+    def move(self, view: MovingView, first: Value) -> Value:
+        """Let a view's scratch hold the block that starts at offset `first`. Returns its address."""
+        self.pointers[view] = self.builder.offset(self.pointers[view.scratch], -first, view.type)
+        return self.pointers[view.scratch]
+
     def write(self, buffer: Buffer, offset: Index, value: Value) -> None:
-        """The offset is inside the buffer, and differs between lanes. Booleans are stored as bytes."""
-        builder, pointer = self.builder, self.pointers[buffer]
+        """Store a value, at an offset inside the buffer that differs between lanes. Booleans become bytes."""
+        builder = self.builder
+        pointer = self.pointers[buffer]
         value = value.convert(buffer.type) if value.type.kind == "bool" else value
         shared, varying = self._separate(offset)
         offsets = lane_ops.lane_offsets(varying) if varying.terms else [0]
@@ -204,10 +222,9 @@ class Scope:
     ) -> list[Value]:
         """Do the stores, after all reads. Returns the values of `also`."""
         offsets = [store.offset.substitute(at) for store in stores]
-        computed = [axis for offset in offsets for axis in offset.axes() if axis.source]
-        sources = [axis.source for axis in computed if axis.source]
-        values = self.evaluate([*sources, *(store.value for store in stores), *also], at, given)
-        self.values.update(zip(computed, values, strict=False))
+        sources = {axis: source for offset in offsets for axis, source in offset.sources().items()}
+        values = self.evaluate([*sources.values(), *(store.value for store in stores), *also], at, given)
+        self.values.update(zip(sources, values, strict=False))
         for store, offset, value in zip(stores, offsets, values[len(sources) :], strict=False):
             self.write(store.buffer, offset, value)
         return values[len(sources) + len(stores) :]

@@ -1,8 +1,8 @@
-"""Totals that a kernel keeps in variables, joined in order and with no need of an identity."""
+"""Values that go together, such as a fold's totals or a sort's keys, and the variables that keep them."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from codegen.ir import BOOL, Builder, Type, Value
 from codegen.tensor.problems import MOST_RUNNING_TERMS, Combine
@@ -12,21 +12,38 @@ def choose(condition: Value, on_true: Sequence[Value], on_false: Sequence[Value]
     return [condition.builder.select(condition, *pair) for pair in zip(on_true, on_false, strict=True)]
 
 
-class Total:
-    """The fold of some stretch of a sequence, which at first is empty."""
+def lexicographically_less(left: Sequence[Value], right: Sequence[Value]) -> Value:
+    less = left[-1] < right[-1]
+    for first, second in zip(left[-2::-1], right[-2::-1], strict=True):
+        less = (first < second) | (first.eq(second) & less)
+    return less
 
-    def __init__(self, builder: Builder, types: Sequence[Type], combine: Combine) -> None:
-        self._variables = [builder.variable(0, type) for type in types]
-        self._combine = combine
-        self.is_empty = builder.variable(True, BOOL)
+
+class Variables:
+    """Variables that are read and set together."""
+
+    def __init__(self, initial: Iterable[Value]) -> None:
+        self.variables = [value.builder.variable(value) for value in initial]
 
     @property
     def values(self) -> list[Value]:
-        return [variable.value for variable in self._variables]
+        return [variable.value for variable in self.variables]
 
-    def set(self, values: Sequence[Value]) -> None:
-        for variable, value in zip(self._variables, values, strict=True):
+    def set(self, values: Iterable[Value]) -> None:
+        for variable, value in zip(self.variables, values, strict=True):
             variable.set(value)
+
+
+class Total(Variables):
+    """The fold of some stretch of a sequence. It starts empty, and so needs no identity."""
+
+    def __init__(self, builder: Builder, types: Sequence[Type], combine: Combine) -> None:
+        super().__init__(builder.coerce(0, type) for type in types)
+        self._combine = combine
+        self.is_empty = builder.variable(True, BOOL)
+
+    def set(self, values: Iterable[Value]) -> None:
+        super().set(values)
         self.is_empty.set(False)
 
     def followed_by(self, later: Sequence[Value]) -> list[Value]:
@@ -34,14 +51,14 @@ class Total:
 
 
 class Prefix:
-    """All that a scan has passed, in blocks of blocks, so that no total takes many terms.
+    """The fold of all that a scan has passed, in blocks of blocks so that no total takes many terms.
 
     A schedule keeps `block` up to date, and calls `begin_trip` before each of its `trips`.
     """
 
     def __init__(self, builder: Builder, types: Sequence[Type], combine: Combine, trips: int) -> None:
         self.block = Total(builder, types, combine)
-        """The latest trips."""
+        """The fold of the latest trips."""
         self._builder = builder
         self._levels: list[Total] = []
         """Each takes the totals of the one before, and the first takes those of `block`."""

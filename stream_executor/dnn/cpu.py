@@ -12,7 +12,7 @@ import numpy as np
 from codegen.ir import I32, POINTER, VOID, Builder, KernelModule
 from codegen.llvm.jit import LoadedCode, load_module
 from codegen.simd.context import CONTEXT, Status
-from codegen.simd.convolution import rank_algorithms
+from codegen.simd.convolution.algorithms import rank_algorithms
 from codegen.simd.schedule import KernelCode, schedule
 from codegen.targets.host import host_target
 from stream_executor.cpu.executor import HostExecutor

@@ -18,9 +18,8 @@ from codegen.ir.grid import WIDEST_ACCESS
 from codegen.targets.grid import Grid
 from codegen.tensor.expression import Buffer, scratch_for
 from codegen.tensor.index import Index
-from codegen.tensor.integers import ceil_divide, power_above, power_below
-
-_LONGEST_TILE = 4096
+from codegen.tensor.integers import ceil_divide, power_above, power_below, round_up
+from codegen.tensor.totals import lexicographically_less
 
 
 def _pair(number: Value, distance: Value | int, mask: Value | int) -> tuple[Value, Value]:
@@ -30,29 +29,30 @@ def _pair(number: Value, distance: Value | int, mask: Value | int) -> tuple[Valu
 
 
 class _BitonicScheduler:
-    """A group holds `capacity` entries, in tiles."""
+    """Cuts rows into tiles that shared memory holds. A group takes `capacity` entries, in whole tiles."""
 
     def __init__(self, request: SortRequest, grid: Grid) -> None:
-        self.request, self.problem, self.grid = request, request.problem, grid
+        self.request = request
+        self.problem = request.problem
+        self.grid = grid
         self.rows, self.length = request.rows, request.length
         self.types = [*(key.type for key in self.problem.keys), I32]
         spare_bytes = grid.shared_bytes - WIDEST_ACCESS * len(self.types)
-        room = min(_LONGEST_TILE, power_below(spare_bytes // sum(x.element_bytes for x in self.types)))
+        entry_bytes = sum(type.element_bytes for type in self.types)
+        room = min(grid.costs.grid.longest_bitonic_tile, power_below(spare_bytes // entry_bytes))
         self.tile = max(2, min(room, power_above(self.length)))
         self.capacity = max(self.tile, min(room, 2 * grid.group_size))
-        self.padded_length = ceil_divide(self.length, self.tile) * self.tile
+        self.padded_length = round_up(self.length, self.tile)
         is_whole = self.length <= self.tile
         self.scratch = [] if is_whole else [scratch_for(x, self.rows * self.length) for x in self.types]
 
     def _precedes(self, left: Sequence[Value], right: Sequence[Value]) -> Value:
-        result = left[-1] < right[-1]
-        if self.problem.precedes is not None:
-            is_less = self.problem.precedes(left[:-1], right[:-1])
-            is_greater = self.problem.precedes(right[:-1], left[:-1])
-            return result.builder.select(is_less ^ is_greater, is_less, result)
-        for x, y in zip(left[-2::-1], right[-2::-1], strict=True):
-            result = (x < y) | (x.eq(y) & result)
-        return result
+        if self.problem.precedes is None:
+            return lexicographically_less(left, right)
+        is_earlier = left[-1] < right[-1]
+        is_less = self.problem.precedes(left[:-1], right[:-1])
+        is_greater = self.problem.precedes(right[:-1], left[:-1])
+        return is_less.builder.select(is_less ^ is_greater, is_less, is_earlier)
 
     def _read(self, scope: GridScope, arrays: Sequence[Buffer], offset: Index) -> list[Value]:
         return [scope.read_as(type, array, offset) for type, array in zip(self.types, arrays, strict=True)]
@@ -64,6 +64,7 @@ class _BitonicScheduler:
             scope.write(array, offset, value)
 
     def _order(self, scope: GridScope, arrays: Sequence[Buffer], low: Value, high: Value) -> None:
+        """One comparator: exchange two entries if they are out of order."""
         first, second = (scope.bind(offset, arrays[0].size) for offset in (low, high))
         earlier, later = self._read(scope, arrays, first), self._read(scope, arrays, second)
         with scope.builder.if_(self._precedes(later, earlier)):
@@ -79,7 +80,8 @@ class _BitonicScheduler:
 
     def _network(self, scope: GridScope, arrays: Sequence[Buffer], is_first: bool) -> None:
         """Sort each tile, or finish a merge whose longer steps are done."""
-        builder, levels = scope.builder, self.tile.bit_length() - 1
+        builder = scope.builder
+        levels = self.tile.bit_length() - 1
         span = builder.variable(1 if is_first else self.tile)
         step = builder.variable(1 if is_first else self.tile // 2)
         with builder.loop(0, levels * (levels + 1) // 2 if is_first else levels):
@@ -94,6 +96,8 @@ class _BitonicScheduler:
             step.set(builder.select(distance.eq(1), 2 * half, distance >> 1))
 
     def tile_sweep(self, is_first: bool, is_last: bool) -> GridSweep:
+        """The steps of the network that stay within a tile, in shared memory."""
+
         def emit(scope: GridScope) -> None:
             arrays = [scope.shared(type, self.capacity) for type in self.types]
             with scope.share(self.capacity) as slot, self._element(scope, slot) as (row, column):
@@ -127,13 +131,13 @@ class _BitonicScheduler:
 
 
 def schedule_bitonic(request: SortRequest, grid: Grid) -> GridSchedule:
-    plan = _BitonicScheduler(request, grid)
-    tile_sweep, long_sweep = functools.cache(plan.tile_sweep), functools.cache(plan.long_sweep)
-    span = plan.tile
-    sweeps = [tile_sweep(True, span >= plan.length)]
-    while span < plan.length:
-        distances = [span >> shift for shift in range((span // plan.tile).bit_length())]
+    scheduler = _BitonicScheduler(request, grid)
+    tile_sweep, long_sweep = functools.cache(scheduler.tile_sweep), functools.cache(scheduler.long_sweep)
+    span = scheduler.tile
+    sweeps = [tile_sweep(True, span >= scheduler.length)]
+    while span < scheduler.length:
+        distances = [span >> shift for shift in range((span // scheduler.tile).bit_length())]
         sweeps += [long_sweep(distance, distance == span) for distance in distances]
         span *= 2
-        sweeps.append(tile_sweep(False, span >= plan.length))
-    return GridSchedule(sweeps, plan.scratch)
+        sweeps.append(tile_sweep(False, span >= scheduler.length))
+    return GridSchedule(sweeps, scheduler.scratch)

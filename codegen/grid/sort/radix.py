@@ -22,16 +22,14 @@ from codegen.targets.grid import Grid
 from codegen.tensor.expression import Apply, Buffer, Placeholder, Read, scratch_for
 from codegen.tensor.index import ZERO, Axis, Index, flatten
 from codegen.tensor.integers import ceil_divide, power_below
-from codegen.tensor.problems import Scan, Store
+from codegen.tensor.problems import Scan, Store, add
 
 _FEWEST_DIGIT_BITS = 2
 _MOST_DIGIT_BITS = 5
-_MOST_PER_ITEM = 16
+"""An item sums as many counters as there are digits, which must lie between two gaps."""
 _BANKS = 32
 _GAP = 4
 """Unused counters after every `_BANKS`, with which neither counting nor summing has bank conflicts."""
-_SHORT_ROW = 16
-"""In groups. The network is faster on rows up to this, and on no more entries than this for each round."""
 
 
 def _spaced(counter: Index) -> Index:
@@ -39,10 +37,11 @@ def _spaced(counter: Index) -> Index:
 
 
 class _RadixScheduler:
-    """Rows are padded to whole tiles with the greatest key. Rounds move entries between two copies."""
+    """The sweeps of a round, which moves entries between two copies. The greatest key pads rows to tiles."""
 
     def __init__(self, request: SortRequest, grid: Grid) -> None:
-        self.request, self.grid = request, grid
+        self.request = request
+        self.grid = grid
         key_bits = request.key_bits or request.problem.keys[0].type.bits
         self.key_type = U64 if request.problem.keys[0].type.bits > 32 else U32
         # The rest is for a value of each item, and one of each digit.
@@ -54,7 +53,8 @@ class _RadixScheduler:
         self.digit_bits = max(ceil_divide(key_bits, self.rounds), _FEWEST_DIGIT_BITS)
         self.digits = 1 << self.digit_bits
         entry_bytes = self.key_type.element_bytes + 4
-        self.per_item = min(power_below(room // (entry_bytes * grid.group_size)), _MOST_PER_ITEM)
+        fitting = power_below(room // (entry_bytes * grid.group_size))
+        self.per_item = min(fitting, grid.costs.grid.most_radix_entries)
         self.tile = self.per_item * grid.group_size
         self.tiles = ceil_divide(request.length, self.tile)
         self.groups = request.rows * self.tiles
@@ -62,7 +62,7 @@ class _RadixScheduler:
         self.counts, self.starts = (scratch_for(I32, self.groups * self.digits) for _ in range(2))
         """For each row, digit and tile: how many entries it has, and where in the row the first goes."""
         self.counting_round, self.moving_round = (scratch_for(I32, 1) for _ in range(2))
-        """Each of the two sweeps reads its own and writes the other's."""
+        """The number of the round. Each of the two sweeps reads its own and writes the other's."""
 
     def _set_round(self, scope: GridScope, buffer: Buffer, number: Value) -> None:
         with scope.when(scope.is_below(scope.thread, 1)):
@@ -115,6 +115,7 @@ class _RadixScheduler:
             return [scope.bind(x + y, self.tile) for x, y in zip(firsts, earlier, strict=True)]
 
     def fill(self, scope: GridScope) -> None:
+        """Put the keys and positions into the first copy."""
         request = self.request
         self._set_round(scope, self.counting_round, scope.builder.constant(0, I32))
         with scope.share(self.tile) as slot:
@@ -126,39 +127,42 @@ class _RadixScheduler:
             scope.write(self.entries[1], place, position)
 
     def count(self, scope: GridScope) -> None:
+        """Count the digits of a tile."""
         round = scope.read(self.counting_round, ZERO)
         self._set_round(scope, self.moving_round, round)
         keys = self._own(scope, self.entries[0], round)
         counters, _ = self._count(scope, [self._digit(scope, key, round) for key in keys])
         share = scope.read_run(counters, _spaced(scope.item * self.digits), self.digits)
         by_digit = teams.Teams(self.digits, self.grid.group_size // self.digits)
-        (total,) = teams.fold(scope, by_digit, [functools.reduce(operator.add, share)], teams.add)
+        (total,) = teams.fold(scope, by_digit, [functools.reduce(operator.add, share)], add)
         digit, member = by_digit.split(scope.item)
         with scope.when(scope.is_below(member, 1)):
             scope.write(self.counts, self._bucket(scope, digit), total)
 
     def summing(self) -> Scan:
-        row, bucket, total = Axis(self.request.rows), Axis(self.digits * self.tiles), Placeholder(I32)
+        """The scan that turns the counts into starts."""
+        row, bucket = Axis(self.request.rows), Axis(self.digits * self.tiles)
+        total = Placeholder(I32)
         offset = flatten([row, bucket])
         count = Read(self.counts, offset)
         start = Apply(I32, lambda _, values: values[0] - values[1], [total, count])
         stores = [Store(self.starts, offset, start)]
-        return Scan(
-            axes=[row], scanned=bucket, inputs=[count], combine=teams.add, totals=[total], stores=stores
-        )
+        return Scan(axes=[row], scanned=bucket, inputs=[count], combine=add, totals=[total], stores=stores)
 
     def move(self, scope: GridScope, is_last: bool) -> None:
-        """The tile is first sorted in shared memory, so that neighbouring items write side by side."""
+        """Move a tile, sorted in shared memory first so that neighbouring items write side by side."""
         round = scope.read(self.moving_round, ZERO)
         self._set_round(scope, self.counting_round, round + 1)
-        keys, shifts = self._own(scope, self.entries[0], round), scope.shared(I32, self.digits)
+        keys = self._own(scope, self.entries[0], round)
+        shifts = scope.shared(I32, self.digits)
         ranks = self._ranks(scope, [self._digit(scope, key, round) for key in keys], shifts)
         staged = [scope.shared(array.type, self.tile) for array in self.entries]
         for array, values in zip(staged, [keys, self._own(scope, self.entries[1], round)], strict=True):
             for rank, value in zip(ranks, values, strict=True):
                 scope.write(array, rank, value)
         scope.builder.barrier()
-        row, padded_length = scope.group // self.tiles, self.tiles * self.tile
+        row = scope.group // self.tiles
+        padded_length = self.tiles * self.tile
         with scope.share(self.tile) as slot:
             entry = [scope.read(array, slot) for array in staged]
             shift = scope.builder.index(scope.read(shifts, self._digit(scope, entry[0], round)))
@@ -171,16 +175,18 @@ class _RadixScheduler:
 
 
 def schedule_radix(request: SortRequest, grid: Grid) -> GridSchedule | None:
-    """None where it does not apply or does not pay."""
+    """A radix sort, or None where that does not apply or does not pay."""
     if request.problem.precedes is not None or len(request.problem.keys) > 1:
         return None
-    plan = _RadixScheduler(request, grid)
-    short = _SHORT_ROW * grid.group_size
-    if not plan.fits or request.length <= short or request.rows * request.length <= plan.rounds * short:
+    radix = _RadixScheduler(request, grid)
+    short = grid.costs.grid.short_sort_groups * grid.group_size
+    if not radix.fits or request.length <= short or request.rows * request.length <= radix.rounds * short:
         return None
-    summing = schedule_scan(plan.summing(), grid)
-    counting = [GridSweep(plan.groups, plan.count), *summing.sweeps]
-    move, last_move = (GridSweep(plan.groups, functools.partial(plan.move, is_last=x)) for x in (False, True))
-    sweeps = [GridSweep(plan.groups, plan.fill), *[*counting, move] * (plan.rounds - 1), *counting, last_move]
-    scratch = [*plan.entries, plan.counts, plan.starts, plan.counting_round, plan.moving_round]
+    summing = schedule_scan(radix.summing(), grid)
+    counting = [GridSweep(radix.groups, radix.count), *summing.sweeps]
+    move = GridSweep(radix.groups, functools.partial(radix.move, is_last=False))
+    last_move = GridSweep(radix.groups, functools.partial(radix.move, is_last=True))
+    early_rounds = [*counting, move] * (radix.rounds - 1)
+    sweeps = [GridSweep(radix.groups, radix.fill), *early_rounds, *counting, last_move]
+    scratch = [*radix.entries, radix.counts, radix.starts, radix.counting_round, radix.moving_round]
     return GridSchedule(sweeps, [*scratch, *summing.scratch])

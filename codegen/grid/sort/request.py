@@ -5,18 +5,16 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from codegen.grid.access import locate
 from codegen.grid.scope import GridScope
 from codegen.ir import Value
 from codegen.tensor.expression import Buffer, Position
-from codegen.tensor.index import Index, volume
+from codegen.tensor.index import Index, Place, locate, volume
 from codegen.tensor.problems import Argsort
-from codegen.tensor.scope import Place
 
 
 @dataclass(frozen=True, kw_only=True)
 class SortRequest:
-    """An entry is an element's keys and then its position."""
+    """An argsort, with the extras that scatters need. An entry is an element's keys and position."""
 
     problem: Argsort
     at: Place = field(default_factory=dict)

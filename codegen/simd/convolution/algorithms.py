@@ -11,45 +11,34 @@ from codegen.simd.convolution import staging
 from codegen.simd.convolution.depthwise import schedule_depthwise
 from codegen.simd.convolution.direct import schedule_direct, vectorizes_terms
 from codegen.simd.convolution.winograd import TILE, schedule_winograd
-from codegen.simd.map import schedule_map
+from codegen.simd.map import schedule_stores
 from codegen.simd.product import schedule_product
-from codegen.simd.sweeps import SimdSchedule
+from codegen.simd.sweeps import SimdSchedule, in_sequence
+from codegen.targets.costs.simd import SimdCosts
 from codegen.targets.target import Target
 from codegen.tensor.convolution import Convolution, Direction, Geometry, ResultPart, parts
 from codegen.tensor.index import by_stride, volume
 from codegen.tensor.integers import ceil_divide
-from codegen.tensor.problems import Map
-
-_WINOGRAD_CHANNELS = 64
-_WINOGRAD_TILES = 32
-"""With fewer channels the tiles' transforms cost more than they save; with fewer tiles, the filter's."""
-_WINOGRAD_FILL = 0.6
-"""The least share of the tiles' points that must lie inside the result."""
 
 
 def _schedule_implicit_gemm(
     problem: Convolution, parts: Sequence[ResultPart], target: Target
 ) -> SimdSchedule:
     """A matrix product that packs patches a strip at a time."""
-    kernels = []
-    for part in parts:
-        product = problem.product(part, problem.padded_source(part.source))
-        product = dataclasses.replace(
-            product,
-            rows=staging.in_memory_order(part.rows, product.lhs),
-            reduced=staging.in_memory_order(part.reduced, product.lhs),
-        )
-        kernels.append(schedule_product(product, target))
-    return staging.in_sequence(kernels)
+    schedules = []
+    for product in map(problem.product, parts):
+        rows, reduced = (staging.in_memory_order(x, product.lhs) for x in (product.rows, product.reduced))
+        schedules.append(schedule_product(dataclasses.replace(product, rows=rows, reduced=reduced), target))
+    return in_sequence(*schedules)
 
 
-ALGORITHMS: dict[str, Callable[[Convolution, Sequence[ResultPart], Target], SimdSchedule]] = {
+_ALGORITHMS: dict[str, Callable[[Convolution, Sequence[ResultPart], Target], SimdSchedule]] = {
     "implicit_gemm": _schedule_implicit_gemm,
     "direct": schedule_direct,
     "depthwise": schedule_depthwise,
     "winograd": schedule_winograd,
 }
-"""The first two take any convolution. Each gives the same bits for any number of threads."""
+"""The schedules, by name. The first two take any convolution. No bit depends on the number of threads."""
 
 
 def _winograd_applies(geometry: Geometry, type: Type) -> bool:
@@ -57,48 +46,49 @@ def _winograd_applies(geometry: Geometry, type: Type) -> bool:
     return type.is_float and geometry.direction is not Direction.BACKWARD_FILTER and steps == [(3, 1, 1)] * 2
 
 
-def _winograd_pays(geometry: Geometry) -> bool:
+def _winograd_pays(geometry: Geometry, costs: SimdCosts) -> bool:
     tiles = geometry.images * math.prod(ceil_divide(window.outputs, TILE) for window in geometry.windows)
     fill = math.prod(window.outputs for window in geometry.windows) * geometry.images / (tiles * TILE**2)
-    is_deep = min(geometry.channels, geometry.features) >= _WINOGRAD_CHANNELS
-    return is_deep and tiles >= _WINOGRAD_TILES and fill >= _WINOGRAD_FILL
+    is_deep = min(geometry.channels, geometry.features) >= costs.fewest_winograd_channels
+    return is_deep and tiles >= costs.fewest_winograd_tiles and fill >= costs.least_winograd_fill
 
 
-def _is_mostly_padding(geometry: Geometry, part: ResultPart) -> bool:
+def _is_mostly_padding(geometry: Geometry, part: ResultPart, costs: SimdCosts) -> bool:
     """Whether a padded copy of the source would be far larger than both the source and its patches."""
     padded = math.prod(index.high - index.low + 1 for index in part.source)
     patches = geometry.groups * volume(part.rows) * volume(part.reduced)
-    return padded > 2 * (math.prod(geometry.source_dimensions) + patches)
+    return padded > costs.most_padding_growth * (math.prod(geometry.source_dimensions) + patches)
 
 
 def rank_algorithms(geometry: Geometry, type: Type, is_channels_last: bool, target: Target) -> list[str]:
     """The algorithms that apply, likely fastest first. `is_channels_last` describes the data's layout."""
+    costs = target.costs.simd
     part = max(parts(geometry), key=lambda part: (part.weight is not None, volume(part.reduced)))
     columns = part.columns[-1].extent
     is_narrow = 2 * columns < target.lanes(type.element_bytes)
     # A matrix product can also run its vectors along places or phases, and a thin one along the sum.
     has_better_vectors = is_narrow and (volume(part.columns) > columns or not is_channels_last)
-    is_thin = columns == 1 or volume(part.rows) < 4
+    is_thin = columns == 1 or volume(part.rows) < costs.fewest_direct_rows
     ranked = ["direct", "implicit_gemm"]
     is_windowed = volume(part.reduced[:-1]) > 1 and geometry.direction is not Direction.BACKWARD_FILTER
-    suits_direct = is_windowed and vectorizes_terms(columns, part.reduced[-1].extent)
-    if ((is_thin or has_better_vectors) and not suits_direct) or _is_mostly_padding(geometry, part):
+    suits_direct = is_windowed and vectorizes_terms(columns, part.reduced[-1].extent, costs)
+    if ((is_thin or has_better_vectors) and not suits_direct) or _is_mostly_padding(geometry, part, costs):
         ranked.reverse()
     is_backward_data = geometry.direction is Direction.BACKWARD_DATA
     if (geometry.features if is_backward_data else geometry.channels) == 1:
         ranked.insert(0 if is_narrow or is_thin else 2, "depthwise")
     if _winograd_applies(geometry, type):
-        ranked.insert(0 if _winograd_pays(geometry) else len(ranked), "winograd")
+        ranked.insert(0 if _winograd_pays(geometry, costs) else len(ranked), "winograd")
     return ranked
 
 
 def schedule_convolution(problem: Convolution, target: Target) -> SimdSchedule:
-    every_part, kernels = parts(problem.geometry), []
+    every_part = parts(problem.geometry)
+    schedules = []
     if with_terms := [part for part in every_part if part.weight is not None]:
-        kernels.append(ALGORITHMS[problem.algorithm](problem, with_terms, target))
+        schedules.append(_ALGORITHMS[problem.algorithm](problem, with_terms, target))
     for part in every_part:
         if part.weight is None:
             stores = problem.epilogue(part.result, problem.zero())
-            zeros = Map(axes=by_stride(part.axes, stores[0].offset), stores=stores)
-            kernels.append(schedule_map(zeros, target))
-    return staging.in_sequence(kernels)
+            schedules.append(schedule_stores(by_stride(part.axes, stores[0].offset), stores, target))
+    return in_sequence(*schedules)

@@ -12,14 +12,14 @@ from collections.abc import Sequence
 from codegen.ir import Builder, Value
 from codegen.simd.convolution import staging
 from codegen.simd.convolution.direct import schedule_in_place
-from codegen.simd.map import map_sweep, schedule_map
-from codegen.simd.sweeps import SimdSchedule
+from codegen.simd.map import schedule_stores
+from codegen.simd.sweeps import SimdSchedule, in_sequence
 from codegen.targets.target import Target
 from codegen.tensor.convolution import Convolution, ResultPart
-from codegen.tensor.expression import Apply, Buffer, Expression, Placeholder, Read, scratch_for
+from codegen.tensor.expression import Apply, Expression, Placeholder, Read, scratch_for
 from codegen.tensor.index import ZERO, Axis, Index, by_stride, flatten, linearize, volume
 from codegen.tensor.integers import ceil_divide
-from codegen.tensor.problems import Map, Product, Store
+from codegen.tensor.problems import Product, Store
 
 TILE = 4
 _SIDE = TILE + 2
@@ -45,6 +45,7 @@ _OUTPUT: _Matrix = ((1, 1, 1, 1, 1, 0), (0, 1, -1, 2, -2, 0), (0, 1, 1, 4, 4, 0)
 
 
 def _combination(factors: Sequence[float], terms: Sequence[Expression]) -> Expression:
+    """The sum of the terms times their factors, with no multiplication by 0, 1 or -1 after the first."""
     used = sorted(((f, x) for f, x in zip(factors, terms, strict=True) if f), key=lambda pair: pair[0] != 1)
 
     def combine(builder: Builder, values: Sequence[Value]) -> Value:
@@ -70,8 +71,8 @@ class _Planes:
 
     def __init__(self, problem: Convolution, axes: Sequence[Axis], target: Target) -> None:
         self.axes = axes
-        self.pitch = staging.odd_pitch(volume(axes), target.lanes(problem.type.element_bytes))
-        self.buffer: Buffer = scratch_for(problem.type, _SIDE**2 * self.pitch)
+        self.pitch = staging.row_pitch(volume(axes), problem.type, target)
+        self.buffer = scratch_for(problem.type, _SIDE**2 * self.pitch)
 
     def offset(self, plane: Index | int) -> Index:
         return flatten(self.axes) + plane * self.pitch
@@ -81,7 +82,7 @@ class _Planes:
 
     def filled(self, values: Sequence[Expression], target: Target) -> SimdSchedule:
         stores = [Store(self.buffer, self.offset(plane), value) for plane, value in enumerate(values)]
-        return SimdSchedule([map_sweep(Map(axes=self.axes, stores=stores), target)], [self.buffer])
+        return schedule_stores(self.axes, stores, target, [self.buffer])
 
 
 def _transform_inputs(
@@ -94,28 +95,24 @@ def _transform_inputs(
         for down in range(_SIDE)
     ]
     planes = _Planes(problem, [part.rows[0], *tiles, part.group, part.reduced[-1]], target)
-    return planes, staging.in_sequence([padding, planes.filled(_transformed(_INPUT, square), target)])
+    return planes, in_sequence(padding, planes.filled(_transformed(_INPUT, square), target))
 
 
 def _transform_filter(problem: Convolution, part: ResultPart, target: Target) -> tuple[_Planes, SimdSchedule]:
     assert part.weight is not None
-    (*taps, channel), feature = part.reduced, part.columns[-1]
+    down, across, channel = part.reduced
+    feature = part.columns[-1]
     others = [part.group, *part.reduced]
     weights, packing = staging.contiguous_along(feature, others, problem.weight(part.weight), target)
-
-    def tap(down: int, across: int) -> Expression:
-        at = {taps[0]: ZERO + down, taps[1]: ZERO + across}
-        return Read(weights.buffer, weights.indices[0].substitute(at))
-
-    square = [[tap(down, across) for across in range(3)] for down in range(3)]
+    square = [[weights.at({down: ZERO + y, across: ZERO + x}) for x in range(3)] for y in range(3)]
     planes = _Planes(problem, [part.group, channel, feature], target)
-    return planes, staging.in_sequence([packing, planes.filled(_transformed(_FILTER, square), target)])
+    return planes, in_sequence(packing, planes.filled(_transformed(_FILTER, square), target))
 
 
 def _transform_outputs(
     problem: Convolution, part: ResultPart, products: _Planes, target: Target
 ) -> SimdSchedule:
-    """Whole tiles go to scratch, from which the epilogue takes the points that exist."""
+    """Transform the products into whole tiles in scratch, whose real points the epilogue then takes."""
     image, down, across, group, feature = products.axes
     extents = [image.extent, down.extent * TILE, across.extent * TILE, group.extent, feature.extent]
     whole = scratch_for(problem.type, volume(products.axes) * TILE**2)
@@ -130,16 +127,14 @@ def _transform_outputs(
         for (row, column), value in zip(places, _transformed(_OUTPUT, square), strict=True)
     ]
     final = problem.epilogue(part.result, Read(whole, offset(part.rows[1].index, part.rows[2].index)))
-    epilogue = schedule_map(Map(axes=by_stride(part.axes, final[0].offset), stores=final), target)
-    transform = SimdSchedule(
-        [map_sweep(Map(axes=products.axes, stores=stores), target)], [whole, products.buffer]
-    )
-    return staging.in_sequence([transform, epilogue])
+    transform = schedule_stores(products.axes, stores, target, [whole, products.buffer])
+    return in_sequence(transform, schedule_stores(by_stride(part.axes, final[0].offset), final, target))
 
 
 def schedule_winograd(problem: Convolution, parts: Sequence[ResultPart], target: Target) -> SimdSchedule:
     (part,) = parts
-    (image, *places), feature = part.rows, part.columns[-1]
+    image, *places = part.rows
+    feature = part.columns[-1]
     tiles = [Axis(ceil_divide(place.extent, TILE)) for place in places]
     inputs, input_transform = _transform_inputs(problem, part, tiles, target)
     filters, filter_transform = _transform_filter(problem, part, target)
@@ -155,5 +150,6 @@ def schedule_winograd(problem: Convolution, parts: Sequence[ResultPart], target:
         total=total,
         stores=[Store(products.buffer, products.offset(plane.index), total)],
     )
-    multiply, finish = schedule_in_place(product, target), _transform_outputs(problem, part, products, target)
-    return staging.in_sequence([input_transform, filter_transform, multiply, finish])
+    multiply = schedule_in_place(product, target)
+    finish = _transform_outputs(problem, part, products, target)
+    return in_sequence(input_transform, filter_transform, multiply, finish)

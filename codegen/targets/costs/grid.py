@@ -4,4 +4,97 @@ from typing import NamedTuple
 
 
 class GridCosts(NamedTuple):
-    """The defaults suit a CPU."""
+    """Costs count the scalar instructions of one work item."""
+
+    # Memory accesses
+    most_narrow_lanes: int = 8
+    most_wide_lanes: int = 4
+    """The points that an item takes at once, if elements have up to two bytes and if more; powers of two."""
+    most_unrolled_cost: int = 2400
+    """What all of an item's lanes, and its unrolled trips, may cost together."""
+    fills_for_lanes: int = 2
+    """Items take several points only if the points would fill the machine this many times."""
+    few_groups: int = 16
+    """Points that fill fewer groups repay neither lanes nor transposed tiles."""
+    coalesced_items: int = 32
+    """How many neighbouring items should read neighbouring memory; a power of two."""
+    longest_near_stride: int = 8
+    varying_stride: int = 4
+    """The longest stride, in elements, that counts as contiguous at all, and what a varying one counts as."""
+    contiguity_tolerance: float = 0.9
+    """An axis with this share of another's contiguity is as good."""
+    transposed_side: int = 32
+    shortest_transposed_side: int = 16
+    """The side of the tiles in which reads are transposed, and the least extent and stride that take them."""
+
+    # Reductions and scans
+    team_radix: int = 16
+    """How many values an item reads from shared memory between two barriers; a power of two above 1."""
+    shortest_team_row: int = 16
+    """Shorter rows are each reduced by one item."""
+    fewest_row_steps: int = 2
+    fewest_column_steps: int = 4
+    """The fewest steps for each member of a team, along rows and down columns."""
+    fewest_parts: int = 3
+    fewest_part_trips: int = 16
+    """Splitting sums takes another sweep, so it needs that many parts of this many steps for each item."""
+    most_unrolled_trips: int = 9
+    """A large array's windows of up to this many steps are unrolled."""
+    longest_serial_scan: int = 32
+    largest_scan_team: int = 32
+    """One item scans a row of up to that length. Longer ones get a team of up to this power of two."""
+    fewest_chunks: int = 4
+    fewest_chunk_trips: int = 8
+    """A scan in chunks reads all twice, so it needs that many chunks of this many trips."""
+
+    # Row chains
+    shortest_chained_row: int = 8
+    """Shorter rows are not chained."""
+    usual_chain_elements: int = 8
+    most_chain_elements: int = 32
+    """How many elements of its row an item holds once the machine is full, and at most."""
+    most_chain_cost: int = 6000
+    """What an item's share of a chain may cost."""
+
+    # Products
+    shortest_product_side: int = 8
+    fewest_product_terms: int = 1 << 16
+    """Thinner and smaller products are plain reductions."""
+    product_group_sizes: tuple[int, ...] = (64, 128, 256)
+    """So are all products, unless groups have one of these sizes."""
+    product_item_weight: int = 4
+    """How many plain items one item of a product is worth in keeping the machine busy."""
+    item_sides: tuple[int, int, int] = (8, 4, 2)
+    """The side of an item's square of 32-bit sums: at most, then as far as it shrinks to fill the machine
+    before the terms are split, and after. All are powers of two."""
+    product_run: int = 4
+    """An item's rows, and its columns, come in runs of this many neighbours; a power of two."""
+    tile_depth: int = 16
+    largest_tile_depth: int = 8
+    """The terms in a tile of the operands, and in one whose items have the largest side; powers of two."""
+    shallowest_product_part: int = 128
+    """The fewest terms in each part of a split product."""
+    split_product_fills: int = 2
+    """The parts of a split product may fill the machine this many times."""
+
+    # Scatters
+    most_unsorted_updates: int = 32
+    """A sequence of up to this many updates is never sorted by target."""
+    unsorted_item_weight: int = 4
+    least_parallel_items: int = 128
+    """Nor are sequences that, times that weight, fill the machine, which counts as at least this large."""
+    long_run: int = 128
+    """From this many updates of one element on, its item loads a batch of them before it needs the first."""
+    fewest_updates_for_long_runs: int = 2048
+    """With fewer updates no run is long enough to pay for a kernel of its own."""
+    most_batch_loads: int = 64
+    most_batch_cost: int = 1000
+    """The limits of such a batch."""
+
+    # Sorts
+    longest_bitonic_tile: int = 4096
+    """The most entries that a group sorts in shared memory; a power of two."""
+    most_radix_entries: int = 16
+    """The most entries that an item moves in a round of a radix sort; a power of two."""
+    short_sort_groups: int = 16
+    """The network beats a radix sort on rows of up to so many groups, or on so many in all for each round."""

@@ -4,4 +4,176 @@ from typing import NamedTuple
 
 
 class SimdCosts(NamedTuple):
-    """The defaults suit a CPU."""
+    """Work, costs and budgets count vector instructions, unless a field says otherwise."""
+
+    # Tasks
+    task_work: int = 1 << 13
+    """The least work that is worth a task of its own."""
+    fewest_tasks: int = 4
+    most_tasks: int = 256
+    """Work that is worth fewer tasks stays on one thread, and no work is cut into more."""
+    task_growth: float = 0.7
+    """The number of tasks grows as this power of the work, so that the tasks grow too."""
+    tasks_per_thread: int = 8
+    """The most tasks for each thread, where the cuts do not affect the result."""
+    scratch_stagger_lines: int = 4
+    """The gap after scratch of a whole number of pages, so that the next takes other cache sets."""
+
+    # Loop nests
+    cut_budget: int = 400
+    cut_growth: int = 3
+    """Cutting a nest's ranges may grow it to this budget, or by this factor if that is more."""
+    outer_cut_divisor: int = 4
+    """Outer loops get the budget divided by this, as the innermost gains most from a cut."""
+    most_unrolled_trips: int = 8
+    unroll_budget: int = 160
+    """A nest within both limits is emitted with no loops."""
+
+    # The choice of vectors
+    most_value_registers: int = 4
+    """The most registers that one value may span; a power of two."""
+    registers_per_widest_op: int = 3
+    """A body spans that many if the target has this many registers for each of its instructions."""
+    dearest_narrow_op: int = 2
+    """An op that costs more is taken to widen 8- and 16-bit types to 32 bits."""
+    invariant_cost: float = 0.2
+    """What a node that is the same in all lanes adds to each trip."""
+    shuffled_access_cost: int = 2
+    """The cost of a load or store together with the shuffle that it needs."""
+    gathered_lane_cost: int = 2
+    scattered_lane_cost: int = 4
+    """The costs of loading and of storing one lane at a computed offset."""
+    index_division_cost: int = 2
+    """The cost of each division in a gather's offsets."""
+    most_table_registers: int = 4
+    """A table of up to this many registers is looked up in them, rather than gathered from."""
+    transpose_cost: int = 5
+    """The cost of one register of a read that is transposed in tiles."""
+    shortest_transposed_side: int = 4
+    longest_transposed_side: int = 16
+    """The bounds on the sides of such a tile, in elements. The longest is a power of two."""
+
+    # Reductions
+    ordered_fold_registers: int = 4
+    """The registers that a trip of an ordered fold reads. Its last joins cost the same for any number."""
+    streamed_rows: int = 8
+    """The rows that a sweep across wide columns reads side by side; prefetchers follow that many streams."""
+    shortest_streamed_column: int = 64
+    streamed_l1_fills: int = 2
+    """Columns are read so only if they are that long, and as 32-bit elements would fill L1 more often."""
+    enough_reduction_tasks: int = 16
+    """With this many independent rows or groups of columns, no reduction is split."""
+    fewest_part_trips: int = 32
+    """The fewest terms that one accumulator takes in each part of a split reduction."""
+    costly_epilogue: int = 16
+    costly_epilogue_rows: int = 8
+    """A dearer epilogue, of at least so many rows, is vectorised in a sweep of its own."""
+    row_epilogue_cost: int = 8
+    """The most that an epilogue is therefore taken to cost for each row."""
+
+    # Scans, scatters, sorts and Fourier transforms
+    scan_round_cost: int = 3
+    """The cost of one doubling of the distance in a scan within a vector."""
+    scatter_update_work: int = 8
+    """The work of one update, apart from its window."""
+    owned_window_work: int = 16
+    """Threads that each own some targets all read every index, which pays for windows of this much work."""
+    sort_element_work: int = 16
+    """The work of sorting, for each element."""
+    most_ranked_registers: int = 4
+    """Rows of up to this many registers are sorted by counting the elements that precede each."""
+    shortest_radix_row: int = 32
+    """Shorter rows are merge sorted."""
+    longest_selection: int = 64
+    selection_divisor: int = 4
+    """The first elements are selected, not sorted, if they are that few and a row has this many for each."""
+    fourier_copy_work: int = 20
+    fourier_pass_work: int = 10
+    """The work for each term of a transform: to load and store it, and in each pass."""
+
+    # Register tiles
+    most_tile_rows: int = 8
+    """Each row of the left operand takes an address register."""
+    most_tile_vectors: int = 4
+    """The width of the widest tile."""
+    multiply_adds_per_cycle: int = 2
+    loads_per_cycle: int = 2
+    """What the processor can issue."""
+    multiply_add_cycles: int = 4
+    """The latency of a multiply-add."""
+    l2_vector_cycles: float = 1.5
+    """The cycles in which one vector of the right operand streams in from L2."""
+    load_slack_cycles: float = 0.5
+    term_overhead_cycles: float = 0.2
+    """What each term of a tile takes beyond its loads, and beyond whatever bounds it."""
+    tile_tolerance: float = 1.035
+    """The widest tile within this factor of the fastest is taken, so that products share code."""
+    longest_prefetched_stride: int = 2048
+    prefetch_terms: int = 16
+    """Hardware follows strides of up to so many bytes. Longer ones are prefetched this many terms ahead."""
+
+    # Products
+    tiny_product_results: int = 16
+    tiny_product_terms: int = 256
+    """A product with no more results, or no more terms in all, is a reduction."""
+    registers_per_thin_row: int = 4
+    """A product is thin if the target has this many registers for each of its rows."""
+    shortest_thin_vectors: int = 16
+    """The least depth of a thin product whose vectors run along its terms."""
+    blocks_in_l2: int = 2
+    """A block of the right operand may take L2 divided by this."""
+    strip_rows: int = 48
+    """The rows in a strip; best a multiple of the usual tile heights and of every vector's lanes."""
+    shallow_block_bytes: int = 1024
+    """Strips are twice as high if a block of the sum takes no more of each row."""
+    depth_bytes: int = 2048
+    """How much of a packed row one block of the sum takes; rows used in place take twice that."""
+    depth_slack: float = 1.125
+    """The factor by which a block may be deeper, to spare another block."""
+    depth_granule: int = 16
+    """Blocks of the sum start at multiples of this many terms."""
+    compact_row_vectors: int = 4
+    """Rows that lie at most this many vectors apart need no packing or padding to share the cache."""
+    few_product_rows: int = 16
+    """So few rows use each element of the right operand too seldom to repay packing it."""
+    in_place_cost: int = 4
+    packing_cost: int = 14
+    """The multiply-adds that an operand's element is worth, if it is used in place and if it is packed."""
+    units_per_thread: int = 4
+    """The most units of work that a product's or convolution's rows are cut into for each thread."""
+    late_thread_units: float = 0.1
+    """The part of one unit for which a late thread holds up the rest."""
+    largest_split_result: int = 1 << 15
+    """A result of more elements has enough tasks without splitting its sums."""
+    most_splits: int = 8
+    fewest_split_blocks: int = 2
+    """The most parts that a product's sums are split into, and the fewest blocks of terms in each."""
+
+    # Convolutions
+    fewest_direct_rows: int = 4
+    """With fewer rows, a matrix product beats a direct convolution."""
+    most_padding_growth: int = 2
+    """So it does if a padded copy would outgrow the source and its patches together by more."""
+    direct_block_terms: int = 384
+    direct_block_rows: int = 256
+    """The size of a block of a direct convolution."""
+    fewest_direct_block_rows: int = 48
+    """Below this, fetching a block of weights takes longer than using it."""
+    direct_blocks_in_l1: int = 3
+    """With only one block of terms, a block's sums may take L1 divided by this."""
+    enough_direct_blocks: int = 4
+    """With this many blocks of rows, or panels of columns, the sums are not split."""
+    few_columns: int = 4
+    many_summed_channels: int = 16
+    """With no more columns and no fewer channels to sum, vectors run along those channels."""
+    few_planes: int = 4
+    """Channels up to this many are read where they are; more would crowd each other out of the cache."""
+    padding_work: int = 3
+    """The work of making one vector of a padded copy."""
+    most_unrolled_taps: int = 25
+    """A depthwise convolution with more taps loops over them."""
+    fewest_winograd_channels: int = 64
+    fewest_winograd_tiles: int = 32
+    """With fewer channels the tiles' transforms cost more than they save; with fewer tiles, the filter's."""
+    least_winograd_fill: float = 0.6
+    """The least share of the tiles' points that must lie inside the result."""

@@ -13,12 +13,11 @@ from typing import Any
 from codegen.grid.schedule import schedule
 from codegen.grid.scope import GridScope
 from codegen.grid.sweeps import GridSchedule, GridSweep
-from codegen.grid.teams import add
 from codegen.ir import F32
 from codegen.tensor.expression import Apply, Buffer, Placeholder, Read, zero
 from codegen.tensor.index import ZERO, Axis
 from codegen.tensor.integers import ceil_divide
-from codegen.tensor.problems import Problem, Reduce, Store
+from codegen.tensor.problems import Problem, Reduce, Store, add
 from stream_executor.cuda.dnn.own_kernels import GridStatement, OwnRunner
 from stream_executor.cuda.dnn.runner import Runner
 from stream_executor.cuda.driver import Context

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from codegen.simd.convolution import rank_algorithms
+from codegen.simd.convolution.algorithms import rank_algorithms
 from codegen.targets.target import Target
 from xla_backend.hlo import convolution_calls as calls
 from xla_backend.hlo.ir import Instruction

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from codegen.simd.convolution.direct import vectorizes_terms
+from codegen.targets.costs.simd import SimdCosts
 from xla_backend.hlo import convolution_calls as calls
 from xla_backend.hlo import ops
 from xla_backend.hlo.ir import Computation, Instruction
@@ -16,13 +17,13 @@ from xla_backend.passes.base import ComputationPass
 _REARRANGEMENTS = ("reshape", "reverse", "transpose")
 
 
-def _has_inputs_last(call: Instruction) -> bool:
+def _has_inputs_last(call: Instruction, costs: SimdCosts) -> bool:
     """Whether vectors run along the filter's input channels. Groups count among its outputs."""
     outputs, inputs = calls.sizes(call)["w"][:2]
     outputs //= call.attributes.convolution.groups
     if call.name == calls.BACKWARD_INPUT:
-        return inputs > 1 and not vectorizes_terms(inputs, outputs)
-    return vectorizes_terms(outputs, inputs)
+        return inputs > 1 and not vectorizes_terms(inputs, outputs, costs)
+    return vectorizes_terms(outputs, inputs, costs)
 
 
 def _laid_out(w: Instruction, permutation: tuple[int, ...]) -> Instruction:
@@ -35,6 +36,7 @@ def _laid_out(w: Instruction, permutation: tuple[int, ...]) -> Instruction:
 class ConstantFilterFolding(ComputationPass):
     """Stores each constant filter so that the dimension along which the CPU's vectors run comes last."""
 
+    costs: SimdCosts
     widens: bool = True
     """Whether a filter of a narrow type is stored in the type of the sums."""
 
@@ -54,7 +56,7 @@ class ConstantFilterFolding(ComputationPass):
         if source.opcode != "constant":
             return None
         outputs, inputs, *taps = order = instruction.attributes.convolution.w_order
-        has_inputs_last = _has_inputs_last(instruction)
+        has_inputs_last = _has_inputs_last(instruction, self.costs)
         permutation = (*taps, outputs, inputs) if has_inputs_last else (*taps, inputs, outputs)
         if ops.transpose(w, permutation) is source:
             return None

@@ -32,7 +32,7 @@ def _convolution_passes(target: Target, picker: AlgorithmPicker) -> list[HloPass
         ConvolutionLayoutAssignment(costs),
         # They cancel the transposes and reshapes that the passes above leave.
         *cleanup_passes(costs, target.saves_memory),
-        ConstantFilterFolding(widens=not target.saves_memory),
+        ConstantFilterFolding(target.costs.simd, widens=not target.saves_memory),
         FusedConvolutionRewriter(),
         picker,
     ]

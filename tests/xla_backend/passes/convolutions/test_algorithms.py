@@ -9,7 +9,7 @@ import pytest
 from jax import lax
 
 from codegen.ir import F32
-from codegen.simd.convolution import rank_algorithms
+from codegen.simd.convolution.algorithms import rank_algorithms
 from tests.support.aot.machines import MACHINES
 from tests.support.cpu import HOST, TARGETS, check, execute, optimize, whole_numbers
 from tests.support.programs import module_of, run
