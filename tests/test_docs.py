@@ -1,4 +1,4 @@
-"""The examples of the pages that have no test of their own work, and every link leads somewhere."""
+"""The examples of the pages that have no test of their own work, and their links and paths lead somewhere."""
 
 import re
 
@@ -7,6 +7,7 @@ import pytest
 from tests.support.repository import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+FOLDERS = r"(?:\.ci|benchmarks|codegen|docs|examples|scripts|stream_executor|tests|transfer|xla_backend)"
 
 
 @pytest.mark.parametrize("name", ["README.md", "docs/api.md", "docs/jax.md"])
@@ -33,3 +34,15 @@ def test_links(page):
         target = page.parent / (name or page.name)
         assert target.exists(), name
         assert not anchor or anchor in anchors(target), f"{name}#{anchor}"
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_paths_that_a_page_names_exist(page):
+    paths = re.findall(rf"(?<![\w./-])(?:\./)?({FOLDERS}/[\w./*-]*[\w*])", page.read_text())
+    assert [path for path in paths if not any(ROOT.glob(path.replace("NAME", "*")))] == []
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_modules_that_a_page_runs_exist(page):
+    modules = re.findall(rf"python -m ({FOLDERS}(?:\.\w+)+)", page.read_text())
+    assert [module for module in modules if not (ROOT / f"{module.replace('.', '/')}.py").exists()] == []
