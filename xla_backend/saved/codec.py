@@ -1,7 +1,7 @@
 """Stores the values that describe machine code as JSON and sections.
 
-Reading makes only the classes that are listed or registered here, so it runs and imports nothing else that
-a file names. Only the build that wrote this form ever reads it, so it may change freely.
+Reading makes only the classes that are listed here or that a backend declares, and runs or imports nothing
+else that a file names. Only the build that wrote this form ever reads it, so it may change freely.
 """
 
 from __future__ import annotations
@@ -61,8 +61,6 @@ _FORMS = {
     "signature": _Form(Computation, lambda x: (_shapes(x.parameters), _shapes(x.results)), _signature),
 }
 """By tag. Each also takes the subclasses of its class, and the first that fits is used."""
-_RECORDS: dict[str, _Form] = {}
-"""By the name of the class, which is the tag."""
 
 
 def _record_form(kind: Any) -> _Form:
@@ -74,43 +72,37 @@ def _record_form(kind: Any) -> _Form:
     )
 
 
-def register(*kinds: type) -> None:
-    """Let these frozen dataclasses and named tuples be stored, field by field. Their names must differ."""
-    for kind in kinds:
-        if _RECORDS.setdefault(kind.__name__, _record_form(kind)).kind is not kind:
-            raise TypeError(f"two records are named {kind.__name__}")
+class Codec:
+    """Also stores the `records`, field by field: frozen dataclasses and named tuples with distinct names."""
 
+    def __init__(self, records: Iterable[type]) -> None:
+        self._records = {x.__name__: _record_form(x) for x in (*records, ArrayAttribute, Module, Shape)}
 
-register(ArrayAttribute, Module, Shape)
+    def _form_of(self, value: Any) -> tuple[str, _Form]:
+        name = type(value).__name__
+        if name in self._records and self._records[name].kind is type(value):
+            return name, self._records[name]
+        for tag, form in _FORMS.items():
+            if isinstance(value, form.kind):
+                return tag, form
+        raise TypeError(f"cannot store a {name}")
 
+    def encode(self, value: Any, sections: list[memoryview]) -> Any:
+        """The value as JSON. The contents of its arrays and byte strings are added to `sections`."""
+        if value is None or type(value) in (bool, int, str):
+            return value
+        if isinstance(value, memoryview):
+            sections.append(value)
+            return ["section", len(sections) - 1]
+        tag, form = self._form_of(value)
+        return [tag, *(self.encode(part, sections) for part in form.take_apart(value))]
 
-def _form_of(value: Any) -> tuple[str, _Form]:
-    name = type(value).__name__
-    if name in _RECORDS and _RECORDS[name].kind is type(value):
-        return name, _RECORDS[name]
-    for tag, form in _FORMS.items():
-        if isinstance(value, form.kind):
-            return tag, form
-    raise TypeError(f"cannot store a {name}")
-
-
-def encode(value: Any, sections: list[memoryview]) -> Any:
-    """The value as JSON. The contents of its arrays and byte strings are added to `sections`."""
-    if value is None or type(value) in (bool, int, str):
-        return value
-    if isinstance(value, memoryview):
-        sections.append(value)
-        return ["section", len(sections) - 1]
-    tag, form = _form_of(value)
-    return [tag, *(encode(part, sections) for part in form.take_apart(value))]
-
-
-def decode(stored: Any, sections: Sequence[memoryview]) -> Any:
-    """The value that `encode` was given. Its arrays are views of the sections."""
-    if not isinstance(stored, list):
-        return stored
-    tag, *parts = stored
-    if tag == "section":
-        return sections[parts[0]]
-    form = _RECORDS.get(tag) or _FORMS[tag]
-    return form.make(*(decode(part, sections) for part in parts))
+    def decode(self, stored: Any, sections: Sequence[memoryview]) -> Any:
+        """The value that `encode` was given. Its arrays are views of the sections."""
+        if not isinstance(stored, list):
+            return stored
+        tag, *parts = stored
+        if tag == "section":
+            return sections[parts[0]]
+        form = self._records.get(tag) or _FORMS[tag]
+        return form.make(*(self.decode(part, sections) for part in parts))

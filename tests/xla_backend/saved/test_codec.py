@@ -12,7 +12,7 @@ import pytest
 from transfer import Shape
 from transfer.element_type import F32
 from xla_backend.hlo.ir import ArrayAttribute
-from xla_backend.saved import codec
+from xla_backend.saved.codec import Codec
 
 
 class StoredPair(NamedTuple):
@@ -25,7 +25,7 @@ class StoredBox:
     content: object
 
 
-codec.register(StoredPair, StoredBox)
+codec = Codec([StoredPair, StoredBox])
 
 
 def stored_and_read(value):
@@ -62,11 +62,9 @@ def test_arrays_of_any_shape_and_strides(dtype):
         np.testing.assert_array_equal(stored_and_read(array), array, strict=True)
 
 
-def test_only_registered_records_are_stored_or_made():
+def test_only_declared_records_are_stored_or_made():
     namesake = dataclasses.make_dataclass("StoredBox", ["content"], frozen=True)
     with pytest.raises(TypeError, match="cannot store a StoredBox"):
         codec.encode(namesake(1), [])
-    with pytest.raises(TypeError, match="two records are named StoredBox"):
-        codec.register(namesake)
     with pytest.raises(KeyError):
-        codec.decode(["Path", "name"], [])
+        Codec([]).decode(codec.encode(StoredBox(content=1), []), [])

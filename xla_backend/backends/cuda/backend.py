@@ -18,7 +18,7 @@ from stream_executor.cuda.stream import CudaStream
 from stream_executor.executor import StreamExecutor
 from stream_executor.stream import Stream
 from transfer import Literal, ShapedBuffer, TransferManager
-from xla_backend.backends.cuda.code import CudaCode
+from xla_backend.backends.cuda.code import CODE_RECORDS, CudaCode
 from xla_backend.backends.cuda.executable import CudaExecutable, UnloadedExecutable
 from xla_backend.backends.cuda.pipeline import early_passes, library_passes
 from xla_backend.backends.grid.capabilities import Capabilities
@@ -75,6 +75,8 @@ def _load(code: CudaCode, executor: Any, options: Options) -> Executable:
 
 class CudaCompiler(LlvmCompiler):
     """Compiles for NVIDIA GPUs. Until code is loaded, it asks an executor only for its architecture."""
+
+    code_records = CODE_RECORDS
 
     def capabilities(self, executor: StreamExecutor) -> Capabilities:
         return _CAPABILITIES

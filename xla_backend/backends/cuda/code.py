@@ -12,9 +12,8 @@ from stream_executor.cuda.blas import Gemm, Matrix
 from stream_executor.cuda.fft import Transform
 from stream_executor.cuda.solver import Routine
 from xla_backend.backends.cuda.library_calls import DnnCall, is_library_call
-from xla_backend.backends.grid.program import Branch, Call, DeviceStep, KernelProgram, Loop
+from xla_backend.backends.grid.program import PROGRAM_RECORDS, Branch, Call, DeviceStep, KernelProgram, Loop
 from xla_backend.hlo.ir import Instruction
-from xla_backend.saved import codec
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,8 +44,8 @@ class CudaCode:
         return replace(self, program=replace(self.program, steps=each(self.program.steps), sites=None))
 
 
-codec.register(CudaCode, Binary, DnnCall, Gemm, Matrix, Routine, Transform)
-codec.register(dnn.ActivationDescriptor, dnn.ConvolutionDescriptor, dnn.Operation, dnn.TensorDescriptor)
+_DNN_RECORDS = dnn.ActivationDescriptor, dnn.ConvolutionDescriptor, dnn.Operation, dnn.TensorDescriptor
+CODE_RECORDS = CudaCode, Binary, DnnCall, Gemm, Matrix, Routine, Transform, *_DNN_RECORDS, *PROGRAM_RECORDS
 
 
 def nested_steps(steps: Sequence[DeviceStep]) -> Iterator[DeviceStep]:

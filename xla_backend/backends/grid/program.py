@@ -14,7 +14,6 @@ import numpy as np
 
 from xla_backend.hlo.ir import Instruction, Module
 from xla_backend.runtime.timings import Site
-from xla_backend.saved import codec
 
 if TYPE_CHECKING:  # Starting a platform loads nothing of custom calls.
     from xla_backend.runtime.custom_calls.bound_call import BoundCall
@@ -99,4 +98,5 @@ class KernelProgram:
     """What the steps stand for, if they are to be timed."""
 
 
-codec.register(Branch, Call, Kernel, KernelProgram, Launch, Loop, Swap)
+PROGRAM_RECORDS = Branch, Call, Kernel, KernelProgram, Launch, Loop, Swap
+"""The classes that make up a program, for a backend that saves one."""

@@ -24,6 +24,8 @@ def _threaded_target(options: Options) -> Target:
 class NativeCompiler(Compiler):
     """Compiles a whole module, with its loops and branches, into one native function."""
 
+    code_records = (MachineCode,)
+
     def run_hlo_passes(self, module: Module, executor: StreamExecutor, options: Options) -> Module:
         from xla_backend.backends.native.algorithm_picker import AlgorithmPicker
         from xla_backend.backends.native.pipeline import cpu_passes

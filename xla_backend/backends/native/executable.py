@@ -23,7 +23,6 @@ from transfer import ShapedBuffer
 from xla_backend.hlo.ir import Instruction, Module
 from xla_backend.runtime.executable import Executable
 from xla_backend.runtime.timings import Site, Timings
-from xla_backend.saved import codec
 from xla_backend.support.errors import ExecutionError
 
 
@@ -40,9 +39,6 @@ class MachineCode:
     has_loops: bool
     sites: Sequence[Site] | None = None
     """What its probes count, if it is profiled."""
-
-
-codec.register(MachineCode)
 
 
 class NativeExecutable(Executable):

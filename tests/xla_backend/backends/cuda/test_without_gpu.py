@@ -19,7 +19,8 @@ from tests.support.library_cases import CONVOLUTIONS, operands
 from tests.support.process import run_python
 from tests.support.programs import module_of, text_of
 from xla_backend.backends.grid.program import Call
-from xla_backend.saved import codec, executables
+from xla_backend.saved import executables, machine_code
+from xla_backend.saved.codec import Codec
 from xla_backend.tools.cli import main
 
 RESIDUAL, SHAPES, _ = CONVOLUTIONS["residual"]
@@ -63,6 +64,7 @@ def test_a_saved_executable_restores_on_its_own_and_newer_architectures(tmp_path
         ).code
 
     compiled = absent_gpu("sm_86").compile(module_of(program, *arguments), xb.Options()).code
+    codec = Codec(absent_gpu().compiler.code_records)
     for code in map(restored, ("sm_86", "sm_90")):
         assert (code.architecture, code.binaries) == (86, compiled.binaries)
         assert codec.encode(code.program.steps, []) == codec.encode(compiled.program.steps, [])
@@ -86,8 +88,8 @@ def test_restoring_binds_the_calls_on_the_host_inside_loops_and_branches():
     xb.register_custom_call("double_after_restoring", lambda x: 2 * x)
     device, x, sections = absent_gpu(), np.ones(3, np.float32), []
     compiled = device.compile(module_of(program, x), xb.Options())
-    code = codec.decode(codec.encode(compiled.machine_code(), sections), sections)
-    restored = device.compiler.restore(code.program.module, code, device.executor, xb.Options())
+    stored = machine_code.store(compiled, device, sections)
+    restored = machine_code.restore(stored, sections, None, device, xb.Options())
     for executable in (compiled, restored):
         assert [step.target([x])[0].tolist() for step in calls_of(executable.code)] == [[2, 2, 2]] * 3
 
