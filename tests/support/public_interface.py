@@ -26,7 +26,7 @@ _NAMESAKES = {
     "ElementType": {"kind"},
     "Executable": {"compile_seconds"},
     "Group": {"__init__"},
-    "Instruction": {"dimensions", "element_type", "rank"},
+    "Instruction": {"dimensions", "element_type", "name", "rank"},
 }
 """Internal members whose names the manual uses for something else."""
 
