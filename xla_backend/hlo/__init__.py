@@ -1,1 +1,1 @@
-"""HLO, the IR of whole programs: ops, verifier, printer and evaluator. Internal."""
+"""HLO, the IR of whole programs: ops, verifier, printer and evaluator."""

@@ -32,7 +32,7 @@ def _comparison(direction: str) -> Operator:
 
 
 class Array:
-    """An array-shaped instruction. Numbers take the other operand's type; types are never promoted."""
+    """An instruction, written as a NumPy array. Numbers take the other operand's type; none is promoted."""
 
     __slots__ = ("instruction",)
 
@@ -78,14 +78,11 @@ class Array:
         """The product of two stacks of matrices with equal batch dimensions."""
         batch = range(self.rank - 2)
         contracting = ([self.rank - 1], [self.rank - 2])
-        return Array(
-            ops.dot_general(
-                self.instruction, other.instruction, contracting, (batch, batch), precision="HIGHEST"
-            )
-        )
+        operands = self.instruction, other.instruction
+        return Array(ops.dot_general(*operands, contracting, (batch, batch), precision="HIGHEST"))
 
     def __getitem__(self, key: Any) -> Array:
-        """Integers, slices with a positive step, None and one ellipsis."""
+        """Indexes by integers, slices with a positive step, None and one ellipsis."""
         items = list(key) if isinstance(key, tuple) else [key]
         if ... not in items:
             items.append(...)
@@ -101,7 +98,9 @@ class Array:
             chosen = range(self.shape[len(ranges)])[item]
             if isinstance(chosen, range):
                 shape.append(len(chosen))
-            ranges.append((chosen or range(0)) if isinstance(chosen, range) else range(chosen, chosen + 1))
+                ranges.append(chosen or range(0))
+            else:
+                ranges.append(range(chosen, chosen + 1))
         starts, limits = [each.start for each in ranges], [each.stop for each in ranges]
         sliced = ops.slice_(self.instruction, starts, limits, [each.step for each in ranges])
         return Array(ops.reshape(sliced, shape))
@@ -149,7 +148,7 @@ class Array:
         return self.transposed.conj()
 
     def reduce(self, opcode: str, initial: Number, *axes: int) -> Array:
-        """The reduced dimensions stay, with size 1."""
+        """Reduces by a binary op. The reduced dimensions stay, with size 1."""
         reduced = {axis % self.rank for axis in axes}
         kept = [1 if axis in reduced else size for axis, size in enumerate(self.shape)]
         return Array(ops.reduce_with(opcode, self.instruction, initial, reduced)).reshape(*kept)
@@ -166,15 +165,12 @@ def _aligned(values: Sequence[Array | Number], leading: Sequence[Array] = ()) ->
     arrays = [value for value in values if isinstance(value, Array)]
     shapes = {array.shape for array in (*leading, *arrays)}
     shape = shapes.pop() if len(shapes) == 1 else np.broadcast_shapes(*shapes)
-    return [
-        (value if isinstance(value, Array) else constant(value, arrays[0].type))
-        .broadcast_to(shape)
-        .instruction
-        for value in (*leading, *values)
-    ]
+    every = (x if isinstance(x, Array) else constant(x, arrays[0].type) for x in (*leading, *values))
+    return [array.broadcast_to(shape).instruction for array in every]
 
 
 def apply(opcode: str, *operands: Array | Number) -> Array:
+    """An elementwise op, on operands that broadcast as in NumPy."""
     return Array(ops.elementwise(opcode, *_aligned(operands)))
 
 
@@ -186,7 +182,7 @@ def map_body(body: Computation, *arguments: Array) -> list[Array]:
 
 
 def where(condition: Array, on_true: Array | Number, on_false: Array | Number) -> Array:
-    """At least one of the choices is an array, which gives the type."""
+    """As NumPy's. At least one of the choices is an array, which gives the type."""
     return Array(ops.select(*_aligned([on_true, on_false], [condition])))
 
 

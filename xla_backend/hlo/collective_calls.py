@@ -46,6 +46,7 @@ def all_gather(operand: Instruction, groups: Groups) -> Instruction:
 
 
 def all_to_all(operand: Instruction, groups: Groups) -> Instruction:
+    """Block `i` of the result is the block that member `i` holds for this device."""
     return _call("all_to_all", [operand], operand.shape, groups)
 
 
@@ -54,12 +55,12 @@ def all_reduce(operand: Instruction, groups: Groups) -> Instruction:
 
 
 def reduce_scatter(operand: Instruction, groups: Groups) -> Instruction:
-    """The result lacks the leading dimension."""
+    """This device's block of what `all_reduce` gives, without the leading dimension."""
     return _call("reduce_scatter", [operand], Shape(operand.element_type, operand.dimensions[1:]), groups)
 
 
 def permute(operand: Instruction, pairs: Sequence[tuple[int, int]], device_count: int) -> Instruction:
-    """Each pair is a sender and a receiver. Only devices that a chain of pairs joins wait for one another."""
+    """Sends along (sender, receiver) pairs. Only devices that a chain of pairs joins wait for one another."""
     senders: list[int | None] = [None] * device_count
     joined = [frozenset([device]) for device in range(device_count)]
     for sender, receiver in pairs:

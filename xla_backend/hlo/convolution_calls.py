@@ -145,7 +145,7 @@ ACTIVATIONS: dict[str, Callable[[Instruction, float], Instruction]] = {
     "tanh": lambda x, _: ops.elementwise("tanh", x),
     "identity": lambda x, _: x,
 }
-"""As JAX spells them. One that contains another comes before it."""
+"""Each activation, as JAX spells it. One that contains another comes before it."""
 
 
 def finish(config: ConvolutionConfig, y: Instruction, extras: Sequence[Instruction]) -> Instruction:
@@ -166,6 +166,7 @@ def _convolution(
     orders: Sequence[Sequence[int]],
     **attributes: Any,
 ) -> Instruction:
+    """A `convolution` whose input, kernel and output have these orders. Steps and groups default to 1."""
     ones = (1,) * len(config.strides)
     defaults: dict[str, Any] = dict.fromkeys(("window_strides", "lhs_dilation", "rhs_dilation"), ones)
     defaults |= {"feature_group_count": 1, "batch_group_count": 1, "precision": config.precision}

@@ -1,4 +1,4 @@
-"""A rough count of a program's work, under the names that JAX's `cost_analysis()` uses. Internal."""
+"""A rough count of a program's work, under the names that JAX's `cost_analysis()` uses."""
 
 from __future__ import annotations
 
@@ -20,8 +20,10 @@ _FREE = frozenset({"constant", "get_tuple_element", "optimization_barrier", "par
 
 
 def flops_of(instruction: Instruction) -> int:
-    """Of the op itself. Each multiply-add counts as two."""
-    opcode, attributes, operands = instruction.opcode, instruction.attributes, instruction.operands
+    """The arithmetic of the op itself, without its computations. Each multiply-add counts as two."""
+    opcode = instruction.opcode
+    attributes = instruction.attributes
+    operands = instruction.operands
     count = instruction.shape.element_count
     if opcode == "dot_general":
         contracted = attributes.lhs_contracting_dimensions
@@ -50,18 +52,17 @@ def _applications(instruction: Instruction) -> int:
 
 
 def _bytes_accessed(instruction: Instruction) -> int:
-    """Of an array that a kernel only slices or updates, just those parts count."""
+    """What an op reads and writes. Of an array that a kernel slices or updates, only those parts count."""
     if instruction.opcode != "fusion":
         return sum(value.shape.byte_size for value in (instruction, *instruction.operands))
     (body,) = instruction.computations
-    users, updated = body.users(), len(instruction.attributes.aliases)
+    users = body.users()
+    updated = len(instruction.attributes.aliases)
     total = instruction.shape.byte_size
     if updated:
         hero = users[body.parameters[0]][0]
-        total = sum(
-            update.shape.byte_size
-            for update in hero.operands[-updated if hero.opcode == "scatter" else 1 :][:updated]
-        )
+        updates = hero.operands[-updated:] if hero.opcode == "scatter" else hero.operands[1:2]
+        total = sum(update.shape.byte_size for update in updates)
     for parameter in body.parameters[updated:]:
         parts = [
             user if user.opcode in _PARTIAL_READS and user.operands[0] is parameter else parameter
@@ -72,7 +73,7 @@ def _bytes_accessed(instruction: Instruction) -> int:
 
 
 def instruction_cost(instruction: Instruction, touches_memory: bool = True) -> collections.Counter[str]:
-    """What lies inside a kernel or a tiled call stays in registers or caches, and touches no memory."""
+    """An op's work, with that of its computations. Inside a kernel or a tiled call, none touches memory."""
     total: collections.Counter[str] = collections.Counter()
     total["transcendentals" if instruction.opcode in _TRANSCENDENTAL else "flops"] += flops_of(instruction)
     is_transparent = instruction.opcode in CONTROL_FLOW and instruction.opcode != "tiled_call"
@@ -92,6 +93,6 @@ def _cost(computation: Computation, touches_memory: bool) -> collections.Counter
 
 
 def estimate_cost(computation: Computation) -> dict[str, float]:
-    """Each loop body and each branch counts once, and a user's custom call only for its bytes."""
+    """A program's work. A loop body or branch counts once, and a user's custom call only for its bytes."""
     total = _cost(computation, touches_memory=True)
     return {name: float(total[name]) for name in ("flops", "transcendentals", "bytes accessed")}

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 import numpy as np
 
 from transfer.element_type import F32, F64, PRED, S32, Kind
 from transfer.shape import Shape
 from xla_backend.hlo import convolution_calls, opcodes, ops
-from xla_backend.hlo.attributes import Indexing, dot_sides
+from xla_backend.hlo.attributes import Indexing, dot_sides, split_reduction, split_scatter
 from xla_backend.hlo.ir import Computation, Instruction
 
 Check = Callable[..., Instruction | None]
@@ -75,12 +76,13 @@ def _scalars(values: Iterable[Instruction]) -> list[Shape]:
 
 
 def _signature(computation: Computation, parameters: Sequence[Shape], results: Sequence[Shape]) -> None:
-    actual, expected = (_shapes(computation.parameters), _shapes(computation.results)), (parameters, results)
+    actual = _shapes(computation.parameters), _shapes(computation.results)
     if actual != (list(parameters), list(results)):
-        raise Violation("its computation is {} -> {}, not {} -> {}".format(*actual, *expected))
+        raise Violation(f"its computation is {actual[0]} -> {actual[1]}, not {parameters} -> {results}")
 
 
 def _combines(body: Computation, inputs: Sequence[Instruction]) -> None:
+    """Checks that the body joins two scalars of each input into one."""
     _same((x.dimensions for x in inputs), "the inputs' dimensions")
     _signature(body, _scalars(inputs) * 2, _scalars(inputs))
 
@@ -241,8 +243,9 @@ def _gather(x: Instruction, operand: Instruction, indices: Instruction) -> Instr
 
 @check("scatter")
 def _scatter(x: Instruction, *operands: Instruction) -> Instruction:
-    count, (body,), attributes = len(operands) // 2, x.computations, x.attributes
-    inputs, indices, updates = operands[:count], operands[count], operands[count + 1 :]
+    attributes = x.attributes
+    (body,) = x.computations
+    inputs, indices, updates = split_scatter(operands)
     _combines(body, inputs)
     _combines(body, updates)
     _indexes(x, inputs[0], indices, attributes.scatter_indexing)
@@ -258,7 +261,8 @@ def _scatter(x: Instruction, *operands: Instruction) -> Instruction:
 
 @check("reduce", "reduce_window")
 def _reduce(x: Instruction, *operands: Instruction) -> Instruction:
-    inputs, initial, (body,) = operands[: len(operands) // 2], operands[len(operands) // 2 :], x.computations
+    (body,) = x.computations
+    inputs, initial = split_reduction(operands)
     _combines(body, inputs)
     require(_shapes(initial) == _scalars(inputs), "the initial values are not scalars of the inputs' types")
     if x.opcode == "reduce":
@@ -283,10 +287,8 @@ def _select_and_scatter(
     _signature(select, [initial.shape] * 2, [Shape(PRED)])
     _combines(scatter, [initial])
     _same([x.shape, operand.shape], "the operand's and result's shapes")
-    ones = (1,) * x.rank
-    pooled = ops.reduce_window(
-        [x], [initial], scatter, base_dilations=ones, window_dilations=ones, **x.attributes
-    )
+    undilated: dict[str, Any] = dict.fromkeys(("base_dilations", "window_dilations"), (1,) * x.rank)
+    pooled = ops.reduce_window([x], [initial], scatter, **undilated, **x.attributes)
     require(pooled.shape.tuple_shapes == (source.shape,), "the source does not have one element per window")
 
 
@@ -345,9 +347,8 @@ def _convolution(x: Instruction, lhs: Instruction, rhs: Instruction) -> Instruct
 
 @check("cholesky")
 def _cholesky(x: Instruction, a: Instruction) -> Instruction:
-    require(
-        a.element_type.kind in _INEXACT and a.dimensions[-1] == a.dimensions[-2], "it needs square floats"
-    )
+    is_square = a.dimensions[-1] == a.dimensions[-2]
+    require(a.element_type.kind in _INEXACT and is_square, "it needs square floats")
     return a
 
 
@@ -362,16 +363,15 @@ def _triangular_solve(x: Instruction, a: Instruction, b: Instruction) -> Instruc
 def _fft(x: Instruction, operand: Instruction) -> Instruction:
     kind, lengths = x.attributes.fft_type, x.attributes.fft_length
     require(operand.element_type.is_complex == (kind != "RFFT"), "the operand's type is wrong")
-    require(
-        (x if kind == "IRFFT" else operand).dimensions[-len(lengths) :] == lengths, "the lengths are wrong"
-    )
+    signal = x if kind == "IRFFT" else operand
+    require(signal.dimensions[-len(lengths) :] == lengths, "the lengths are wrong")
     return ops.fft(operand, kind, lengths)
 
 
 @check("dft")
 def _dft(x: Instruction, real: Instruction, imag: Instruction) -> Instruction:
     _same([real.shape, imag.shape], "the parts' shapes")
-    count = x.shape.tuple_shapes[0].dimensions[1]
+    count = x.result_dimensions[1]
     require(count <= real.dimensions[2], "it asks for more terms than there are")
     return ops.dft(real, imag, count, x.attributes.is_inverse)
 
@@ -396,7 +396,8 @@ def _call(x: Instruction, *operands: Instruction) -> None:
 
 @check("tiled_call")
 def _tiled_call(x: Instruction, *operands: Instruction) -> Instruction:
-    (body,), count = x.computations, x.attributes.count
+    (body,) = x.computations
+    count = x.attributes.count
     for operand, piece, _ in zip(operands, body.parameters, x.attributes.repeats, strict=True):
         _same([operand.element_type, piece.element_type], "an operand's and its piece's types")
         require(operand.shape.element_count % piece.shape.element_count == 0, "the pieces are uneven")
@@ -421,13 +422,16 @@ def _case(x: Instruction, index: Instruction, *operands: Instruction) -> Instruc
 
 @check("convolution_call")
 def _convolution_call(x: Instruction, *operands: Instruction) -> None:
-    config, size = x.attributes.convolution, convolution_calls.sizes(x)
+    config = x.attributes.convolution
+    size = convolution_calls.sizes(x)
     (shape,) = x.shape.tuple_shapes
     _same([shape.element_type, *(operand.element_type for operand in operands)], "the element types")
     places = convolution_calls.output_places(x, config.padding)
     _same([size["y"], (size["x"][0], size["w"][0], *places)], "the dimensions of y and of x * w")
     _same([size["x"][1], size["w"][1] * config.groups], "the channels of x and w")
-    extras = [(size["y"][1],)] * config.has_bias + [shape.dimensions] * (config.side_input_scale is not None)
+    extras: list[tuple[int, ...]] = [(size["y"][1],)] if config.has_bias else []
+    if config.side_input_scale is not None:
+        extras.append(shape.dimensions)
     require(extras == [operand.dimensions for operand in operands[2:]], "the bias or side input does not fit")
     _same([shape, convolution_calls.decompose(x, operands).shape], "the shapes of the call and its meaning")
 

@@ -59,6 +59,12 @@ ELEMENTWISE = (
 )
 """Ops whose operands all have the result's dimensions."""
 
+MOVEMENT = frozenset(
+    {"broadcast_in_dim", "concatenate", "pad", "reshape", "reverse", "slice", "transpose"}
+    | {"dynamic_slice", "dynamic_update_slice", "gather"}
+)
+"""Ops whose elements are all copies of their operands', from places that are fixed or else computed."""
+
 CONTROL_FLOW = frozenset({"call", "case", "tiled_call", "while"})
 """Ops whose computations run on whole arrays; those of other ops combine or compare scalars."""
 
@@ -67,7 +73,7 @@ OPAQUE_CALLS = frozenset({"custom_call", "native_call"})
 
 
 def arity(opcode: str) -> int:
-    """The operands of a unary, binary or ternary op."""
+    """How many operands a unary, binary or ternary op takes."""
     return 3 if opcode in TERNARY else 2 if opcode in BINARY else 1
 
 

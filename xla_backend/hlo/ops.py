@@ -37,7 +37,7 @@ def _tuple_shape(values: Iterable[Instruction], dimensions: Sequence[int]) -> Sh
 
 
 def parameter(shape: Shape) -> Instruction:
-    """Its number is its place in `Computation.parameters`."""
+    """An input of a computation. Its number is its place in `Computation.parameters`."""
     return Instruction("parameter", shape)
 
 
@@ -91,6 +91,7 @@ def combiner(opcode: str, element_type: ElementType) -> Computation:
 
 
 def _align(operands: Sequence[Operand], leading: Sequence[Instruction] = ()) -> list[Instruction]:
+    """The leading instructions and the operands in one shape. Numbers take the first operand's type."""
     instructions = [operand for operand in operands if isinstance(operand, Instruction)]
     dimensions = max((instruction.dimensions for instruction in [*leading, *instructions]), key=len)
     element_type = instructions[0].element_type
@@ -112,7 +113,7 @@ def elementwise(opcode: str, *operands: Operand) -> Instruction:
 
 
 def compare(lhs: Operand, direction: str, rhs: Operand, total_order: bool = False) -> Instruction:
-    """`direction` is EQ, NE, LT, LE, GT or GE. The operands' type says whether it is signed."""
+    """Compares by EQ, NE, LT, LE, GT or GE. The operands' type says whether they are signed."""
     aligned = _align([lhs, rhs])
     attributes = {"comparison_direction": direction, "total_order": total_order}
     return Instruction("compare", Shape(PRED, aligned[0].dimensions), aligned, attributes)
@@ -130,7 +131,7 @@ def convert(operand: Instruction, element_type: ElementType) -> Instruction:
 
 
 def bitcast_convert(operand: Instruction, element_type: ElementType) -> Instruction:
-    """Between real types of one width. `reinterpret` changes the width."""
+    """The same bits, as another real type of the same width. `reinterpret` changes the width."""
     if operand.element_type is element_type:
         return operand
     return Instruction("bitcast_convert", Shape(element_type, operand.dimensions), (operand,))
@@ -182,14 +183,8 @@ def slice_(
     dimensions = tuple(len(range(*bounds)) for bounds in zip(starts, limits, strides, strict=True))
     if dimensions == operand.dimensions:
         return operand
-    return _array(
-        "slice",
-        [operand],
-        dimensions,
-        start_indices=tuple(starts),
-        limit_indices=tuple(limits),
-        strides=strides,
-    )
+    bounds = {"start_indices": tuple(starts), "limit_indices": tuple(limits), "strides": strides}
+    return _array("slice", [operand], dimensions, **bounds)
 
 
 def slice_in_dimension(
@@ -215,14 +210,8 @@ def pad(
         before + size + max(size - 1, 0) * between + after
         for size, before, after, between in zip(operand.dimensions, low, high, interior, strict=True)
     )
-    return _array(
-        "pad",
-        [operand, value],
-        dimensions,
-        edge_padding_low=tuple(low),
-        edge_padding_high=tuple(high),
-        interior_padding=interior,
-    )
+    amounts = {"edge_padding_low": tuple(low), "edge_padding_high": tuple(high), "interior_padding": interior}
+    return _array("pad", [operand, value], dimensions, **amounts)
 
 
 def concatenate(operands: Sequence[Instruction], dimension: int) -> Instruction:
@@ -240,7 +229,7 @@ def _start_indices(starts: Sequence[Instruction | int]) -> list[Instruction]:
 def dynamic_slice(
     operand: Instruction, starts: Sequence[Instruction | int], sizes: Sequence[int]
 ) -> Instruction:
-    """The slice sizes are the result's dimensions. Starts may differ in their integer types."""
+    """A window at computed starts, which may differ in their integer types. Its sizes are the result's."""
     return _array("dynamic_slice", [operand, *_start_indices(starts)], sizes)
 
 
@@ -280,6 +269,23 @@ def gather(
     )
 
 
+def take(operand: Instruction, indices: Instruction, axis: int) -> Instruction:
+    """A gather of slices along one axis. All but the last dimension of `indices` are a shared batch."""
+    batch = range(indices.rank - 1)
+    whole = [other for other in range(len(batch), operand.rank) if other != axis]
+    return gather(
+        operand,
+        indices,
+        offset_dims=whole,
+        collapsed_slice_dims=(axis,),
+        start_index_map=(axis,),
+        index_vector_dim=indices.rank,
+        slice_sizes=[size if other in whole else 1 for other, size in enumerate(operand.dimensions)],
+        operand_batching_dims=batch,
+        start_indices_batching_dims=batch,
+    )
+
+
 # Ops with a scalar computation. Each has a tuple shape, even with one input.
 
 
@@ -297,10 +303,11 @@ def scatter(
     scatter_indices_batching_dims: Sequence[int] = (),
     is_sorted: bool = False,
 ) -> Instruction:
-    """Windows apply in the row-major order of their indices; one that is partly outside is skipped whole.
+    """Combines windows of updates into the inputs, in the row-major order of their indices.
 
-    `is_sorted` says that the windows are equal or apart, that they ascend, and that skipped ones come last.
-    Only a pass that made them so may say it: a program's own promise could be false.
+    A window that is partly outside is skipped whole. `is_sorted` says that the windows are equal or apart,
+    that they ascend, and that skipped ones come last. Only a pass that made them so may say it: a program's
+    own promise could be false.
     """
     attributes: dict[str, Any] = {
         "update_window_dims": tuple(update_window_dims),
@@ -322,7 +329,7 @@ def reduce(
     dimensions: Iterable[int],
     body: Computation,
 ) -> Instruction:
-    """The body's types are the inputs' own."""
+    """Folds dimensions away with a body, whose types are the inputs' own."""
     dimensions = tuple(sorted(dimensions))
     kept = [size for axis, size in enumerate(inputs[0].dimensions) if axis not in dimensions]
     shape = _tuple_shape(inputs, kept)
@@ -332,9 +339,8 @@ def reduce(
 def reduce_with(opcode: str, operand: Instruction, initial: Any, dimensions: Iterable[int]) -> Instruction:
     """The array that results from reducing one operand with a binary op."""
     start = constant(initial, operand.element_type)
-    return get_tuple_element(
-        reduce([operand], [start], dimensions, combiner(opcode, operand.element_type)), 0
-    )
+    body = combiner(opcode, operand.element_type)
+    return get_tuple_element(reduce([operand], [start], dimensions, body), 0)
 
 
 def window_count(
@@ -364,10 +370,8 @@ def reduce_window(
         "base_dilations": tuple(base_dilations),
         "window_dilations": tuple(window_dilations),
     }
-    dimensions = list(map(window_count, inputs[0].dimensions, *attributes.values()))
-    return Instruction(
-        "reduce_window", _tuple_shape(inputs, dimensions), [*inputs, *initial], attributes, [body]
-    )
+    shape = _tuple_shape(inputs, list(map(window_count, inputs[0].dimensions, *attributes.values())))
+    return Instruction("reduce_window", shape, [*inputs, *initial], attributes, [body])
 
 
 def cumulative(
@@ -388,19 +392,18 @@ def select_and_scatter(
     window_strides: Sequence[int],
     padding: Pairs,
 ) -> Instruction:
-    """`computations` are select and scatter. The result is an array."""
+    """The gradient of pooling. `computations` are select and scatter. The result is an array."""
     attributes = {
         "window_dimensions": tuple(window_dimensions),
         "window_strides": tuple(window_strides),
         "padding": tuple(padding),
     }
-    return Instruction(
-        "select_and_scatter", operand.shape, [operand, source, initial], attributes, computations
-    )
+    operands = operand, source, initial
+    return Instruction("select_and_scatter", operand.shape, operands, attributes, computations)
 
 
 def sort(inputs: Sequence[Instruction], dimension: int, comparator: Computation) -> Instruction:
-    """Always stable."""
+    """Sorts the inputs together, always stably."""
     shape = _tuple_shape(inputs, inputs[0].dimensions)
     return Instruction("sort", shape, inputs, {"dimension": dimension}, [comparator])
 
@@ -432,12 +435,11 @@ def dot_general(
     element_type: ElementType | None = None,
     precision: str = "DEFAULT",
 ) -> Instruction:
-    """The operands' and the result's types may all differ. `precision` is DEFAULT, HIGH or HIGHEST."""
+    """A product, whose three types may all differ. `precision` is DEFAULT, HIGH or HIGHEST."""
     dimensions = [lhs.dimensions[axis] for axis in batching[0]]
     for operand, contracted, batched in zip((lhs, rhs), contracting, batching, strict=True):
-        dimensions += [
-            size for axis, size in enumerate(operand.dimensions) if axis not in (*contracted, *batched)
-        ]
+        paired = {*contracted, *batched}
+        dimensions += [size for axis, size in enumerate(operand.dimensions) if axis not in paired]
     attributes = {
         "lhs_batching_dimensions": tuple(batching[0]),
         "rhs_batching_dimensions": tuple(batching[1]),
@@ -452,7 +454,7 @@ def dot_general(
 def convolution(
     lhs: Instruction, rhs: Instruction, attributes: Mapping[str, Any], element_type: ElementType | None = None
 ) -> Instruction:
-    """`attributes` has `precision` and all that the specification lists except `window_reversal`."""
+    """A convolution, with `precision` and each attribute of the specification's but `window_reversal`."""
     attributes = Attributes(attributes)
     input_order, kernel_order, output_order = attributes.convolution_orders
     batch, _, *places = (lhs.dimensions[axis] for axis in input_order)
@@ -468,26 +470,22 @@ def convolution(
 
 
 def cholesky(operand: Instruction, lower: bool) -> Instruction:
-    """The other triangle of the result is zero. A matrix that is not positive definite gives NaNs."""
+    """The factor, whose other triangle is zero. A matrix that is not positive definite gives NaNs."""
     return Instruction("cholesky", operand.shape, [operand], {"lower": lower})
 
 
 def triangular_solve(
     a: Instruction, b: Instruction, *, left_side: bool, lower: bool, unit_diagonal: bool, transpose_a: str
 ) -> Instruction:
-    """`transpose_a` is NO_TRANSPOSE, TRANSPOSE or ADJOINT."""
-    attributes = {
-        "left_side": left_side,
-        "lower": lower,
-        "unit_diagonal": unit_diagonal,
-        "transpose_a": transpose_a,
-    }
-    return Instruction("triangular_solve", b.shape, [a, b], attributes)
+    """Solves a x = b or x a = b. `transpose_a` is NO_TRANSPOSE, TRANSPOSE or ADJOINT."""
+    flags = {"left_side": left_side, "lower": lower, "unit_diagonal": unit_diagonal}
+    return Instruction("triangular_solve", b.shape, [a, b], {**flags, "transpose_a": transpose_a})
 
 
 def fft(operand: Instruction, fft_type: str, fft_length: Sequence[int]) -> Instruction:
-    """`fft_type` is FFT, IFFT, RFFT or IRFFT."""
-    shape, last = operand.shape, fft_length[-1]
+    """A Fourier transform of the last dimensions. `fft_type` is FFT, IFFT, RFFT or IRFFT."""
+    shape = operand.shape
+    last = fft_length[-1]
     if fft_type == "RFFT":
         element_type = C64 if shape.element_type is F32 else C128
         shape = Shape(element_type, (*shape.dimensions[:-1], last and last // 2 + 1))
@@ -534,23 +532,21 @@ def tiled_call(
 
 
 def while_(condition: Computation, body: Computation, operands: Sequence[Instruction]) -> Instruction:
-    """Both computations take all operands. The body returns the leading ones, the carries, which are
-    also the loop's results; the remaining operands are invariant."""
+    """A loop, both of whose computations take all operands. The body returns the leading ones, the carries,
+    which are also the loop's results. The remaining operands are invariant."""
     shape = Shape.tuple_of(result.shape for result in body.results)
     return Instruction("while", shape, operands, None, [condition, body])
 
 
 def case(index: Instruction, branches: Sequence[Computation], operands: Sequence[Instruction]) -> Instruction:
-    """Every branch takes all operands. An s32 index that is out of range picks the last branch."""
+    """Runs one branch, on all operands. An s32 index that is out of range picks the last."""
     shape = Shape.tuple_of(result.shape for result in branches[0].results)
     return Instruction("case", shape, [index, *operands], None, branches)
 
 
 def optimization_barrier(operands: Sequence[Instruction]) -> Instruction:
     """The operands, once all are ready. Nothing merges or moves across it. It also joins tokens."""
-    return Instruction(
-        "optimization_barrier", Shape.tuple_of(operand.shape for operand in operands), operands
-    )
+    return Instruction("optimization_barrier", Shape.tuple_of(x.shape for x in operands), operands)
 
 
 def custom_call(

@@ -31,17 +31,14 @@ def print_module(module: Module) -> str:
         "result_memory_kinds": module.result_memory_kinds,
     }
     header = [f"HloModule {_format(module.name)}"] + [f"{k}={_format(v)}" for k, v in facts.items() if v]
-    return f"{', '.join(header)}\n\n{print_computation(module.entry)}"
-
-
-def print_computation(computation: Computation) -> str:
-    """The computation, after those that it uses."""
     printer = _Printer()
-    printer.add(computation, "ENTRY %main")
-    return "\n".join(printer.blocks)
+    printer.add(module.entry, "ENTRY %main")
+    return "\n".join([", ".join(header) + "\n", *printer.blocks])
 
 
 class _Printer:
+    """Collects the text of each computation in `blocks`, after those that it uses."""
+
     def __init__(self) -> None:
         self.blocks: list[str] = []
         self._names: dict[Computation, str] = {}
@@ -78,7 +75,7 @@ class _Printer:
 def _format(value: Any) -> str:
     """One line of ASCII, whatever the value holds."""
     if isinstance(value, bytes):
-        ellipsis = "..." * (len(value) > _MOST_BYTES_SHOWN)
+        ellipsis = "..." if len(value) > _MOST_BYTES_SHOWN else ""
         return json.dumps(value[:_MOST_BYTES_SHOWN].decode("latin-1")) + ellipsis
     if isinstance(value, str):
         return value if _WORD.fullmatch(value) else json.dumps(value)

@@ -19,4 +19,4 @@ def next_seed() -> Instruction:
 
 def is_seed(call: Instruction) -> bool:
     """Whether `next_seed` made this custom call."""
-    return call.attributes.call_target_name == _TARGET and call.shape.tuple_shapes == (_SEED,)
+    return call.name == _TARGET and call.shape.tuple_shapes == (_SEED,)

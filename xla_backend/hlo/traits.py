@@ -1,7 +1,11 @@
-"""Questions about instructions and computations that several passes ask."""
+"""Questions about instructions and computations that passes, the buffer plan and lowering all ask.
+
+The sizes here decide what an op *is* to each of them, so they are the same for every target.
+"""
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Hashable, Sequence
 from typing import Any
@@ -22,9 +26,9 @@ _NEVER_ROUND = frozenset({"abs", "clamp", "maximum", "minimum", "negate", "selec
 _LONGEST_UNROLLED_REDUCTION = 4
 _LONGEST_SMALL_REDUCTION = 8
 _LARGEST_REBUILT_ARRAY = 16
-"""In elements. Updating one this small at a computed place would move it from registers to memory."""
+"""Updating so few elements in place, at a computed index, would move them from registers to memory."""
 _LARGEST_COMPARED_CONSTANT = 1 << 16
-"""In bytes. Larger constants are equal only if they are one array."""
+"""Constants of more bytes than this count as equal only if they are one array."""
 SMALL_ELEMENT_COUNT = 64
 """Arrays up to this size live in registers or on the stack."""
 
@@ -80,13 +84,11 @@ def in_place_operands(instruction: Instruction) -> range:
     """
     if instruction.opcode == "scatter":
         return range(len(instruction.operands) // 2)
-    if (
-        instruction.opcode != "dynamic_update_slice"
-        or instruction.shape.element_count <= _LARGEST_REBUILT_ARRAY
-    ):
+    count = instruction.shape.element_count if instruction.opcode == "dynamic_update_slice" else 0
+    if count <= _LARGEST_REBUILT_ARRAY:
         return range(0)
     update = instruction.operands[1]
-    is_most = 2 * update.shape.element_count > instruction.shape.element_count
+    is_most = 2 * update.shape.element_count > count
     return range(0 if is_most and constant_starts(instruction, update.dimensions) is not None else 1)
 
 
@@ -144,11 +146,14 @@ def is_reorderable(body: Computation) -> bool:
     return monoids(body) is not None or (is_selection and len(body.results) > 1)
 
 
-def attribute_key(instruction: Instruction) -> Hashable:
-    """Equal for instructions whose attributes and computations mean the same.
+def epochs(computation: Computation) -> dict[Instruction, int]:
+    """How many optimisation barriers each instruction follows, or is. Nothing merges across one."""
+    counts = itertools.accumulate(int(x.opcode == "optimization_barrier") for x in computation.instructions)
+    return dict(zip(computation.instructions, counts, strict=True))
 
-    It leaves out the opcode, the shape and the operands.
-    """
+
+def attribute_key(instruction: Instruction) -> Hashable:
+    """A key for what the attributes and computations mean. It leaves out the opcode, shape and operands."""
     if instruction.opcode in opcodes.BINARY:
         return None
     if instruction.opcode == "constant":
@@ -166,7 +171,7 @@ def attribute_key(instruction: Instruction) -> Hashable:
 
 
 def structure_key(computation: Computation) -> Hashable:
-    """Equal for computations that are the same but for their source lines."""
+    """A key that is equal for computations that are the same but for their source lines."""
     numbers = {instruction: number for number, instruction in enumerate(computation.instructions)}
     described = [
         (x.opcode, x.shape, attribute_key(x), *[numbers[operand] for operand in x.operands]) for x in numbers

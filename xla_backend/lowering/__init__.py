@@ -1,1 +1,1 @@
-"""Fused HLO to kernel expressions: one rule per op, shared by every backend. Internal."""
+"""Fused HLO to kernel expressions: one rule per op, shared by every backend."""

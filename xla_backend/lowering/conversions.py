@@ -47,8 +47,9 @@ def _reduce_bits(bits: Value, source: FloatFormat, exponent_bits: int, mantissa_
 
 
 def _round_small_float(code: Value, type: ElementType, mantissa_bits: int) -> Value:
-    """As f32. Rounding the code itself keeps subnormals on the type's own grid."""
-    format, x = NARROW_FLOATS[type], widen(code, type)
+    """A float of up to 8 bits, rounded, as f32. Rounding its code keeps subnormals on the type's own grid."""
+    format = NARROW_FLOATS[type]
+    x = widen(code, type)
     dropped = format.mantissa_bits - mantissa_bits
     if dropped <= 0:
         return x

@@ -37,8 +37,9 @@ def geometry_of(call: Instruction) -> Geometry:
 def call_problem(
     call: Instruction, values: Elements, stores: Callable[[Point, Expression], Sequence[Store]]
 ) -> Convolution:
-    """`stores(point, value)` gives what the fusion writes where the call's result has that value."""
-    config, (shape,) = call.attributes.convolution, call.shape.tuple_shapes
+    """A call as a problem. `stores(point, value)` is what the fusion writes for one value of its result."""
+    config = call.attributes.convolution
+    (shape,) = call.shape.tuple_shapes
     *operand_orders, result_order = map(config.order, calls.roles(call))
     sums = ops.parameter(shape)
     result = calls.finish(config, sums, call.operands[2:])
@@ -65,7 +66,8 @@ def general_product(
     hero: Instruction, values: Elements
 ) -> tuple[list[list[Axis]], Expression, Expression, Point]:
     """A `convolution`'s batch, row, column and reduced axes, its two factors, and its result's point."""
-    attributes, (lhs, rhs) = hero.attributes, hero.operands
+    attributes = hero.attributes
+    lhs, rhs = hero.operands
     group = Axis(attributes.feature_group_count * attributes.batch_group_count)
     image = Axis(hero.dimensions[attributes.output_batch_dimension])
     channel = Axis(rhs.dimensions[attributes.kernel_input_feature_dimension])

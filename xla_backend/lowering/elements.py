@@ -13,9 +13,9 @@ from codegen.ir import BOOL, I32, I64, Builder, Value
 from codegen.tensor.expression import Apply, Choose, Expression, Placeholder, Position
 from codegen.tensor.index import ZERO, Axis, Index, delinearize, linearize
 from codegen.tensor.scope import Scope
-from transfer import element_type as elements
-from transfer.element_type import ElementType
+from transfer.element_type import PRED, S32, S64, ElementType
 from xla_backend.hlo import opcodes, traits
+from xla_backend.hlo.attributes import split_reduction
 from xla_backend.hlo.ir import Computation, Instruction
 from xla_backend.lowering import conversions, types
 from xla_backend.lowering.elementwise import elementwise_cost, lower_elementwise
@@ -42,7 +42,8 @@ class Elements:
             try:
                 request = stack[-1][1].send(answer)
             except StopIteration as stop:
-                finished, answer = stack.pop()[0], stop.value
+                finished = stack.pop()[0]
+                answer = stop.value
                 if finished is None:
                     return stop.value
                 self._known[finished] = stop.value
@@ -65,6 +66,7 @@ def _forward(instruction: Instruction, point: Sequence[Index]) -> Steps:
 
 
 def fixed(expression: Expression) -> Source:
+    """A source that gives the same element at every point."""
     return lambda _: expression
 
 
@@ -86,10 +88,12 @@ def as_function(body: Computation) -> Callable[[Sequence[Value]], list[Value]]:
 
 
 def scalar(value: object, element_type: ElementType) -> Expression:
-    number = element_type.dtype.type(value)
-    return Apply(
-        types.register_type(element_type), lambda builder, _: types.constant(builder, number), cost=0
-    )
+    return _literal(element_type.dtype.type(value), element_type)
+
+
+def _literal(number: Any, element_type: ElementType) -> Expression:
+    type = types.register_type(element_type)
+    return Apply(type, lambda builder, _: types.constant(builder, number), cost=0)
 
 
 def clamped(start: Expression, element_type: ElementType, highest: int) -> Index:
@@ -134,17 +138,16 @@ def _guarded(conditions: Sequence[Index], inside: Steps, outside: Steps) -> Step
 
 def _constant(instruction: Instruction, point: Point) -> Steps:
     yield from ()
-    value, element_type = instruction.attributes.value, instruction.element_type
+    value = instruction.attributes.value
+    element_type = instruction.element_type
     if value.size == 1:
-        return Apply(
-            types.register_type(element_type), lambda builder, _: types.constant(builder, value), cost=0
-        )
+        return _literal(value, element_type)
 
     def look_up(builder: Builder, values: Sequence[Value]) -> Value:
         table = builder.address_of(builder.module.add_data(value.ravel().view(f"u{value.itemsize}")))
         offsets = builder.minimum(builder.maximum(values[0], 0), value.size - 1)
         loaded = builder.gather(types.memory_type(element_type), table, offsets)
-        return loaded.convert(BOOL) if element_type is elements.PRED else loaded
+        return loaded.convert(BOOL) if element_type is PRED else loaded
 
     return Apply(types.register_type(element_type), look_up, [Position(linearize(point, value.shape))])
 
@@ -154,7 +157,7 @@ def _iota(instruction: Instruction, point: Point) -> Steps:
     element_type = instruction.element_type
 
     def convert(_: Builder, values: Sequence[Value]) -> Value:
-        source = elements.S32 if values[0].type.bits == 32 else elements.S64
+        source = S32 if values[0].type.bits == 32 else S64
         return conversions.convert(values[0], source, element_type)
 
     position = Position(point[instruction.attributes.iota_dimension])
@@ -165,7 +168,8 @@ def _elementwise(instruction: Instruction, point: Point) -> Steps:
     operands = []
     for operand in instruction.operands:
         operands.append((yield operand, point))
-    type, cost = types.register_type(instruction.element_type), elementwise_cost(instruction)
+    type = types.register_type(instruction.element_type)
+    cost = elementwise_cost(instruction)
     return Apply(type, lambda _, values: lower_elementwise(instruction, values), operands, cost)
 
 
@@ -197,30 +201,32 @@ def _reverse(instruction: Instruction, point: Point) -> Steps:
 
 
 def _slice(instruction: Instruction, point: Point) -> Steps:
-    (operand,), attributes = instruction.operands, instruction.attributes
-    bounds = zip(point, attributes.start_indices, attributes.strides, strict=True)
-    return _forward(operand, [position * stride + start for position, start, stride in bounds])
+    starts, _, strides = instruction.attributes.slice_bounds
+    bounds = zip(point, starts, strides, strict=True)
+    return _forward(
+        instruction.operands[0], [position * stride + start for position, start, stride in bounds]
+    )
 
 
 def _pad(instruction: Instruction, point: Point) -> Steps:
     operand, value = instruction.operands
-    attributes = instruction.attributes
-    shifted = [position - low for position, low in zip(point, attributes.edge_padding_low, strict=True)]
-    dilations = [interior + 1 for interior in attributes.interior_padding]
+    low, _, interior = instruction.attributes.pad_amounts
+    shifted = [position - amount for position, amount in zip(point, low, strict=True)]
+    dilations = [gap + 1 for gap in interior]
     return (yield from padded(operand, shifted, dilations, (yield value, ())))
 
 
 def _concatenate(instruction: Instruction, point: Point) -> Steps:
-    axis, operands = instruction.attributes.dimension, instruction.operands
+    axis = instruction.attributes.dimension
+    operands = instruction.operands
     starts = [0, *itertools.accumulate(operand.dimensions[axis] for operand in operands)]
 
     def search(first: int, stop: int) -> Steps:
         if stop - first == 1:
             return (yield operands[first], (*point[:axis], point[axis] - starts[first], *point[axis + 1 :]))
         middle = (first + stop) // 2
-        return (
-            yield from _guarded([point[axis] - starts[middle]], search(middle, stop), search(first, middle))
-        )
+        beyond_middle = point[axis] - starts[middle]
+        return (yield from _guarded([beyond_middle], search(middle, stop), search(first, middle)))
 
     return search(0, len(operands))
 
@@ -249,11 +255,9 @@ def _dynamic_update_slice(instruction: Instruction, point: Point) -> Steps:
     operand, update = instruction.operands[:2]
     starts = yield from window_starts(instruction, update.dimensions)
     inner = list(map(Index.__sub__, point, starts))
-    conditions = [
-        *inner,
-        *(size - 1 - position for position, size in zip(inner, update.dimensions, strict=True)),
-    ]
-    inner = [position if size > 1 else ZERO for position, size in zip(inner, update.dimensions, strict=True)]
+    pairs = list(zip(inner, update.dimensions, strict=True))
+    conditions = [*inner, *(size - 1 - position for position, size in pairs)]
+    inner = [position if size > 1 else ZERO for position, size in pairs]
     return (yield from _guarded(conditions, _forward(update, inner), _forward(operand, point)))
 
 
@@ -268,32 +272,32 @@ def index_vector_point(
 
 def _gather(instruction: Instruction, point: Point) -> Steps:
     operand, indices = instruction.operands
-    attributes = instruction.attributes
-    vector_dimension = attributes.index_vector_dim
-    batch = [position for axis, position in enumerate(point) if axis not in attributes.offset_dims]
-    offsets = [point[axis] for axis in attributes.offset_dims]
-    dropped = attributes.collapsed_slice_dims + attributes.operand_batching_dims
+    indexing = instruction.attributes.gather_indexing
+    vector_dimension = instruction.attributes.index_vector_dim
+    batch = [position for axis, position in enumerate(point) if axis not in indexing.window]
+    offsets = [point[axis] for axis in indexing.window]
+    dropped = indexing.dropped + indexing.operand_batching
     inner = [ZERO if axis in dropped else offsets.pop(0) for axis in range(operand.rank)]
-    for component, axis in enumerate(attributes.start_index_map):
+    for component, axis in enumerate(indexing.index_map):
         start = yield indices, index_vector_point(indices, batch, vector_dimension, component)
-        highest = operand.dimensions[axis] - max(attributes.slice_sizes[axis], 1)
+        highest = operand.dimensions[axis] - max(instruction.attributes.slice_sizes[axis], 1)
         inner[axis] += clamped(start, indices.element_type, highest)
-    for axis, source in zip(
-        attributes.operand_batching_dims, attributes.start_indices_batching_dims, strict=True
-    ):
+    for axis, source in zip(indexing.operand_batching, indexing.indices_batching, strict=True):
         inner[axis] = batch[source - (source > vector_dimension)]
     return (yield operand, tuple(inner))
 
 
 def reduce_input_point(reduce: Instruction, kept: Sequence[Index], reduced: Sequence[Index]) -> Point:
+    """The point of a reduction's input with these indices in its kept and its reduced dimensions."""
     kept, reduced = list(kept), list(reduced)
     axes = range(reduce.operands[0].rank)
     return tuple((reduced if axis in reduce.attributes.dimensions else kept).pop(0) for axis in axes)
 
 
 def _case_result(instruction: Instruction, _: Point) -> Steps:
-    """Inside the body of a reduction or the like, each lane may take another branch, so all of them run."""
-    (case,), number = instruction.operands, instruction.attributes.index
+    """A result of a `case` in a scalar body. Each lane may take another branch, so all of them run."""
+    (case,) = instruction.operands
+    number = instruction.attributes.index
     operands = []
     for operand in case.operands:
         operands.append((yield operand, ()))
@@ -321,13 +325,13 @@ def _tuple_element(instruction: Instruction, point: Point) -> Steps:
 
 def _unrolled_reduce_result(instruction: Instruction, point: Point) -> Steps:
     (reduce,) = instruction.operands
-    count = len(reduce.operands) // 2
+    inputs, initial_values = split_reduction(reduce.operands)
     totals = []
-    for initial in reduce.operands[count:]:
+    for initial in initial_values:
         totals.append((yield initial, ()))
     ranges = [range(reduce.operands[0].dimensions[axis]) for axis in reduce.attributes.dimensions]
     for reduced in itertools.product(*ranges):
-        for operand in reduce.operands[:count]:
+        for operand in inputs:
             totals.append((yield operand, reduce_input_point(reduce, point, [ZERO + x for x in reduced])))
         totals = call(reduce.computations[0], totals)
     return totals[instruction.attributes.index]

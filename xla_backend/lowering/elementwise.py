@@ -18,18 +18,10 @@ from xla_backend.support.errors import UnsupportedError
 Rule = Callable[..., Value]
 
 
-def _minimum(x: Value, y: Value) -> Value:
-    return x.builder.minimum(x, y)
-
-
-def _maximum(x: Value, y: Value) -> Value:
-    return x.builder.maximum(x, y)
-
-
 _ORDERED: dict[str, Rule] = {
-    "minimum": _minimum,
-    "maximum": _maximum,
-    "clamp": lambda lowest, x, highest: _minimum(_maximum(x, lowest), highest),
+    "minimum": lambda x, y: x.builder.minimum(x, y),
+    "maximum": lambda x, y: x.builder.maximum(x, y),
+    "clamp": lambda lowest, x, highest: x.builder.minimum(x.builder.maximum(x, lowest), highest),
 }
 _BITWISE: dict[str, Rule] = {
     "and": operator.and_,
@@ -140,7 +132,8 @@ def lower_elementwise(instruction: Instruction, operands: Sequence[Value]) -> Va
 
     The result may be a scalar if it depends on no vector.
     """
-    opcode, type = instruction.opcode, instruction.operands[0].element_type
+    opcode = instruction.opcode
+    type = instruction.operands[0].element_type
     if opcode in _REGISTER_RULES:
         return _REGISTER_RULES[opcode](instruction, *operands)
     if opcode in _BIT_STRING_RULES and type.is_integer:
@@ -184,7 +177,8 @@ def _narrowing_cost(type: ElementType) -> int:
 
 def elementwise_cost(instruction: Instruction) -> int:
     """About how many vector instructions the op takes, counting a division as four."""
-    opcode, type = instruction.opcode, instruction.operands[0].element_type
+    opcode = instruction.opcode
+    type = instruction.operands[0].element_type
     if opcode in ("select", "bitcast_convert"):
         return 1
     cost = (_FLOAT_COSTS if type.is_float else _INTEGER_COSTS).get(opcode) or _OTHER_COSTS.get(opcode, 1)

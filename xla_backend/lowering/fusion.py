@@ -26,14 +26,14 @@ from codegen.tensor.problems import (
 from transfer.element_type import PRED, S16, S32, U32, ElementType
 from transfer.shape import Shape
 from xla_backend.hlo import opcodes, traits
-from xla_backend.hlo.attributes import dot_sides
+from xla_backend.hlo.attributes import dot_sides, split_reduction, split_scatter
 from xla_backend.hlo.ir import Computation, Instruction
 from xla_backend.lowering import convolution, elements, reduction_order, types
 from xla_backend.lowering.elements import Elements, Point
 from xla_backend.lowering.elementwise import elementwise_cost
 
 _IDENTITIES = {"add": -0.0, "multiply": 1, "xor": 0}
-"""Of the monoids whose initial value may only be counted once."""
+"""The identity of each monoid whose initial value may only be counted once."""
 _MOST_UNROLLED_TAPS = 25
 
 
@@ -82,7 +82,7 @@ def _side_by_side(
 
 
 class FusionLowering:
-    """`problem` reads the buffers `operands` and writes the buffers `results`."""
+    """States one fusion as a `problem`, which reads the buffers `operands` and writes `results`."""
 
     def __init__(self, fusion: Instruction) -> None:
         self.fusion = fusion
@@ -119,6 +119,7 @@ class FusionLowering:
     def _fold(
         self, heroes: Sequence[Instruction], kept: list[Axis], reduced: list[Axis], inputs: list[Expression]
     ) -> Reduce:
+        """The reduction of `inputs` along `reduced`, for heroes that share their loops."""
         bodies = [hero.computations[0] for hero in heroes]
         may_reorder = all(map(reduction_order.may_reorder, bodies))
         if not may_reorder and (in_blocks := self._fold_in_blocks(heroes[0], kept, reduced, inputs)):
@@ -158,7 +159,8 @@ class FusionLowering:
         grouping = grouping_of(hero.computations[0])
         if grouping is Grouping.NONE:
             return None
-        (body,), totals = hero.computations, _placeholders(hero.shape.tuple_shapes)
+        (body,) = hero.computations
+        totals = _placeholders(hero.shape.tuple_shapes)
         initial = [self.elements.at(operand) for operand in hero.operands[len(totals) :]]
         if grouping is Grouping.FROM_INITIAL:
             inputs = elements.call(body, [*initial, *inputs])
@@ -195,20 +197,18 @@ class FusionLowering:
     def _reduce(self, *heroes: Instruction) -> Problem:
         first = heroes[0]
         dimensions = first.operands[0].dimensions
-        kept = _axes(first.shape.tuple_shapes[0].dimensions)
+        kept = _axes(first.result_dimensions)
         reduced = _axes([dimensions[axis] for axis in first.attributes.dimensions])
         point = elements.reduce_input_point(first, _point(kept), _point(reduced))
-        inputs = [
-            self.elements.at(x, point) for hero in heroes for x in hero.operands[: len(hero.operands) // 2]
-        ]
+        inputs = [self.elements.at(x, point) for hero in heroes for x in split_reduction(hero.operands)[0]]
         inner_stores = self._stores(linearize(point, dimensions), is_inner=True)
         return dataclasses.replace(self._fold(heroes, kept, reduced, inputs), inner_stores=inner_stores)
 
     def _reduce_window(self, hero: Instruction) -> Problem:
-        attributes, count = hero.attributes, len(hero.operands) // 2
-        kept, window = _axes(hero.shape.tuple_shapes[0].dimensions), _axes(attributes.window_dimensions)
+        attributes = hero.attributes
+        kept, window = _axes(hero.result_dimensions), _axes(attributes.window_dimensions)
         steps = attributes.window_strides, attributes.window_dilations, attributes.padding
-        initial = [self.elements.at(fill) for fill in hero.operands[count:]]
+        initial = [self.elements.at(fill) for fill in split_reduction(hero.operands)[1]]
 
         def inputs(tap: Sequence[Index]) -> list[Expression]:
             point = [
@@ -233,13 +233,15 @@ class FusionLowering:
         return Map(axes=kept, stores=self._stores(flatten(kept)))
 
     def _cumulative(self, hero: Instruction) -> Problem:
-        dimensions, dimension = hero.operands[0].dimensions, hero.attributes.dimension
+        dimensions = hero.operands[0].dimensions
+        dimension = hero.attributes.dimension
         axes = _axes(dimensions)
         point = list(_point(axes))
         scanned = axes.pop(dimension)
         if hero.attributes.reverse:
             point[dimension] = scanned.high - scanned.index
-        totals, body = _placeholders(hero.shape.tuple_shapes), elements.as_function(hero.computations[0])
+        totals = _placeholders(hero.shape.tuple_shapes)
+        body = elements.as_function(hero.computations[0])
         self._supply(hero, totals)
         return Scan(
             axes=axes,
@@ -253,7 +255,7 @@ class FusionLowering:
 
     def _dft(self, hero: Instruction) -> Problem:
         outer, middle, source, inner = _axes(hero.operands[0].dimensions)
-        result = Axis(hero.shape.tuple_shapes[0].dimensions[1])
+        result = Axis(hero.result_dimensions[1])
         totals = _placeholders(hero.shape.tuple_shapes)
         self._supply(hero, totals)
         return Fourier(
@@ -289,9 +291,8 @@ class FusionLowering:
         """Where the fusion's results hold the element at this position of the hero's result."""
         for dimensions, permutation in self.fusion.attributes.hero_transposes:
             before = delinearize(position, dimensions)
-            position = linearize(
-                [before[axis] for axis in permutation], [dimensions[axis] for axis in permutation]
-            )
+            after = [before[axis] for axis in permutation]
+            position = linearize(after, [dimensions[axis] for axis in permutation])
         return position
 
     def _product(
@@ -302,7 +303,7 @@ class FusionLowering:
         rhs: Expression,
         point: Sequence[Index],
     ) -> Product:
-        """`groups` are the batch, row, column and reduced axes, and `point` is in the hero's result."""
+        """A product over batch, row, column and reduced `groups` of axes. `point` is in the hero's result."""
         (total,) = _placeholders([hero.shape])
         self._supply(hero, [total])
         batch, rows, columns, reduced = groups
@@ -356,7 +357,7 @@ class FusionLowering:
             # An algorithm may ask several times, for different parts of the result.
             self.elements = Elements(self.elements.sources)
             self._supply(hero, [value])
-            return self._stores(self._transposed(linearize(point, hero.shape.tuple_shapes[0].dimensions)))
+            return self._stores(self._transposed(linearize(point, hero.result_dimensions)))
 
         return convolution.call_problem(hero, self.elements, stores)
 
@@ -370,34 +371,36 @@ class FusionLowering:
         return Map(axes=axes, stores=[Store(self.results[0], offset, self.elements.at(update, _point(axes)))])
 
     def _scatter(self, hero: Instruction) -> Problem:
-        attributes, count = hero.attributes, len(hero.operands) // 2
-        indices, updates = hero.operands[count], hero.operands[count + 1 :]
-        dimensions, vector_dimension = hero.operands[0].dimensions, attributes.index_vector_dim
+        indexing = hero.attributes.scatter_indexing
+        vector_dimension = hero.attributes.index_vector_dim
+        _, indices, updates = split_scatter(hero.operands)
+        dimensions = hero.result_dimensions
         axes = _axes(updates[0].dimensions)
-        window = [axes[axis] for axis in attributes.update_window_dims]
+        window = [axes[axis] for axis in indexing.window]
         outer = [axis for axis in axes if axis not in window]
-        dropped = attributes.inserted_window_dims + attributes.input_batching_dims
+        dropped = indexing.dropped + indexing.operand_batching
         remaining = list(window)
         point = [ZERO if axis in dropped else remaining.pop(0).index for axis in range(len(dimensions))]
-        checks, owner = [], None
+        checks = []
+        owner = None
         # A lone update mostly sits beside reads at the same index, whose clamp it can share.
         limited = _kept_within if volume(outer) > 1 else elements.clamped
-        for component, axis in enumerate(attributes.scatter_dims_to_operand_dims):
-            start = self.elements.at(
-                indices, elements.index_vector_point(indices, _point(outer), vector_dimension, component)
-            )
+        for component, axis in enumerate(indexing.index_map):
+            place = elements.index_vector_point(indices, _point(outer), vector_dimension, component)
+            start = self.elements.at(indices, place)
             highest = dimensions[axis] - 1 - point[axis].high
             checks.append(_is_within(start, indices.element_type, highest))
             position = limited(start, indices.element_type, highest)
             owner = position if owner is None and not point[axis].terms else owner
             point[axis] += position
-        batch = [outer[axis - (axis > vector_dimension)] for axis in attributes.scatter_indices_batching_dims]
-        for axis, source in zip(attributes.input_batching_dims, batch, strict=True):
+        batch = [outer[axis - (axis > vector_dimension)] for axis in indexing.indices_batching]
+        for axis, source in zip(indexing.operand_batching, batch, strict=True):
             point[axis] = source.index
         targets = zip(self.results, self.computation.results, strict=True)
         old = [_read(buffer, result.shape, point) for buffer, result in targets]
         given = [self.elements.at(update, _point(axes)) for update in updates]
-        new, offset = elements.call(hero.computations[0], old + given), linearize(point, dimensions)
+        new = elements.call(hero.computations[0], old + given)
+        offset = linearize(point, dimensions)
         return Scatter(
             batch=batch,
             ordered=[axis for axis in outer if axis not in batch],
@@ -405,7 +408,7 @@ class FusionLowering:
             guard=Apply(BOOL, _all_hold, checks),
             owner=owner,
             stores=[Store(buffer, offset, value) for buffer, value in zip(self.results, new, strict=True)],
-            is_sorted=attributes.is_sorted,
+            is_sorted=hero.attributes.is_sorted,
         )
 
 
@@ -432,10 +435,11 @@ def _kept_within(start: Expression, element_type: ElementType, highest: int) -> 
 
 
 def copy_problem(shape: Shape) -> tuple[Problem, list[Buffer]]:
-    """Copying an array, with its source and destination."""
+    """The problem that copies an array, with its source and destination."""
     element_type = shape.element_type.real_type
     flat = Shape(element_type, (shape.byte_size // element_type.byte_size,))
-    source, destination, axis = _buffer(flat), _buffer(flat, is_stable=False), Axis(flat.element_count)
+    source, destination = _buffer(flat), _buffer(flat, is_stable=False)
+    axis = Axis(flat.element_count)
     store = Store(destination, axis.index, Read(source, axis.index))
     return Map(axes=[axis], stores=[store]), [source, destination]
 

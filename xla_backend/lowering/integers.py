@@ -13,7 +13,7 @@ def _is_signed(x: Value) -> bool:
 
 
 def _divides_as_floats(divisor: Value) -> bool:
-    """Vector units divide only floats. One with bits to spare never rounds a quotient up to an integer."""
+    """Whether to divide as floats, as vectors must. With bits to spare, none rounds up to an integer."""
     return divisor.type.lanes > 1 and divisor.type.bits <= 32 and known(divisor) is None
 
 
@@ -30,7 +30,7 @@ def _safe_divisor(y: Value) -> Value:
 
 
 def divide(x: Value, y: Value) -> Value:
-    """x / 0 has every bit set, and the lowest integer over -1 is itself."""
+    """The quotient. x / 0 has every bit set, and the lowest integer over -1 is itself."""
     quotient = _quotient(*same_lanes(x, _safe_divisor(y)))
     if _is_signed(x) and known(y) in (None, -1):
         quotient = select(y.eq(-1), -x, quotient)
@@ -38,7 +38,7 @@ def divide(x: Value, y: Value) -> Value:
 
 
 def remainder(x: Value, y: Value) -> Value:
-    """x % 0 is x."""
+    """The remainder. x % 0 is x."""
     x, divisor = same_lanes(x, _safe_divisor(y))
     rest = x - _quotient(x, divisor) * divisor if _divides_as_floats(divisor) else x % divisor
     return select(y.eq(0), x, rest)
@@ -52,7 +52,7 @@ def _constant_power(x: Value, exponent: int) -> Value:
 
 
 def power(x: Value, y: Value) -> Value:
-    """Wraps. A negative exponent gives 0, unless the base is 1 or -1."""
+    """The power, which wraps. A negative exponent gives 0, unless the base is 1 or -1."""
     builder = x.builder
     x, y = same_lanes(x, y)
     if known(y) is not None and known(y) >= 0:

@@ -1,4 +1,4 @@
-"""Lanes and work items take a reduction's elements out of order. This keeps that from changing which wins."""
+"""Keeps a reduction's winner the same when lanes and work items take its elements out of order."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ def _meets_its_partner(body: Computation, number: int) -> bool:
 
 
 def may_reorder(body: Computation) -> bool:
-    """A body that picks a value which it never looks at leaves ties to the order, so it must run in order."""
+    """Whether a body may run out of order. Not if it picks a value unseen, which leaves ties to the order."""
     return traits.is_reorderable(body) and all(_meets_its_partner(body, n) for n in range(len(body.results)))
 
 
@@ -28,7 +28,8 @@ def joining_parts(body: Computation) -> Callable[[Sequence[Value]], list[Value]]
 
     An argmax breaks ties by position, but of two NaNs it keeps the left. So the lower position goes left.
     """
-    function, count = elements.as_function(body), len(body.results)
+    function = elements.as_function(body)
+    count = len(body.results)
     element_types = [result.element_type for result in body.results]
     positions = [number for number, type in enumerate(element_types) if type.is_integer]
     if traits.monoids(body) or not positions or not any(type.is_float for type in element_types):

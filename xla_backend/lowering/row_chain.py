@@ -21,7 +21,7 @@ def origin(value: Instruction) -> tuple[Instruction, int]:
 
 
 def row_chain(lowerings: Sequence[FusionLowering], outputs: Sequence[Instruction] = ()) -> RowChain:
-    """The first fusion is a reduction, which says what the rows are."""
+    """The fusions as one problem. The first is a reduction, which says what the rows are."""
     first = lowerings[0].problem
     assert isinstance(first, Reduce)
     results = {(x.fusion, number): buffer for x in lowerings for number, buffer in enumerate(x.results)}

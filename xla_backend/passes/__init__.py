@@ -1,1 +1,1 @@
-"""Passes from HLO to HLO, one a file. Internal."""
+"""Passes from HLO to HLO, one a file."""

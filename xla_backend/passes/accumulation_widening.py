@@ -70,6 +70,8 @@ def _as_sum_of_products(dot: Instruction, costs: PassCosts) -> Instruction | Non
 
 @dataclass(frozen=True)
 class AccumulationWidening(RewritePass):
+    """Afterwards a product's three types are one, of at least 32 bits, and no narrow float total rounds."""
+
     opcodes = ("convolution", "cumulative", "dot_general", "reduce", "reduce_window")
 
     costs: PassCosts

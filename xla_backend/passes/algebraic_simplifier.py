@@ -38,7 +38,8 @@ def _reshape(instruction: Instruction) -> Instruction | None:
 
 def _broadcast(instruction: Instruction) -> Instruction | None:
     """Leaves each broadcast with an operand that has no dimension of size one."""
-    (operand,), mapping = instruction.operands, instruction.attributes.broadcast_dimensions
+    (operand,) = instruction.operands
+    mapping = instruction.attributes.broadcast_dimensions
     if operand.opcode == "broadcast_in_dim":
         combined = [mapping[axis] for axis in operand.attributes.broadcast_dimensions]
         return ops.broadcast(operand.operands[0], instruction.dimensions, combined)
@@ -52,7 +53,8 @@ def _broadcast(instruction: Instruction) -> Instruction | None:
 
 
 def _transpose(instruction: Instruction) -> Instruction | None:
-    (operand,), permutation = instruction.operands, instruction.attributes.permutation
+    (operand,) = instruction.operands
+    permutation = instruction.attributes.permutation
     places = [permutation.index(axis) for axis in range(operand.rank)]
     if operand.opcode == "transpose":
         return ops.transpose(operand.operands[0], [operand.attributes.permutation[x] for x in permutation])
@@ -104,7 +106,8 @@ def _constant_index_vector(instruction: Instruction, indices: Instruction) -> li
 
 
 def _gather(instruction: Instruction) -> Instruction | None:
-    (operand, indices), sizes = instruction.operands, instruction.attributes.slice_sizes
+    operand, indices = instruction.operands
+    sizes = instruction.attributes.slice_sizes
     vector = _constant_index_vector(instruction, indices)
     if vector is None or 0 in sizes:
         return None
@@ -134,13 +137,13 @@ def _scatter(instruction: Instruction) -> Instruction | None:
     combined = inline_elementwise(instruction.computations[0], arguments)
     if combined is None or max(starts) >= 2**31:
         return None
-    return ops.make_tuple(
-        [ops.dynamic_update_slice(x, new, starts) for x, new in zip(inputs, combined, strict=True)]
-    )
+    pairs = zip(inputs, combined, strict=True)
+    return ops.make_tuple([ops.dynamic_update_slice(x, new, starts) for x, new in pairs])
 
 
 def _case(instruction: Instruction) -> Instruction | None:
-    index, branches = splat_value(instruction.operands[0]), instruction.computations
+    index = splat_value(instruction.operands[0])
+    branches = instruction.computations
     if index is None or instruction.has_side_effect:
         return None
     branch = branches[int(index) if 0 <= index < len(branches) else -1]
@@ -153,7 +156,8 @@ _RIGHT_IDENTITIES = {"add": -0.0, "subtract": 0.0, "multiply": 1, "divide": 1, "
 
 
 def _is_identity(instruction: Instruction, operand: Instruction) -> bool:
-    value, identity = splat_value(operand), _RIGHT_IDENTITIES[instruction.opcode]
+    value = splat_value(operand)
+    identity = _RIGHT_IDENTITIES[instruction.opcode]
     if value is None or instruction.element_type.is_complex or float(value) != identity:
         return False
     has_same_sign = math.copysign(1, float(value)) == math.copysign(1, identity)
@@ -170,10 +174,10 @@ def _without_identity(instruction: Instruction) -> Instruction | None:
 
 def _divide(instruction: Instruction) -> Instruction | None:
     """Dividing by a power of two is multiplying by its reciprocal, where the type holds that."""
-    (dividend, divisor), element_type = instruction.operands, instruction.element_type
+    dividend, divisor = instruction.operands
     value = splat_value(divisor)
-    if value is not None and element_type.is_float:
-        limits = ml_dtypes.finfo(element_type.dtype)
+    if value is not None and divisor.element_type.is_float:
+        limits = ml_dtypes.finfo(divisor.element_type.dtype)
         fraction, exponent = math.frexp(float(value))
         if abs(fraction) == 0.5 and limits.minexp <= 1 - exponent < limits.maxexp:
             return ops.elementwise("multiply", dividend, 1 / float(value))

@@ -92,7 +92,7 @@ class RewritePass(HloPass):
 
 @dataclasses.dataclass(frozen=True)
 class OnlyWith(HloPass):
-    """Another pass, on which a program with none of the `opcodes` spends no time."""
+    """Runs another pass, but spends no time on it for a program with none of the `opcodes`."""
 
     opcodes: Container[str]
     inner: HloPass

@@ -8,6 +8,8 @@ from xla_backend.passes.base import ComputationPass
 
 
 class CallInliner(ComputationPass):
+    """Inlines every `call`, in the bodies of reductions too, and keeps the order of side effects."""
+
     def enters(self, instruction: Instruction) -> bool:
         return True
 

@@ -11,6 +11,8 @@ from xla_backend.passes.base import ComputationPass
 
 
 class CommonSubexpressionElimination(ComputationPass):
+    """Replaces an op by an earlier twin, unless it has a side effect or is a barrier."""
+
     def enters(self, instruction: Instruction) -> bool:
         return True
 

@@ -2,27 +2,18 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 import numpy as np
 
 from transfer.element_type import TOKEN
 from transfer.shape import Shape
 from xla_backend.hlo import opcodes, ops
+from xla_backend.hlo.attributes import split_reduction, split_scatter
 from xla_backend.hlo.ir import Instruction, Module
 from xla_backend.hlo.rewrite import Rule
 from xla_backend.passes.base import RewritePass
 
-_KEPT = (
-    opcodes.CONTROL_FLOW
-    | opcodes.OPAQUE_CALLS
-    | {
-        "constant",
-        "get_tuple_element",
-        "optimization_barrier",
-        "tuple",
-    }
-)
+_PLUMBING = {"constant", "get_tuple_element", "optimization_barrier", "tuple"}
+_KEPT = opcodes.CONTROL_FLOW | opcodes.OPAQUE_CALLS | _PLUMBING
 
 
 def _empty(shape: Shape) -> Instruction:
@@ -31,20 +22,18 @@ def _empty(shape: Shape) -> Instruction:
 
 def _filled(instruction: Instruction) -> Instruction:
     """A reduction's results when it has nothing but its initial values to reduce."""
-    initial = instruction.operands[len(instruction.operands) // 2 :]
-    dimensions = instruction.shape.tuple_shapes[0].dimensions
-    return ops.make_tuple([ops.broadcast(value, dimensions, ()) for value in initial])
+    _, initial = split_reduction(instruction.operands)
+    return ops.make_tuple([ops.broadcast(value, instruction.result_dimensions, ()) for value in initial])
 
 
 def _gather(instruction: Instruction) -> Instruction | None:
-    """Index vectors may be empty; then every window starts at zero."""
+    """Zeros, if there is nothing to gather from. Empty index vectors only start every window at zero."""
     return ops.full(instruction.shape, 0) if 0 in instruction.operands[0].dimensions else None
 
 
 def _scatter(instruction: Instruction) -> Instruction | None:
-    count = len(instruction.operands) // 2
-    has_work = 0 not in instruction.operands[-1].dimensions
-    return None if has_work else ops.make_tuple(instruction.operands[:count])
+    inputs, _, updates = split_scatter(instruction.operands)
+    return ops.make_tuple(inputs) if 0 in updates[0].dimensions else None
 
 
 _WITH_AN_EMPTY_OPERAND: dict[str, Rule] = {
@@ -62,10 +51,11 @@ _WITH_AN_EMPTY_OPERAND: dict[str, Rule] = {
 }
 
 
-@dataclass(frozen=True)
 class EmptyArrayElimination(RewritePass):
+    """Makes each empty result a constant, and rewrites the ops that make something of an empty operand."""
+
     def run(self, module: Module) -> Module:
-        shapes = (shape for x in module.entry.walk() for shape in x.shape.tuple_shapes or (x.shape,))
+        shapes = (shape for x in module.entry.walk() for shape in x.result_shapes)
         return super().run(module) if any(0 in shape.dimensions for shape in shapes) else module
 
     def rewrite(self, instruction: Instruction) -> Instruction | None:

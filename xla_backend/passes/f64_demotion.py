@@ -89,7 +89,7 @@ def _has_f64(instruction: Instruction) -> bool:
 
 @dataclass(frozen=True)
 class F64Demotion(HloPass):
-    """It runs once complex numbers are decomposed."""
+    """Demotes f64 if that `is_allowed`, or else refuses it. Complex numbers must be decomposed first."""
 
     is_allowed: bool
 

@@ -13,9 +13,9 @@ from xla_backend.passes.base import RewritePass
 from xla_backend.passes.common_subexpression_elimination import CommonSubexpressionElimination
 
 _STAYS = opcodes.CONTROL_FLOW | opcodes.OPAQUE_CALLS | {"optimization_barrier", "parameter"}
-"""These may not end, may fail, or must not move; the loop might never have run them."""
+"""Ops that may not end, may fail, or must not move. The loop might never have run them."""
 _FREE = frozenset({"broadcast_in_dim", "constant", "iota", "reshape", "slice"})
-"""These cost nothing inside a kernel, and would cost memory outside."""
+"""Ops that cost nothing inside a kernel, and would cost memory outside."""
 
 
 def _is_literal(operand: Instruction) -> bool:
@@ -39,7 +39,8 @@ def _rebuilt(
 def _sink_literals(instruction: Instruction, skipped: int, fixed: int) -> Instruction | None:
     """Drop the unused operands and copy literals inside. The computations do not take the first `skipped`
     operands, and their first `fixed` parameters are carries."""
-    operands, computations = instruction.operands[skipped:], instruction.computations
+    operands = instruction.operands[skipped:]
+    computations = instruction.computations
     used = {x for body in computations for user in body.instructions for x in user.operands}
     used.update(result for body in computations for result in body.results)
     kept = [
@@ -50,9 +51,7 @@ def _sink_literals(instruction: Instruction, skipped: int, fixed: int) -> Instru
     ]
     if len(kept) == len(operands):
         return None
-    literals = {
-        number: operand for number, operand in enumerate(operands) if number >= fixed and _is_literal(operand)
-    }
+    literals = {number: x for number, x in enumerate(operands) if number >= fixed and _is_literal(x)}
     rebuilt = []
     for body in computations:
         copies = clone(Computation([], literals.values()), [])
@@ -85,7 +84,8 @@ def _worth_hoisting(body: Computation, costs: PassCosts) -> list[Instruction]:
     bytes_read = {parameter: parameter.shape.byte_size for parameter in body.parameters[len(body.results) :]}
     takes_work: set[Instruction] = set()
     unknown = set(bytes_read)
-    uniform, invariant = _uniform_values(body), invariants(body)
+    uniform = _uniform_values(body)
+    invariant = invariants(body)
     for x in body.instructions[len(body.parameters) :]:
         if x in invariant:
             largest_source = max((bytes_read[operand] for operand in x.operands), default=0)
@@ -114,6 +114,7 @@ def _worth_hoisting(body: Computation, costs: PassCosts) -> list[Instruction]:
 
 
 def _hoist(loop: Instruction, costs: PassCosts) -> Instruction | None:
+    """The loop with the values that are worth hoisting computed before it, as further invariant operands."""
     condition, body = loop.computations
     if not _worth_hoisting(body, costs):
         return None
@@ -125,17 +126,15 @@ def _hoist(loop: Instruction, costs: PassCosts) -> Instruction | None:
         outside[x] = x.with_operands([outside[operand] for operand in x.operands])
     added = {x: ops.parameter(x.shape) for x in hoisted}
     unused = [ops.parameter(x.shape) for x in hoisted]
-    return loop.with_operands(
-        [*loop.operands, *(outside[x] for x in hoisted)],
-        [
-            _rebuilt(condition, [*condition.parameters, *unused], {}),
-            _rebuilt(body, [*body.parameters, *added.values()], added),
-        ],
-    )
+    condition = _rebuilt(condition, [*condition.parameters, *unused], {})
+    body = _rebuilt(body, [*body.parameters, *added.values()], added)
+    return loop.with_operands([*loop.operands, *(outside[x] for x in hoisted)], [condition, body])
 
 
 @dataclass(frozen=True)
 class LoopInvariantMotion(RewritePass):
+    """Rewrites each loop and branch until no literal can sink into it, and no work can leave it."""
+
     opcodes = ("case", "while")
 
     costs: PassCosts

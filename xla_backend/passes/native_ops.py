@@ -12,8 +12,10 @@ from xla_backend.passes.base import ComputationPass
 
 @dataclass(frozen=True)
 class NativeOps(ComputationPass):
+    """Wraps each op that the device wants, and each of the backend's own, in a `native_call`."""
+
     names: frozenset[str]
-    """Opcodes and custom calls' targets. A backend's own ops need not be among them."""
+    """The opcodes and custom calls' targets that it wants."""
 
     def _is_native(self, op: Instruction) -> bool:
         if opcodes.is_own(op.opcode):

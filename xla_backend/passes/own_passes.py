@@ -16,9 +16,9 @@ PassFunction = Callable[[Instruction], Instruction | None]
 
 @dataclass(frozen=True)
 class OwnPass(ComputationPass):
-    """The function sees each op on arrays once, operands first, and never what it has built itself.
+    """A backend's function as a pass. It sees each op on arrays once, operands first.
 
-    It does not see ops with side effects, which a replacement would lose.
+    It sees neither what it has built itself, nor ops with side effects, which a replacement would lose.
     """
 
     function: PassFunction

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from xla_backend.hlo.ir import Module
@@ -13,26 +13,21 @@ from xla_backend.support.errors import InternalError
 
 @dataclass(frozen=True)
 class Pipeline(HloPass):
+    """Runs passes in order, and times each."""
+
     passes: Sequence[HloPass]
     verify: bool = False
     """Check the input and each pass's output, and blame the pass that broke the module."""
     after_pass: Callable[[str, Module], None] | None = None
     """Called with each pass's name and output, changed or not, before that output is checked."""
 
-    def steps(self) -> Iterator[HloPass]:
-        """The passes in order. A nested pipeline with no options of its own gives up its passes."""
-        for step in self.passes:
-            if type(step) is Pipeline and not step.verify and step.after_pass is None:
-                yield from step.steps()
-            else:
-                yield step
-
     def run(self, module: Module) -> Module:
         if self.verify:
             _check(module, None, "before the first pass")
-        for step in self.steps():
+        for step in self.passes:
             with stage(step.name):
-                before, module = module, step.run(module)
+                before = module
+                module = step.run(module)
             if self.after_pass is not None:
                 self.after_pass(step.name, module)
             if self.verify and module is not before:
@@ -45,7 +40,7 @@ def _signature(module: Module) -> object:
 
 
 def _check(module: Module, before: Module | None, when: str) -> None:
-    from xla_backend.hlo.verifier import verify
+    from xla_backend.hlo.verifier import verify  # Few compiles need to load it.
 
     try:
         verify(module)

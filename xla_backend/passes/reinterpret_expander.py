@@ -3,8 +3,6 @@ narrower type."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 from transfer.element_type import ELEMENT_TYPES
 from transfer.shape import Shape
 from xla_backend.hlo import ops
@@ -12,13 +10,12 @@ from xla_backend.hlo.ir import Instruction
 from xla_backend.passes.base import RewritePass
 
 
-@dataclass(frozen=True)
 class ReinterpretExpander(RewritePass):
-    """Shifts join or part the elements, the first one lowest. A `reinterpret` of one width stays."""
+    """Joins or parts elements by shifts, the first one lowest. A `reinterpret` of one width stays."""
+
+    opcodes = ("reinterpret",)
 
     def rewrite(self, instruction: Instruction) -> Instruction | None:
-        if instruction.opcode != "reinterpret":
-            return None
         (operand,) = instruction.operands
         source, result = operand.element_type.real_type, instruction.element_type.real_type
         if source.bits == result.bits:

@@ -67,11 +67,11 @@ _LARGEST_RESULTS: dict[str, Callable[[Any], float]] = {
     **dict.fromkeys(["acosh", "asinh", "atanh", "log", "log_plus_one"], _largest_log),
     "log2": _largest_log2,
 }
-"""In magnitude, given a real type's `finfo`. Those of other functions are taken to fill the type."""
+"""Each function's largest magnitude, given a real type's `finfo`. Others are taken to fill the type."""
 
 _WIDER = {F32: F64, C64: C128}
 _ARITHMETIC = ("add", "subtract", "multiply", "divide")
-"""What our functions are made of."""
+"""The ops that our functions are made of."""
 
 
 def _epsilon(element_type: ElementType) -> float:
@@ -79,8 +79,9 @@ def _epsilon(element_type: ElementType) -> float:
 
 
 def _allowed_ulps(request: AccuracyRequest, element_type: ElementType) -> float:
-    """A bound holds for every operand, so `atol` counts only as far as it covers the largest result."""
-    limits, epsilon = ml_dtypes.finfo(element_type.dtype), _epsilon(element_type)
+    """The request in ulps. It holds for every operand, so `atol` counts only at the largest result."""
+    limits = ml_dtypes.finfo(element_type.dtype)
+    epsilon = _epsilon(element_type)
     top_exponent = limits.maxexp
     if element_type.is_float and request.function in _LARGEST_RESULTS:
         top_exponent = math.ceil(math.log2(_LARGEST_RESULTS[request.function](limits)))
@@ -105,7 +106,7 @@ class IgnoreAccuracy(RewritePass):
 
 @dataclass(frozen=True)
 class ResultAccuracy(RewritePass):
-    """It runs before any other pass."""
+    """Replaces each request by a function that meets it. It runs before any other pass."""
 
     may_widen: bool
     """Whether the device computes in f64."""
@@ -136,7 +137,7 @@ class ResultAccuracy(RewritePass):
         )
 
     def _error(self, request: AccuracyRequest, element_type: ElementType) -> float:
-        """That of the usual implementation, in ulps."""
+        """The largest error of the usual implementation, in ulps."""
         function, bits = request.function, element_type.real_type.bits
         if bits < F32.bits:
             # Each op of a decomposition would round to the narrow type.
@@ -145,7 +146,6 @@ class ResultAccuracy(RewritePass):
         ours = table.get(function, (math.inf, math.inf))[bits == F64.bits]
         return ours + max(self.stated_ulps.get(opcode, 0) for opcode in (function, *_ARITHMETIC))
 
-    def _rounded_error(
-        self, request: AccuracyRequest, wider: ElementType, element_type: ElementType
-    ) -> float:
-        return 0.5 + self._error(request, wider) * _epsilon(wider) / _epsilon(element_type)
+    def _rounded_error(self, request: AccuracyRequest, wider: ElementType, result: ElementType) -> float:
+        """The largest error, in ulps, of computing in a wider type and rounding."""
+        return 0.5 + self._error(request, wider) * _epsilon(wider) / _epsilon(result)

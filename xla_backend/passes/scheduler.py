@@ -17,6 +17,7 @@ class _Scheduler:
     def __init__(self, computation: Computation) -> None:
         self.users = computation.users()
         self.waiting = {x: len(set(x.operands)) for x in computation.instructions}
+        """How many of each instruction's operands have yet to run."""
         self.order: dict[Instruction, None] = {}
         self.arrays: dict[Instruction, Instruction] = {}
         self.readers: dict[Instruction, dict[Instruction, None]] = {}
@@ -45,6 +46,7 @@ class _Scheduler:
         return freed > 0 and freed >= sum(taken)
 
     def _run(self, first: Instruction) -> None:
+        """Appends an instruction to the order, and then its views and each kernel that now frees memory."""
         pending = [first]
         while pending:
             instruction = pending.pop()
@@ -63,5 +65,7 @@ class _Scheduler:
 
 
 class Scheduler(ComputationPass):
+    """Reorders each computation's kernels, after fusion."""
+
     def run_on(self, computation: Computation) -> Computation:
         return Computation(computation.parameters, computation.results, _Scheduler(computation).order)

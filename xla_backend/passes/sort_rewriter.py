@@ -19,7 +19,8 @@ def _ordered_bits(key: Instruction) -> Instruction:
     if key.element_type.bits < 16:
         key = ops.convert(key, F32 if kind is Kind.FLOAT else S8 if kind is Kind.SIGNED else U8)
     width = key.element_type.bits
-    bits, top = ops.bitcast_convert(key, ELEMENT_TYPES[f"u{width}"]), 1 << (width - 1)
+    bits = ops.bitcast_convert(key, ELEMENT_TYPES[f"u{width}"])
+    top = 1 << (width - 1)
     if kind is Kind.FLOAT:
         signs = ops.elementwise("shift_right_arithmetic", bits, width - 1)
         return ops.elementwise("xor", bits, ops.elementwise("or", signs, top))
@@ -52,7 +53,8 @@ class _KeyFinder:
 
     def keys(self) -> list[tuple[Instruction, bool]] | None:
         """Each key, and whether it descends."""
-        found, rest = [], self.comparator.results[0]
+        found = []
+        rest = self.comparator.results[0]
         while True:
             first, tie = rest.operands if rest.opcode == "or" else (rest, None)
             key = self._compared(first, ("LT", "GT"))
@@ -67,33 +69,20 @@ class _KeyFinder:
 
 
 def _order(rows: Sequence[Instruction], comparator: Computation) -> Instruction:
+    """The argsort of the last dimension: by unsigned keys if they can be found, else by the comparator."""
     length = rows[0].dimensions[-1]
     if found := _KeyFinder(comparator).keys():
         function = Computation(comparator.parameters[::2], [key for key, _ in found])
         if keys := inline_elementwise(function, rows):
             pairs = zip(map(_ordered_bits, keys), found, strict=True)
-            return ops.argsort(
-                [ops.elementwise("not", x) if descends else x for x, (_, descends) in pairs], length
-            )
+            unsigned = [ops.elementwise("not", x) if descends else x for x, (_, descends) in pairs]
+            return ops.argsort(unsigned, length)
     return ops.argsort(rows, length, comparator)
 
 
-def _take_along_rows(rows: Instruction, positions: Instruction) -> Instruction:
-    batch, last = range(rows.rank - 1), rows.rank - 1
-    return ops.gather(
-        rows,
-        positions,
-        offset_dims=(),
-        collapsed_slice_dims=(last,),
-        start_index_map=(last,),
-        index_vector_dim=rows.rank,
-        slice_sizes=(1,) * rows.rank,
-        operand_batching_dims=batch,
-        start_indices_batching_dims=batch,
-    )
-
-
 class SortRewriter(RewritePass):
+    """Leaves `argsort` as the only op that sorts."""
+
     opcodes = ("sort", "top_k")
 
     def rewrite(self, instruction: Instruction) -> Instruction | None:
@@ -103,9 +92,9 @@ class SortRewriter(RewritePass):
             raise UnsupportedError(f"rows of 2^31 elements or more cannot be sorted: {instruction!r}")
         if instruction.opcode == "top_k":
             positions = ops.argsort([ops.elementwise("not", _ordered_bits(first))], instruction.attributes.k)
-            return ops.make_tuple([_take_along_rows(first, positions), positions])
+            return ops.make_tuple([ops.take(first, positions, first.rank - 1), positions])
         order = [*(axis for axis in range(first.rank) if axis != dimension), dimension]
         rows = [ops.transpose(operand, order) for operand in instruction.operands]
         positions = _order(rows, instruction.computations[0])
         back = [order.index(axis) for axis in range(first.rank)]
-        return ops.make_tuple([ops.transpose(_take_along_rows(x, positions), back) for x in rows])
+        return ops.make_tuple([ops.transpose(ops.take(x, positions, first.rank - 1), back) for x in rows])

@@ -15,7 +15,7 @@ _MOST_ROWS = 1 << 29
 
 
 def _is_solve(instruction: Instruction) -> bool:
-    """Of column-major right sides, as JAX emits them."""
+    """Whether this is a call of `gtsv` with column-major right sides, as JAX emits them."""
     if instruction.opcode != "custom_call" or not _TARGET.fullmatch(instruction.name):
         return False
     diagonal, right = instruction.operands[0], instruction.operands[_SOLUTION]
@@ -28,6 +28,8 @@ def _is_solve(instruction: Instruction) -> bool:
 
 
 class TridiagonalRewriter(ComputationPass):
+    """Expands a computation's calls of `gtsv`, unless it reads the factors of any."""
+
     def enters(self, instruction: Instruction) -> bool:
         return True
 

@@ -18,6 +18,7 @@ def _number(value: Instruction, computation: Computation, loop: Instruction) -> 
 
 
 def _trip_count(loop: Instruction) -> int | None:
+    """How often a loop runs, if it counts up from a constant to a constant without wrapping."""
     condition, body = loop.computations
     (test,) = condition.results
     if condition.effects or test.opcode != "compare" or test.attributes.comparison_direction != "LT":
@@ -39,7 +40,7 @@ def _trip_count(loop: Instruction) -> int | None:
 
 
 class TripCounting(RewritePass):
-    """Gives such a `while` the attribute `trip_count`. No later pass may change what the loop starts from."""
+    """Gives a counting loop its `trip_count`. No later pass may change what the loop starts from."""
 
     opcodes = ("while",)
 

@@ -28,12 +28,11 @@ class ResultLoss(HloPass):
         return dataclasses.replace(module, entry=ops.trace(lambda x: [], [Shape(F32)]))
 
 
-def test_passes_run_in_order_and_nested_ones_are_reported():
+def test_passes_run_in_order_and_each_is_reported():
     seen = []
-    passes = [OpcodeSwap("negate", "abs"), Pipeline([OpcodeSwap("abs", "ceil"), OpcodeSwap("abs", "floor")])]
-    Pipeline(passes, after_pass=lambda name, module: seen.append((name, module.entry.results[0].opcode))).run(
-        MODULE
-    )
+    passes = [OpcodeSwap("negate", "abs"), OpcodeSwap("abs", "ceil"), OpcodeSwap("abs", "floor")]
+    pipeline = Pipeline(passes, after_pass=lambda name, x: seen.append((name, x.entry.results[0].opcode)))
+    pipeline.run(MODULE)
     assert seen == [("opcode-swap", "abs"), ("opcode-swap", "ceil"), ("opcode-swap", "ceil")]
 
 

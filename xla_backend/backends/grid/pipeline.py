@@ -29,6 +29,7 @@ def kernel_passes(
     options: Options,
     libraries: Sequence[HloPass] = (),
 ) -> list[HloPass]:
+    """The passes for a grid, with the backend's `own`, its `dnn` passes and its `libraries` among them."""
     costs = grid.costs.passes
     # Expansions make ops of their own, such as products, that the device may want too.
     native = [NativeOps(capabilities.native_ops)] if capabilities.native_ops or own else []

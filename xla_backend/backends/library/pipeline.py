@@ -16,7 +16,7 @@ from xla_backend.passes.own_passes import PassFunction, own_passes
 
 
 class RealSimplifier(AlgebraicSimplifier):
-    """Complex arithmetic rounds as its expansion does, so it cannot be folded before that."""
+    """Simplifies only ops on real numbers: complex ones round as their expansion does, so must not fold."""
 
     def rewrite(self, instruction: Instruction) -> Instruction | None:
         is_complex = any(operand.element_type.is_complex for operand in instruction.operands)

@@ -41,6 +41,7 @@ def _convolution_passes(target: Target, picker: AlgorithmPicker) -> list[HloPass
 def cpu_passes(
     target: Target, is_freestanding: bool = False, picker: AlgorithmPicker | None = None
 ) -> list[HloPass]:
+    """The passes for a target. A freestanding program has no LAPACK, and its memory may be less aligned."""
     costs = target.costs.passes
 
     def calls_lapack(instruction: Instruction) -> bool:

@@ -131,8 +131,8 @@ _EXACT: dict[str, Callable[..., Any]] = {
     "subtract": np.subtract,
     "xor": np.bitwise_xor,
 }
-"""On real numbers each has one right result. f32 has so many more digits than any narrower float that
-rounding twice does no harm."""
+"""The ops that have one right result on real numbers. f32 has so many more digits than any narrower float
+that rounding twice does no harm."""
 
 _APPROXIMATE: dict[str, Callable[..., Any]] = {
     "atan2": _atan2,
@@ -201,7 +201,8 @@ def fma(instruction: Instruction, *operands: Array) -> Array:
 
 @rule("shift_left", "shift_right_logical")
 def shift(instruction: Instruction, lhs: Array, rhs: Array) -> Array:
-    width, amount = instruction.element_type.bits, bits_of(rhs)
+    width = instruction.element_type.bits
+    amount = bits_of(rhs)
     move = np.left_shift if instruction.opcode == "shift_left" else np.right_shift
     return convert(np.where(amount < width, move(bits_of(lhs), amount % width), 0), instruction.element_type)
 
@@ -221,7 +222,8 @@ def popcnt(instruction: Instruction, operand: Array) -> Array:
 
 @rule("count_leading_zeros")
 def count_leading_zeros(instruction: Instruction, operand: Array) -> Array:
-    width, smeared = instruction.element_type.bits, bits_of(operand)
+    width = instruction.element_type.bits
+    smeared = bits_of(operand)
     for step in range(width.bit_length() - 1):
         smeared = smeared | smeared >> 2**step
     return convert(width - np.bitwise_count(smeared), instruction.element_type)
@@ -252,15 +254,15 @@ def bitcast_convert(instruction: Instruction, operand: Array) -> Array:
 def reduce_precision(instruction: Instruction, operand: Array) -> Array:
     """Rounds to nearest even; then a narrower exponent overflows to infinity and has no subnormals."""
     exponent_bits, mantissa_bits = instruction.attributes.exponent_bits, instruction.attributes.mantissa_bits
-    own, result = ml_dtypes.finfo(operand.dtype), double(operand)
+    own = ml_dtypes.finfo(operand.dtype)
+    result = double(operand)
     if mantissa_bits < own.nmant:
         exponent = np.maximum(np.frexp(result)[1] - 1, own.minexp)
         scaled = np.ldexp(result, mantissa_bits - exponent)
         rounded = np.rint(scaled)
         if not mantissa_bits:  # The last bit, which a tie makes even, is then the biased exponent's.
-            rounded = np.where(
-                (np.abs(scaled) == 1.5) & ((exponent - own.minexp) % 2 == 1), scaled / 1.5, rounded
-            )
+            rounds_down = (np.abs(scaled) == 1.5) & ((exponent - own.minexp) % 2 == 1)
+            rounded = np.where(rounds_down, scaled / 1.5, rounded)
         result = np.ldexp(rounded, exponent - mantissa_bits)
     if exponent_bits < own.nexp:
         bias = 2 ** (exponent_bits - 1) - 1

@@ -28,6 +28,8 @@ _LEAST_AGREEMENT = 0.9
 
 
 class Grouping(enum.Enum):
+    """How freely the elements of a reduction may be bracketed."""
+
     FREE = enum.auto()
     """Any neighbours may be joined. The initial value counts once, whatever it is."""
     FROM_INITIAL = enum.auto()
@@ -65,7 +67,8 @@ def _triples(element_type: ElementType, floats: Sequence[float], random: np.rand
 
 def _associates(body: Computation, floats: Sequence[float]) -> Any:
     """For each trial, whether `(a b) c` is `a (b c)` up to rounding."""
-    random, join = np.random.default_rng(0), vectorize(body)
+    random = np.random.default_rng(0)
+    join = vectorize(body)
     a, b, c = zip(*(_triples(x.element_type, floats, random) for x in body.results), strict=True)
     with np.errstate(all="ignore"):
         from_left = [double(x) for x in join(*join(*a, *b), *c)]

@@ -57,7 +57,8 @@ def gather(instruction: Instruction, operand: Array, start_indices: Array) -> Ar
 
 def combine_at(inputs: Arrays, places: Array, updates: Arrays, body: Computation) -> list[Array]:
     """The inputs with each flat update combined, in order, into the element at its row-major place."""
-    results, combine = [x.flatten() for x in inputs], vectorize(body)
+    results = [x.flatten() for x in inputs]
+    combine = vectorize(body)
     # Round k applies the k-th update of every place at once.
     order = np.argsort(places, kind="stable")
     rounds = np.arange(order.size) - np.searchsorted(places[order], places[order])

@@ -25,6 +25,8 @@ RULES: dict[str, Rule] = {}
 
 
 def rule(*names: str) -> Callable[[_RuleT], _RuleT]:
+    """Registers the decorated function as the rule of these opcodes."""
+
     def register(function: _RuleT) -> _RuleT:
         RULES.update(dict.fromkeys(names, function))
         return function
@@ -48,13 +50,13 @@ def evaluate(
 
 
 class Interpreter:
-    """Runs computations. `overrides` take the place of the table's rules, except in scalar bodies."""
+    """Evaluates computations op by op. `overrides` replace the table's rules, except in scalar bodies."""
 
     def __init__(
         self, custom_call: CustomCall | None = None, overrides: Mapping[str, Rule] | None = None
     ) -> None:
         self._custom_call = custom_call
-        self._plans: dict[Computation, list[tuple[Instruction, Rule, list[Instruction]]]] = {}
+        self._steps: dict[Computation, list[tuple[Instruction, Rule, list[Instruction]]]] = {}
         self._own_rules: dict[str, Rule] = {
             "call": self._call,
             "case": self._case,
@@ -68,39 +70,38 @@ class Interpreter:
         }
 
     def run(self, computation: Computation, arguments: Arrays) -> list[np.ndarray]:
-        if computation not in self._plans:
-            self._plans[computation] = self._plan(computation)
+        if computation not in self._steps:
+            self._steps[computation] = self._steps_of(computation)
         values: dict[Instruction, Any] = dict(zip(computation.parameters, arguments, strict=True))
-        for instruction, apply, last_uses in self._plans[computation]:
+        for instruction, apply, last_uses in self._steps[computation]:
             value = apply(instruction, *[values[operand] for operand in instruction.operands])
             values[instruction] = value if instruction.shape.is_tuple else np.asarray(value)
             for operand in last_uses:
                 del values[operand]
         return [values[result] for result in computation.results]
 
-    def _plan(self, computation: Computation) -> list[tuple[Instruction, Rule, list[Instruction]]]:
+    def _steps_of(self, computation: Computation) -> list[tuple[Instruction, Rule, list[Instruction]]]:
         """Each instruction with its rule and the operands that nothing reads after it."""
-        plan, needed = [], set(computation.results)
+        steps = []
+        needed = set(computation.results)
         for instruction in reversed(computation.instructions[len(computation.parameters) :]):
             apply = self._own_rules.get(instruction.opcode) or RULES.get(instruction.opcode)
             if apply is None:
                 raise UnsupportedError(f"the evaluator has no rule for {instruction!r}")
-            plan.append((instruction, apply, list(set(instruction.operands) - needed)))
+            steps.append((instruction, apply, list(set(instruction.operands) - needed)))
             needed.update(instruction.operands)
-        return plan[::-1]
+        return steps[::-1]
 
     def _call(self, instruction: Instruction, *operands: np.ndarray) -> Arrays:
         return self.run(instruction.computations[0], operands)
 
     def _tiled_call(self, instruction: Instruction, *operands: np.ndarray) -> Arrays:
-        (body,), attributes = instruction.computations, instruction.attributes
-        pieces = [
-            x.reshape(-1, *piece.dimensions) for x, piece in zip(operands, body.parameters, strict=True)
-        ]
-        pairs = list(zip(pieces, attributes.repeats, strict=True))
+        (body,) = instruction.computations
+        pieces = (x.reshape(-1, *y.dimensions) for x, y in zip(operands, body.parameters, strict=True))
+        pairs = list(zip(pieces, instruction.attributes.repeats, strict=True))
         calls = [
             self.run(body, [np.asarray(x[tile // repeat % len(x)]) for x, repeat in pairs])
-            for tile in range(attributes.count)
+            for tile in range(instruction.attributes.count)
         ]
         return [np.stack(results) for results in zip(*calls, strict=True)]
 
@@ -110,7 +111,8 @@ class Interpreter:
 
     def _while(self, instruction: Instruction, *operands: np.ndarray) -> Arrays:
         condition, body = instruction.computations
-        state, carry_count = list(operands), len(body.results)
+        state = list(operands)
+        carry_count = len(body.results)
         while self.run(condition, state)[0]:
             state[:carry_count] = self.run(body, state)
         return state[:carry_count]
@@ -121,8 +123,7 @@ class Interpreter:
 
     def _call_target(self, instruction: Instruction, *operands: np.ndarray) -> Arrays:
         if self._custom_call is None:
-            target = instruction.attributes.call_target_name
-            raise UnsupportedError(f"the custom call target '{target}' is unknown: {instruction!r}")
+            raise UnsupportedError(f"the custom call target '{instruction.name}' is unknown: {instruction!r}")
         return self._custom_call(instruction, [np.asarray(operand, order="C") for operand in operands])
 
 

@@ -36,7 +36,8 @@ def precise(array: np.ndarray) -> np.ndarray:
 
 def bits_of(array: np.ndarray) -> np.ndarray:
     """The elements' bits, as unsigned integers of whole bytes."""
-    bits, width = array.view(f"u{array.itemsize}"), ElementType.from_dtype(array.dtype).bits
+    bits = array.view(f"u{array.itemsize}")
+    width = ElementType.from_dtype(array.dtype).bits
     return np.asarray(bits & np.uint8(2**width - 1)) if width < 8 else bits
 
 
@@ -73,7 +74,8 @@ def _saturate(array: np.ndarray, element_type: ElementType) -> np.ndarray:
 
 def convert(values: Any, element_type: ElementType) -> np.ndarray:
     """Floats round to nearest even, integers wrap, and floats saturate into integers, NaN as zero."""
-    array, dtype = np.asarray(values), element_type.dtype
+    array = np.asarray(values)
+    dtype = element_type.dtype
     if array.dtype == dtype:
         return array
     array = native(array)

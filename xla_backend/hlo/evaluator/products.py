@@ -39,7 +39,8 @@ def dot_general(instruction: Instruction, lhs: Array, rhs: Array) -> Array:
 
 @rule("convolution")
 def convolution(instruction: Instruction, lhs: Array, rhs: Array) -> Array:
-    attributes, element_type = instruction.attributes, instruction.element_type
+    attributes = instruction.attributes
+    element_type = instruction.element_type
     if not instruction.shape.element_count or not rhs.size:
         return np.zeros(instruction.dimensions, element_type.dtype)
     x, w, y = attributes.convolution_orders
@@ -56,7 +57,9 @@ def convolution(instruction: Instruction, lhs: Array, rhs: Array) -> Array:
     )
     # At most one of the two group counts exceeds one. Group g makes the g-th share of the output features.
     batch_groups, feature_groups = attributes.batch_group_count, attributes.feature_group_count
-    groups, depth, rows = batch_groups * feature_groups, kernel.shape[0], batch * math.prod(counts)
+    groups = batch_groups * feature_groups
+    depth = kernel.shape[0]
+    rows = batch * math.prod(counts)
     result = np.zeros((groups, rows, features // groups), np.result_type(inputs, kernel))
     for offset in np.ndindex(*kernel.shape[1:-1]):
         place: tuple[Any, ...] = (..., 0, *offset, 0)
@@ -75,7 +78,8 @@ def _adjoint(matrices: Array) -> Array:
 def cholesky(instruction: Instruction, a: Array) -> Array:
     is_lower = instruction.attributes.lower
     matrices = double(a) if is_lower else _adjoint(double(a))
-    factor, is_definite = np.zeros_like(matrices), np.ones(a.shape[:-2], np.bool_)
+    factor = np.zeros_like(matrices)
+    is_definite = np.ones(a.shape[:-2], np.bool_)
     for j in range(a.shape[-1]):
         column = matrices[..., j:, j] - (factor[..., j:, :j] * factor[..., j : j + 1, :j].conj()).sum(-1)
         is_definite &= column[..., 0].real > 0
@@ -89,14 +93,16 @@ def cholesky(instruction: Instruction, a: Array) -> Array:
 @rule("triangular_solve")
 def triangular_solve(instruction: Instruction, a: Array, b: Array) -> Array:
     attributes = instruction.attributes
-    a, is_lower = double(a), attributes.lower
+    a = double(a)
+    is_lower = attributes.lower
     if attributes.transpose_a == "ADJOINT":
         a = a.conj()
     # x @ a = b is a.T @ x.T = b.T.
     if (attributes.transpose_a == "NO_TRANSPOSE") != attributes.left_side:
         a, is_lower = a.swapaxes(-1, -2), not is_lower
     result = double(b).copy()
-    x, size = result if attributes.left_side else result.swapaxes(-1, -2), a.shape[-1]
+    x = result if attributes.left_side else result.swapaxes(-1, -2)
+    size = a.shape[-1]
     for i in range(size) if is_lower else reversed(range(size)):
         solved = slice(0, i) if is_lower else slice(i + 1, size)
         x[..., i, :] -= (a[..., i, solved, None] * x[..., solved, :]).sum(-2)
@@ -107,7 +113,8 @@ def triangular_solve(instruction: Instruction, a: Array, b: Array) -> Array:
 
 @rule("dft")
 def dft(instruction: Instruction, real: np.ndarray, imag: np.ndarray) -> list[np.ndarray]:
-    signal, count = real + 1j * imag.astype(np.float64), instruction.shape.tuple_shapes[0].dimensions[1]
+    signal = real + 1j * imag.astype(np.float64)
+    count = instruction.result_dimensions[1]
     is_inverse = instruction.attributes.is_inverse
     spectrum = np.fft.ifft(signal, axis=2, norm="forward") if is_inverse else np.fft.fft(signal, axis=2)
     spectrum = spectrum[:, :, :count].swapaxes(1, 2)

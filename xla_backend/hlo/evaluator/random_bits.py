@@ -59,7 +59,8 @@ def _threefry(state: Array, dimensions: tuple[int, ...], is_wide: bool) -> tuple
 
 def _philox_4x32(key: Array, low: Array, high: Array) -> Array:
     """Four words for each 128-bit counter."""
-    keys, x = _halves(key), _halves(low) + _halves(high)
+    keys = _halves(key)
+    x = _halves(low) + _halves(high)
     for _ in range(10):
         first = _halves(x[0].astype(np.uint64) * _PHILOX_MULTIPLIERS[0])
         second = _halves(x[2].astype(np.uint64) * _PHILOX_MULTIPLIERS[1])

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import itertools
 import math
+import operator
 from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
+from xla_backend.hlo.attributes import split_reduction
 from xla_backend.hlo.evaluator.grouping import Grouping, grouping_of
 from xla_backend.hlo.evaluator.indexing import combine_at
 from xla_backend.hlo.evaluator.interpreter import Arrays, rule, vectorize
@@ -20,7 +22,7 @@ Array = np.ndarray
 Combine = Callable[..., Arrays]
 
 _LONGEST_SEQUENTIAL_FOLD = 32
-"""Any order is legal. Short folds go from left to right, as the specification's examples do."""
+"""Folds this short go from left to right, as the specification's examples do. Any order is legal."""
 
 
 def _accumulation(body: Computation, operands: Arrays) -> tuple[Combine, Arrays]:
@@ -63,8 +65,9 @@ def _fold(combine: Combine, init_values: Arrays, inputs: Arrays, grouping: Group
 @rule("reduce")
 def reduce(instruction: Instruction, *operands: Array) -> Arrays:
     combine, values = _accumulation(instruction.computations[0], operands)
-    inputs, init_values = values[: len(values) // 2], values[len(values) // 2 :]
-    dimensions, kept = instruction.attributes.dimensions, instruction.shape.tuple_shapes[0].dimensions
+    inputs, init_values = split_reduction(values)
+    dimensions = instruction.attributes.dimensions
+    kept = instruction.result_dimensions
     length = math.prod(inputs[0].shape[axis] for axis in dimensions)
     rows = [np.moveaxis(x, dimensions, range(len(kept), x.ndim)).reshape(*kept, length) for x in inputs]
     grouping = _grouping(instruction.computations[0], length)
@@ -79,31 +82,22 @@ def windows_of(
     dilations: Sequence[int],
 ) -> Array:
     """A view whose leading dimensions pick a window, and whose others pick an element in it."""
-    steps = [
-        step * factor
-        for factors in (strides, dilations)
-        for step, factor in zip(array.strides, factors, strict=True)
-    ]
+    steps = [*map(operator.mul, array.strides, strides), *map(operator.mul, array.strides, dilations)]
     return np.ndarray((*counts, *sizes), array.dtype, array, 0, steps)
 
 
 @rule("reduce_window")
 def reduce_window(instruction: Instruction, *operands: Array) -> Arrays:
-    attributes, shapes = instruction.attributes, instruction.shape.tuple_shapes
-    counts, sizes = shapes[0].dimensions, attributes.window_dimensions
+    attributes = instruction.attributes
+    counts, sizes = instruction.result_dimensions, attributes.window_dimensions
     if not math.prod(counts):
-        return [np.zeros(counts, shape.element_type.dtype) for shape in shapes]
+        return [np.zeros(counts, shape.element_type.dtype) for shape in instruction.result_shapes]
     combine, values = _accumulation(instruction.computations[0], operands)
-    inputs, init_values = values[: len(shapes)], values[len(shapes) :]
+    inputs, init_values = split_reduction(values)
+    steps = attributes.window_strides, attributes.window_dilations
     windows = [
-        windows_of(
-            padded(x, init_value, attributes.padding, attributes.base_dilations),
-            counts,
-            sizes,
-            attributes.window_strides,
-            attributes.window_dilations,
-        )
-        for x, init_value in zip(inputs, init_values, strict=True)
+        windows_of(padded(x, fill, attributes.padding, attributes.base_dilations), counts, sizes, *steps)
+        for x, fill in zip(inputs, init_values, strict=True)
     ]
     grouping = _grouping(instruction.computations[0], math.prod(sizes))
     if math.prod(sizes) > math.prod(counts):
@@ -128,7 +122,8 @@ def reduce_window(instruction: Instruction, *operands: Array) -> Arrays:
 @rule("cumulative")
 def cumulative(instruction: Instruction, *operands: Array) -> Arrays:
     combine, inputs = _accumulation(instruction.computations[0], operands)
-    dimension, step = instruction.attributes.dimension, -1 if instruction.attributes.reverse else 1
+    dimension = instruction.attributes.dimension
+    step = -1 if instruction.attributes.reverse else 1
     rows = [np.moveaxis(x, dimension, 0)[::step] for x in inputs]
     distance = 1
     while distance < len(rows[0]):  # Each element covers `distance` inputs, and then twice as many.
@@ -140,14 +135,18 @@ def cumulative(instruction: Instruction, *operands: Array) -> Arrays:
 
 @rule("select_and_scatter")
 def select_and_scatter(instruction: Instruction, operand: Array, source: Array, init_value: Array) -> Array:
-    attributes, (select, scatter) = instruction.attributes, instruction.computations
+    attributes = instruction.attributes
+    select, scatter = instruction.computations
     initial = np.broadcast_to(init_value, operand.shape)
     if not operand.size or not source.size:
         return initial
-    ones, sizes = (1,) * operand.ndim, attributes.window_dimensions
+    ones = (1,) * operand.ndim
+    sizes = attributes.window_dimensions
     places = padded(np.arange(operand.size).reshape(operand.shape), np.array(-1), attributes.padding, ones)
     windows = windows_of(places, source.shape, sizes, attributes.window_strides, ones)
-    keeps, elements, selected = vectorize(select), operand.ravel(), np.full(source.size, -1)
+    keeps = vectorize(select)
+    elements = operand.ravel()
+    selected = np.full(source.size, -1)
     for offset in np.ndindex(*sizes):
         candidate = windows[..., *offset].ravel()
         is_kept = (selected >= 0) & keeps(elements[selected], elements[candidate])[0]

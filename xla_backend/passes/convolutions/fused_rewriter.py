@@ -17,6 +17,7 @@ _FUSED = calls.BIAS_ACTIVATION_FORWARD
 _COMMUTATIVE = ("add", "maximum", "minimum", "multiply")
 _WITH_COEFFICIENT = ("clipped_relu", "elu", "swish")
 _LONGEST_ACTIVATION = 9
+"""The most ops in any pattern, which ends the search."""
 
 Activations = Mapping[str, Callable[[Instruction, float], Instruction]]
 
@@ -52,23 +53,23 @@ def _is_same(actual: Instruction, pattern: Instruction, x: Instruction) -> bool:
     if (actual.opcode, actual.attributes) != (pattern.opcode, pattern.attributes):
         return False
     orders = [actual.operands, actual.operands[::-1]] if actual.opcode in _COMMUTATIVE else [actual.operands]
-    return any(
-        all(_is_same(*pair, x) for pair in zip(order, pattern.operands, strict=True)) for order in orders
-    )
+    pairings = (zip(order, pattern.operands, strict=True) for order in orders)
+    return any(all(_is_same(*pair, x) for pair in pairs) for pairs in pairings)
 
 
 class EpilogueMatcher:
-    """Grows one call at a time along its users. `value` is the last op that the call has taken in."""
+    """Finds the ops after a convolution or product that its call can take in.
+
+    It grows one call at a time along its users. `value` is the last op that the call has taken in, and
+    `fields` are the changes to its config.
+    """
 
     def __init__(self, computation: Computation, activations: Activations) -> None:
         self.activations = activations
-        self.users, self.results = computation.users(), set(computation.results)
+        self.users = computation.users()
+        self.results = set(computation.results)
         self.positions = {x: number for number, x in enumerate(computation.instructions)}
-        self.epochs: dict[Instruction, int] = {}
-        epoch = 0
-        for instruction in computation.instructions:
-            epoch += instruction.opcode == "optimization_barrier"
-            self.epochs[instruction] = epoch
+        self.epochs = traits.epochs(computation)
         self.taken: set[Instruction] = set()
         self.value = computation.instructions[0]
         self.fields: dict[str, Any] = {}
@@ -136,19 +137,21 @@ class EpilogueMatcher:
 
     def match_product(self, product: Instruction) -> tuple[Instruction, list[Instruction], dict[str, Any]]:
         """As `match`, for a matrix product: only a bias along its last dimension, and an activation."""
-        self.value, self.fields = product, {}
+        self.value = product
+        self.fields = {}
         extras = self._take_bias(product.rank - 1)
         self._take_activation()
         return self.value, extras, self.fields
 
     def match(self, result: Instruction) -> tuple[Instruction, list[Instruction], dict[str, Any]]:
         """The last op to fold in, the further operands and the changes to the call's configuration."""
-        self.value, self.fields, extras = result, {}, []
+        self.value = result
+        self.fields = {}
         # A scale of 0 stays outside, since a library may then skip what it scales, NaNs included.
         factor = self._operand_beside("multiply")
         if factor is not None and (scale := _number(factor)):
             self._take(result_scale=scale)
-        extras += self._take_bias(result.operands[0].attributes.convolution.y_order[1])
+        extras = self._take_bias(result.operands[0].attributes.convolution.y_order[1])
         addend = self._operand_beside("add")
         if addend is not None and addend.opcode != "broadcast_in_dim":
             side_input, scale = self._scaled(addend)
@@ -160,6 +163,8 @@ class EpilogueMatcher:
 
 @dataclass(frozen=True)
 class FusedConvolutionRewriter(ComputationPass):
+    """Makes forward calls fused ones, with the activations that the library has."""
+
     activations: tuple[str, ...] = tuple(calls.ACTIVATIONS)
     fuses_groups: bool = True
 

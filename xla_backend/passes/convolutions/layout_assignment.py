@@ -49,7 +49,7 @@ def _permuted_op(
 
 
 class _Assignment:
-    """Each value gets a form in its own order, and some a transposed one. Unused forms are dead code."""
+    """Gives each value a form in its own order, and some a transposed one. Unused forms are dead code."""
 
     def __init__(self, costs: PassCosts) -> None:
         self.costs = costs
@@ -67,7 +67,9 @@ class _Assignment:
         return moved if moved.shape.is_tuple else ops.transpose(moved, _inverse(permutation))
 
     def _call(self, call: Instruction) -> Instruction:
-        config, size, roles = call.attributes.convolution, calls.sizes(call), calls.roles(call)
+        config = call.attributes.convolution
+        size = calls.sizes(call)
+        roles = calls.roles(call)
         rank = len(config.x_order)
         permutations = dict.fromkeys(roles, tuple(range(rank)))
         for role in "xy":
@@ -75,9 +77,8 @@ class _Assignment:
             if order[1] != rank - 1 and size[role][1] >= self.costs.fewest_channels_last:
                 permutations[role] = (order[0], *order[2:], order[1])
         orders = {f"{x}_order": _permuted(_inverse(permutations[x]), config.order(x)) for x in roles}
-        operands = [
-            self._in_order(x, permutations[role]) for x, role in zip(call.operands, roles, strict=False)
-        ]
+        pairs = zip(call.operands, roles, strict=False)
+        operands = [self._in_order(x, permutations[role]) for x, role in pairs]
         result = permutations[roles[2]]
         moved = calls.changed(call, operands, _permuted(call.result_dimensions, result), **orders)
         return moved if result == tuple(range(rank)) else self._move(call, moved, result)
@@ -87,7 +88,7 @@ class _Assignment:
         return self._move(instruction, _permuted_op(instruction, operands, permutation), permutation)
 
     def _reduce(self, reduce: Instruction, permutation: Permutation) -> Instruction | None:
-        """Only if the dimensions that remain, and those that go, each keep their order."""
+        """The reduction of transposed operands, if kept and reduced dimensions each keep their order."""
         reduced = reduce.attributes.dimensions
         kept = [axis for axis in permutation if axis not in reduced]
         places = tuple(permutation.index(axis) for axis in reduced)
@@ -120,7 +121,7 @@ def _keeps_rank(instruction: Instruction) -> bool:
 
 @dataclass(frozen=True)
 class ConvolutionLayoutAssignment(ComputationPass):
-    """It precedes the fused rewriter, and leaves transposes for simplification and fusion to absorb."""
+    """Moves channels last before the fused rewriter, and leaves transposes for later passes to absorb."""
 
     costs: PassCosts
 
@@ -149,7 +150,8 @@ class PoolingGradientLayoutAssignment(RewritePass):
     costs: PassCosts
 
     def rewrite(self, instruction: Instruction) -> Instruction | None:
-        source, window = instruction.operands[0], instruction.attributes.window_dimensions
+        source = instruction.operands[0]
+        window = instruction.attributes.window_dimensions
         if window[:2] != (1, 1) or window[-1] == 1 or source.dimensions[1] < self.costs.fewest_channels_last:
             return None
         permutation = (0, *range(2, source.rank), 1)

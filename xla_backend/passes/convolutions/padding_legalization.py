@@ -14,17 +14,17 @@ from xla_backend.passes.base import RewritePass
 class ConvolutionPaddingLegalization(RewritePass):
     """Afterwards no padding is negative, and it is even wherever that costs nothing."""
 
+    opcodes = ("convolution_call",)
+
     even_for_gradients: bool = False
-    """For a library whose backward calls take one number for both ends of a dimension."""
+    """Whether the library's backward calls take only one number for both ends of a dimension."""
 
     def rewrite(self, instruction: Instruction) -> Instruction | None:
-        if instruction.opcode != "convolution_call":
-            return None
-        config, places = instruction.attributes.convolution, calls.sizes(instruction)["y"][2:]
-        rank = len(config.x_order)
-        is_gradient = calls.roles(instruction)[2] != "y"
-        is_even = self.even_for_gradients and is_gradient
-        padding, before, after = list(config.padding), [0] * rank, [0] * rank
+        config = instruction.attributes.convolution
+        places = calls.sizes(instruction)["y"][2:]
+        is_even = self.even_for_gradients and calls.roles(instruction)[2] != "y"
+        padding = list(config.padding)
+        before, after = ([0] * len(config.x_order) for _ in range(2))
         for number, ((low, high), axis) in enumerate(zip(config.padding, config.x_order[2:], strict=True)):
             # The high end can change freely for as long as the number of windows stays.
             for candidate in (max(low, 0), max(high, 0), high):
@@ -32,15 +32,14 @@ class ConvolutionPaddingLegalization(RewritePass):
                 if calls.output_places(instruction, padding) == places:
                     break
             high = padding[number][1]
-            kept = [max(min(low, high), 0)] * 2 if is_even else [max(low, 0), max(high, 0)]
-            padding[number], before[axis], after[axis] = (kept[0], kept[1]), low - kept[0], high - kept[1]
+            kept = (max(min(low, high), 0),) * 2 if is_even else (max(low, 0), max(high, 0))
+            padding[number] = kept
+            before[axis], after[axis] = low - kept[0], high - kept[1]
         if tuple(padding) == config.padding:
             return None
         if instruction.name != calls.BACKWARD_INPUT:
             x, *others = instruction.operands
             return calls.changed(instruction, [ops.pad(x, 0, before, after), *others], padding=tuple(padding))
-        dimensions = list(
-            map(sum, zip(instruction.shape.tuple_shapes[0].dimensions, before, after, strict=True))
-        )
+        dimensions = list(map(sum, zip(instruction.result_dimensions, before, after, strict=True)))
         (gradient,) = ops.unpack(calls.changed(instruction, None, dimensions, padding=tuple(padding)))
         return ops.make_tuple([ops.pad(gradient, 0, [-x for x in before], [-x for x in after])])

@@ -18,7 +18,8 @@ def _is_positive_zero(value: Instruction) -> bool:
 
 def _is_plain_sum(reduce_window: Instruction) -> bool:
     """Whether it adds up every window, from zero, with no stride, dilation or padding."""
-    attributes, monoids = reduce_window.attributes, traits.monoids(reduce_window.computations[0])
+    attributes = reduce_window.attributes
+    monoids = traits.monoids(reduce_window.computations[0])
     if not monoids or monoids[0].opcode != "add" or not _is_positive_zero(reduce_window.operands[1]):
         return False
     steps = {*attributes.window_strides, *attributes.base_dilations, *attributes.window_dilations}
@@ -26,17 +27,18 @@ def _is_plain_sum(reduce_window: Instruction) -> bool:
 
 
 class PoolingGradientRewriter(RewritePass):
-    """JAX spreads the values out with zeros and sums windows, of which each then holds at most one value."""
+    """Finds JAX's form: values spread out with zeros, and sums of windows that each hold at most one."""
 
     opcodes = ("reduce_window",)
 
     def rewrite(self, instruction: Instruction) -> Instruction | None:
         if len(instruction.operands) != 2:
             return None
-        (spread, initial), attributes = instruction.operands, instruction.attributes
+        spread, initial = instruction.operands
         if spread.opcode != "pad" or not spread.element_type.is_float:
             return None
-        (values, fill), window = spread.operands, attributes.window_dimensions
+        values, fill = spread.operands
+        window = instruction.attributes.window_dimensions
         if not _is_plain_sum(instruction) or not _is_positive_zero(fill):
             return None
         gaps = spread.attributes.interior_padding

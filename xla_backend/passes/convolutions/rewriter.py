@@ -24,9 +24,10 @@ def _unreversed(kernel: Instruction, spatial: tuple[int, ...]) -> Instruction | 
 
 
 def _backward_input(convolution: Instruction) -> Instruction | None:
-    """Input dilation is the forward stride, and the padding is what the forward windows leave out."""
-    attributes, (gradient, kernel) = convolution.attributes, convolution.operands
-    y_order, kernel_order, x_order = convolution.attributes.convolution_orders
+    """The op as a data gradient: input dilation is the stride, and padding is what the windows leave out."""
+    attributes = convolution.attributes
+    gradient, kernel = convolution.operands
+    y_order, kernel_order, x_order = attributes.convolution_orders
     original = _unreversed(kernel, kernel_order[2:])
     if max(attributes.window_strides) > 1 or attributes.batch_group_count > 1:
         return None
@@ -50,10 +51,10 @@ def _backward_input(convolution: Instruction) -> Instruction | None:
 
 
 def _backward_filter(convolution: Instruction, costs: PassCosts) -> Instruction | None:
-    """Batch and feature swap roles, as do stride and dilation. Either reading gives the same values."""
-    attributes, (x, gradient) = convolution.attributes, convolution.operands
-    orders = convolution.attributes.convolution_orders
-    x_order, y_order, w_order = map(swapped, orders)
+    """The op as a filter gradient, of equal values: batch and feature swap, as do stride and dilation."""
+    attributes = convolution.attributes
+    x, gradient = convolution.operands
+    x_order, y_order, w_order = map(swapped, attributes.convolution_orders)
     if max(attributes.lhs_dilation) > 1 or attributes.feature_group_count > 1:
         return None
     places = [gradient.dimensions[axis] for axis in y_order[2:]]
@@ -86,7 +87,7 @@ def _forward(convolution: Instruction) -> Instruction | None:
     attributes = convolution.attributes
     if max(attributes.lhs_dilation) > 1 or attributes.batch_group_count > 1:
         return None
-    x_order, w_order, y_order = convolution.attributes.convolution_orders
+    x_order, w_order, y_order = attributes.convolution_orders
     config = ConvolutionConfig(
         x_order=x_order,
         w_order=w_order,
@@ -101,27 +102,28 @@ def _forward(convolution: Instruction) -> Instruction | None:
 
 
 def _is_depthwise(convolution: Instruction) -> bool:
-    (x, _), (x_order, _, y_order) = convolution.operands, convolution.attributes.convolution_orders
-    groups = convolution.attributes.feature_group_count
-    return 1 < groups == x.dimensions[x_order[1]] == convolution.dimensions[y_order[1]]
+    attributes = convolution.attributes
+    inputs = convolution.operands[0].dimensions[attributes.input_feature_dimension]
+    outputs = convolution.dimensions[attributes.output_feature_dimension]
+    return 1 < attributes.feature_group_count == inputs == outputs
 
 
 def _has_few_channels(convolution: Instruction, call: Instruction, costs: PassCosts) -> bool:
-    """A dilated input does not count, because only a call skips its zeros."""
+    """Whether it joins one channel and a few. A dilated input does not count: only a call skips zeros."""
     fewer, more = sorted(calls.sizes(call)[role][1] for role in "xy")
     return fewer == 1 and more <= costs.most_thin_channels and max(convolution.attributes.lhs_dilation) == 1
 
 
 @dataclass(frozen=True)
 class ConvolutionRewriter(RewritePass):
-    """It follows accumulation widening. A convolution that no call can express stays as it is."""
+    """Makes each convolution a call, after accumulation widening. One that no call can express stays."""
 
     opcodes = ("convolution",)
 
     costs: PassCosts
     types: tuple[ElementType, ...] = (F32, F64, S32)
     fewest_terms: int = 0
-    """Those with fewer multiplications stay too."""
+    """A convolution with fewer multiplications stays too."""
     takes_thin: bool = True
     """Whether to rewrite depthwise ones, and those between one channel and a few."""
 
@@ -142,9 +144,7 @@ class ConvolutionRewriter(RewritePass):
         )
         if call is None or (not self.takes_thin and _has_few_channels(instruction, call, self.costs)):
             return None
-        for size, (low, high) in zip(
-            calls.sizes(call)["x"][2:], call.attributes.convolution.padding, strict=True
-        ):
-            if size + min(low, 0) + min(high, 0) <= 0:
-                return None
+        sizes = zip(calls.sizes(call)["x"][2:], call.attributes.convolution.padding, strict=True)
+        if any(size + min(low, 0) + min(high, 0) <= 0 for size, (low, high) in sizes):
+            return None
         return ops.get_tuple_element(call, 0)

@@ -9,7 +9,7 @@ from xla_backend.support.errors import InvalidArgumentError
 
 
 def expand(instruction: Instruction) -> Instruction:
-    """The operands are the inputs and then their initial values, which an exact answer does not need."""
+    """A `top_k` or a sort. The inputs' initial values, which follow them, only matter to an estimate."""
     shapes = instruction.shape.tuple_shapes
     inputs = instruction.operands[: len(shapes)]
     axis = int(dict(instruction.attributes.config).get("reduction_dim", -1))

@@ -27,7 +27,7 @@ def cholesky(a: Array, costs: PassCosts) -> tuple[Array, Array]:
 
 
 def _factor_block(costs: PassCosts, block: Index, a: Array) -> list[Array]:
-    """Left-looking: the columns before the block hold their factor, and the others are untouched."""
+    """Factors one panel, left-looking: earlier columns hold their factor, and the rest are untouched."""
     width = costs.panel_columns
     start = block * width
     done = where(column_numbers(a) < start, a, 0)

@@ -4,49 +4,25 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
 
 from transfer.shape import Shape
 from xla_backend.hlo import opcodes, ops
 from xla_backend.hlo.arrays import Array, stack
 from xla_backend.hlo.ir import Computation, Instruction, Module, post_order
-from xla_backend.hlo.opcodes import OPAQUE_CALLS
 from xla_backend.hlo.rewrite import append_new
-from xla_backend.passes.base import HloPass
 from xla_backend.passes.expanders import complex_math
 from xla_backend.support.errors import UnsupportedError
 
 Pieces = list[Instruction]
 """What stands for one value: its real and imaginary parts if it is a complex array, otherwise itself."""
 
-_DATA_MOVEMENT = frozenset(
-    {
-        "broadcast_in_dim",
-        "concatenate",
-        "dynamic_slice",
-        "dynamic_update_slice",
-        "gather",
-        "pad",
-        "reshape",
-        "reverse",
-        "select",
-        "slice",
-        "transpose",
-    }
-)
 _COMBINING = frozenset({"cumulative", "reduce", "reduce_window", "scatter"})
 _VARIADIC = _COMBINING | opcodes.CONTROL_FLOW | {"optimization_barrier", "sort"}
 
 
-@dataclass(frozen=True)
-class ComplexDecomposer(HloPass):
-    """Complex types remain only in the entry's signature, at custom calls and at kept instructions."""
-
-    keep: Callable[[Instruction], bool]
-
-    def run(self, module: Module) -> Module:
-        entry = _Decomposition(self.keep, {}).of_entry(module.entry)
-        return dataclasses.replace(module, entry=entry)
+def decompose_complex(module: Module, keep: Callable[[Instruction], bool]) -> Module:
+    """The module with complex types only in the entry's signature, at custom calls and at kept ops."""
+    return dataclasses.replace(module, entry=_Decomposition(keep, {}).of_entry(module.entry))
 
 
 def _piece_shapes(shape: Shape) -> list[Shape]:
@@ -149,7 +125,7 @@ class _Decomposition:
         return Computation(entry.parameters, [self._whole(result) for result in entry.results], order)
 
     def _of_body(self, body: Computation) -> Computation:
-        """Each complex parameter and result becomes two."""
+        """A nested computation, in which each complex parameter and result becomes two."""
         if body not in self.bodies:
             inner = _Decomposition(self.keep, self.bodies)
             for parameter in body.parameters:
@@ -186,7 +162,7 @@ class _Decomposition:
         operands = [self.pieces[operand] for operand in instruction.operands]
         if opcode == "get_tuple_element" and instruction.operands[0] in self.elements:
             return self.elements[instruction.operands[0]][instruction.attributes.index]
-        if opcode in OPAQUE_CALLS or opcode == "get_tuple_element" or self.keep(instruction):
+        if opcode in opcodes.OPAQUE_CALLS or opcode == "get_tuple_element" or self.keep(instruction):
             wholes = [self._whole(operand) for operand in instruction.operands]
             bodies = [_Decomposition(self.keep, self.bodies).of_entry(x) for x in instruction.computations]
             return self._divided(instruction, instruction.with_operands(wholes, bodies))
@@ -195,12 +171,11 @@ class _Decomposition:
         if not (_is_complex(shape) or opcode in ("real", "imag") or any(len(x) > 1 for x in operands)):
             return [instruction.with_operands(self._flat(instruction.operands))]
         part_shape = _piece_shapes(shape)[0]
-        if opcode in _DATA_MOVEMENT:
+        if opcode in opcodes.MOVEMENT or opcode == "select":
             return [instruction.changed(part_shape, [x[part] for x in operands]) for part in (0, -1)]
         if opcode in ("reinterpret", "bitcast_convert"):
-            source = (
-                operands[0][0] if len(operands[0]) == 1 else stack([*map(Array, operands[0])], -1).instruction
-            )
+            (pieces,) = operands
+            source = pieces[0] if len(pieces) == 1 else stack([*map(Array, pieces)], -1).instruction
             return _split(source, shape) if _is_complex(shape) else [ops.reinterpret(source, shape)]
         if opcode in opcodes.ELEMENTWISE:
             return _elementwise(instruction, operands)
@@ -214,7 +189,7 @@ class _Decomposition:
         raise UnsupportedError(f"{instruction!r} is not defined for complex numbers")
 
     def _variadic(self, instruction: Instruction) -> Pieces:
-        """An op that takes any number of arrays takes both parts. Returns the ops that replace it."""
+        """The ops that replace one that takes any number of arrays, and so can take both parts."""
         opcode = instruction.opcode
         shapes = _piece_shapes(instruction.shape)
         bodies = [self._of_body(body) for body in instruction.computations]
@@ -238,10 +213,8 @@ class _Decomposition:
 
 
 def _paired_comparator(comparator: Computation, inputs: Sequence[Shape]) -> Computation:
-    """A comparator takes the two sides of each input in turn, so those of each part must be neighbours."""
+    """The comparator with the two sides of each part as neighbours, which is how `sort` passes them."""
     sides = _grouped(comparator.parameters, [shape for shape in inputs for _ in range(2)])
-    pairs = [
-        pair for lhs, rhs in zip(sides[::2], sides[1::2], strict=True) for pair in zip(lhs, rhs, strict=True)
-    ]
-    parameters = [parameter for pair in pairs for parameter in pair]
+    pairs = map(zip, sides[::2], sides[1::2])
+    parameters = [parameter for parts in pairs for pair in parts for parameter in pair]
     return Computation(parameters, comparator.results, comparator.instructions)

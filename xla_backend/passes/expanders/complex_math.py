@@ -107,7 +107,8 @@ def _divide(z: Parts, w: Parts) -> Parts:
     a, b = select(turned, (b, -a), (a, b))
     c, d = select(turned, (d, -c), (c, d))
     ratio = d / c
-    denominator, factor = c + d * ratio, w_factor / z_factor
+    denominator = c + d * ratio
+    factor = w_factor / z_factor
     quotient = (a + b * ratio) / denominator * factor, (b - a * ratio) / denominator * factor
 
     def direction(value: Parts) -> Parts:
@@ -125,7 +126,7 @@ def _divide(z: Parts, w: Parts) -> Parts:
 
 
 def compare(z: Parts, direction: str, w: Parts, total_order: bool = False) -> Array:
-    """The order is lexicographic."""
+    """Compares in lexicographic order."""
 
     def parts_are(index: int, relation: str) -> Array:
         return Array(ops.compare(z[index].instruction, relation, w[index].instruction, total_order))
@@ -138,7 +139,7 @@ def compare(z: Parts, direction: str, w: Parts, total_order: bool = False) -> Ar
 
 
 def _extreme(direction: str, z: Parts, w: Parts) -> Parts:
-    """As in XLA, the second operand wins where a NaN leaves the two unordered."""
+    """The maximum or minimum. As in XLA, the second operand wins where a NaN leaves the two unordered."""
     return select(compare(z, direction, w), z, w)
 
 
@@ -236,12 +237,9 @@ def _tanh(z: Parts) -> Parts:
     denominator = secant_squared * sinh * sinh + 1
     near = secant_squared * cosh * sinh / denominator, tangent / denominator
     decay = apply("exponential", -abs(x))
-    far = (
-        copysign(one, x),
-        where(is_infinite(x) & is_nan(tangent), 0, tangent / secant_squared * 4 * decay * decay),
-    )
+    far_imag = where(is_infinite(x) & is_nan(tangent), 0, tangent / secant_squared * 4 * decay * decay)
     saturated = (abs(x) > 22) & (is_infinite(x) | ~is_nan(tangent))
-    real, imag = select(saturated, far, near)
+    real, imag = select(saturated, (copysign(one, x), far_imag), near)
     return real, where(y == 0, y, imag)
 
 
@@ -274,7 +272,7 @@ def _accurate_sum(terms: list[Array]) -> Array:
 
 
 def _log_with(z: Parts, square_less_one: list[Array]) -> Parts:
-    """Near the unit circle the real part comes from terms that sum to |z|^2 - 1."""
+    """The logarithm. Near the unit circle its real part comes from terms that sum to |z|^2 - 1."""
     scaled, scale = _scaled_magnitude(z)
     is_near = (scaled > 0.5) & (scaled < 4) & ~(scale.is_large | scale.is_small)
     near = apply("log_plus_one", _accurate_sum(square_less_one)) * 0.5
@@ -310,7 +308,7 @@ def _atan2(y: Parts, x: Parts) -> Parts:
 
 
 def _in_double(function: Callable[..., Parts]) -> Callable[..., Parts]:
-    """For formulas whose rounding errors add up to more than a few ulps in single precision."""
+    """The function in double precision, for formulas whose errors in single add up to over a few ulps."""
 
     def widened(*operands: Parts) -> Parts:
         real, imag = function(*((x.astype(F64), y.astype(F64)) for x, y in operands))
@@ -346,4 +344,4 @@ FUNCTIONS: dict[str, Callable[..., Parts | Array]] = {
     "tan": _in_double(_tan),
     "tanh": _in_double(_tanh),
 }
-"""By opcode. Each takes its operands' parts."""
+"""The formula of each opcode, which takes its operands' parts."""

@@ -111,7 +111,7 @@ class Expansion(HloPass):
         if has_ops:
             module = OpExpander(self.costs, self.keep, self.has_dft).run(module)
         if has_complex:
-            from xla_backend.passes.expanders.complex_decomposer import ComplexDecomposer
+            from xla_backend.passes.expanders.complex_decomposer import decompose_complex
 
-            module = ComplexDecomposer(self.keep).run(module)
+            module = decompose_complex(module, self.keep)
         return module

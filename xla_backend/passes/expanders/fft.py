@@ -25,6 +25,7 @@ Signal = list[Array]
 
 
 def expand(instruction: Instruction, costs: PassCosts, has_dft: bool) -> Instruction:
+    """The `fft` as products or `dft`s, one dimension after another."""
     operand = Array(instruction.operands[0])
     if 0 in operand.shape or 0 in instruction.dimensions:
         return ops.full(instruction.shape, 0)
@@ -59,7 +60,8 @@ def _weighted_half_spectrum(parts: Signal, length: int) -> Signal:
 
 
 def _prime_factors(number: int) -> list[int]:
-    factors, candidate = [], 2
+    factors = []
+    candidate = 2
     while candidate * candidate <= number:
         if number % candidate:
             candidate += 1

@@ -30,7 +30,7 @@ from xla_backend.hlo.arrays import (
 )
 from xla_backend.passes.expanders import matrices
 from xla_backend.passes.expanders.loops import Index, for_loop, while_loop
-from xla_backend.passes.expanders.matrices import COLUMNS, ROWS, column_numbers, row_numbers
+from xla_backend.passes.expanders.matrices import COLUMNS, ROWS, column_numbers, row_numbers, take_rows
 from xla_backend.passes.expanders.qr import householder_product, qr
 
 _MOST_SWEEPS = 60
@@ -40,7 +40,7 @@ class _Rotation(NamedTuple):
     """For each pair of rows, the rotation that diagonalises [[p, g], [conj(g), q]], as [batch, pairs, 1]."""
 
     sine: Array
-    """It carries the phase of g."""
+    """The sine of its angle, times the phase of g."""
     versine: Array
     """One less the cosine. Adding small corrections keeps thousands of rotations orthogonal."""
     shift: Array
@@ -109,6 +109,7 @@ def _sorted(values: Array, direction: str) -> list[Array]:
 
 
 def _rotate_both_sides(a: Array, basis: Array) -> tuple[Array, Array, Array]:
+    """One round for `eigh`, which rotates rows and columns alike."""
     half = a.shape[ROWS] // 2
     p, q = _halves(matrices.diagonal(a).real[..., None])
     g = matrices.diagonal(a[:, :half, half:])[..., None]
@@ -133,10 +134,11 @@ def eigh(a: Array) -> tuple[Array, Array, Array]:
     even = size + size % 2
     a, basis, info = _sweep_until_still(_rotate_both_sides, matrices.over_real(a, scale).pad_to(even, even))
     values, order = _sorted(matrices.diagonal(a).real[:, :size] * scale[:, 0], "LT")
-    return matrices.take_rows(basis[:, :size, :size], order).adjoint, values, info
+    return take_rows(basis[:, :size, :size], order).adjoint, values, info
 
 
 def _rotate_one_side(a: Array, basis: Array) -> tuple[Array, Array, Array]:
+    """One round for `svd`, which makes pairs of rows orthogonal."""
     upper, lower = _halves(a)
     p, q = (matrices.squared_magnitude(rows).sum(COLUMNS) for rows in (upper, lower))
     g = (upper * lower.conj()).sum(COLUMNS)
@@ -159,14 +161,15 @@ def svd(a: Array, full_matrices: bool, costs: PassCosts) -> tuple[Array, Array, 
         triangle = matrices.lower_triangle(packed[:, :width].transposed).transposed
         u, values, v_adjoint, info = svd(triangle, True, costs)
         if full_matrices:
-            packed, u = packed.pad_to(height), matrices.extended_by_identity(u, height)
+            packed = packed.pad_to(height)
+            u = matrices.extended_by_identity(u, height)
         return householder_product(packed, taus, costs) @ u, values, v_adjoint, info
     scale = matrices.safe_scale(a, ROWS, COLUMNS)
     rows = matrices.over_real(a, scale).adjoint.pad_to(width + width % 2, height)
     rows, basis, info = _sweep_until_still(_rotate_one_side, rows)
     values, order = _sorted(sqrt(matrices.squared_magnitude(rows).sum(COLUMNS))[:, :width, 0], "GT")
     # The rows are now orthogonal. Their QR factorisation normalises them and supplies those that vanish.
-    packed, taus = qr(matrices.take_rows(rows, order).adjoint, costs)
+    packed, taus = qr(take_rows(rows, order).adjoint, costs)
     u = householder_product(packed, taus, costs)
     is_flipped = matrices.diagonal(packed).real[:, None] < 0
-    return where(is_flipped, -u, u), values * scale[:, 0], matrices.take_rows(basis[..., :width], order), info
+    return where(is_flipped, -u, u), values * scale[:, 0], take_rows(basis[..., :width], order), info

@@ -48,12 +48,14 @@ def portable_algorithms(costs: PassCosts) -> Algorithms:
 
 
 def _check_operands(instruction: Instruction, signature: str) -> None:
-    """The signature has a word for each operand, with a letter for each dimension after the batch."""
-    words, operands = signature.split(), instruction.operands
+    """Checks them against a signature: a word for each, with a letter for each dimension after the batch."""
+    words = signature.split()
+    operands = instruction.operands
     error = InvalidArgumentError(f"{instruction!r} needs inexact operands of one type and of shapes {words}")
     if len(operands) != len(words) or not operands[0].element_type.real_type.is_float:
         raise error
-    batch, element_type = operands[0].dimensions[:-2], operands[0].element_type
+    batch = operands[0].dimensions[:-2]
+    element_type = operands[0].element_type
     sizes: dict[str, int] = {}
     for operand, word in zip(operands, words, strict=True):
         sizes = dict(zip(word, operand.dimensions[len(batch) :], strict=False)) | sizes
@@ -108,7 +110,7 @@ def _expand_householder_product(instruction: Instruction, algorithms: Algorithms
 
 
 def _expand_eigh(instruction: Instruction, algorithms: Algorithms) -> Instruction:
-    """The configuration is "lower,sort,sweeps,tolerance". Sorting and full convergence suit any of them."""
+    """XLA's `Eigh`, with "lower,sort,sweeps,tolerance". Sorting and full convergence suit any of them."""
     lower = not instruction.attributes.backend_config.startswith(b"0")
 
     def algorithm(a: Array) -> list[Array]:
@@ -148,7 +150,7 @@ def _syevd(algorithms: Algorithms, options: Options, a: Array) -> Sequence[Array
 
 
 def _gesdd(algorithms: Algorithms, options: Options, a: Array) -> list[Array | None]:
-    """The first result is the operand's memory, which LAPACK destroys."""
+    """The SVD. The first result is the operand's memory, which LAPACK destroys."""
     u, values, v_adjoint, info = algorithms.svd(a, options["mode"] == "A")
     return [a, values, None, None, info] if options["mode"] == "N" else [a, values, u, v_adjoint, info]
 
@@ -165,11 +167,11 @@ _ROUTINES: dict[str | None, tuple[Algorithm, str]] = {
     "trsm": (_trsm, "mm nm"),
     "ungqr": (lambda algorithms, _, a, taus: [algorithms.householder_product(a, taus)], "nm k"),
 }
-"""Each with the signature of its operands as they are stored."""
+"""Each routine's algorithm, with the signature of its operands as they are stored."""
 
 
 def _expand_lapack(instruction: Instruction, algorithms: Algorithms) -> Instruction:
-    """The call's matrices are column-major, so each array holds a matrix's transpose."""
+    """A LAPACK call. Its matrices are column-major, so each array holds a matrix's transpose."""
     config = instruction.attributes.config
     options = {name: chr(value) for name, value in config if isinstance(value, np.uint8)}
     routine, signature = _ROUTINES[lapack_routine(instruction)]

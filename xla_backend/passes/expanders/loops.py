@@ -19,7 +19,7 @@ Body = Callable[..., Sequence[Array]]
 def while_loop(
     condition: Callable[..., Array], body: Body, carries: Sequence[Array], invariants: Sequence[Array] = ()
 ) -> list[Array]:
-    """Both functions take the carries and then the invariants. The body returns the next carries."""
+    """A loop. Both functions take the carries and then the invariants; the body gives the next carries."""
     operands = [array.instruction for array in (*carries, *invariants)]
     shapes = [operand.shape for operand in operands]
     test = ops.trace(lambda *values: condition(*map(Array, values)).instruction, shapes)
@@ -30,7 +30,7 @@ def while_loop(
 def for_loop(
     count: int, body: Body, carries: Sequence[Array], invariants: Sequence[Array] = (), unroll: bool = False
 ) -> list[Array]:
-    """The body takes an `Index`, the carries and the invariants."""
+    """A loop of `count` trips. The body takes an `Index`, the carries and the invariants."""
     if unroll or count <= 1:
         for index in range(count):
             carries = body(index, *carries, *invariants)
@@ -53,6 +53,7 @@ def window(array: Array, axis: int, start: Index, size: int = 1) -> Array:
 
 
 def with_window(array: Array, axis: int, start: Index, update: Array) -> Array:
+    """The array with `update` in place of the window from `start` along an axis."""
     if update.shape == array.shape:
         return update
     offset = start if isinstance(start, int) else start.instruction

@@ -35,6 +35,7 @@ def lu(a: Array, costs: PassCosts) -> tuple[Array, Array, Array]:
 
 
 def _factor_block(costs: PassCosts, block: Index, a: Array, pivots: Array) -> list[Array]:
+    """Factors one panel, and updates the rows and columns beyond it."""
     width = costs.panel_columns
     start = block * width
     panel, new_pivots, order = _factor_panel(window(a, COLUMNS, start, width), start, costs)
@@ -75,7 +76,8 @@ def _pivot(column: Array, top: Index, is_short: bool) -> Array:
     As in BLAS, a NaN neither displaces an earlier row nor is displaced.
     """
     size = abs(column.real) + abs(column.imag) if column.type.is_complex else abs(column)
-    height, rows = column.shape[ROWS], row_numbers(column)
+    height = column.shape[ROWS]
+    rows = row_numbers(column)
     if isinstance(top, int) and is_short:
         best, pivot = window(size, ROWS, top), full([column.shape[0], 1, 1], top, S32)
         for row in range(top + 1, height):
@@ -90,7 +92,8 @@ def _pivot(column: Array, top: Index, is_short: bool) -> Array:
 
 def _swapped(matrix: Array, top: Index, pivot: Array, is_short: bool) -> tuple[Array, Array]:
     """The matrix with two rows exchanged, and the row that is now at `top`."""
-    height, rows = matrix.shape[ROWS], row_numbers(matrix)
+    height = matrix.shape[ROWS]
+    rows = row_numbers(matrix)
     displaced = chosen = window(matrix, ROWS, top)
     if isinstance(top, int) and is_short:
         for row in range(top + 1, height):

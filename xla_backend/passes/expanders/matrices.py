@@ -56,7 +56,7 @@ def extended_by_identity(matrix: Array, size: int) -> Array:
 
 
 def diagonal(matrix: Array) -> Array:
-    """Of shape [batch, size]."""
+    """The main diagonals, as [batch, size]."""
     batch, rows, columns = matrix.shape
     return matrix.reshape(batch, rows * columns)[:, :: columns + 1][:, : min(rows, columns)]
 
@@ -70,18 +70,7 @@ def first_true(flags: Array) -> Array:
 
 def take_rows(matrix: Array, order: Array) -> Array:
     """Row `i` of each result is row `order[batch, i]` of its matrix."""
-    taken = ops.gather(
-        matrix.instruction,
-        order[..., None].instruction,
-        offset_dims=(2,),
-        collapsed_slice_dims=(1,),
-        start_index_map=(1,),
-        index_vector_dim=2,
-        slice_sizes=(1, 1, matrix.shape[COLUMNS]),
-        operand_batching_dims=(0,),
-        start_indices_batching_dims=(0,),
-    )
-    return Array(taken)
+    return Array(ops.take(matrix.instruction, order.instruction, ROWS))
 
 
 def squared_magnitude(x: Array) -> Array:

@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from xla_backend.hlo import ops
 from xla_backend.hlo.arrays import Array, map_body
+from xla_backend.hlo.attributes import split_reduction
+from xla_backend.hlo.evaluator import evaluate
 from xla_backend.hlo.ir import Computation, Instruction, post_order
 from xla_backend.hlo.traits import is_elementwise
 
@@ -13,8 +17,7 @@ from xla_backend.hlo.traits import is_elementwise
 def expand(instruction: Instruction) -> Instruction | None:
     direction = _scan_direction(instruction)
     (body,) = instruction.computations
-    count = len(body.results)
-    inputs, initial = instruction.operands[:count], instruction.operands[count:]
+    inputs, initial = split_reduction(instruction.operands)
     if direction is None or not is_elementwise(body) or not _is_idempotent(body, initial):
         return None
     # Every window holds the initial value at least once, and how often makes no difference.
@@ -38,11 +41,9 @@ def _scan_direction(instruction: Instruction) -> tuple[int, bool] | None:
     return axis, padding[0] == 0
 
 
-def _is_idempotent(body: Computation, initial: tuple[Instruction, ...]) -> bool:
+def _is_idempotent(body: Computation, initial: Sequence[Instruction]) -> bool:
     """Whether the initial values are constants that the body combines with themselves into themselves."""
     if any(source.opcode in ("parameter", "get_tuple_element") for source in post_order(initial)):
         return False
-    from xla_backend.hlo.evaluator import evaluate
-
     values = evaluate(Computation([], initial), [])
     return all(map(np.array_equal, evaluate(body, values * 2), values))

@@ -54,6 +54,7 @@ def householder_product(packed: Array, taus: Array, costs: PassCosts) -> Array:
 
 
 def _vectors(panel: Array, first_row: Index) -> Array:
+    """The v of each reflector in a packed panel whose diagonal begins at `first_row`."""
     rows, heads = row_numbers(panel), column_numbers(panel) + first_row
     return where(rows > heads, panel, (rows == heads).astype(panel.type))
 
@@ -64,11 +65,13 @@ def _reflected(matrix: Array, vector: Array, tau: Array) -> Array:
 
 def _block_factor(vectors: Array, taus: Array, costs: PassCosts) -> Array:
     """The lower triangle S for which the adjoint of the reflectors' product is I - V S V^H."""
-    gram, scales = vectors.adjoint @ vectors, taus.adjoint
+    gram = vectors.adjoint @ vectors
+    scales = taus.adjoint
     return solve_lower(scales * gram, scales * matrices.identity_like(gram), costs, unit_diagonal=True)
 
 
 def _factor_block(costs: PassCosts, block: Index, a: Array, taus: Array) -> list[Array]:
+    """Factors one panel, and reflects the columns beyond it."""
     start = block * costs.panel_columns
     panel, new_taus = _factor_panel(window(a, COLUMNS, start, costs.panel_columns), start, costs)
     vectors = _vectors(panel, start)

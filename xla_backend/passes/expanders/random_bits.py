@@ -58,7 +58,7 @@ def _threefry(key: Array, counter: Array) -> tuple[Array, Array]:
 
 
 def _threefry_bits(state: Array, shape: tuple[int, ...], is_wide: bool) -> tuple[Array, Array]:
-    """The two words of a narrow block are neighbours along the first even dimension, or else the longest."""
+    """The next state and the bits. Narrow words pair up along the first even dimension, else the longest."""
     sizes = shape or (1,)
     axis = next((axis for axis, size in enumerate(sizes) if size % 2 == 0), sizes.index(max(sizes)))
     outer, pairs, inner = math.prod(sizes[:axis]), (sizes[axis] + 1) // 2, math.prod(sizes[axis + 1 :])
@@ -83,14 +83,15 @@ def _philox(key: Array, words: list[Array]) -> list[Array]:
 
 
 def _philox_bits(state: Array, shape: tuple[int, ...], is_wide: bool) -> tuple[Array, Array]:
-    """The counter has 128 bits. In a state of two words, the key doubles as its upper half."""
+    """The next state and the bits. In a state of two words, the key is also the counter's upper 64 bits."""
     (size,) = state.shape
 
     def counter_plus(offset: Array | int) -> list[Array]:
         low = state[1] + offset
         return [low, state[2 % size] + (low < state[1]).astype(U64)]
 
-    count, per_block = math.prod(shape), 2 if is_wide else 4
+    count = math.prod(shape)
+    per_block = 2 if is_wide else 4
     blocks = -(-count // per_block)
     low, high = counter_plus(iota([blocks], 0, U64))
     words = _philox(state[0], _halves(low) + _halves(high))

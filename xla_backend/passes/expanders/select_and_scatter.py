@@ -54,7 +54,9 @@ def expand(instruction: Instruction, costs: PassCosts) -> Instruction:
 
 
 def _select_by_slices(instruction: Instruction, positions: Array) -> Array:
-    attributes, counts = instruction.attributes, instruction.operands[1].dimensions
+    """The position that each window selects, from one strided slice for each tap."""
+    attributes = instruction.attributes
+    counts = instruction.operands[1].dimensions
     low, high = ([pair[side] for pair in attributes.padding] for side in (0, 1))
     values = Array(ops.pad(instruction.operands[0], 0, low, high))
     positions = Array(ops.pad(positions.instruction, _NOWHERE, low, high))
@@ -76,6 +78,8 @@ def _select_by_slices(instruction: Instruction, positions: Array) -> Array:
 
 
 def _select_by_reduction(instruction: Instruction, positions: Array) -> Array:
+    """The position that each window selects, from a `reduce_window` over values and positions."""
+
     def choose(*parameters: Instruction) -> list[Instruction]:
         # A reduction may take its operands in any order, so they are put in that of their positions.
         x, x_at, y, y_at = map(Array, parameters)
@@ -111,7 +115,8 @@ def _spread(instruction: Instruction, per_window: Array, shifts: tuple[int, ...]
     attributes = instruction.attributes
     high, cells, key, cropped = [], [], [], []
     for axis, size in enumerate(instruction.dimensions):
-        stride, (before, _) = attributes.window_strides[axis], attributes.padding[axis]
+        stride = attributes.window_strides[axis]
+        before, _ = attributes.padding[axis]
         # The padded dimension is cut into cells of one stride, whose elements all lie in the same windows.
         count = max(-(-(before + size) // stride), 1)
         cells.append((count, stride))

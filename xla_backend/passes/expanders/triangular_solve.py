@@ -51,7 +51,8 @@ def solve_lower(a: Array, b: Array, costs: PassCosts, unit_diagonal: bool) -> Ar
         return [with_window(x, ROWS, start, solved)]
 
     padded = matrices.whole_panels(size, costs)
-    b, a = b.pad_to(padded, b.shape[COLUMNS]), matrices.extended_by_identity(a, padded)
+    b = b.pad_to(padded, b.shape[COLUMNS])
+    a = matrices.extended_by_identity(a, padded)
     return for_loop(padded // width, solve_block, [b], [a])[0][:, :size]
 
 

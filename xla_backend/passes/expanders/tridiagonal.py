@@ -17,7 +17,7 @@ def _neighbours(array: Array, distance: Array) -> tuple[Array, Array]:
 
 
 def _double_distance(step: Index, lower: Array, upper: Array, right: Array) -> list[Array]:
-    """Rows have a unit diagonal. Each eliminates its two neighbours, and so takes on theirs."""
+    """One step, on rows with a unit diagonal. Each eliminates its two neighbours, and takes on theirs."""
     distance = constant(1, S32) << step
     (lower_before, lower_after), (upper_before, upper_after), (right_before, right_after) = (
         _neighbours(array, distance) for array in (lower, upper, right)
@@ -31,8 +31,8 @@ def _double_distance(step: Index, lower: Array, upper: Array, right: Array) -> l
 
 
 def expand(call: Instruction) -> Instruction:
-    """A call of `gtsv` whose factors nobody reads. It still runs if a system needs pivoting or has no
-    finite solution."""
+    """Solves a `gtsv` call whose factors nobody reads. The call still runs if a system needs pivoting or
+    has no finite solution."""
     size = call.operands[0].dimensions[-1]
     count = call.operands[0].shape.element_count // size
     lower, diagonal, upper = (Array(x).reshape(count, 1, size) for x in call.operands[:3])

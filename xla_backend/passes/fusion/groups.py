@@ -11,7 +11,7 @@ from xla_backend.hlo.ir import Computation, Instruction
 
 
 class Space:
-    """The points that a kernel visits. Merging kernels makes one space stand for another."""
+    """The points that a kernel visits. When kernels merge, one's space comes to stand for the other's."""
 
     def __init__(self, group: FusionGroup) -> None:
         self.group = group
@@ -51,22 +51,26 @@ class Use(NamedTuple):
 
 
 class FusionGroup:
+    """The instructions that one kernel will compute, its `members`, of which it stores the `outputs`."""
+
     def __init__(self, position: int, epoch: int, count: int, first_use: float) -> None:
         self.position = position
         """Where in the computation the kernel runs."""
         self.epoch = epoch
         """How many optimisation barriers precede it."""
         self.count = count
+        """The number of elements in each output."""
         self.first_use = first_use
         """No other instruction or kernel needs an output before this position."""
         self.space, self.inner_space = Space(self), Space(self)
         """The points of the outputs, and those of a reduction's input."""
         self.members: dict[Instruction, None] = {}
         self.outputs: dict[Instruction, bool] = {}
-        """Each with whether it lies in the inner space."""
+        """Each stored value, with whether it lies in the inner space."""
         self.hero: Instruction | None = None
         self.hero_transposes: Sequence[Instruction] = ()
         self.cost = 0
+        """The work at each point so far."""
 
     def absorb(self, other: FusionGroup, is_inner: bool) -> None:
         """Take over another group's work; with `is_inner`, as work at each point of the inner space."""
@@ -82,13 +86,7 @@ class FusionGroup:
     def build(
         self, positions: dict[Instruction, int], replaced: dict[Instruction, Instruction]
     ) -> Instruction:
-        """The fusion instruction, on operands as `replaced` has them. Its attributes are:
-
-        aliases          (result, operand) pairs that must share memory.
-        overwritable     operands read only at the position being written, so a result may take their memory.
-        inner_results    results that have the shape of the reduction's input.
-        hero_transposes  the dimensions and permutation of each transpose between hero and results.
-        """
+        """The fusion instruction, on operands as `replaced` has them. `Attributes` says what its own mean."""
         targets = traits.in_place_operands(self.hero) if self.hero else range(0)
         operands = [self.hero.operands[number] for number in targets] if self.hero else []
         parameters = [ops.parameter(operand.shape) for operand in operands]
@@ -106,24 +104,21 @@ class FusionGroup:
             own = parameters[: len(targets)] if member is self.hero else []
             copies[member] = member.with_operands([*own, *map(inside, member.operands[len(own) :])])
         computation = Computation(parameters, [copies[output] for output in self.outputs])
+        transposes = ((x.operands[0].dimensions, x.attributes.permutation) for x in self.hero_transposes)
         attributes = {
             "aliases": tuple((number, number) for number in targets),
             "overwritable": () if targets else _read_in_step(computation, self.count),
-            "inner_results": tuple(
-                number for number, is_inner in enumerate(self.outputs.values()) if is_inner
-            ),
-            "hero_transposes": tuple(
-                (x.operands[0].dimensions, x.attributes.permutation) for x in self.hero_transposes
-            ),
+            "inner_results": tuple(n for n, is_inner in enumerate(self.outputs.values()) if is_inner),
+            "hero_transposes": tuple(transposes),
         }
         shape = Shape.tuple_of(output.shape for output in self.outputs)
         location = (self.hero or next(iter(self.outputs))).location
-        return Instruction(
-            "fusion", shape, [replaced[x] for x in operands], attributes, [computation], location
-        )
+        outside = [replaced[operand] for operand in operands]
+        return Instruction("fusion", shape, outside, attributes, [computation], location)
 
 
 def _read_in_step(computation: Computation, count: int) -> tuple[int, ...]:
+    """The numbers of the parameters that are read only at the position that is being written."""
     displaced: set[Instruction] = set()
     for instruction in reversed(computation.instructions):
         keeps_position = instruction.opcode in opcodes.ELEMENTWISE or instruction.opcode == "reshape"

@@ -28,7 +28,8 @@ def _reads_once(gather: Instruction, costs: PassCosts) -> bool:
 
 def operand_use(user: Instruction, number: int, use: Use, costs: PassCosts) -> Use:
     """How a kernel that computes `user` for `use` reaches one of its operands."""
-    operand, opcode = user.operands[number], user.opcode
+    operand = user.operands[number]
+    opcode = user.opcode
     if opcode == "reshape" and use.path and _regroups(user):
         return use._replace(regroupings=use.regroupings + 1)
     if opcode in opcodes.ELEMENTWISE or opcode == "reshape":
@@ -47,7 +48,9 @@ def operand_use(user: Instruction, number: int, use: Use, costs: PassCosts) -> U
 
 
 def hero_operand_use(hero: Instruction, number: int, group: FusionGroup) -> Use:
-    operand, path = hero.operands[number], ((hero, number),)
+    """How the kernel around a hero reaches one of that hero's operands."""
+    operand = hero.operands[number]
+    path = ((hero, number),)
     if operand.shape.element_count == 1:
         return Use(group.space, _SCALAR)
     if hero.opcode == "reduce":

@@ -28,6 +28,7 @@ _SOURCES = ("broadcast_in_dim", "constant", "iota", "reshape")
 
 
 def _base(value: Instruction) -> Instruction:
+    """The array of which a value is a view."""
     while value.opcode in traits.VIEWS:
         value = value.operands[0]
     return value
@@ -39,6 +40,8 @@ def _can_share_loops(*reductions: Instruction) -> bool:
 
 
 class _Planner:
+    """Visits each instruction after its users, and gathers the kernels in `groups`."""
+
     def __init__(self, computation: Computation, costs: PassCosts, saves_memory: bool) -> None:
         self.computation = computation
         self.costs = costs
@@ -48,13 +51,15 @@ class _Planner:
         self.positions = {instruction: number for number, instruction in enumerate(computation.instructions)}
         self.groups: list[FusionGroup] = []
         self.uses: dict[Instruction, list[Use]] = collections.defaultdict(list)
+        """How the kernels so far reach each value."""
         self.stored_by: dict[Instruction, float] = dict.fromkeys(computation.results, len(self.positions))
         """The first position at which a value must be in memory, whatever the kernels inline."""
         self.parts: dict[Instruction, list[Instruction]] = collections.defaultdict(list)
+        """The elements of each tuple that are in use."""
         self.updated_at: dict[Instruction, Instruction] = {}
-        self.epochs = [0]
+        """The op that updates each array in place."""
+        self.epochs = traits.epochs(computation)
         for instruction in computation.instructions:
-            self.epochs.append(self.epochs[-1] + (instruction.opcode == "optimization_barrier"))
             if instruction.opcode == "get_tuple_element":
                 self.parts[instruction.operands[0]].append(instruction)
             for number in traits.in_place_operands(instruction):
@@ -75,6 +80,7 @@ class _Planner:
         self.stored_by[value] = min(self.stored_by.get(value, math.inf), position)
 
     def _first_use(self, values: Sequence[Instruction], outside: FusionGroup | None = None) -> float:
+        """The first position that needs any of the values, apart from the kernel `outside`."""
         positions = [use.group.position for use in self._uses(values) if use.group is not outside]
         return min([*positions, *(self.stored_by.get(value, math.inf) for value in values)], default=math.inf)
 
@@ -94,6 +100,7 @@ class _Planner:
     # Merging independent kernels
 
     def _merge_siblings(self, value: Instruction) -> None:
+        """Merges the kernels that read a value point by point, so that it is read or computed once."""
         previous: Use | None = None
         for use in self._uses([value]):
             if use.path or (use.group.hero and use.space is not use.group.inner_space):
@@ -122,10 +129,8 @@ class _Planner:
     # Placing instructions
 
     def _new_group(self, node: Instruction, values: Sequence[Instruction]) -> FusionGroup:
-        position = self.positions[node]
-        group = FusionGroup(
-            position, self.epochs[position], values[0].shape.element_count, self._first_use(values)
-        )
+        count = values[0].shape.element_count
+        group = FusionGroup(self.positions[node], self.epochs[node], count, self._first_use(values))
         group.outputs = dict.fromkeys(values, False)
         self.groups.append(group)
         return group
@@ -135,6 +140,7 @@ class _Planner:
         group.members.update(dict.fromkeys(self._values(node)))
 
     def _inline(self, node: Instruction, use: Use) -> None:
+        """Has a kernel compute the node for one use, and so reach its operands."""
         self._add_member(node, use.group)
         use.group.cost += max(work.own_cost(node), 1) * use.copies
         if self.has_cheap_memory and work.interleaves_costly_pieces(node, self.costs):
@@ -154,7 +160,8 @@ class _Planner:
 
     def _accepts(self, node: Instruction, use: Use) -> bool:
         """Whether the kernel may compute the node for this use, as opposed to reading it from memory."""
-        group, is_large = use.group, not traits.is_small(node)
+        group = use.group
+        is_large = not traits.is_small(node)
         if node.opcode == "reshape":
             if group.position != self.stored_by.get(node):
                 return True
@@ -176,6 +183,7 @@ class _Planner:
         return not use.is_repeated or self.cones[node].is_cheap(self._values(node)[0], self.costs)
 
     def _place(self, node: Instruction, values: Sequence[Instruction]) -> None:
+        """Inlines an op that is no hero into all its users, or else finds the kernel that stores it."""
         uses = self._uses(values)
         is_stored = any(value in self.stored_by for value in values)
         repeats = len({(use.space, use.path) for use in uses}) - 1
@@ -226,6 +234,7 @@ class _Planner:
                 group.first_use = min(group.first_use, first_use)
 
     def _place_hero(self, hero: Instruction, values: Sequence[Instruction]) -> None:
+        """Builds a kernel around a hero: that of its consumer if it can, or else a new one."""
         host = self._host(values, self._uses(values)) if work.has_epilogue(hero) else None
         if host is not None and self._takes_over(hero, values, host):
             group = host.group
@@ -235,9 +244,8 @@ class _Planner:
             if hero.opcode == "scatter":
                 known = {value.attributes.index: value for value in values}
                 self.parts[hero] = values = [known.get(n, x) for n, x in enumerate(ops.unpack(hero))]
-                self.positions |= {
-                    value: self.positions[hero] + 1 for value in values if value not in self.positions
-                }
+                for value in values:
+                    self.positions.setdefault(value, self.positions[hero] + 1)
             group = self._new_group(hero, values)
         group.hero = hero
         self._add_member(hero, group)
@@ -264,8 +272,9 @@ class _Planner:
         return False
 
     def _takes_over(self, hero: Instruction, values: Sequence[Instruction], host: Use) -> bool:
+        """Whether the kernel that consumes a hero's values can become the hero's epilogue."""
         group = host.group
-        crosses_barrier = group.epoch != self.epochs[self.positions[hero]]
+        crosses_barrier = group.epoch != self.epochs[hero]
         if group.hero or crosses_barrier or self._outlives_update(hero, group):
             return False
         if not host.path:
@@ -277,6 +286,7 @@ class _Planner:
     # The fused computation
 
     def _schedule(self) -> Iterator[Instruction | FusionGroup]:
+        """The kernels, and the instructions that remain outside them, in order."""
         groups = {group.position: group for group in self.groups if group.members}
         fused = {member for group in groups.values() for member in group.members}
         for position, instruction in enumerate(self.computation.instructions):
@@ -301,7 +311,7 @@ class _Planner:
 
 @dataclass(frozen=True)
 class Fusion(ComputationPass):
-    """Afterwards only fusions, control flow, custom calls, barriers, constants and views remain."""
+    """Groups ops into kernels. Only fusions, control flow, calls, barriers, constants and views remain."""
 
     costs: PassCosts
     saves_memory: bool = False

@@ -1,4 +1,4 @@
-"""What it costs to compute a value again in each kernel that needs it, instead of storing it."""
+"""Estimates what it costs to compute a value again in each kernel that needs it, instead of storing it."""
 
 from __future__ import annotations
 
@@ -12,20 +12,10 @@ from xla_backend.hlo import opcodes, traits
 from xla_backend.hlo.ir import Computation, Instruction
 from xla_backend.lowering.elementwise import elementwise_cost
 
-_INDEXING_COSTS = {
-    "broadcast_in_dim": 0,
-    "concatenate": 2,
-    "dynamic_slice": 0,
-    "dynamic_update_slice": 2,
-    "gather": 5,
-    "iota": 0,
-    "pad": 2,
-    "reshape": 0,
-    "reverse": 0,
-    "slice": 0,
-    "transpose": 0,
-}
+_INDEXING = opcodes.MOVEMENT | {"iota"}
 """Ops that only choose which element to read."""
+_INDEXING_COSTS = {"concatenate": 2, "dynamic_update_slice": 2, "gather": 5, "pad": 2}
+"""The vector instructions of those that are not free."""
 
 _POINTWISE = opcodes.ELEMENTWISE | {"concatenate", "get_tuple_element", "reshape"}
 
@@ -36,7 +26,7 @@ def is_inlinable(instruction: Instruction) -> bool:
         return instruction.shape.element_count == 1
     if instruction.opcode in opcodes.ELEMENTWISE:
         return True
-    has_rule = instruction.opcode in _INDEXING_COSTS or instruction.opcode == "reduce"
+    has_rule = instruction.opcode in _INDEXING or instruction.opcode == "reduce"
     return has_rule and not traits.is_hero(instruction)
 
 
@@ -44,11 +34,11 @@ def only_indexes(instruction: Instruction) -> bool:
     """Whether the op is nearly free in a load: it moves data, or widens it."""
     if instruction.opcode == "convert":
         return instruction.element_type.bits >= instruction.operands[0].element_type.bits
-    return instruction.opcode in _INDEXING_COSTS or instruction.opcode == "constant"
+    return instruction.opcode in _INDEXING or instruction.opcode == "constant"
 
 
 def own_cost(instruction: Instruction) -> int:
-    """About the vector instructions per element."""
+    """The op's own work: about how many vector instructions it takes for each element."""
     if instruction.opcode in opcodes.ELEMENTWISE:
         return elementwise_cost(instruction)
     if instruction.opcode == "reduce":
@@ -63,7 +53,8 @@ def interleaves_costly_pieces(instruction: Instruction, costs: PassCosts) -> boo
     """
     if instruction.opcode != "concatenate" or traits.is_small(instruction):
         return False
-    axis, count = instruction.attributes.dimension, len(instruction.operands)
+    axis = instruction.attributes.dimension
+    count = len(instruction.operands)
     if math.prod(instruction.dimensions[axis:]) >= costs.shortest_cut_piece * count:
         return False
     return _elementwise_work(instruction.operands, costs) * (count - 1) > costs.interleaving * count
@@ -80,7 +71,8 @@ def scatters_costly_elements(hero: Instruction, operand: Instruction, costs: Pas
 
 def _elementwise_work(values: Sequence[Instruction], costs: PassCosts) -> int:
     """The cost of the nearest ops that compute the values point by point, whether shared or not."""
-    cone, cost = list(dict.fromkeys(values)), 0
+    cone = list(dict.fromkeys(values))
+    cost = 0
     for value in itertools.islice(cone, costs.most_costed_producers):
         if value.opcode in _POINTWISE or traits.is_unrolled(value):
             cost += own_cost(value)
@@ -89,6 +81,7 @@ def _elementwise_work(values: Sequence[Instruction], costs: PassCosts) -> int:
 
 
 def producer(value: Instruction) -> Instruction:
+    """The op that makes a value, which may be one of its several results."""
     return value.operands[0] if value.opcode == "get_tuple_element" else value
 
 
@@ -98,6 +91,7 @@ class Cone:
 
     cost: int
     inputs: frozenset[Instruction]
+    """The stored values that it reads. Only a cone that may be cheap keeps track of them."""
     follows_hero: bool
     """Whether it alone uses some hero's result, so that it is free as that hero's epilogue."""
 
@@ -124,13 +118,16 @@ class Cone:
 
 
 def estimate_cones(computation: Computation, costs: PassCosts) -> dict[Instruction, Cone]:
+    """The cone of each inlinable op, which takes in the producers that are cheap or have no other user."""
     users = computation.users()
     cones: dict[Instruction, Cone] = {}
     for instruction in filter(is_inlinable, computation.instructions):
-        cost, follows_hero = own_cost(instruction), False
+        cost = own_cost(instruction)
+        follows_hero = False
         inputs: set[Instruction] = set()
         for operand in set(instruction.operands):
-            cone, is_private = cones.get(producer(operand)), len(users[operand]) == 1
+            cone = cones.get(producer(operand))
+            is_private = len(users[operand]) == 1
             if cone and (is_private or cone.is_cheap(operand, costs, costs.storing)):
                 copies = traits.reduced_count(instruction) if instruction.opcode == "reduce" else 1
                 cost += cone.cost * copies

@@ -28,6 +28,8 @@ class Piece:
 
 @dataclass(frozen=True)
 class Cut:
+    """An op on one tile: the tile's shape, and the piece of each operand that it reads."""
+
     shape: Shape
     pieces: Sequence[Piece]
     is_partial: bool = False
@@ -46,6 +48,7 @@ def tile_dimensions(dimensions: Dimensions, count: int) -> Dimensions | None:
 
 
 def _piece(operand: Instruction, axes: AxisMap, factors: Sequence[int]) -> Piece | None:
+    """What a tile reads of an operand, if each axis of the result is cut by its factor. None unless a run."""
     cut = [axis for axis, factor in enumerate(factors) if factor > 1]
     moving = [axis for axis in cut if axis in axes]
     if not moving:
@@ -61,18 +64,20 @@ def _piece(operand: Instruction, axes: AxisMap, factors: Sequence[int]) -> Piece
     return Piece(tuple(dimensions), count, math.prod(factors[moving[-1] + 1 :]))
 
 
-def _same(axes: Sequence[int]) -> AxisMap:
-    return {axis: axis for axis in axes}
-
-
 def _untouched(instruction: Instruction, touched: Callable[[int], object]) -> list[AxisMap]:
-    axes = _same([axis for axis in range(instruction.operands[0].rank) if not touched(axis)])
+    """For an op that keeps its rank, maps each axis that it does not touch to itself."""
+    axes = {axis: axis for axis in range(instruction.operands[0].rank) if not touched(axis)}
     return [axes if operand.rank else {} for operand in instruction.operands]
 
 
 def _dot_axes(dot: Instruction) -> list[AxisMap]:
     left, right = dot_sides(dot)
     return [dict(enumerate(left.batching + left.free)), dict(enumerate(right.batching))]
+
+
+def _broadcast_axes(broadcast: Instruction) -> list[AxisMap]:
+    places = enumerate(broadcast.attributes.broadcast_dimensions)
+    return [{place: axis for axis, place in places if broadcast.operands[0].dimensions[axis] > 1}]
 
 
 def _reduce_axes(reduce: Instruction) -> list[AxisMap]:
@@ -87,13 +92,7 @@ def _pad_axes(pad: Instruction) -> list[AxisMap]:
 _AXIS_MAPS: dict[str, Callable[[Instruction], list[AxisMap]]] = {
     **dict.fromkeys(opcodes.ELEMENTWISE, lambda x: _untouched(x, lambda _: False)),
     "argsort": lambda x: _untouched(x, lambda axis: axis == x.rank - 1),
-    "broadcast_in_dim": lambda x: [
-        {
-            place: axis
-            for axis, place in enumerate(x.attributes.broadcast_dimensions)
-            if x.operands[0].dimensions[axis] > 1
-        }
-    ],
+    "broadcast_in_dim": _broadcast_axes,
     "concatenate": lambda x: _untouched(x, lambda axis: axis == x.attributes.dimension),
     "cumulative": lambda x: _untouched(x, lambda axis: axis == x.attributes.dimension),
     "dot_general": _dot_axes,
@@ -106,8 +105,9 @@ _AXIS_MAPS: dict[str, Callable[[Instruction], list[AxisMap]]] = {
 
 
 def _partial_reduction(reduce: Instruction, count: int, costs: PassCosts) -> Cut | None:
-    """A sum down the rows, say, is a sum per tile and then one of those sums."""
-    operand, monoids = reduce.operands[0], traits.monoids(reduce.computations[0])
+    """The cut of a reduction across tiles. A sum down the rows is a sum per tile, and then one of those."""
+    operand = reduce.operands[0]
+    monoids = traits.monoids(reduce.computations[0])
     tile = tile_dimensions(operand.dimensions, count)
     has_enough_terms = traits.reduced_count(reduce) >= count * costs.fewest_tile_terms
     if tile is None or not monoids or len(monoids) > 1 or not has_enough_terms:
@@ -140,9 +140,8 @@ def cut_of(instruction: Instruction, count: int, costs: PassCosts) -> Cut | None
         source = tile_dimensions(instruction.operands[0].dimensions, count)
         return None if source is None else Cut(shape, [Piece(source, count, 1)])
     maps = _AXIS_MAPS[opcode](instruction)
-    pieces = [
-        piece for pair in zip(instruction.operands, maps, strict=True) if (piece := _piece(*pair, factors))
-    ]
+    pairs = zip(instruction.operands, maps, strict=True)
+    pieces = [piece for operand, axes in pairs if (piece := _piece(operand, axes, factors))]
     if len(pieces) < len(maps) or (opcode != "broadcast_in_dim" and pieces[0].count != count):
         return None
     if opcode == "dot_general" and pieces[1].count < count:

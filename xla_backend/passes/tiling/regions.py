@@ -19,8 +19,9 @@ from xla_backend.hlo.ir import Computation, Instruction
 from xla_backend.passes.base import ComputationPass
 from xla_backend.passes.tiling.cuts import Cut, Piece, cut_of, on_tile
 
-_COPIED = frozenset({"broadcast_in_dim", "get_tuple_element", "iota", "reshape"})
-"""These belong to no region: whoever needs one has a copy."""
+_REMADE = frozenset({"broadcast_in_dim", "iota", "reshape"})
+_COPIED = _REMADE | {"get_tuple_element"}
+"""Ops that belong to no region: whoever needs one has a copy."""
 
 
 def _largest_array(instruction: Instruction) -> int:
@@ -37,6 +38,8 @@ def _tile_counts(dimensions: Sequence[int]) -> Iterator[int]:
 
 
 class _Regions:
+    """The regions of a computation for one count of tiles. Arrays of `large` bytes make one worthwhile."""
+
     def __init__(self, computation: Computation, count: int, large: int, costs: PassCosts) -> None:
         self.computation = computation
         self.count = count
@@ -49,16 +52,14 @@ class _Regions:
         for x in computation.instructions:
             cut = self._cut(x)
             tiled = [
-                bool(cut and cut.pieces[n].count == count and y in self.sources)
-                for n, y in enumerate(x.operands)
+                (y, cut is not None and cut.pieces[number].count == count and y in self.sources)
+                for number, y in enumerate(x.operands)
             ]
-            phases[x] = max(
-                (phases[y] + (not is_tiled) for y, is_tiled in zip(x.operands, tiled, strict=True)), default=0
-            )
+            phases[x] = max((phases[y] + (not is_tiled) for y, is_tiled in tiled), default=0)
             if cut is None:
                 continue
             self.cuts[x] = cut
-            feeding = [self.sources[y] for y, is_tiled in zip(x.operands, tiled, strict=True) if is_tiled]
+            feeding = [self.sources[y] for y, is_tiled in tiled if is_tiled]
             members = [y for y in feeding if y is not None and phases[y] == phases[x]]
             if x.opcode in _COPIED:
                 self.sources[x] = members[0] if members else None
@@ -68,9 +69,7 @@ class _Regions:
             for member in members:
                 links[x].append(member)
                 links[member].append(x)
-        self.regions = [
-            region for region in self._components(links) if self._is_worthwhile(region, links, large)
-        ]
+        self.regions = [x for x in self._components(links) if self._is_worthwhile(x, links, large)]
 
     def _cut(self, x: Instruction) -> Cut | None:
         if x.opcode != "get_tuple_element":
@@ -81,6 +80,7 @@ class _Regions:
         return Cut(shape, [Piece((), self.count, 1)])
 
     def _components(self, links: dict[Instruction, list[Instruction]]) -> Iterator[list[Instruction]]:
+        """The connected sets of linked instructions, each in the computation's order."""
         positions = {x: number for number, x in enumerate(self.computation.instructions)}
         seen: set[Instruction] = set()
         for first in links:
@@ -97,13 +97,10 @@ class _Regions:
         self, region: list[Instruction], links: dict[Instruction, list[Instruction]], large: int
     ) -> bool:
         """Whether a large array would otherwise go through memory between two passes over it."""
-        passes = [
-            x
-            for x in region
-            if _largest_array(x) >= large and x.opcode in ("dot_general", "reduce", "argsort")
-        ]
+        big = [x for x in region if _largest_array(x) >= large]
+        passes = [x for x in big if x.opcode in ("dot_general", "reduce", "argsort")]
         order = {x: number for number, x in enumerate(region)}
-        last = max((order[x] for x in region if _largest_array(x) >= large), default=0)
+        last = max((order[x] for x in big), default=0)
         feeds_a_pass = any(order[x] < last and any(order[y] > order[x] for y in links[x]) for x in passes)
         return (
             feeds_a_pass
@@ -114,16 +111,15 @@ class _Regions:
     # Building the calls
 
     def _call(self, region: Sequence[Instruction], outputs: Sequence[Instruction]) -> Instruction:
-        members, inside = set(region), dict[Instruction, Instruction]()
+        """The tiled call that computes a region's outputs."""
+        members = set(region)
+        inside: dict[Instruction, Instruction] = {}
         parameters: dict[tuple[Instruction, Piece], Instruction] = {}
 
         def take(value: Instruction, piece: Piece) -> Instruction:
-            if piece.count == self.count and value in self.sources:
-                is_copied = (
-                    value.opcode in ("broadcast_in_dim", "iota", "reshape") or self.sources[value] in members
-                )
-                if is_copied:
-                    return compute(value)
+            is_tiled = piece.count == self.count and value in self.sources
+            if is_tiled and (value.opcode in _REMADE or self.sources[value] in members):
+                return compute(value)
             if (constant := traits.splat_value(value)) is not None:
                 return ops.full(Shape(value.element_type, piece.dimensions), constant)
             if (value, piece) not in parameters:
@@ -161,42 +157,38 @@ class _Regions:
     def _outputs(
         self, region: Sequence[Instruction], users: dict[Instruction, list[Instruction]]
     ) -> list[Instruction]:
+        """The values of a region that something outside it needs."""
         members, results = set(region), set(self.computation.results)
 
         def escapes(x: Instruction) -> bool:
-            return x in results or any(
-                escapes(y) if y.opcode in _COPIED else y not in members for y in users[x]
-            )
+            leaving = (escapes(y) if y.opcode in _COPIED else y not in members for y in users[x])
+            return x in results or any(leaving)
 
         return [value for x in region for value in (users[x] if x.shape.is_tuple else [x]) if escapes(value)]
 
     def result(self) -> Computation:
-        computation, users = self.computation, self.computation.users()
+        computation = self.computation
+        users = self.computation.users()
         replaced: dict[Instruction, Instruction] = {}
         for region in self.regions:
             outputs = self._outputs(region, users)
             for value, tiles in zip(outputs, ops.unpack(self._call(region, outputs)), strict=True):
                 source = value.operands[0] if value.opcode == "get_tuple_element" else value
                 if self.cuts[source].is_partial:
-                    tiles = ops.get_tuple_element(
-                        ops.reduce([tiles], source.operands[1:], [0], source.computations[0]), 0
-                    )
+                    (tiles,) = ops.unpack(ops.reduce([tiles], source.operands[1:], [0], *source.computations))
                 replaced[value] = ops.reshape(tiles, value.dimensions)
-        last_members = {region[-1] for region in self.regions}
+        # A call takes the place of its region's last member.
         members = set(itertools.chain(*self.regions))
-        kept = [
-            x
-            for x in computation.instructions
-            if x.opcode not in _COPIED and (x not in members or x in last_members)
-        ]
-        roots = [x for x in kept if x not in members or x in replaced]
+        places = {region[-1] for region in self.regions} & replaced.keys()
+        staying = (x for x in computation.instructions if x not in members or x in places)
+        roots = [x for x in staying if x.opcode not in _COPIED]
         return _substitute(computation, replaced, roots)
 
 
 def _substitute(
     computation: Computation, replaced: dict[Instruction, Instruction], order: Sequence[Instruction]
 ) -> Computation:
-    """Replacements may have old instructions as operands, which may be replaced in turn."""
+    """The computation with values replaced. A replacement's old operands may be replaced in turn."""
     copies = {parameter: parameter for parameter in computation.parameters}
     pending = [*order, *computation.results][::-1]
     while pending:
@@ -205,14 +197,15 @@ def _substitute(
         if missing := [y for y in needed if y not in copies]:
             pending += missing[::-1]
         elif pending.pop() not in copies:
-            copies[x] = (
-                copies[replaced[x]] if x in replaced else x.with_operands([copies[y] for y in x.operands])
-            )
+            new = [copies[y] for y in needed]
+            copies[x] = new[0] if x in replaced else x.with_operands(new)
     return Computation(computation.parameters, [copies[x] for x in computation.results], copies.values())
 
 
 @dataclass(frozen=True)
 class RowTiling(ComputationPass):
+    """Picks counts of tiles that suit the large products and reductions, and makes regions tiled calls."""
+
     costs: PassCosts
     cache_bytes: int
     """The size of the cache that is private to a core."""
@@ -234,11 +227,8 @@ class RowTiling(ComputationPass):
 
     def run_on(self, computation: Computation) -> Computation:
         large = self.costs.caches_per_tiled_array * self.cache_bytes
-        heroes = [
-            x
-            for x in computation.instructions
-            if x.opcode in ("dot_general", "reduce") and _largest_array(x) >= large
-        ]
+        candidates = (x for x in computation.instructions if x.opcode in ("dot_general", "reduce"))
+        heroes = [x for x in candidates if _largest_array(x) >= large]
         # Products come first, since their tiles suit reductions too but not the other way round.
         heroes.sort(key=lambda hero: (hero.opcode != "dot_general", -_largest_array(hero)))
         distinct = {(hero.opcode, hero.shape, hero.operands[0].shape): hero for hero in heroes}
