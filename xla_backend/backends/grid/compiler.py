@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from codegen.targets.costs import CPU_COSTS, GPU_COSTS
-from codegen.targets.grid import Grid
 from codegen.targets.target import Target
 from stream_executor import StreamExecutor
 from transfer.layout import ROW_MAJOR
@@ -24,6 +23,7 @@ from xla_backend.support.options import Options
 
 if TYPE_CHECKING:
     from codegen import ir
+    from codegen.targets.grid import Grid
 
 _MOST_ITEMS_OF_CPU = 4096
 """A device that so few work items keep busy has little arithmetic to spare, and is tuned as a CPU is."""
@@ -33,6 +33,7 @@ _MOST_NARROWLY_INDEXED = 1 << 29
 
 def _grid(capabilities: Capabilities) -> Grid:
     """The machine that the schedules see. Its size alone picks the cost record."""
+    from codegen.targets.grid import Grid
     from codegen.tensor.integers import power_below
 
     costs = GPU_COSTS if capabilities.parallel_items > _MOST_ITEMS_OF_CPU else CPU_COSTS
