@@ -107,7 +107,8 @@ class _TileLoader:
 
     def publish(self) -> None:
         """Write the fetched tile to shared memory."""
-        width, pitch = self.lane.extent, self.side.pitch
+        width = self.lane.extent
+        pitch = self.side.pitch
         for number, (depth, free) in enumerate(self.cells):
             values = [x.value for x in self.pending[number * width : (number + 1) * width]]
             if not self.along_depth:

@@ -14,9 +14,8 @@ from codegen.targets.grid import Grid
 from codegen.tensor.analysis import Body, simplify_axes
 from codegen.tensor.index import ZERO, Axis, Index, Place, flatten, locate, volume
 from codegen.tensor.integers import ceil_divide, power_above, power_below
-from codegen.tensor.partials import Partials
 from codegen.tensor.problems import MOST_RUNNING_TERMS, Reduce, Store
-from codegen.tensor.totals import Variables
+from codegen.tensor.totals import Partials, Variables
 
 _MOST_PARTIAL_TOTALS = 1 << 26
 

@@ -15,6 +15,8 @@ from codegen.ir.types import I32, I64, POINTER
 
 
 class Status(enum.IntEnum):
+    """How a call of the entry ended."""
+
     OK = 0
     CANCELLED = 1
     CUSTOM_CALL_FAILED = 2

@@ -8,9 +8,8 @@ from dataclasses import dataclass, replace
 
 from codegen.simd.loops import Blocking
 from codegen.simd.map import MapLoops
-from codegen.simd.microkernel import choose_tile
+from codegen.simd.microkernel import choose_tile, odd_pitch
 from codegen.simd.reduce import split_product
-from codegen.simd.register_tile import odd_pitch
 from codegen.simd.sweeps import splits_for, tasks_for
 from codegen.targets.target import Target
 from codegen.tensor.analysis import Body, simplify_axes, steering_indices

@@ -17,10 +17,9 @@ from codegen.tensor.analysis import Body, simplify_axes
 from codegen.tensor.expression import Placeholder
 from codegen.tensor.index import Axis, Place, flatten, volume
 from codegen.tensor.integers import ceil_divide
-from codegen.tensor.partials import Partials
 from codegen.tensor.problems import MOST_RUNNING_TERMS, Product, Reduce, Store
 from codegen.tensor.scope import Scope
-from codegen.tensor.totals import Variables
+from codegen.tensor.totals import Partials, Variables
 
 
 class _ReduceScheduler:
@@ -51,7 +50,8 @@ class _ReduceScheduler:
         body = Vectorizer(self.body, self.at, self.target)
         epilogue = Vectorizer(self.epilogue, self.at, self.target, body.width)
         length = volume(self.reduced)
-        join, finish = problem.join_cost, self.epilogue.cost(self.at)
+        join = problem.join_cost
+        finish = self.epilogue.cost(self.at)
         costs: dict[AxisLoop | None, float] = {None: self.body.cost(self.at) + join + finish / length}
         for loop in (*body.candidates(self.kept), *self._row_vectors(body)):
             costs[loop] = body.element_cost(loop) + join / min(loop.lanes, body.width)

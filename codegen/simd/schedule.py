@@ -9,9 +9,9 @@ from codegen.ir import POINTER, Builder, Function, KernelModule, Value
 from codegen.simd.convolution.algorithms import schedule_convolution
 from codegen.simd.fourier import schedule_fourier
 from codegen.simd.map import schedule_map
+from codegen.simd.microkernel import CACHE_LINE
 from codegen.simd.product import schedule_product
 from codegen.simd.reduce import schedule_reduce
-from codegen.simd.register_tile import CACHE_LINE
 from codegen.simd.scan import schedule_scan
 from codegen.simd.scatter import schedule_scatter
 from codegen.simd.sort import schedule_argsort

@@ -1,11 +1,14 @@
-"""Values that go together, such as a fold's totals or a sort's keys, and the variables that keep them."""
+"""Values that go together, such as a fold's totals or a sort's keys, in variables and in scratch."""
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Iterable, Sequence
 
 from codegen.ir import BOOL, Builder, Type, Value
-from codegen.tensor.problems import MOST_RUNNING_TERMS, Combine
+from codegen.tensor.expression import read_as, scratch_for
+from codegen.tensor.index import Axis, flatten, volume
+from codegen.tensor.problems import MOST_RUNNING_TERMS, Combine, Reduce, Store
 
 
 def choose(condition: Value, on_true: Sequence[Value], on_false: Sequence[Value]) -> list[Value]:
@@ -94,3 +97,27 @@ class Prefix:
         if depth + 1 < len(self._levels):
             with self._builder.if_(self._ends_block(depth + 2)):
                 self._hand_on(level, depth + 1)
+
+
+class Partials:
+    """Scratch in which the totals of a split reduction wait for a later sweep, laid out as [part, *axes]."""
+
+    def __init__(self, problem: Reduce, count: int) -> None:
+        self.problem = problem
+        self.part = Axis(count)
+        self.offset = flatten([self.part, *problem.axes])
+        self.buffers = [scratch_for(total.type, count * volume(problem.axes)) for total in problem.totals]
+        pairs = list(zip(problem.totals, self.buffers, strict=True))
+        self.stores = [Store(buffer, self.offset, total) for total, buffer in pairs]
+        self.reads = [read_as(total.type, buffer, self.offset) for total, buffer in pairs]
+
+    def combination(self) -> Reduce:
+        """The reduction that joins the parts, and does the problem's stores."""
+        assert self.problem.combine
+        return dataclasses.replace(
+            self.problem,
+            reduced=[self.part],
+            inputs=self.reads,
+            accumulate=self.problem.combine,
+            inner_stores=(),
+        )

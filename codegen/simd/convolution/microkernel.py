@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from codegen.ir import I32, POINTER, Builder, Function, KernelModule, Type
-from codegen.simd.register_tile import CACHE_LINE, RegisterTile, most_rows
+from codegen.simd.microkernel import CACHE_LINE, RegisterTile, most_rows
 from codegen.simd.sharing import once_per_module
 from codegen.targets.target import Target
 from codegen.tensor.integers import ceil_divide

@@ -139,7 +139,8 @@ def schedule_winograd(problem: Convolution, parts: Sequence[ResultPart], target:
     inputs, input_transform = _transform_inputs(problem, part, tiles, target)
     filters, filter_transform = _transform_filter(problem, part, target)
     products = _Planes(problem, [image, *tiles, part.group, feature], target)
-    plane, total = Axis(_SIDE**2), Placeholder(problem.type)
+    plane = Axis(_SIDE**2)
+    total = Placeholder(problem.type)
     product = Product(
         batch=[plane, part.group],
         rows=[image, *tiles],
