@@ -6,6 +6,7 @@ from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
+from codegen.targets.costs.passes import PassCosts
 from codegen.tensor.expression import Buffer
 from codegen.tensor.problems import Problem, RowChain
 from transfer.shape import Shape
@@ -34,12 +35,12 @@ class StepProblem(Generic[_Problem]):
         return type(self.problem).__name__.lower()
 
 
-def lower(subject: KernelSubject) -> StepProblem[Problem]:
+def lower(subject: KernelSubject, costs: PassCosts) -> StepProblem[Problem]:
     """The problem of a fusion or a copy. Its `positions` are in order, with one buffer for each slot."""
     if isinstance(subject, Shape):
         problem, buffers = copy_problem(subject)
     else:
-        lowering = FusionLowering(subject)
+        lowering = FusionLowering(subject, costs)
         problem, buffers = lowering.problem, lowering.operands + lowering.results
     return StepProblem(problem, {buffer: position for position, buffer in enumerate(buffers)})
 

@@ -8,6 +8,7 @@ import operator
 from collections.abc import Callable, Sequence
 
 from codegen.ir import BOOL, I32, I64, U64, Builder, Value
+from codegen.targets.costs.passes import PassCosts
 from codegen.tensor.expression import Apply, Buffer, Expression, Placeholder, Read, read_as
 from codegen.tensor.index import ZERO, Axis, Index, delinearize, flatten, linearize, volume
 from codegen.tensor.problems import (
@@ -27,6 +28,7 @@ from transfer.element_type import PRED, S16, S32, U32, ElementType
 from transfer.shape import Shape
 from xla_backend.hlo import opcodes, traits
 from xla_backend.hlo.attributes import dot_sides, split_reduction, split_scatter
+from xla_backend.hlo.evaluator.grouping import Grouping, grouping_of
 from xla_backend.hlo.ir import Computation, Instruction
 from xla_backend.lowering import convolution, elements, reduction_order, types
 from xla_backend.lowering.elements import Elements, Point
@@ -34,7 +36,6 @@ from xla_backend.lowering.elementwise import elementwise_cost
 
 _IDENTITIES = {"add": -0.0, "multiply": 1, "xor": 0}
 """The identity of each monoid whose initial value may only be counted once."""
-_MOST_UNROLLED_TAPS = 25
 
 
 def _axes(dimensions: Sequence[int]) -> list[Axis]:
@@ -84,8 +85,9 @@ def _side_by_side(
 class FusionLowering:
     """States one fusion as a `problem`, which reads the buffers `operands` and writes `results`."""
 
-    def __init__(self, fusion: Instruction) -> None:
+    def __init__(self, fusion: Instruction, costs: PassCosts) -> None:
         self.fusion = fusion
+        self.costs = costs
         (self.computation,) = fusion.computations
         self.operands = [_buffer(operand.shape) for operand in fusion.operands]
         self.results = [_buffer(shape, is_stable=False) for shape in fusion.shape.tuple_shapes]
@@ -153,9 +155,6 @@ class FusionLowering:
         """
         if volume(reduced) <= MOST_RUNNING_TERMS or not traits.rounds(hero.computations[0]):
             return None
-        # Few compiles load the evaluator.
-        from xla_backend.hlo.evaluator.grouping import Grouping, grouping_of
-
         grouping = grouping_of(hero.computations[0])
         if grouping is Grouping.NONE:
             return None
@@ -222,7 +221,7 @@ class FusionLowering:
 
         taps = volume(window)
         overlaps = window and window[-1].extent > attributes.window_strides[-1]
-        if not overlaps or taps > _MOST_UNROLLED_TAPS:
+        if not overlaps or taps > self.costs.most_unrolled_taps:
             return self._fold([hero], kept, window, inputs(_point(window)))
         # Windows overlap along the vectors, whose loads are plain or shuffled only if each tap is known.
         totals = initial

@@ -55,7 +55,8 @@ def test_a_body_of_the_users_own_gets_threads_and_the_same_bits_from_any_number(
 
     x = np.random.default_rng(0).normal(size=300_007).astype(np.float32)
     (fusion,) = cpu.kernels_of(cpu.optimize(module_of(function, x)).entry)
-    assert schedule(FusionLowering(fusion).problem, cpu.HOST).sweeps[0].task_count > 1
+    problem = FusionLowering(fusion, cpu.HOST.costs.passes).problem
+    assert schedule(problem, cpu.HOST).sweeps[0].task_count > 1
     targets = [dataclasses.replace(cpu.HOST, thread_count=count) for count in (1, 2, 5)]
     results = [cpu.execute(cpu.optimize(module_of(function, x), target), [x], target) for target in targets]
     assert len({result.tobytes() for (result,) in results}) == 1

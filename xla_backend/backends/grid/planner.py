@@ -11,6 +11,7 @@ from codegen.grid.rows import can_run
 from codegen.grid.schedule import ScratchLayout, emit_sweep, point_count, schedule
 from codegen.grid.sweeps import GridSweep
 from codegen.ir.grid import GridBuilder
+from codegen.targets.costs.passes import PassCosts
 from codegen.targets.grid import Grid
 from codegen.tensor.expression import Buffer
 from codegen.tensor.problems import RowChain
@@ -41,7 +42,7 @@ class LaunchPlanner:
         self.platform = platform
         plan = assign_buffers(module)
         self.memories = Memories(plan, grid.costs.steps)
-        self.problems = KernelCache(_lower, copied_as=_as_words)
+        self.problems = KernelCache(lambda x: _lower(x, grid.costs.passes), copied_as=_as_words)
         self.kernels: list[Kernel] = []
         self.sites: list[Site] = []
         self._known: dict[Hashable, tuple[list[Kernel], int]] = {}
@@ -190,7 +191,7 @@ class LaunchPlanner:
         layout = ScratchLayout(packed.values())
         remaining = iter(packed)
         while positions := list(itertools.islice(remaining, self.most_arguments - 1)):
-            copies = [lower(_as_words(slots[position].shape)) for position in positions]
+            copies = [lower(_as_words(slots[x].shape), self.grid.costs.passes) for x in positions]
             sweeps = [schedule(copy.problem, self.grid).sweeps[0] for copy in copies]
             group_count = max(sweep.group_count for sweep in sweeps)
             builder = self._new_builder("pack", len(positions) + 1, group_count, self.grid.group_size)
@@ -211,10 +212,10 @@ def _as_words(shape: Shape) -> Shape:
     return Shape(ELEMENT_TYPES[f"u{8 * word}"], (shape.byte_size // word,))
 
 
-def _lower(subject: KernelSubject) -> StepProblem:
+def _lower(subject: KernelSubject, costs: PassCosts) -> StepProblem:
     if isinstance(subject, Instruction) and subject.opcode == "call":
-        return lower_chain(subject.computations[0])
-    return lower(subject)
+        return lower_chain(subject.computations[0], costs)
+    return lower(subject, costs)
 
 
 def _is_call(step: Compute | Copy) -> bool:

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from codegen.grid.rows import can_run
+from codegen.targets.costs.passes import PassCosts
 from codegen.targets.grid import Grid
 from codegen.tensor.problems import RowChain
 from xla_backend.backends.kernel_cache import StepProblem
@@ -22,9 +23,9 @@ Chain = tuple[Instruction, ...]
 """Fusions in their order, of which the first reduces rows."""
 
 
-def lower_chain(body: Computation) -> StepProblem[RowChain]:
+def lower_chain(body: Computation, costs: PassCosts) -> StepProblem[RowChain]:
     """The problem of a call that this pass made."""
-    lowerings = [FusionLowering(x) for x in body.instructions if x.opcode == "fusion"]
+    lowerings = [FusionLowering(x, costs) for x in body.instructions if x.opcode == "fusion"]
     chain = row_chain(lowerings, body.results)
     positions = {buffer: position for position, buffer in enumerate(chain.outputs, len(body.parameters))}
     for lowering in lowerings:
@@ -67,7 +68,7 @@ class RowChaining(ComputationPass):
     def _chains(self, computation: Computation) -> list[Chain]:
         """Find them. Each runs in the place of its last fusion, so it ends once anything else needs it."""
         costs = self.grid.costs.steps
-        lower = functools.cache(FusionLowering)
+        lower = functools.cache(lambda fusion: FusionLowering(fusion, self.grid.costs.passes))
         positions = {instruction: number for number, instruction in enumerate(computation.instructions)}
         growing: list[Chain] = []
         finished: list[Chain] = []

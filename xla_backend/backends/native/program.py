@@ -81,7 +81,7 @@ class ProgramEmitter:
     def _schedule(self, target: Target, subject: KernelSubject) -> KernelCode:
         if isinstance(subject, Instruction) and subject.opcode == "tiled_call":
             return self._tiled(subject, target)
-        lowered = lower(subject)
+        lowered = lower(subject, target.costs.passes)
         name = lowered.name if isinstance(subject, Instruction) else "copy"
         return KernelCode(name, schedule(lowered.problem, target), list(lowered.positions), self.module)
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 
 from codegen.targets.costs.passes import PassCosts
+from codegen.tensor.integers import round_up
 from xla_backend.hlo.arrays import Array, sqrt, where
 from xla_backend.passes.expanders import matrices
 from xla_backend.passes.expanders.loops import Index, for_loop, window, with_window
@@ -20,7 +21,7 @@ def cholesky(a: Array, costs: PassCosts) -> tuple[Array, Array]:
     if size <= costs.panel_columns:
         factor = _factor_panel(a, 0, costs)
     else:
-        padded = matrices.extended_by_identity(a, matrices.whole_panels(size, costs))
+        padded = matrices.extended_by_identity(a, round_up(size, costs.panel_columns))
         count = padded.shape[ROWS] // costs.panel_columns
         factor = for_loop(count, functools.partial(_factor_block, costs), [padded])[0][:, :size, :size]
     return matrices.lower_triangle(factor), matrices.first_true(~(matrices.diagonal(factor).real > 0))

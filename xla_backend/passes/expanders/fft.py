@@ -14,6 +14,7 @@ import math
 import numpy as np
 
 from codegen.targets.costs.passes import PassCosts
+from codegen.tensor.integers import ceil_divide, power_above
 from transfer.element_type import ElementType
 from xla_backend.hlo import ops
 from xla_backend.hlo.arrays import Array, apply, concatenate, constant, iota, where
@@ -122,8 +123,8 @@ def _transform(
         rest = remaining // radix
         is_last = stage == len(radices) - 1
         # Digits that only index the zero extension, or unwanted terms, are left out of the matrix.
-        inputs = -(-given // rest) if stage == 0 and not has_dft else radix
-        outputs = -(-count // done) if is_last else radix
+        inputs = ceil_divide(given, rest) if stage == 0 and not has_dft else radix
+        outputs = ceil_divide(count, done) if is_last else radix
         if stage == 0:
             parts = [part.pad_to(inputs * rest, inner) for part in parts]
         parts = [part.reshape(outer, done, inputs, rest * inner) for part in parts]
@@ -189,7 +190,7 @@ def _bluestein(parts: Signal, length: int, sign: int, count: int, costs: PassCos
     """The DFT as a convolution with a chirp, which transforms of a convenient length compute."""
     given = parts[0].shape[1]
     needed = given + count - 1
-    size = min(odd << (-(-needed // odd) - 1).bit_length() for odd in (1, 3, 5))
+    size = min(odd * power_above(ceil_divide(needed, odd)) for odd in (1, 3, 5))
     chirp = _roots(sign * np.arange(length, dtype=np.int64) ** 2, 2 * length)
     kernel = np.zeros(size, complex)
     lags = np.arange(1 - given, count)

@@ -7,6 +7,7 @@ import functools
 import numpy as np
 
 from codegen.targets.costs.passes import PassCosts
+from codegen.tensor.integers import round_up
 from transfer.element_type import S32
 from xla_backend.hlo.arrays import Array, full, iota, is_nan, where
 from xla_backend.passes.expanders import matrices
@@ -25,7 +26,7 @@ def lu(a: Array, costs: PassCosts) -> tuple[Array, Array, Array]:
     if steps <= costs.panel_columns:
         factors, pivots, _ = _factor_panel(a, 0, costs)
     else:
-        height, width, count = (matrices.whole_panels(size, costs) for size in (rows, columns, steps))
+        height, width, count = (round_up(size, costs.panel_columns) for size in (rows, columns, steps))
         carries = [a.pad_to(height, width), full([batch, 1, count], 0, S32)]
         factors, pivots = for_loop(
             count // costs.panel_columns, functools.partial(_factor_block, costs), carries

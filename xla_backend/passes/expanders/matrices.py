@@ -37,11 +37,6 @@ def column_numbers(matrix: Array) -> Array:
     return iota([1, 1, matrix.shape[COLUMNS]], COLUMNS)
 
 
-def whole_panels(size: int, costs: PassCosts) -> int:
-    """The size, rounded up to a multiple of a panel's width."""
-    return -(-size // costs.panel_columns) * costs.panel_columns
-
-
 def identity_like(matrix: Array) -> Array:
     return (row_numbers(matrix) == column_numbers(matrix)).astype(matrix.type).broadcast_to(matrix.shape)
 

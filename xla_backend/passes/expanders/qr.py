@@ -8,6 +8,7 @@ from __future__ import annotations
 import functools
 
 from codegen.targets.costs.passes import PassCosts
+from codegen.tensor.integers import ceil_divide, round_up
 from xla_backend.hlo.arrays import Array, copysign, full, sqrt, where
 from xla_backend.passes.expanders import matrices
 from xla_backend.passes.expanders.loops import Index, for_loop, window, with_window
@@ -22,7 +23,7 @@ def qr(a: Array, costs: PassCosts) -> tuple[Array, Array]:
     if steps <= costs.panel_columns:
         packed, taus = _factor_panel(a, 0, costs)
     else:
-        height, width, count = (matrices.whole_panels(size, costs) for size in (rows, columns, steps))
+        height, width, count = (round_up(size, costs.panel_columns) for size in (rows, columns, steps))
         carries = [a.pad_to(height, width), full([batch, 1, count], 0, a.type)]
         packed, taus = for_loop(
             count // costs.panel_columns, functools.partial(_factor_block, costs), carries
@@ -37,7 +38,7 @@ def householder_product(packed: Array, taus: Array, costs: PassCosts) -> Array:
     if count == 0:
         return q
     width = 1 if count <= costs.most_unrolled_columns else min(count, costs.panel_columns)
-    blocks = -(-count // width)
+    blocks = ceil_divide(count, width)
 
     def step(index: Index, q: Array, packed: Array, taus: Array) -> list[Array]:
         start = (blocks - 1 - index) * width

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 
+from codegen.tensor.integers import ceil_divide
 from transfer.element_type import ELEMENT_TYPES, U32, U64
 from transfer.shape import Shape
 from xla_backend.hlo import ops
@@ -92,7 +93,7 @@ def _philox_bits(state: Array, shape: tuple[int, ...], is_wide: bool) -> tuple[A
 
     count = math.prod(shape)
     per_block = 2 if is_wide else 4
-    blocks = -(-count // per_block)
+    blocks = ceil_divide(count, per_block)
     low, high = counter_plus(iota([blocks], 0, U64))
     words = _philox(state[0], _halves(low) + _halves(high))
     if is_wide:

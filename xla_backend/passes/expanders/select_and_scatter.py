@@ -10,6 +10,7 @@ import itertools
 import math
 
 from codegen.targets.costs.passes import PassCosts
+from codegen.tensor.integers import ceil_divide
 from transfer.element_type import S32, S64
 from xla_backend.hlo import ops
 from xla_backend.hlo.arrays import Array, constant, iota, map_body, unpack, where
@@ -106,8 +107,7 @@ def _select_by_reduction(instruction: Instruction, positions: Array) -> Array:
 def _overlaps(instruction: Instruction) -> list[int]:
     """How many windows can hold one element, along each dimension."""
     attributes = instruction.attributes
-    pairs = zip(attributes.window_dimensions, attributes.window_strides, strict=True)
-    return [-(-window // stride) for window, stride in pairs]
+    return list(map(ceil_divide, attributes.window_dimensions, attributes.window_strides))
 
 
 def _spread(instruction: Instruction, per_window: Array, shifts: tuple[int, ...], fill: int) -> Array:
@@ -118,7 +118,7 @@ def _spread(instruction: Instruction, per_window: Array, shifts: tuple[int, ...]
         stride = attributes.window_strides[axis]
         before, _ = attributes.padding[axis]
         # The padded dimension is cut into cells of one stride, whose elements all lie in the same windows.
-        count = max(-(-(before + size) // stride), 1)
+        count = max(ceil_divide(before + size, stride), 1)
         cells.append((count, stride))
         high.append(count - shifts[axis] - per_window.shape[axis])
         key.append(slice(max(before, 0), max(before + size, 0)))

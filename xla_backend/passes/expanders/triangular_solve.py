@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 
 from codegen.targets.costs.passes import PassCosts
+from codegen.tensor.integers import round_up
 from xla_backend.hlo.arrays import Array, where
 from xla_backend.passes.expanders import matrices
 from xla_backend.passes.expanders.loops import Index, for_loop, window, with_window
@@ -50,7 +51,7 @@ def solve_lower(a: Array, b: Array, costs: PassCosts, unit_diagonal: bool) -> Ar
         solved = solve_lower(window(rows, COLUMNS, start, width), remaining, costs, unit_diagonal)
         return [with_window(x, ROWS, start, solved)]
 
-    padded = matrices.whole_panels(size, costs)
+    padded = round_up(size, width)
     b = b.pad_to(padded, b.shape[COLUMNS])
     a = matrices.extended_by_identity(a, padded)
     return for_loop(padded // width, solve_block, [b], [a])[0][:, :size]

@@ -107,7 +107,7 @@ def test_a_constant_filter_is_read_where_it_is(is_transposed):
     options["lhs_dilation"] = (1 + is_transposed,) * 2
     module = check(lambda x: convolve(x, w, padding=[(0, 0)] * 2, **options), X)
     (fusion,) = kernels_of(module.entry)
-    assert not schedule(FusionLowering(fusion).problem, HOST).shared
+    assert not schedule(FusionLowering(fusion, HOST.costs.passes).problem, HOST).shared
 
 
 @pytest.mark.parametrize("padding", [[(0, 1), (2, 0)], [(-1, 2), (1, -1)], [(3, 4), (0, 0)]])
