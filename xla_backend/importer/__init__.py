@@ -1,11 +1,16 @@
-"""StableHLO and HLO text to our HLO. This is the only package that reads MLIR."""
+"""Turns every form of StableHLO and HLO into our HLO. This is the only package that reads MLIR.
+
+This file imports little until a program needs it, since MLIR is slow to load.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+from xla_backend.support import limits
 from xla_backend.support.compile_times import stage
+from xla_backend.support.errors import InvalidArgumentError
 from xla_backend.support.garbage_collection import collection_paused
 
 if TYPE_CHECKING:
@@ -36,6 +41,29 @@ def import_module(
     With `makes_up`, a module that is only to be looked at or timed gets random values for its elided
     constants, and without `argument_shapes` its bounded dimensions take their bounds. The log says so.
     """
-    from xla_backend.importer.module import read_module  # Loading MLIR is slow.
+    from xla_backend.importer import module, parsing
 
-    return read_module(source, argument_shapes, platform_index, is_trusted, devices, makes_up)
+    if not isinstance(source, str | bytes):
+        raise InvalidArgumentError(f"a module is text or bytes, not {type(source).__name__}")
+    with parsing.borrowed_context(len(source)):
+        mlir = parsing.parse(source, is_trusted, allows_elided=makes_up)
+        if makes_up:
+            from xla_backend.importer import made_up
+
+            made_up.fill_elided_constants(mlir)
+            if argument_shapes is None:
+                made_up.size_by_bounds(mlir)
+        module.choose_platform(mlir, platform_index, argument_shapes)
+        try:
+            if devices[1] > 1:
+                from xla_backend.importer.sharding.program import import_partitioned
+
+                imported = import_partitioned(mlir, devices)
+            else:
+                imported = module.convert_fully(mlir, lambda x: module.convert(x, devices), argument_shapes)
+            module.check_size(imported.entry)
+        except RecursionError:
+            raise limits.too_deep() from None
+    if argument_shapes is not None:
+        module.check_arguments(imported, argument_shapes)
+    return imported

@@ -9,8 +9,7 @@ from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import stablehlo
 
 from transfer.shape import Shape
-from xla_backend.importer import parsing
-from xla_backend.importer.scope import items
+from xla_backend.importer.bindings import items, operations_of, replace_results, reporting
 from xla_backend.support.errors import InvalidArgumentError, UnsupportedError
 
 REFUSAL = (
@@ -34,7 +33,7 @@ def _bounds(type: ir.Type) -> dict[int, int]:
 
 
 def _unbounded(type: ir.Type, fills: bool) -> ir.Type:
-    """A bounded dimension takes its bound if it `fills`, and is otherwise left to be refined."""
+    """The type without bounds. With `fills` a dimension takes its bound; else it is left to be refined."""
     change = functools.partial(_unbounded, fills=fills)
     if isinstance(type, ir.TupleType):
         return ir.TupleType.get_tuple([change(type.get_type(index)) for index in range(type.num_types)])
@@ -57,12 +56,12 @@ def _values(operations: list[ir.Operation]) -> list[ir.Value]:
 
 
 def has_bounds(module: ir.Module) -> bool:
-    return any(map(_is_bounded, {value.type for value in _values(parsing.operations_of(module))}))
+    return any(map(_is_bounded, {value.type for value in _values(operations_of(module))}))
 
 
 def remove_bounds(module: ir.Module, fills: bool) -> None:
-    """With `fills` every bounded dimension gets its largest size, whatever size the program would set."""
-    operations = parsing.operations_of(module)
+    """Remove all bounds. With `fills` each becomes the size, whatever size the program would set."""
+    operations = operations_of(module)
     for value in _values(operations):
         value.set_type(_unbounded(value.type, fills))
     for operation in operations:
@@ -70,9 +69,8 @@ def remove_bounds(module: ir.Module, fills: bool) -> None:
             signature = _unbounded(operation.attributes["function_type"].value, fills)
             operation.attributes["function_type"] = ir.TypeAttr.get(signature)
         elif operation.name == "stablehlo.set_dimension_size" and fills:
-            operation.result.replace_all_uses_with(operation.operands[0])
-            operation.erase()
-    with parsing.reporting(REFUSAL, UnsupportedError):
+            replace_results(operation, [operation.operands[0]])
+    with reporting(REFUSAL, UnsupportedError):
         module.operation.verify()
 
 
@@ -80,7 +78,7 @@ def fit_to_arguments(module: ir.Module, declared: Sequence[ir.Type], shapes: Seq
     """Remove the bounds, and keep the module's meaning for arguments of these shapes."""
     fills = not any(
         operation.name in _SIZED_BY_VALUES and any(_is_bounded(result.type) for result in operation.results)
-        for operation in parsing.operations_of(module)
+        for operation in operations_of(module)
     )
     for number, (type, shape) in enumerate(zip(declared, shapes, strict=False)):
         bounds = _bounds(type)

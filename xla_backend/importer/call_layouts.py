@@ -8,7 +8,8 @@ from typing import Any
 from transfer.shape import Shape
 from xla_backend.hlo import ops
 from xla_backend.hlo.ir import Instruction
-from xla_backend.importer.scope import Op, flatten, flatten_shapes, items, read_integers
+from xla_backend.importer.bindings import items, read_integers
+from xla_backend.importer.scope import Op, flatten, flatten_shapes
 
 
 def _read(op: Op, name: str, shapes: Sequence[Shape]) -> ops.Layouts:
@@ -18,11 +19,10 @@ def _read(op: Op, name: str, shapes: Sequence[Shape]) -> ops.Layouts:
 
 
 def layouts_of(op: Op) -> tuple[ops.Layouts, ops.Layouts]:
-    """Of the flattened operands and results, each from minor to major."""
+    """The layouts of the flattened operands and results, each from minor to major."""
     operand_shapes = [operand.shape for operand in flatten(op.operands)]
-    return _read(op, "operand_layouts", operand_shapes), _read(
-        op, "result_layouts", flatten_shapes(op.shapes)
-    )
+    result_shapes = flatten_shapes(op.shapes)
+    return _read(op, "operand_layouts", operand_shapes), _read(op, "result_layouts", result_shapes)
 
 
 def call_on_stored(

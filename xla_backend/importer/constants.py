@@ -6,7 +6,7 @@ import numpy as np
 from jaxlib.mlir import ir
 
 from transfer.shape import Shape
-from xla_backend.importer.parsing import bytecode_of
+from xla_backend.importer.bindings import bytecode_of
 from xla_backend.support.errors import UnsupportedError
 
 # Numbers that MLIR's bytecode format fixes.
@@ -41,6 +41,8 @@ def is_elided(operation: ir.OpView) -> bool:
 
 
 class _Cursor:
+    """Reads MLIR's bytecode from front to back."""
+
     def __init__(self, data: memoryview) -> None:
         self.data = data
         self.position = 0

@@ -6,6 +6,8 @@ import contextlib
 import re
 from collections.abc import Iterator
 
+from jaxlib.mlir import ir
+
 from xla_backend.support.errors import InvalidArgumentError, UnsupportedError
 
 _CONVERT = "convert it to StableHLO"
@@ -54,38 +56,27 @@ _DIALECTS = {
 }
 """By dialects' names: whose they are, and what to do."""
 
-_CONTROL_CHARACTER = re.compile(rb"[\0-\x08\x0e-\x19]")
-_SAMPLE_BYTES = 256
 _MISSING_DIALECT = re.compile(r"""(?i)dialect .(\w+)' (?:not found|is unknown)|[!#]"(\w+)"<""")
 _MISSING_GENERIC_OP = "operation being parsed with an unregistered dialect"
-_GENERIC_OP = re.compile(rb'"(\w+)\.[\w.]+"\s*\(')
+_GENERIC_OP = re.compile(r'"(\w+)\.[\w.]+"\s*\(')
 
 
 def refuse_other_formats(content: bytes) -> None:
+    """Raise an error with advice if the file starts as one of a known, other format does."""
     for start, (kind, remedy) in _FORMATS.items():
         if re.match(start, content, re.DOTALL):
             raise InvalidArgumentError(f"the file is no StableHLO or HLO, but {kind}: {remedy}")
 
 
-def refuse_binary(content: bytes) -> None:
-    """For what has to be text, since it is none of the binary forms of a module."""
-    if _CONTROL_CHARACTER.search(content, 0, _SAMPLE_BYTES):
-        raise InvalidArgumentError(
-            "malformed module: it is not text, MLIR's bytecode, an HLO proto, an export or a saved executable"
-        )
-
-
 @contextlib.contextmanager
-def naming_dialects(source: bytes) -> Iterator[None]:
+def naming_dialects(source: str | bytes) -> Iterator[None]:
     """If MLIR fails on a dialect of another project, say whose it is."""
-    from jaxlib.mlir import ir
-
     try:
         yield
     except ir.MLIRError as error:
         missing = [match[1] or match[2] for match in _MISSING_DIALECT.finditer(str(error))]
-        if _MISSING_GENERIC_OP in str(error):  # Then MLIR does not name it.
-            missing += map(bytes.decode, _GENERIC_OP.findall(source))
+        if isinstance(source, str) and _MISSING_GENERIC_OP in str(error):  # Then MLIR does not name it.
+            missing += _GENERIC_OP.findall(source)
         for dialect in missing:
             for names, (owner, remedy) in _DIALECTS.items():
                 if dialect in names.split():

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 
 from jaxlib.mlir import ir
 
+from xla_backend.importer.bindings import signature_attributes
 from xla_backend.importer.types import DynamicShapeError, read_shape
 from xla_backend.support.errors import UnsupportedError
 from xla_backend.support.protobuf import (
@@ -57,7 +58,7 @@ def _leaves(shape: bytes, path: Path = ()) -> Iterator[tuple[Path, int]]:
 
 
 def _holds(instruction: bytes, element_type: int) -> bool:
-    """Searching the bytes first spares reading nearly every instruction."""
+    """Whether the result has this element type. Searching the bytes first spares reading nearly all."""
     return integer_field(_ELEMENT_TYPE, element_type) in instruction and any(
         found == element_type for _, found in _leaves(read_message(instruction, _SHAPE))
     )
@@ -70,7 +71,7 @@ def _accuracy_text(tolerance: bytes) -> str:
 
 
 def _fit_instruction(instruction: bytes) -> bytes:
-    """A field that is appended overrides or joins the one that was there."""
+    """An instruction that survives the translation. An appended field overrides or joins the old one."""
     if _holds(instruction, _S1) or _holds(instruction, _U1):
         raise UnsupportedError("StableHLO has no ops on s1 and u1: use pred, or a wider integer")
     if _holds(instruction, _TOKEN) and read_message(instruction, _OPCODE) == b"copy":
@@ -84,16 +85,17 @@ def _fit_instruction(instruction: bytes) -> bytes:
 
 
 def fit_for_translation(module: bytes) -> bytes:
+    """The module, changed so that jaxlib's translation takes it and loses nothing."""
     return map_messages(module, _COMPUTATIONS, lambda x: map_messages(x, _INSTRUCTIONS, _fit_instruction))
 
 
 def _array_numbers(leaves: list[tuple[Path, int]]) -> dict[Path, int]:
-    """The translation flattens tuples. A tuple or a token has no memory to give."""
+    """Each array's number once the translation has flattened tuples. A token has no memory to give."""
     return {path: number for number, (path, element_type) in enumerate(leaves) if element_type != _TOKEN}
 
 
 def _have_one_size(first: ir.Type, second: ir.Type) -> bool:
-    """XLA's may where ours do not, as it packs narrow elements and allocates for bounds."""
+    """Whether two arrays take as many bytes here. XLA packs narrow elements and allocates for bounds."""
     try:
         return read_shape(first).byte_size == read_shape(second).byte_size
     except DynamicShapeError:
@@ -120,8 +122,7 @@ def copy_donations(proto: bytes, module: ir.Module) -> None:
     for alias in aliases:
         result = results.get(tuple(read_integers(alias, _ALIAS_RESULT_PATH)))
         takers[argument_of(alias, _ALIAS_PARAMETER, _ALIAS_PARAMETER_PATH)] = result
-    given = main.attributes["arg_attrs"] if "arg_attrs" in main.attributes else [()] * len(main.type.inputs)
-    attributes = [{named.name: named.attr for named in dictionary} for dictionary in given]
+    attributes = [{x.name: x.attr for x in entry} for entry in signature_attributes(main, "arg_attrs")]
     for argument, result in takers.items():
         if argument is None:
             continue

@@ -10,6 +10,7 @@ from __future__ import annotations
 import sys
 
 from xla_backend.importer import parsing
+from xla_backend.importer.bindings import bytecode_of
 from xla_backend.support.child_process import ChildCrashed, ChildProcess, forbid_core_dump
 from xla_backend.support.errors import InvalidArgumentError, UnsupportedError
 
@@ -21,14 +22,14 @@ def describe_crash(crash: ChildCrashed, most_characters: int) -> str:
     return crash.log.partition("*** Check failure")[0].strip()[-most_characters:]
 
 
-def _verified_bytecode(source: bytes) -> bytes:
+def _verified_bytecode(source: str | bytes) -> bytes:
     forbid_core_dump()
     # This size retires the context, so that a heap too corrupt to free it crashes before we answer.
     with parsing.borrowed_context(sys.maxsize):
-        return parsing.bytecode_of(parsing.parse_here(source))
+        return bytecode_of(parsing.parse_here(source))
 
 
-def parse_elsewhere(source: bytes) -> bytes:
+def parse_elsewhere(source: str | bytes) -> bytes:
     """The module as MLIR bytecode."""
     try:
         child = ChildProcess()

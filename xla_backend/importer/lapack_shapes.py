@@ -34,7 +34,7 @@ _SIGNATURES = {
     "trsm": "mm mn -> mn",
     "trsm R": "nn mn -> mn",
 }
-"""By routine, and by variant where that matters. Each array has a letter for each dimension after the batch,
+"""The arrays of each routine, or variant of one. Each has a letter for each dimension after the batch,
 or a dot for none. `k` is the lesser of `m` and `n`, `j` is one less than `n`, and `r` is at most `n`."""
 
 
@@ -60,7 +60,7 @@ def _fits(signature: str, shapes: Sequence[Shape]) -> bool:
 def check_lapack_shapes(
     target: str, config: Mapping[str, Any], operands: Sequence[Shape], results: Sequence[Shape]
 ) -> None:
-    """Any other target passes."""
+    """Refuse a call of a LAPACK routine whose arrays do not fit it. Any other target passes."""
     match = _TARGET.fullmatch(target)
     routine = _NAMESAKES.get(match[1], match[1]) if match else ""
     if routine not in _SIGNATURES:

@@ -8,7 +8,9 @@ import numpy as np
 from jaxlib.mlir import ir
 
 from transfer.element_type import PRED
-from xla_backend.importer import bounds, constants, parsing
+from xla_backend.importer import bounds, constants
+from xla_backend.importer.bindings import operations_of, replace_results
+from xla_backend.importer.text import ELIDED_TARGET
 from xla_backend.importer.types import read_shape
 
 _logger = logging.getLogger("xla_backend")
@@ -16,12 +18,12 @@ _logger = logging.getLogger("xla_backend")
 
 def _is_elided(operation: ir.Operation) -> bool:
     if operation.name == "stablehlo.custom_call":
-        return operation.attributes["call_target_name"].value == parsing.ELIDED_TARGET
+        return operation.attributes["call_target_name"].value == ELIDED_TARGET
     return operation.name in ("stablehlo.constant", "sdy.constant") and constants.is_elided(operation)
 
 
 def _random_value(type: ir.Type, random: np.random.Generator) -> ir.Value:
-    """Floats from 0 to 1. Other types may be indices, so they get 0 or 1: all zeros would fold away."""
+    """A constant of floats from 0 to 1. Other types may be indices, so they get 0 or 1: zeros would fold."""
     if isinstance(type, ir.TupleType):
         elements = [_random_value(type.get_type(index), random) for index in range(type.num_types)]
         return ir.Operation.create("stablehlo.tuple", [type], elements).result
@@ -38,13 +40,11 @@ def _random_value(type: ir.Type, random: np.random.Generator) -> ir.Value:
 
 
 def fill_elided_constants(module: ir.Module) -> None:
-    elided = list(filter(_is_elided, parsing.operations_of(module)))
+    elided = list(filter(_is_elided, operations_of(module)))
     random = np.random.default_rng(0)
     for operation in elided:
         with ir.InsertionPoint(operation), operation.location:
-            for result in operation.results:
-                result.replace_all_uses_with(_random_value(result.type, random))
-        operation.erase()
+            replace_results(operation, [_random_value(result.type, random) for result in operation.results])
     if elided:
         _logger.warning("the values of elided constants are made up, %d in all", len(elided))
 

@@ -5,19 +5,14 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 
+from jaxlib import _jax
 from jaxlib.mlir import ir
 
-from xla_backend.importer import parsing
+from xla_backend.importer.bindings import bytecode_of, operations_of, replace_op, replace_results, reporting
 from xla_backend.importer.hlo_proto import ACCURACY_KEY
 from xla_backend.support.errors import UnsupportedError
 
 _FRONTEND_ATTRIBUTES = "mhlo.frontend_attributes"
-
-
-def _replace(operation: ir.Operation, values: Sequence[ir.Value]) -> None:
-    for result, value in zip(operation.results, values, strict=True):
-        result.replace_all_uses_with(value)
-    operation.erase()
 
 
 def _inline_fusion(fusion: ir.Operation) -> None:
@@ -27,7 +22,7 @@ def _inline_fusion(fusion: ir.Operation) -> None:
     *body, terminator = block.operations
     for operation in body:
         operation.move_before(fusion)
-    _replace(fusion, list(terminator.operands))
+    replace_results(fusion, list(terminator.operands))
 
 
 def _major_to_minor(bitcast: ir.Operation, name: str, rank: int) -> list[int]:
@@ -39,8 +34,9 @@ def _major_to_minor(bitcast: ir.Operation, name: str, rank: int) -> list[int]:
 
 
 def _spell_out_bitcast(bitcast: ir.Operation) -> None:
-    """It keeps the bytes, so it is a reshape between the orders in which the two arrays are stored."""
-    value, result = bitcast.operands[0], bitcast.result.type
+    """Rewrite a bitcast, which keeps the bytes, as a reshape between the two arrays' stored orders."""
+    value = bitcast.operands[0]
+    result = bitcast.result.type
     source = value.type
     is_tiled = "xla_shape" in bitcast.attributes and "T(" in bitcast.attributes["xla_shape"].value
     if is_tiled or math.prod(source.shape) != math.prod(result.shape):
@@ -64,11 +60,11 @@ def _spell_out_bitcast(bitcast: ir.Operation) -> None:
     value = transpose(value, _major_to_minor(bitcast, "source_layout", source.rank))
     value = apply("reshape", value, with_sizes([result.shape[axis] for axis in order]))
     value = transpose(value, [order.index(axis) for axis in range(result.rank)])
-    _replace(bitcast, [value if value.type == result else apply("bitcast_convert", value, result)])
+    replace_results(bitcast, [value if value.type == result else apply("bitcast_convert", value, result)])
 
 
 def _keep_first_operand(operation: ir.Operation) -> None:
-    _replace(operation, [operation.operands[0]])
+    replace_results(operation, [operation.operands[0]])
 
 
 def _call_at_once(start: ir.Operation) -> None:
@@ -80,16 +76,18 @@ def _call_at_once(start: ir.Operation) -> None:
             return
         chain += users
     done = chain.pop()
-    types, callee = [x.type for x in done.results], {"callee": start.attributes["called_computation"]}
+    types = [result.type for result in done.results]
+    callee = {"callee": start.attributes["called_computation"]}
     with ir.InsertionPoint(start), start.location:
-        _replace(done, list(ir.Operation.create("func.call", types, list(start.operands), callee).results))
+        replace_results(done, ir.Operation.create("func.call", types, list(start.operands), callee).results)
     for operation in reversed(chain):
         operation.erase()
 
 
 def _keep_accuracy(operation: ir.Operation, module: ir.Module) -> None:
     """Move an op that has no attribute for its accuracy into a composite, which has."""
-    type, symbol = operation.result.type, f"xb.decomposition.{len(module.body.operations)}"
+    type = operation.result.type
+    symbol = f"xb.decomposition.{len(module.body.operations)}"
     holder = ir.Module.parse(f"""
         func.func private @{symbol}(%x: {type}) -> {type} {{
           %y = {operation.name} %x : {type}
@@ -102,7 +100,7 @@ def _keep_accuracy(operation: ir.Operation, module: ir.Module) -> None:
         "composite_attributes": ir.DictAttr.get({"result_accuracy": accuracy}),
         "decomposition": ir.FlatSymbolRefAttr.get(symbol),
     }
-    parsing.replace_op(operation, "stablehlo.composite", attributes)
+    replace_op(operation, "stablehlo.composite", attributes)
 
 
 _REWRITES: dict[str, Callable[[ir.Operation], None]] = {
@@ -117,12 +115,10 @@ _REWRITES: dict[str, Callable[[ir.Operation], None]] = {
 
 
 def as_stablehlo(module: ir.Module) -> ir.Module:
-    """The given module is used up."""
-    from jaxlib import _jax
-
-    for operation in [x for x in parsing.operations_of(module) if x.name in _REWRITES]:
+    """The module with StableHLO for its MHLO. The given one is used up."""
+    for operation in operations_of(module, *_REWRITES):
         _REWRITES[operation.name](operation)
-    remaining = [x for x in parsing.operations_of(module) if x.name.startswith("mhlo.")]
+    remaining = [x for x in operations_of(module) if x.name.startswith("mhlo.")]
     for operation in remaining:
         attributes = operation.attributes
         if _FRONTEND_ATTRIBUTES in attributes and ACCURACY_KEY in attributes[_FRONTEND_ATTRIBUTES]:
@@ -130,5 +126,5 @@ def as_stablehlo(module: ir.Module) -> ir.Module:
     module.operation.verify()
     if not remaining:
         return module
-    with parsing.reporting("the module has an op of XLA's that StableHLO lacks", UnsupportedError):
-        return ir.Module.parse(_jax.mlir.mhlo_to_stablehlo(parsing.bytecode_of(module)))
+    with reporting("the module has an op of XLA's that StableHLO lacks", UnsupportedError):
+        return ir.Module.parse(_jax.mlir.mhlo_to_stablehlo(bytecode_of(module)))

@@ -1,10 +1,9 @@
-"""The steps from source to `Module`, and the reading of the entry function's attributes."""
+"""Converts a parsed module into a `Module`, with what its entry's attributes say, and checks the result."""
 
 from __future__ import annotations
 
 import collections
-import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from jaxlib.mlir import ir
@@ -12,9 +11,10 @@ from jaxlib.mlir import ir
 from transfer.element_type import TOKEN
 from transfer.shape import Shape
 from xla_backend.hlo.ir import Computation, Module
-from xla_backend.importer import made_up, parsing, specialization
+from xla_backend.importer import chlo, parsing, specialization
+from xla_backend.importer.bindings import bytecode_of, functions_of, signature_attributes
 from xla_backend.importer.rules import RULES
-from xla_backend.importer.scope import Importer, NeedsChloExpansion, flatten_shapes, functions_of, items
+from xla_backend.importer.scope import Importer, flatten_shapes
 from xla_backend.importer.types import DynamicShapeError
 from xla_backend.support import limits
 from xla_backend.support.errors import InvalidArgumentError, UnsupportedError
@@ -24,40 +24,12 @@ Annotations = dict[str, dict[int, Any]]
 """For each known attribute, its values by the number of the argument or result that has it."""
 
 
-def read_module(
-    source: str | bytes,
-    argument_shapes: Sequence[Shape] | None,
-    platform_index: int,
-    is_trusted: bool,
-    devices: tuple[int, int],
-    makes_up: bool,
-) -> Module:
-    if not isinstance(source, str | bytes):
-        raise InvalidArgumentError(f"a module is text or bytes, not {type(source).__name__}")
-    with parsing.borrowed_context(len(source)):
-        mlir = parsing.parse(source, is_trusted, allows_elided=makes_up)
-        if makes_up:
-            made_up.fill_elided_constants(mlir)
-            if argument_shapes is None:
-                made_up.size_by_bounds(mlir)
-        function = entry_function(mlir)
-        if _annotations(function, "arg_attrs")["jax.global_constant"].get(0) == "_platform_index" and (
-            argument_shapes is None or len(argument_shapes) < len(function.type.inputs)
-        ):
-            specialization.bind_platform_index(function, platform_index)
-        try:
-            if devices[1] > 1:
-                from xla_backend.importer.sharding.program import import_partitioned
-
-                module = import_partitioned(mlir, devices)
-            else:
-                module = convert_fully(mlir, functools.partial(convert, devices=devices), argument_shapes)
-            _check_size(module.entry)
-        except RecursionError:
-            raise limits.too_deep() from None
-    if argument_shapes is not None:
-        _check_arguments(module, argument_shapes)
-    return module
+def choose_platform(mlir: ir.Module, platform_index: int, argument_shapes: Sequence[Shape] | None) -> None:
+    """Bind the first argument of an export for several platforms, unless `argument_shapes` counts it."""
+    function = entry_function(mlir)
+    takes_index = _annotations(function, "arg_attrs")["jax.global_constant"].get(0) == "_platform_index"
+    if takes_index and (argument_shapes is None or len(argument_shapes) < len(function.type.inputs)):
+        specialization.bind_platform_index(function, platform_index)
 
 
 def with_unused_arguments(source: bytes, shapes: Sequence[Shape | None]) -> bytes:
@@ -65,7 +37,7 @@ def with_unused_arguments(source: bytes, shapes: Sequence[Shape | None]) -> byte
     with parsing.borrowed_context(len(source)):
         mlir = parsing.parse(source, is_trusted=False)
         specialization.add_unused_arguments(entry_function(mlir), shapes)
-        return parsing.bytecode_of(mlir)
+        return bytecode_of(mlir)
 
 
 def convert_fully(
@@ -76,10 +48,10 @@ def convert_fully(
     while True:
         try:
             return convert(mlir)
-        except NeedsChloExpansion as error:
+        except chlo.NeedsChloExpansion as error:
             if is_expanded:
                 raise UnsupportedError(f"{error}: this op is not supported") from None
-            parsing.expand_chlo(mlir)
+            chlo.expand(mlir)
             is_expanded = True
         except DynamicShapeError as error:
             if is_specialized:
@@ -89,6 +61,7 @@ def convert_fully(
 
 
 def entry_function(mlir: ir.Module) -> ir.OpView:
+    """The function `main`, or else the only public one."""
     functions = functions_of(mlir)
     if "main" in functions:
         return functions["main"]
@@ -100,18 +73,17 @@ def entry_function(mlir: ir.Module) -> ir.OpView:
 
 def _annotations(function: ir.OpView, name: str) -> Annotations:
     annotations: Annotations = {key: {} for key in _KNOWN_ATTRIBUTES}
-    for number, attributes in enumerate(
-        items(function.attributes[name]) if name in function.attributes else ()
-    ):
+    for number, attributes in enumerate(signature_attributes(function, name)):
         for key in _KNOWN_ATTRIBUTES:
             if key in attributes:
                 annotations[key][number] = getattr(attributes[key], "value", True)
     return annotations
 
 
-def _renumber(annotations: Annotations, shapes: Sequence[Shape]) -> Annotations:
-    """Number by flattened array instead. A tuple's own annotations are dropped."""
-    numbers, count = {}, 0
+def _renumber(annotations: Annotations, shapes: Iterable[Shape]) -> Annotations:
+    """The annotations by the number of each flattened array. Those of a tuple itself are dropped."""
+    numbers = {}
+    count = 0
     for number, shape in enumerate(shapes):
         if not shape.is_tuple:
             numbers[number] = count
@@ -123,7 +95,7 @@ def _renumber(annotations: Annotations, shapes: Sequence[Shape]) -> Annotations:
 
 
 def convert(mlir: ir.Module, devices: tuple[int, int]) -> Module:
-    """For a module that is the program of each device as it stands."""
+    """Convert a module that, as it stands, is the program of each device."""
     importer = Importer(mlir, RULES, devices)
     return module_of(mlir, importer, importer.function(entry_function(mlir).attributes["sym_name"].value))
 
@@ -131,10 +103,9 @@ def convert(mlir: ir.Module, devices: tuple[int, int]) -> Module:
 def module_of(mlir: ir.Module, importer: Importer, entry: Computation) -> Module:
     """The imported entry, with what the attributes of its function say."""
     function = entry_function(mlir)
-    arguments, results = (
-        _renumber(_annotations(function, name), [importer.shapes[x] for x in types])
-        for name, types in (("arg_attrs", function.type.inputs), ("res_attrs", function.type.results))
-    )
+    shape_of = importer.shapes.__getitem__
+    arguments = _renumber(_annotations(function, "arg_attrs"), map(shape_of, function.type.inputs))
+    results = _renumber(_annotations(function, "res_attrs"), map(shape_of, function.type.results))
     requested = arguments["tf.aliasing_output"]
     donors = [number for number, is_donor in arguments["jax.buffer_donor"].items() if is_donor]
     if importer.devices[1] > 1:
@@ -166,7 +137,8 @@ def _match_donors(entry: Computation, requested: Mapping[int, int], donors: Sequ
             raise InvalidArgumentError(f"argument {parameter} aliases result {result}, of another size")
         aliases[result] = parameter
     for key in (lambda shape: shape, lambda shape: shape.byte_size):
-        taken, free = set(aliases.values()), collections.defaultdict(list)
+        taken = set(aliases.values())
+        free = collections.defaultdict(list)
         for donor in reversed(donors):
             if donor not in taken and entry.parameters[donor].element_type is not TOKEN:
                 free[key(entry.parameters[donor].shape)].append(donor)
@@ -176,8 +148,10 @@ def _match_donors(entry: Computation, requested: Mapping[int, int], donors: Sequ
     return aliases
 
 
-def _check_arguments(module: Module, shapes: Sequence[Shape]) -> None:
-    parameters, shapes = module.entry.parameters, flatten_shapes(shapes)
+def check_arguments(module: Module, shapes: Sequence[Shape]) -> None:
+    """Refuse shapes that the module does not take. Any empty array may stand for a token."""
+    parameters = module.entry.parameters
+    shapes = flatten_shapes(shapes)
     if len(shapes) != len(parameters):
         raise InvalidArgumentError(f"the module takes {len(parameters)} arguments, not {len(shapes)}")
     for number, (parameter, shape) in enumerate(zip(parameters, shapes, strict=True)):
@@ -187,7 +161,7 @@ def _check_arguments(module: Module, shapes: Sequence[Shape]) -> None:
             )
 
 
-def _check_size(entry: Computation) -> None:
+def check_size(entry: Computation) -> None:
     """Refuse a program that is nested too deeply, or too large once its calls are inlined."""
     measured: dict[Computation, tuple[int, int]] = {}
 

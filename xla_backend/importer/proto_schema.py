@@ -28,7 +28,7 @@ _ENUM_VALUES, _VALUE_NUMBER = 2, 2
 
 
 class FieldType(enum.IntEnum):
-    """Those that XLA's messages have."""
+    """The types of fields that XLA's messages have, by protobuf's numbers for them."""
 
     DOUBLE = 1
     FLOAT = 2
@@ -45,15 +45,17 @@ class FieldType(enum.IntEnum):
 
 @dataclass(frozen=True)
 class Field:
+    """One field of a message."""
+
     number: int
     type: int
     type_name: str
-    """That of its message or enum."""
+    """The full name of its type, if that is a message or an enum."""
 
 
 @dataclass(frozen=True)
 class Schema:
-    """Messages and enums go by their full names, such as `.xla.HloProto`."""
+    """XLA's messages and enums, by their full names, such as `.xla.HloProto`."""
 
     messages: dict[str, dict[str, Field | None]] = field(default_factory=dict)
     """The fields of each by name, with None for those that it once had."""
@@ -66,10 +68,8 @@ def _name(descriptor: bytes) -> str:
 
 def _add_types(schema: Schema, scope: str, messages: list[bytes], enums: list[bytes]) -> None:
     for descriptor in enums:
-        values = read_messages(descriptor, _ENUM_VALUES)
-        schema.enums[f"{scope}.{_name(descriptor)}"] = {
-            _name(x): read_integer(x, _VALUE_NUMBER) for x in values
-        }
+        cases = {_name(x): read_integer(x, _VALUE_NUMBER) for x in read_messages(descriptor, _ENUM_VALUES)}
+        schema.enums[f"{scope}.{_name(descriptor)}"] = cases
     for descriptor in messages:
         name = f"{scope}.{_name(descriptor)}"
         reserved = read_messages(descriptor, _MESSAGE_RESERVED_NAMES)
@@ -82,12 +82,9 @@ def _add_types(schema: Schema, scope: str, messages: list[bytes], enums: list[by
 
 
 def _file_descriptor(name: bytes) -> bytes:
-    """It starts with the file's name and package, and ends with its syntax."""
-    folder, beginning = (
-        Path(jaxlib.__file__).parent,
-        message_field(_NAME, name) + message_field(_FILE_PACKAGE, b"xla"),
-    )
-    for path in folder.glob("*jax_common*"):
+    """Find a file's descriptor in jaxlib. It starts with its name and package, and ends with its syntax."""
+    beginning = message_field(_NAME, name) + message_field(_FILE_PACKAGE, b"xla")
+    for path in Path(jaxlib.__file__).parent.glob("*jax_common*"):
         with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as library:
             if (start := library.find(beginning)) >= 0:
                 data = library[start : start + _MOST_DESCRIPTOR_BYTES]

@@ -6,32 +6,28 @@ as signed numbers. So it sees no constants but the integers from which it has to
 
 from __future__ import annotations
 
+from jaxlib import _jax
 from jaxlib.mlir import ir
 
-from xla_backend.importer.parsing import bytecode_of, operations_of
+from xla_backend.importer.bindings import bytecode_of, operations_of, replace_results
 
 _HIDES = "xb.hides_constant"
 """The attribute of a barrier that stands only during the refinement."""
 
 
 def _hide(constant: ir.Operation) -> None:
-    value, mark = constant.result, {_HIDES: ir.UnitAttr.get()}
+    value = constant.result
+    mark = {_HIDES: ir.UnitAttr.get()}
     with ir.InsertionPoint.after(constant), constant.location:
         barrier = ir.Operation.create("stablehlo.optimization_barrier", [value.type], [value], mark)
     value.replace_all_uses_except(barrier.result, barrier)
 
 
-def _is_integer(constant: ir.Operation) -> bool:
-    return isinstance(constant.result.type.element_type, ir.IntegerType)
-
-
 def refine(module: ir.Module, settles_sizes: bool) -> ir.Module:
-    """It changes `module`, and returns another. To settle sizes is also to check shape assertions."""
-    from jaxlib import _jax
-
-    for operation in operations_of(module):
-        if operation.name == "stablehlo.constant" and not (settles_sizes and _is_integer(operation)):
-            _hide(operation)
+    """The refined module. The given one is used up. To settle sizes is also to check shape assertions."""
+    for constant in operations_of(module, "stablehlo.constant"):
+        if not (settles_sizes and isinstance(constant.result.type.element_type, ir.IntegerType)):
+            _hide(constant)
     bytecode = _jax.mlir.refine_polymorphic_shapes(
         bytecode_of(module),
         enable_shape_assertions=settles_sizes,
@@ -41,6 +37,5 @@ def refine(module: ir.Module, settles_sizes: bool) -> ir.Module:
     refined = ir.Module.parse(bytecode)
     for operation in operations_of(refined):
         if _HIDES in operation.attributes:
-            operation.result.replace_all_uses_with(operation.operands[0])
-            operation.erase()
+            replace_results(operation, [operation.operands[0]])
     return refined

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 from jaxlib.mlir import ir
@@ -11,11 +11,10 @@ from jaxlib.mlir import ir
 from transfer.shape import Shape
 from xla_backend.hlo import ops
 from xla_backend.hlo.ir import Computation, Instruction, post_order
+from xla_backend.importer.bindings import functions_of, items, only_block, read_enum, read_integers
+from xla_backend.importer.chlo import NeedsChloExpansion
 from xla_backend.importer.types import LocationCache, ShapeCache
 from xla_backend.support.errors import InvalidArgumentError, UnsupportedError
-
-if TYPE_CHECKING:
-    from xla_backend.importer.sharding.gathering import Gathering
 
 Value: TypeAlias = "Instruction | tuple[Value, ...]"
 """What an MLIR value stands for. MLIR's tuples exist only as Python's."""
@@ -23,15 +22,6 @@ Rule = Callable[["Op"], "Instruction | Sequence[Value]"]
 """Returns the op's results, or one instruction, which has a tuple shape if it stands for several."""
 
 _TERMINATORS = frozenset({"func.return", "stablehlo.return", "sdy.return"})
-
-
-class NeedsChloExpansion(Exception):
-    """The module holds a CHLO op that MLIR has to expand first."""
-
-
-def items(sequence: Any) -> list[Any]:
-    """The elements of one of MLIR's lists. Iterating ends in a C++ exception, which is slow."""
-    return [sequence[index] for index in range(len(sequence))]
 
 
 def flatten(values: Iterable[Value]) -> list[Instruction]:
@@ -43,15 +33,16 @@ def flatten_shapes(shapes: Iterable[Shape]) -> list[Shape]:
 
 
 def unflatten(leaves: Iterable[Instruction], shapes: Iterable[Shape]) -> list[Value]:
+    """Group arrays into the nested tuples that the shapes have."""
     leaves = iter(leaves)
     return [tuple(unflatten(leaves, x.tuple_shapes)) if x.is_tuple else next(leaves) for x in shapes]
 
 
 def checked(rule: Rule) -> Rule:
-    """The rule for an op whose constraints MLIR does not check in full: we verify what it builds."""
+    """Wrap the rule of an op whose constraints MLIR does not check in full, to verify what it builds."""
 
     def apply(op: Op) -> Instruction | Sequence[Value]:
-        from xla_backend.hlo.verifier import verify_instruction
+        from xla_backend.hlo.verifier import verify_instruction  # Few modules need it.
 
         values = rule(op)
         roots = [values] if isinstance(values, Instruction) else flatten(values)
@@ -68,28 +59,26 @@ def known_value(instruction: Instruction) -> np.ndarray | None:
         return instruction.attributes.value
     if any(x.opcode in ("parameter", "custom_call") or x.has_side_effect for x in post_order([instruction])):
         return None
-    from xla_backend.hlo.evaluator import evaluate
+    from xla_backend.hlo.evaluator import evaluate  # Few modules need it.
 
     return evaluate(Computation([], [instruction]), [])[0]
 
 
 class Importer:
-    """What the functions of one MLIR module share."""
+    """Imports the functions of one MLIR module, and holds what they share."""
 
-    def __init__(
-        self, module: ir.Module, rules: Mapping[str, Rule], devices: tuple[int, int] = (1, 1)
-    ) -> None:
-        self.module, self.rules = module, rules
+    def __init__(self, module: ir.Module, rules: Mapping[str, Rule], devices: tuple[int, int]) -> None:
+        self.module = module
+        self.rules = rules
         self.devices = devices
         """The replicas and partitions that will run the program."""
         self.device_count = devices[0] * devices[1]
-        self.gathering: Gathering | None = None
-        """Set where there are several partitions, and the module is still on whole arrays."""
         self.shapes = ShapeCache()
         self.locations = LocationCache()
         self.decoded: dict[tuple[Callable[[Any], Any], ir.Attribute], Any] = {}
         self.functions = functions_of(module)
         self.declared_device_count = 1
+        """How many devices the module says that it is for."""
         for name in ("mhlo.num_replicas", "mhlo.num_partitions"):
             if name in module.operation.attributes:
                 self.declared_device_count *= getattr(module.operation.attributes[name], "value", 1)
@@ -113,17 +102,6 @@ class Importer:
         return computation
 
 
-def functions_of(module: ir.Module) -> dict[str, ir.OpView]:
-    operations = (x for x in module.body.operations if x.operation.name == "func.func")
-    return {function.attributes["sym_name"].value: function for function in operations}
-
-
-def only_block(region: ir.Region) -> ir.Block:
-    if len(region.blocks) != 1:
-        raise UnsupportedError(f"a function or region has {len(region.blocks)} blocks, not one")
-    return region.blocks[0]
-
-
 def _located(error: Exception, where: str) -> Exception:
     if isinstance(error, InvalidArgumentError | UnsupportedError):
         return type(error)(f"{where}: {error}")
@@ -131,7 +109,7 @@ def _located(error: Exception, where: str) -> Exception:
 
 
 class ValueScope:
-    """A computation under construction."""
+    """A computation under construction, with the instruction that each of MLIR's values has become."""
 
     def __init__(self, importer: Importer, parent: ValueScope | None = None) -> None:
         self.importer = importer
@@ -140,6 +118,7 @@ class ValueScope:
         self.captures: dict[Instruction, Instruction] = {}
         """Each instruction of the parent that is read here, and the parameter that stands for it."""
         self.order: list[Instruction] = []
+        """The instructions in the program's order, which those with side effects must keep."""
         self._values: dict[ir.Value, Value] = {}
 
     def parameter(self, shape: Shape) -> Instruction:
@@ -193,6 +172,7 @@ class ValueScope:
         return f"{operation.operation.name}({operands}) -> ({results}){location and ' at '}{location}"
 
     def _import(self, name: str, operation: ir.OpView, operands: list[Value]) -> None:
+        """Apply the op's rule, check its results, and give the new instructions the op's source line."""
         importer = self.importer
         rule = importer.rules.get(name)
         if rule is None:
@@ -253,14 +233,15 @@ class Op:
         attribute = self.attribute(name)
         if attribute is None:
             return default
-        cache, key = self.scope.importer.decoded, (decoder, attribute)
+        cache = self.scope.importer.decoded
+        key = (decoder, attribute)
         decoded = cache.get(key)
         if decoded is None:
             decoded = cache[key] = decoder(attribute)
         return decoded
 
     def value(self, name: str, default: Any = None) -> Any:
-        """A number, flag, string or symbol's name."""
+        """The value of an attribute that is a number, a flag, a string or a symbol's name."""
         attribute = self.attribute(name)
         return default if attribute is None else attribute.value
 
@@ -283,12 +264,3 @@ class Op:
 
     def block(self, region: int = 0) -> ir.Block:
         return only_block(self.mlir.regions[region])
-
-
-def read_integers(attribute: ir.Attribute) -> tuple[int, ...]:
-    return tuple(map(int, items(attribute)))
-
-
-def read_enum(attribute: ir.Attribute) -> str:
-    """The case of an attribute that prints as `#stablehlo<kind CASE>` or `#stablehlo.kind<CASE>`."""
-    return str(attribute).replace("<", " ").split()[-1].rstrip(">")

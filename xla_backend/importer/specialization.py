@@ -9,10 +9,11 @@ from jaxlib.mlir import ir
 
 from transfer.shape import Shape
 from xla_backend.importer import bounds
-from xla_backend.importer.parsing import reporting
+from xla_backend.importer.bindings import items, only_block, reporting, signature_attributes
+from xla_backend.importer.chlo import NeedsChloExpansion
 from xla_backend.importer.refinement import refine
 from xla_backend.importer.rules import RULES
-from xla_backend.importer.scope import Importer, NeedsChloExpansion, items, only_block
+from xla_backend.importer.scope import Importer
 from xla_backend.importer.types import SPELLINGS, read_element_type
 from xla_backend.support.errors import InvalidArgumentError, UnsupportedError
 
@@ -46,12 +47,9 @@ def bind_platform_index(function: ir.OpView, platform_index: int) -> None:
     block = only_block(function.regions[0])
     argument = block.arguments[0]
     element = ir.IntegerAttr.get(argument.type.element_type, platform_index)
-    constant = ir.Operation.create(
-        "stablehlo.constant",
-        results=[argument.type],
-        attributes={"value": ir.DenseElementsAttr.get_splat(argument.type, element)},
-        ip=ir.InsertionPoint.at_block_begin(block),
-    )
+    value = ir.DenseElementsAttr.get_splat(argument.type, element)
+    with ir.InsertionPoint.at_block_begin(block):
+        constant = ir.Operation.create("stablehlo.constant", [argument.type], attributes={"value": value})
     argument.replace_all_uses_with(constant.result)
     block.erase_argument(0)
     function.attributes["arg_attrs"] = ir.ArrayAttr.get(items(function.attributes["arg_attrs"])[1:])
@@ -59,15 +57,13 @@ def bind_platform_index(function: ir.OpView, platform_index: int) -> None:
 
 
 def add_unused_arguments(function: ir.OpView, shapes: Sequence[Shape | None]) -> None:
-    """Its last arguments become one for each of `shapes`, where None stands for the next that it has."""
+    """Make the function's last arguments one for each of `shapes`. None stands for the next that it has."""
     block = only_block(function.regions[0])
     count = len(block.arguments)
     if shapes.count(None) > count:
         raise InvalidArgumentError(f"the module takes {count} arguments, not {shapes.count(None)}")
-    nothing = ir.DictAttr.get({})
-    has_attributes = "arg_attrs" in function.attributes
-    given = items(function.attributes["arg_attrs"]) if has_attributes else [nothing] * count
-    existing, attributes = zip(items(block.arguments), given, strict=True), []
+    existing = zip(items(block.arguments), signature_attributes(function, "arg_attrs"), strict=True)
+    attributes = []
     # Arguments can only be appended, so all are made anew.
     for shape in [*[None] * (count - shapes.count(None)), *shapes]:
         if shape is None:
@@ -77,7 +73,7 @@ def add_unused_arguments(function: ir.OpView, shapes: Sequence[Shape | None]) ->
         else:
             tensor = ir.RankedTensorType.get(shape.dimensions, ir.Type.parse(SPELLINGS[shape.element_type]))
             block.add_argument(tensor, ir.Location.unknown())
-            attributes.append(nothing)
+            attributes.append(ir.DictAttr.get({}))
     for _ in range(count):
         block.erase_argument(0)
     function.attributes["arg_attrs"] = ir.ArrayAttr.get(attributes)
@@ -90,7 +86,7 @@ def _check_assertions(module: ir.Module, function: ir.OpView) -> None:
     MLIR checks them only after refining, which fails less clearly on the shapes that they rule out.
     """
     with contextlib.suppress(UnsupportedError, NeedsChloExpansion):
-        Importer(module, RULES).function(function.attributes["sym_name"].value)
+        Importer(module, RULES, (1, 1)).function(function.attributes["sym_name"].value)
 
 
 def specialize(module: ir.Module, function: ir.OpView, shapes: Sequence[Shape] | None) -> ir.Module:
@@ -104,9 +100,7 @@ def specialize(module: ir.Module, function: ir.OpView, shapes: Sequence[Shape] |
     if (shapes is not None or not any(map(_is_dynamic, types))) and bounds.has_bounds(module):
         bounds.fit_to_arguments(module, types, shapes or ())
         failure = reporting(bounds.REFUSAL, UnsupportedError)
-    symbolic = {
-        number: argument.type for number, argument in enumerate(arguments) if _is_dynamic(argument.type)
-    }
+    symbolic = {number: x.type for number, x in enumerate(arguments) if _is_dynamic(x.type)}
     for number, declared in symbolic.items():
         if shapes is None:
             raise InvalidArgumentError(f"argument {number} is {declared}: give example arguments to size it")

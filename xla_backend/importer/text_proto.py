@@ -12,96 +12,90 @@ from xla_backend.importer.proto_schema import Field, FieldType, Schema
 from xla_backend.support.protobuf import fixed_field, integer_field, message_field
 
 _TOKEN = re.compile(
-    rb"""(?:\s|\#[^\n]*+)*+("(?:[^"\\\n]++|\\.)*+"|'(?:[^'\\\n]++|\\.)*+'|[\w.+/-]++|.|\Z)""", re.DOTALL
+    r"""(?as)(?:\s|\#[^\n]*+)*+("(?:[^"\\\n]++|\\.)*+"|'(?:[^'\\\n]++|\\.)*+'|[\w.+/-]++|.|\Z)"""
 )
-_CLOSING = {b"{": b"}", b"<": b">"}
-_BOOLEANS = dict.fromkeys([b"true", b"True", b"t", b"1"], 1) | dict.fromkeys(
-    [b"false", b"False", b"f", b"0"], 0
-)
+_CLOSING = {"{": "}", "<": ">"}
+_BOOLEANS = {"true": 1, "True": 1, "t": 1, "1": 1, "false": 0, "False": 0, "f": 0, "0": 0}
 _DEEPEST_NESTING = 100
 """As in the readers of the binary form."""
 
 
-def _is_string(token: bytes) -> bool:
-    return len(token) > 1 and token.startswith((b'"', b"'"))
+def _is_string(token: str) -> bool:
+    return len(token) > 1 and token.startswith(('"', "'"))
 
 
-def _integer(number: int, token: bytes) -> bytes:
-    value = int(token, 8 if re.fullmatch(rb"-?0\d+", token) else 0)
+def _integer(number: int, token: str) -> bytes:
+    value = int(token, 8 if re.fullmatch(r"-?0\d+", token) else 0)
     if not -(2**63) <= value < 2**64:
         raise ValueError
     return integer_field(number, value)
 
 
-def _float(dtype: str) -> Callable[[int, bytes], bytes]:
-    def encode(number: int, token: bytes) -> bytes:
+def _float(dtype: str) -> Callable[[int, str], bytes]:
+    def encode(number: int, token: str) -> bytes:
         with np.errstate(over="ignore"):
-            return fixed_field(
-                number, np.array(float(re.sub(rb"(?<=[\d.])[fF]$", b"", token)), dtype).tobytes()
-            )
+            value = np.array(float(re.sub(r"(?<=[\d.])[fF]$", "", token)), dtype)
+        return fixed_field(number, value.tobytes())
 
     return encode
 
 
-_SCALARS: dict[int, Callable[[int, bytes], bytes]] = {
+_SCALARS: dict[int, Callable[[int, str], bytes]] = {
     FieldType.BOOL: lambda number, token: integer_field(number, _BOOLEANS[token]),
     FieldType.DOUBLE: _float("<f8"),
     FieldType.FLOAT: _float("<f4"),
-    FieldType.ENUM: _integer,
-    FieldType.INT32: _integer,
-    FieldType.INT64: _integer,
-    FieldType.UINT32: _integer,
-    FieldType.UINT64: _integer,
+    **{FieldType[name]: _integer for name in ("ENUM", "INT32", "INT64", "UINT32", "UINT64")},
 }
 
 
 class _Parser:
-    """A field of None stands for one whose values are passed over."""
+    """Encodes the text as it reads it. A field of None stands for one whose values are passed over."""
 
-    def __init__(self, text: bytes, schema: Schema) -> None:
+    def __init__(self, text: str, schema: Schema) -> None:
         self._schema = schema
         self._matches = _TOKEN.finditer(text)
         self._match = next(self._matches)
         self._taken = self._match
 
-    def _take(self) -> bytes:
+    def _take(self) -> str:
         self._taken = self._match
         if not self._taken[1]:
             raise self._mistake("the text ends too early")
         self._match = next(self._matches)
         return self._taken[1]
 
-    def _accept(self, *tokens: bytes) -> bool:
+    def _accept(self, *tokens: str) -> bool:
         return self._match[1] in tokens and bool(self._take())
 
     def _mistake(self, complaint: str) -> ValueError:
-        line = self._taken.string.count(b"\n", 0, self._taken.start(1)) + 1
+        line = self._taken.string.count("\n", 0, self._taken.start(1)) + 1
         return ValueError(f"line {line} of the text proto: {complaint}")
 
-    def message(self, type_name: str, closing: bytes = b"", depth: int = 0) -> bytes:
-        """One that the schema lacks, such as a profile, has no bearing on the program and stays empty."""
+    def message(self, type_name: str, closing: str = "", depth: int = 0) -> bytes:
+        """Encode a message. One that the schema lacks, such as a profile, does not matter and stays empty."""
         if depth > _DEEPEST_NESTING:
             raise self._mistake("messages nest too deeply")
         pieces = []
         while self._match[1] != closing:
             field = self._field(type_name)
-            self._accept(b":")
-            if self._accept(b"["):
-                while not self._accept(b"]"):
+            self._accept(":")
+            if self._accept("["):
+                while not self._accept("]"):
                     pieces.append(self._value(field, depth))
-                    self._accept(b",")
+                    self._accept(",")
             else:
                 pieces.append(self._value(field, depth))
-            self._accept(b",", b";")
+            self._accept(",", ";")
         self._accept(*_CLOSING.values())
         return b"".join(pieces)
 
     def _field(self, type_name: str) -> Field | None:
-        if self._accept(b"["):  # It names the type of what an `Any` holds.
+        if self._accept("["):  # It names the type of what an `Any` holds.
             self._take()
-            self._accept(b"]")
+            self._accept("]")
             return None
-        name, fields = self._take().decode(errors="replace"), self._schema.messages.get(type_name)
+        name = self._take()
+        fields = self._schema.messages.get(type_name)
         # A printer gives the number of a field that it does not know.
         if fields is None or name.isdigit():
             return None
@@ -121,15 +115,19 @@ class _Parser:
             return b""
         try:
             if strings and field.type in (FieldType.STRING, FieldType.BYTES):
-                return message_field(
-                    field.number, b"".join(codecs.escape_decode(x[1:-1])[0] for x in strings)
-                )
-            if token.decode() in (cases := self._schema.enums.get(field.type_name, {})):
-                return integer_field(field.number, cases[token.decode()])
+                unescaped = (codecs.escape_decode(string[1:-1])[0] for string in strings)
+                return message_field(field.number, b"".join(unescaped))
+            if token in (cases := self._schema.enums.get(field.type_name, {})):
+                return integer_field(field.number, cases[token])
             return _SCALARS[field.type](field.number, token)
         except (KeyError, ValueError):
-            raise self._mistake(f"{token[:40].decode(errors='replace')} is no value for its field") from None
+            raise self._mistake(f"{token[:40]} is no value for its field") from None
 
 
-def as_binary(text: bytes, type_name: str, schema: Schema) -> bytes:
+def first_field(text: str) -> str:
+    """The first token of any text, which in a proto is the name of a field."""
+    return next(_TOKEN.finditer(text))[1]
+
+
+def as_binary(text: str, type_name: str, schema: Schema) -> bytes:
     return _Parser(text, schema).message(type_name)

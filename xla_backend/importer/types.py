@@ -55,6 +55,8 @@ def read_shape(mlir_type: ir.Type) -> Shape:
 
 
 class ShapeCache(dict[ir.Type, Shape]):
+    """The shape of each type, read once."""
+
     def __missing__(self, mlir_type: ir.Type) -> Shape:
         shape = self[mlir_type] = read_shape(mlir_type)
         return shape

@@ -11,6 +11,7 @@ from jaxlib.mlir import ir
 
 import xla_backend as xb
 from xla_backend.importer import parsing
+from xla_backend.importer.bindings import bytecode_of
 from xla_backend.support.protobuf import integer_field, message_field
 
 WEIGHTS = np.random.default_rng(0).bytes(1000) + b"(" * 2000
@@ -26,7 +27,7 @@ def archive():
 def bytecode(text):
     with parsing.make_context() as context:
         context.allow_unregistered_dialects = True
-        return parsing.bytecode_of(ir.Module.parse(text))
+        return bytecode_of(ir.Module.parse(text))
 
 
 FILES = {

@@ -57,7 +57,7 @@ def test_a_proto_in_text_form(wrapper):
 )
 def test_a_mistake_in_a_text_proto_is_named(text, message):
     with pytest.raises(ValueError, match=message):
-        text_proto.as_binary(text.encode(), ".xla.HloModuleProto", proto_schema.xla_schema())
+        text_proto.as_binary(text, ".xla.HloModuleProto", proto_schema.xla_schema())
 
 
 def test_block_comments_may_come_first_and_hold_anything():

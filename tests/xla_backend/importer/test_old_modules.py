@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+import flatbuffers
 import jax
 import numpy as np
 import pytest
@@ -10,7 +11,7 @@ import xla_backend as xb
 from tests.support.programs import run
 from tests.xla_backend.importer.old_modules import programs
 from xla_backend.importer import import_module
-from xla_backend.importer.older_jax import dense_attributes
+from xla_backend.importer.older_jax import forms
 
 FOLDER = Path(programs.__file__).parent
 ARGUMENTS = programs.REAL, programs.COMPLEX
@@ -74,6 +75,43 @@ def test_an_export_file_takes_the_arguments_that_its_function_ignores():
     assert xb.compile(file)(jax.random.key_data(key), *arguments).tolist() == [4, 5]
 
 
+def _ducc_descriptor(axis_count, is_forward):
+    builder = flatbuffers.Builder()
+    axes = builder.CreateNumpyVector(np.arange(axis_count, dtype=np.uint32))
+    builder.StartObject(7)
+    builder.PrependUOffsetTRelativeSlot(5, axes, 0)
+    builder.PrependBoolSlot(6, is_forward, False)
+    builder.Finish(builder.EndObject())
+    return bytes(builder.Output())
+
+
+def _ducc_call(descriptor):
+    table, array = f"tensor<{len(descriptor)}xui8>", "tensor<2x4xcomplex<f32>>"
+    return f"""func.func @main(%x: {array}) -> {array} {{
+        %table = stablehlo.constant dense<{list(descriptor)}> : {table}
+        %0 = stablehlo.custom_call @ducc_fft(%table, %x) : ({table}, {array}) -> {array}
+        return %0 : {array} }}"""
+
+
+@pytest.mark.parametrize(
+    "axis_count, is_forward, expected", [(1, True, np.fft.fft), (2, False, np.fft.ifft2)]
+)
+def test_the_descriptor_of_an_fft(axis_count, is_forward, expected):
+    x = np.arange(8, dtype=np.complex64).reshape(2, 4) ** 2
+    module = import_module(_ducc_call(_ducc_descriptor(axis_count, is_forward)))
+    np.testing.assert_allclose(run(module, x), [expected(x)], atol=1e-4)
+
+
+def test_a_damaged_descriptor_is_refused():
+    whole = _ducc_descriptor(1, True)
+    table = int.from_bytes(whole[:4], "little")
+    damaged = [whole[:size] for size in range(1, len(whole) - 4)]
+    damaged += [whole[:at] + b"\xff\xff\xff\x7f" + whole[at + 4 :] for at in (0, table, len(whole) - 8)]
+    for descriptor in (*damaged, _ducc_descriptor(0, True), _ducc_descriptor(3, True)):
+        with pytest.raises(xb.InvalidArgumentError, match="its descriptor is malformed"):
+            import_module(_ducc_call(descriptor))
+
+
 def _bitcast(source, result):
     return f"""func.func @main(%x: tensor<2x3x4xf32>) -> tensor<4x6xi32> {{
         %0 = mhlo.bitcast %x {{source_layout = dense<{source}> : tensor<3xindex>, {result}}}
@@ -121,4 +159,4 @@ def test_refusals(message):
     ],
 )
 def test_lists_of_dimensions_in_old_text(old, new):
-    assert dense_attributes.upgraded(old) == (new or old)
+    assert forms.with_arrays(old) == (new or old)

@@ -13,6 +13,7 @@ from tests.support.programs import module_of, run, text_of
 from transfer.element_type import ELEMENT_TYPES, F32, S32
 from transfer.shape import Shape
 from xla_backend.importer import import_module, parsing
+from xla_backend.importer.bindings import bytecode_of
 from xla_backend.importer.types import SPELLINGS
 from xla_backend.support.errors import InvalidArgumentError, UnsupportedError
 from xla_backend.tools.testing.random_programs.dice import ALL_TYPES
@@ -22,7 +23,7 @@ X = np.arange(6, dtype=np.float32).reshape(2, 3)
 
 def _bytecode(text):
     with parsing.make_context():
-        return parsing.bytecode_of(ir.Module.parse(text))
+        return bytecode_of(ir.Module.parse(text))
 
 
 def _doubled_sums(x):
@@ -41,6 +42,18 @@ SOURCES = {
 @pytest.mark.parametrize("form", SOURCES)
 def test_each_form_of_source(form):
     np.testing.assert_array_equal(run(import_module(SOURCES[form]()), X), [[6, 24]])
+
+
+@pytest.mark.parametrize(
+    "form, encoding", [("text", x) for x in ("utf-8", "utf-16-le", "utf-16-be")] + [("hlo", "utf-16-be")]
+)
+def test_text_with_a_byte_order_mark(form, encoding):
+    text = "\ufeff// é 😀 ((\n" + SOURCES[form]()
+    np.testing.assert_array_equal(run(import_module(text.encode(encoding)), X), [[6, 24]])
+
+
+def test_a_string_may_hold_a_lone_surrogate():
+    np.testing.assert_array_equal(run(import_module("// \udce9\n" + SOURCES["text"]()), X), [[6, 24]])
 
 
 def test_threads_import_at_once():
@@ -197,7 +210,11 @@ def _main(line, spelled="tensor<2xf32>"):
 BAD_SOURCES = {
     "empty": ("", InvalidArgumentError, "function @main"),
     "prose": ("not a module", InvalidArgumentError, "malformed"),
-    "binary": (b"\xff\xfe\x00", InvalidArgumentError, "malformed"),
+    "binary": (b"\xff\xfe\x00", InvalidArgumentError, "malformed.*byte 2 is not valid utf-16"),
+    "Latin-1": ("// é".encode("latin-1"), InvalidArgumentError, "Text is UTF-8.*byte 3 is not valid utf-8"),
+    "damage after a mark": (b"\xef\xbb\xbf// \xff", InvalidArgumentError, "byte 6 is not valid utf-8"),
+    "UTF-16 with no mark": (_main("").encode("utf-16-le"), InvalidArgumentError, r"order mark.*'\\x00'"),
+    "UTF-32": (_main("").encode("utf-32"), InvalidArgumentError, r"Text is UTF-8.*'\\x00'"),
     "bytecode header": (b"ML\xefR\x01", InvalidArgumentError, "malformed"),
     "hlo": ("HloModule m\nENTRY e { ROOT x = f32[] add(y, y) }", InvalidArgumentError, "malformed"),
     "hlo shapes": (

@@ -14,30 +14,30 @@ from xla_backend.hlo.ir import Instruction
 from xla_backend.importer.scope import Op, Rule, checked
 from xla_backend.support.errors import InvalidArgumentError
 
-
-def _number(data: bytes, code: str, position: int) -> int:
-    if not 0 <= position <= len(data) - struct.calcsize(code):
-        raise InvalidArgumentError("its descriptor is malformed")
-    return struct.unpack_from(f"<{code}", data, position)[0]
+_MALFORMED = "its descriptor is malformed"
 
 
-def _field(data: bytes, number: int) -> int | None:
-    """Where a field of the table is, or None if it is zero and was left out."""
-    table = _number(data, "I", 0)
-    offsets, entry = table - _number(data, "i", table), 4 + 2 * number
-    offset = _number(data, "H", offsets + entry) if entry < _number(data, "H", offsets) else 0
-    return table + offset if offset else None
+def _read_descriptor(data: bytes, axes_field: int) -> tuple[int, bool]:
+    """How many axes are transformed, and whether forwards, which the next field says."""
+    import flatbuffers  # Few modules need it.
+
+    axes_slot = 4 + 2 * axes_field
+    try:
+        table = flatbuffers.Table(data, flatbuffers.encode.Get(flatbuffers.packer.uoffset, data, 0))
+        if not (axes := table.Offset(axes_slot)):
+            raise InvalidArgumentError("its descriptor names no axes")
+        return table.VectorLen(axes), table.GetSlot(axes_slot + 2, False, flatbuffers.number_types.BoolFlags)
+    except (TypeError, struct.error):  # An offset leads before the data, or beyond it.
+        raise InvalidArgumentError(_MALFORMED) from None
 
 
 def _transform(op: Op, axes_field: int) -> Instruction:
-    descriptor, operand = bytes(op.known_integers(0)), op.operands[1]
-    axes, forward = _field(descriptor, axes_field), _field(descriptor, axes_field + 1)
-    if axes is None:
-        raise InvalidArgumentError("its descriptor names no axes")
-    axis_count = _number(descriptor, "I", axes + _number(descriptor, "I", axes))
+    axis_count, is_forward = _read_descriptor(bytes(op.known_integers(0)), axes_field)
+    operand = op.operands[1]
+    if not 0 < axis_count <= operand.rank:
+        raise InvalidArgumentError(_MALFORMED)
     if not op.shape.element_type.is_complex:
         return ops.fft(operand, "IRFFT", op.shape.dimensions[-axis_count:])
-    is_forward = forward is not None and _number(descriptor, "B", forward)
     kind = "RFFT" if not operand.element_type.is_complex else "FFT" if is_forward else "IFFT"
     return ops.fft(operand, kind, operand.dimensions[-axis_count:])
 

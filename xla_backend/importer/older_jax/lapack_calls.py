@@ -1,10 +1,11 @@
-"""The LAPACK calls of JAX 0.4 and 0.5, as calls of the targets that jaxlib has today.
+"""The LAPACK calls of older versions of JAX, as calls of the targets that jaxlib has today.
 
-An old call leads with scalars, which are its options and its sizes, and also returns its scratch memory.
+In JAX 0.4 and 0.5 a call leads with scalars, its options and sizes, and also returns its scratch memory.
 """
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -21,10 +22,11 @@ from xla_backend.support.errors import InvalidArgumentError
 Scalar = Callable[[int], int]
 """Gives the value of the operand at a position."""
 Option = Callable[[Scalar], Any]
+"""Works out an attribute of today's target from the old call's scalars."""
 
 
 def _letter(position: int, letters: str) -> Option:
-    """An operand that counted through the choices."""
+    """The option for an operand that counted through the choices, which are now letters."""
     return lambda scalar: np.uint8(ord(letters[scalar(position)]))
 
 
@@ -39,6 +41,8 @@ def _svd_mode(scalar: Scalar) -> np.uint8:
 
 @dataclass(frozen=True)
 class _Routine:
+    """How an old call of one routine maps to today's."""
+
     scalar_count: int
     results: Sequence[int]
     """The old results that today's target gives, in its order. The others are zeros, as a good status is."""
@@ -49,16 +53,13 @@ _EIGH = _Routine(3, (0, 1, 2), {"mode": lambda _: np.uint8(ord("V")), "uplo": _l
 _EIG_OPTIONS = {"compute_left": _as_given(2), "compute_right": _as_given(3)}
 _SCHUR_OPTIONS = {"mode": _as_given(2), "sort": _as_given(3)}
 _TRIDIAGONAL = _Routine(5, range(5), {"uplo": _letter(1, "UL")})
-_TRSM = _Routine(
-    8,
-    (0,),
-    {
-        "diag": _letter(3, "NU"),
-        "side": _letter(0, "RL"),
-        "trans_x": _letter(2, "NTC"),
-        "uplo": _letter(1, "UL"),
-    },
-)
+_TRSM_OPTIONS = {
+    "diag": _letter(3, "NU"),
+    "side": _letter(0, "RL"),
+    "trans_x": _letter(2, "NTC"),
+    "uplo": _letter(1, "UL"),
+}
+_TRSM = _Routine(8, (0,), _TRSM_OPTIONS)
 _ROUTINES = {
     ("sd", "gees"): _Routine(4, (0, 3, 1, 2, 4, 5), _SCHUR_OPTIONS),
     ("cz", "gees"): _Routine(4, (0, 3, 2, 4, 5), _SCHUR_OPTIONS),
@@ -80,28 +81,45 @@ _ROUTINES = {
 """By the letters of their types and their name. Options are sorted by name."""
 _BY_NAME = {letter + name: routine for (letters, name), routine in _ROUTINES.items() for letter in letters}
 
-NEEDING_OPTIONS = frozenset(f"lapack_{name}_ffi" for name, routine in _BY_NAME.items() if routine.options)
+_TRIANGULAR_SOLVE = re.compile(r"lapack_[sdcz]trsm_ffi")
+_NEEDING_OPTIONS = frozenset(f"lapack_{name}_ffi" for name, routine in _BY_NAME.items() if routine.options)
 """Today's targets that cannot do without their attributes."""
 
 
-def require_one(alpha: Instruction) -> None:
+def _require_one(alpha: Instruction) -> None:
     """`trsm` once took a factor for its solution, which JAX always set to 1."""
     value = known_value(alpha)
     if value is None or alpha.rank or value != 1:
         raise InvalidArgumentError("its factor alpha must be the constant 1")
 
 
+def current_operands(target: str, operands: list[Instruction], has_options: bool) -> list[Instruction]:
+    """The operands that a target takes today, from a call of it that an older JAX may have written."""
+    if target in _NEEDING_OPTIONS and not has_options:
+        raise InvalidArgumentError(
+            f"the module was printed without the backend_config of {target}, as older versions of JAX print "
+            "HLO: save it as StableHLO or as a proto"
+        )
+    if len(operands) == 3 and _TRIANGULAR_SOLVE.fullmatch(target):
+        _require_one(operands[2])
+        return operands[:2]
+    return operands
+
+
 def _old_call(op: Op) -> list[Value]:
     name = op.value("call_target_name").partition("_")[2]
-    routine, shapes = _BY_NAME[name], flatten_shapes(op.shapes)
-    first, (operand_layouts, result_layouts) = routine.scalar_count, layouts_of(op)
+    routine = _BY_NAME[name]
+    shapes = flatten_shapes(op.shapes)
+    operand_layouts, result_layouts = layouts_of(op)
+    first = routine.scalar_count
     arrays = op.operands[first:]
     if not arrays:
         raise InvalidArgumentError(f"it should take {first} scalars, and then its arrays")
     if routine is _TRSM:
-        require_one(op.operands[first - 1])
+        _require_one(op.operands[first - 1])
     config = {key: read(lambda at: op.known_integers(at)[0]) for key, read in routine.options.items()}
-    target, results = f"lapack_{name}_ffi", [shapes[number] for number in routine.results]
+    target = f"lapack_{name}_ffi"
+    results = [shapes[number] for number in routine.results]
     check_lapack_shapes(target, config, [array.shape for array in arrays], results)
     layouts = tuple(result_layouts[number] for number in routine.results)
     call = call_on_stored(

@@ -10,9 +10,10 @@ from jaxlib.mlir.dialects import stablehlo
 from transfer.shape import Shape
 from xla_backend.hlo import accuracy, ops
 from xla_backend.hlo.ir import Instruction
-from xla_backend.importer.parsing import accuracy_of
+from xla_backend.importer.bindings import read_enum
+from xla_backend.importer.chlo import accuracy_of
 from xla_backend.importer.rules import derived_math
-from xla_backend.importer.scope import Op, Rule, Value, read_enum
+from xla_backend.importer.scope import Op, Rule, Value
 from xla_backend.support.errors import UnsupportedError
 
 _OPCODES = (
@@ -30,16 +31,12 @@ def _request(name: str, asked: stablehlo.ResultAccuracyAttr) -> accuracy.Accurac
     dialect, _, function = name.partition(".")
     function = function if dialect in _STANDARD_DIALECTS else name
     return accuracy.AccuracyRequest(
-        function=function,
-        atol=asked.atol,
-        rtol=asked.rtol,
-        ulps=asked.ulps,
-        build=FUNCTIONS.get(function),
+        function=function, atol=asked.atol, rtol=asked.rtol, ulps=asked.ulps, build=FUNCTIONS.get(function)
     )
 
 
 def keeping_accuracy(rule: Rule) -> Rule:
-    """The rule for an op that may have the attribute, or for composites.
+    """Wrap the rule of a composite, or of an op that may ask for an accuracy, so that a request is kept.
 
     The modes `DEFAULT` and `HIGHEST` both get our one function for the type. JAX asks for `HIGHEST` inside
     common functions such as `gelu`, which must not come to need f64.
@@ -58,8 +55,7 @@ def keeping_accuracy(rule: Rule) -> Rule:
             usual = op.scope.importer.function(op.value("decomposition"))
         else:
             usual = ops.trace(request.build, op.shapes)
-        return Instruction(
-            "call", Shape.tuple_of(op.shapes), op.operands, {"result_accuracy": request}, [usual]
-        )
+        attributes = {"result_accuracy": request}
+        return Instruction("call", Shape.tuple_of(op.shapes), op.operands, attributes, [usual])
 
     return apply

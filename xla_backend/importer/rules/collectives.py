@@ -7,17 +7,17 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 from jaxlib.mlir import ir
-from jaxlib.mlir._mlir_libs import _sdy
 from jaxlib.mlir.dialects import stablehlo
 
 from transfer.element_type import U32
 from xla_backend.hlo import collective_calls, ops
 from xla_backend.hlo.ir import Instruction
+from xla_backend.importer.bindings import items
 from xla_backend.importer.rules.control_flow import inline_region
 from xla_backend.importer.rules.reductions import scalar_body
-from xla_backend.importer.scope import Op, Rule, Value, flatten, items
+from xla_backend.importer.scope import Op, Rule, Value
 from xla_backend.importer.sharding import exchanges
-from xla_backend.importer.sharding.mesh import Meshes, Sharding, per_value
+from xla_backend.importer.sharding.mesh import Meshes
 from xla_backend.support.errors import InvalidArgumentError, UnsupportedError
 
 Rows = list[list[int]]
@@ -35,6 +35,7 @@ def _grid(op: Op) -> np.ndarray:
 
 
 def _rows(op: Op, name: str) -> Rows:
+    """The groups or pairs of ids in an attribute, without their padding."""
     attribute = op.attribute(name)
     if not isinstance(attribute, ir.DenseElementsAttr):
         count = _grid(op).size
@@ -59,19 +60,22 @@ def _devices(op: Op, rows: Rows, places: np.ndarray) -> Rows:
 
 
 def _crossing_places(op: Op) -> np.ndarray:
-    """With a channel the ids are partitions, and otherwise replicas."""
+    """The `places` for an op that moves data: with a channel its ids are partitions, and else replicas."""
     return (_grid(op).T if _has_channel(op) else _grid(op))[:, :, None]
 
 
 def _joining_places(op: Op) -> np.ndarray:
-    """The ids are devices if the op says so, and otherwise replicas: with a channel, whole ones."""
+    """The `places` for a gather or a reduction.
+
+    Its ids are devices if the op says so, and otherwise replicas: with a channel, whole ones.
+    """
     if op.attribute("use_global_device_ids") is not None:
         return _grid(op).reshape(-1, 1, 1)
     return _grid(op)[:, None, :] if _has_channel(op) else _grid(op)[:, :, None]
 
 
 def _groups(op: Op, places: np.ndarray) -> Rows:
-    """Every device is in one."""
+    """The op's groups of devices, which must hold every device once."""
     groups = _devices(op, _rows(op, "replica_groups") or [list(range(len(places)))], places)
     if sorted(itertools.chain(*groups)) != list(range(places.size)):
         raise InvalidArgumentError(f"its groups {groups} do not hold each of {places.size} devices once")
@@ -79,7 +83,7 @@ def _groups(op: Op, places: np.ndarray) -> Rows:
 
 
 def _on_each(exchange: Callable[[Op, Instruction], Instruction]) -> Rule:
-    """A reduction may be in a wider type than its operands."""
+    """The rule that exchanges each operand in its result's type, which for a reduction may be wider."""
     return lambda op: [
         exchange(op, ops.convert(x, shape.element_type))
         for x, shape in zip(op.operands, op.shapes, strict=False)
@@ -130,6 +134,8 @@ def _reduce_to_root(op: Op, operand: Instruction) -> Instruction:
 
 
 def _device_id(axis: int) -> Rule:
+    """The rule for a device's index along this axis of `_grid`."""
+
     def rule(op: Op) -> Instruction:
         ids = np.indices(_grid(op).shape)[axis].ravel().tolist()
         number = collective_calls.device_number()
@@ -139,24 +145,12 @@ def _device_id(axis: int) -> Rule:
     return rule
 
 
-def _manual_shardings(op: Op, name: str, values: Sequence[Instruction]) -> list[Sharding]:
-    """Only the manual axes count: along any other, every device has all."""
-    gathering, names = op.scope.importer.gathering, _sdy.ManualAxesAttr(op.attribute("manual_axes"))
-    assert gathering is not None
-    pairs = zip(per_value(op.attribute(name)), values, strict=True)
-    return [gathering.meshes.read(known, value.rank).along(items(names)) for known, value in pairs]
-
-
 def _manual_computation(op: Op) -> Sequence[Value]:
-    importer = op.scope.importer
-    if importer.gathering is None:
-        local_shapes = [importer.shapes[argument.type] for argument in items(op.block().arguments)]
-        if _grid(op).size > 1 or local_shapes != [operand.shape for operand in op.operands]:
-            raise UnsupportedError(_NEEDS_DEVICES)
-        return inline_region(op)
-    shards = map(importer.gathering.slice, op.operands, _manual_shardings(op, "in_shardings", op.operands))
-    results = flatten(op.scope.run(op.block(), list(shards)))
-    return list(map(importer.gathering.gather, results, _manual_shardings(op, "out_shardings", results)))
+    """A `shard_map` on one device, which is just its body."""
+    local_shapes = [op.scope.importer.shapes[argument.type] for argument in items(op.block().arguments)]
+    if _grid(op).size > 1 or local_shapes != [operand.shape for operand in op.operands]:
+        raise UnsupportedError(_NEEDS_DEVICES)
+    return inline_region(op)
 
 
 _ANNOTATIONS = (

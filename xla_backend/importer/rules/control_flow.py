@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import cast
 
 from transfer.element_type import S32
 from xla_backend.hlo import ops
 from xla_backend.hlo.ir import Computation, Instruction, post_order
+from xla_backend.importer.bindings import items
 from xla_backend.importer.scope import (
     Op,
     Rule,
@@ -16,22 +17,16 @@ from xla_backend.importer.scope import (
     checked,
     flatten,
     flatten_shapes,
-    items,
-    only_block,
     unflatten,
 )
 from xla_backend.support.errors import InvalidArgumentError
 
 
-def call_function(op: Op, name: str) -> list[Value]:
-    importer = op.scope.importer
-    if importer.gathering is not None and op.mlir.operation.name == "func.call":
-        # Only within one computation does a shard that is gathered and sliced again stay where it is.
-        return op.scope.run(only_block(importer.functions[name].regions[0]), op.operands)
-    computation, operands = importer.function(name), flatten(op.operands)
-    if [x.shape for x in computation.parameters] != [x.shape for x in operands] or [
-        x.shape for x in computation.results
-    ] != flatten_shapes(op.shapes):
+def _call_function(op: Op, name: str) -> list[Value]:
+    computation = op.scope.importer.function(name)
+    operands = flatten(op.operands)
+    takes_operands = [x.shape for x in computation.parameters] == [x.shape for x in operands]
+    if not takes_operands or [x.shape for x in computation.results] != flatten_shapes(op.shapes):
         raise InvalidArgumentError(f"@{name} has another signature")
     return unflatten(op.scope.unpack(ops.call(computation, operands)), op.shapes)
 
@@ -53,7 +48,7 @@ def _composite(op: Op) -> Instruction | Sequence[Value]:
         return top_k(op)
     if name == "chlo.erf":
         return erf(op)
-    return call_function(op, op.value("decomposition"))
+    return _call_function(op, op.value("decomposition"))
 
 
 def inline_region(op: Op) -> list[Value]:
@@ -71,6 +66,7 @@ def _close(regions: Sequence[tuple[ValueScope, list[Value]]]) -> tuple[list[Comp
 
 
 def _while(op: Op) -> list[Instruction]:
+    """Import a loop. An operand that the body returns unchanged becomes an invariant, not a carry."""
     body = op.block(1)
     returned = items(body.operations[len(body.operations) - 1].operands)
     changes = [result != argument for result, argument in zip(returned, items(body.arguments), strict=True)]
@@ -90,14 +86,16 @@ def _while(op: Op) -> list[Instruction]:
 
 
 def _branch(op: Op, selector: Instruction, regions: Sequence[int]) -> Instruction | list[Value]:
+    """Import `if` or `case`, whose branches are these regions. A constant selector picks one at once."""
     if all(not x.rank and x.opcode in ("constant", "convert", "clamp") for x in post_order([selector])):
         # The other branches may be for other platforms, and hold ops that we lack.
         index = op.known_integers(0)[0]
         return op.scope.run(op.block(regions[index if 0 <= index < len(regions) else -1]), [])
     scopes = [ValueScope(op.scope.importer, op.scope) for _ in regions]
-    branches, operands = _close(
-        [(scope, scope.run(op.block(region), [])) for scope, region in zip(scopes, regions, strict=True)]
-    )
+    imported = [
+        (scope, scope.run(op.block(region), [])) for scope, region in zip(scopes, regions, strict=True)
+    ]
+    branches, operands = _close(imported)
     return ops.case(ops.convert(selector, S32), branches, operands)
 
 
@@ -111,22 +109,17 @@ def _optimization_barrier(op: Op) -> list[Value]:
     return unflatten(op.scope.unpack(ops.optimization_barrier(flatten(op.operands))), op.shapes)
 
 
-def _get_tuple_element(op: Op) -> list[Value]:
-    elements: Any = op.operands[0]
-    return [elements[op.value("index")]]
-
-
 RULES: dict[str, Rule] = {
     "after_all": _after_all,
     "case": lambda op: _branch(op, op.operands[0], range(len(op.mlir.regions))),
     "composite": _composite,
     "create_token": _after_all,
-    "get_tuple_element": _get_tuple_element,
+    "get_tuple_element": lambda op: [cast(tuple, op.operands[0])[op.value("index")]],
     "if": lambda op: _branch(op, op.operands[0], (1, 0)),
     "optimization_barrier": _optimization_barrier,
     "tuple": lambda op: [tuple(op.operands)],
     "while": _while,
     "chlo.top_k": top_k,
-    "func.call": lambda op: call_function(op, op.value("callee")),
+    "func.call": lambda op: _call_function(op, op.value("callee")),
     "sdy.named_computation": inline_region,
 }

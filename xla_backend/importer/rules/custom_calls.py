@@ -14,29 +14,20 @@ from transfer.element_type import F32, F64, PRED, S8, S16, S32, S64
 from transfer.shape import Shape
 from xla_backend.hlo import ops
 from xla_backend.hlo.ir import ArrayAttribute, Instruction
+from xla_backend.importer import chlo
+from xla_backend.importer.bindings import items
 from xla_backend.importer.call_layouts import call_on_stored, from_stored, layouts_of
 from xla_backend.importer.lapack_shapes import check_lapack_shapes
-from xla_backend.importer.older_jax import ducc_calls, lapack_calls
-from xla_backend.importer.parsing import CHLO_TARGETS
+from xla_backend.importer.older_jax import custom_calls as older_calls
+from xla_backend.importer.older_jax.lapack_calls import current_operands
 from xla_backend.importer.rules.control_flow import erf, top_k
-from xla_backend.importer.scope import (
-    NeedsChloExpansion,
-    Op,
-    Rule,
-    Value,
-    checked,
-    flatten,
-    flatten_shapes,
-    items,
-    unflatten,
-)
+from xla_backend.importer.scope import Op, Rule, Value, flatten, flatten_shapes, unflatten
 from xla_backend.importer.sharding.exchanges import on_one_device
 from xla_backend.importer.sharding.mesh import ONLY_DEVICE
 from xla_backend.importer.types import read_element_type
 from xla_backend.support.errors import InvalidArgumentError, UnsupportedError
 
 _TYPED_API_VERSION = 4
-_TRIANGULAR_SOLVE = re.compile(r"lapack_[sdcz]trsm_ffi")
 _XLA_LIBRARIES = ("__cublas$", "__cudnn$conv", "__onednn$", "__triton")
 """How the targets begin that only XLA's optimiser calls. We use some such names, with other attributes."""
 _DENSE_ARRAY_TYPES = {
@@ -66,6 +57,7 @@ MARKERS = (
 
 
 def _config_value(attribute: ir.Attribute) -> Any:
+    """An attribute of a call's configuration as a plain, hashable value."""
     if isinstance(attribute, ir.DictAttr):
         return tuple(sorted((named.name, _config_value(named.attr)) for named in items(attribute)))
     if isinstance(attribute, ir.StringAttr):
@@ -95,19 +87,21 @@ def _leaf_numbers(shapes: Sequence[Shape], path: Sequence[int]) -> range:
 
 
 def _aliases(op: Op) -> list[tuple[int, int]]:
+    """Pairs of a result and the operand whose memory it takes, both counted as flattened arrays."""
     attribute = op.attribute("output_operand_aliases")
     if attribute is None:
         return []
     operand_shapes = [op.scope.importer.shapes[operand.type] for operand in items(op.mlir.operands)]
     pairs: list[tuple[int, int]] = []
     for alias in map(stablehlo.OutputOperandAlias, items(attribute)):
-        result_path = [0] * (len(op.shapes) == 1) + list(alias.output_tuple_indices)
+        result_path = [0, *alias.output_tuple_indices] if len(op.shapes) == 1 else alias.output_tuple_indices
         operands = _leaf_numbers(operand_shapes, [alias.operand_index, *alias.operand_tuple_indices])
         pairs += zip(_leaf_numbers(op.shapes, result_path), operands, strict=True)
     return pairs
 
 
 def _results_of(op: Op, call: Instruction) -> list[Instruction]:
+    """The call's results on every device, even if only one device is to make it."""
     device = op.value(ONLY_DEVICE)
     if device is None:
         return op.scope.unpack(call)
@@ -117,27 +111,22 @@ def _results_of(op: Op, call: Instruction) -> list[Instruction]:
 
 
 def _call_target(op: Op) -> list[Value]:
-    name, layouts = op.value("call_target_name"), layouts_of(op)
+    """A call of a real target, which stays a custom call."""
+    name = op.value("call_target_name")
+    operand_layouts, result_layouts = layouts_of(op)
     config = op.decode("backend_config", _config_value, b"")
     typed_config = op.decode("mhlo.backend_config", _config_value, config)
     is_typed = isinstance(typed_config, tuple)
-    if name in lapack_calls.NEEDING_OPTIONS and not typed_config:
-        raise InvalidArgumentError(
-            f"the module was printed without the backend_config of {name}, as older versions of JAX print "
-            "HLO: save it as StableHLO or as a proto"
-        )
-    operands = flatten(op.operands)
-    if len(operands) == 3 and _TRIANGULAR_SOLVE.fullmatch(name):
-        lapack_calls.require_one(operands.pop())
-        layouts = layouts[0][:2], layouts[1]
-    attributes, shapes = typed_config if is_typed else (), flatten_shapes(op.shapes)
+    operands = current_operands(name, flatten(op.operands), has_options=bool(typed_config))
+    attributes = typed_config if is_typed else ()
+    shapes = flatten_shapes(op.shapes)
     check_lapack_shapes(name, dict(attributes), [operand.shape for operand in operands], shapes)
     called = op.attribute("called_computations")
     call = call_on_stored(
         name,
         operands,
         shapes,
-        layouts,
+        (operand_layouts[: len(operands)], result_layouts),
         config=attributes,
         backend_config=config if isinstance(config, bytes) else b"",
         api_version=_TYPED_API_VERSION if is_typed else op.value("api_version", 1),
@@ -145,7 +134,7 @@ def _call_target(op: Op) -> list[Value]:
         aliases=_aliases(op),
         computations=[op.scope.importer.function(symbol.value) for symbol in items(called or ())],
     )
-    return unflatten(from_stored(_results_of(op, call), layouts[1]), op.shapes)
+    return unflatten(from_stored(_results_of(op, call), result_layouts), op.shapes)
 
 
 def _shape_assertion(op: Op) -> list[Value]:
@@ -164,38 +153,22 @@ def _top_k(op: Op) -> Instruction | Sequence[Value]:
     return top_k(op)
 
 
-def _enter_or_leave_shards(op: Op) -> Sequence[Value]:
-    """How `shard_map` was lowered before Shardy."""
-    if [operand.shape for operand in op.operands] != op.shapes:
-        raise UnsupportedError("it is for several devices: lower the function again, and run it through JAX")
-    return op.operands
-
-
 def _expand_as_chlo(op: Op) -> NoReturn:
-    raise NeedsChloExpansion(op.value("call_target_name"))
-
-
-def _refuse_old_callback(op: Op) -> NoReturn:
-    raise InvalidArgumentError("it calls a Python function of the process that lowered the module")
+    raise chlo.NeedsChloExpansion(op.value("call_target_name"))
 
 
 _SETTLED_TARGETS: dict[str, Rule] = {
-    **ducc_calls.TARGETS,
-    **lapack_calls.TARGETS,
-    **dict.fromkeys(CHLO_TARGETS, _expand_as_chlo),
+    **dict.fromkeys(chlo.TARGETS, _expand_as_chlo),
     **dict.fromkeys(MARKERS, lambda op: op.operands),
+    **older_calls.TARGETS,
     "AllocateBuffer": lambda op: ops.full(op.shape, 0),
-    "SPMDFullToShardShape": _enter_or_leave_shards,
-    "SPMDShardToFullShape": _enter_or_leave_shards,
     "TopK": _top_k,
     "mhlo.erf": erf,
-    "mhlo.tan": checked(lambda op: ops.elementwise("tan", *op.operands)),
     "mhlo.topk": _top_k,
     "shape_assertion": _shape_assertion,
     "xla.sdy.ShardingGroup": lambda op: [],
-    "xla_python_cpu_callback": _refuse_old_callback,
-    "xla_python_gpu_callback": _refuse_old_callback,
 }
+"""The rules for the targets that need no call at run time, or another one."""
 
 
 def _custom_call(op: Op) -> Instruction | Sequence[Value]:

@@ -1,4 +1,4 @@
-"""Ops that JAX does not emit and that a few core ops express: einsum, batch normalisation, `rng`."""
+"""Ops that JAX does not emit, in terms of a few core ops: einsum, batch normalisation, `rng` and others."""
 
 from __future__ import annotations
 
@@ -12,14 +12,15 @@ from xla_backend.hlo.ops import elementwise
 from xla_backend.hlo.random_seeds import next_seed
 from xla_backend.importer.scope import Op, Rule, checked
 from xla_backend.importer.sharding import exchanges
-from xla_backend.importer.sharding.random_draws import SEEDED_BY
+from xla_backend.importer.sharding.mesh import SEEDED_BY
 from xla_backend.support.errors import InvalidArgumentError, UnsupportedError
 
 _COUNTER_BITS = 44
-"""Of a random generator's counter: those that count the elements of one array."""
+"""The low bits of a random generator's counter, which count the elements of one array."""
 
 
 def _sum_unless_in(operand: Instruction, labels: str, needed: str) -> tuple[Instruction, str]:
+    """The operand summed over the labels that are not needed, and the labels that it then has."""
     axes = [axis for axis, label in enumerate(labels) if label not in needed]
     summed = ops.reduce_with("add", operand, 0, axes) if axes else operand
     return summed, "".join(label for label in labels if label in needed)
@@ -49,9 +50,12 @@ def _einsum(op: Op) -> Instruction:
 
 def _torch_index_select(op: Op) -> Instruction:
     operand, indices = op.operands
-    axis, batch_count = op.value("dim") % operand.rank, op.value("batch_dims")
-    batch_count += indices.rank * (batch_count < 0)
+    axis = op.value("dim") % operand.rank
+    batch_count = op.value("batch_dims")
+    if batch_count < 0:
+        batch_count += indices.rank
     index_axes = range(axis, axis + indices.rank - batch_count)
+    sizes = enumerate(operand.dimensions)
     return ops.gather(
         operand,
         indices,
@@ -59,10 +63,7 @@ def _torch_index_select(op: Op) -> Instruction:
         collapsed_slice_dims=[axis],
         start_index_map=[axis],
         index_vector_dim=indices.rank,
-        slice_sizes=[
-            min(size, 1) if x == axis or x < batch_count else size
-            for x, size in enumerate(operand.dimensions)
-        ],
+        slice_sizes=[min(size, 1) if x == axis or x < batch_count else size for x, size in sizes],
         operand_batching_dims=range(batch_count),
         start_indices_batching_dims=range(batch_count),
     )
@@ -143,7 +144,8 @@ def _random_fraction(op: Op) -> Instruction:
 
 
 def _rng(op: Op) -> Instruction:
-    element_type, (a, b) = op.shape.element_type, op.operands[:2]
+    element_type = op.shape.element_type
+    a, b = op.operands[:2]
     is_normal = op.enum("rng_distribution") == "NORMAL"
     if not element_type.is_float:
         if is_normal or element_type.is_complex:

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import math
 
-from transfer.element_type import F32, F64, S32, S64
+from transfer.element_type import F32, F64, S32, S64, ElementType
 from xla_backend.hlo import ops
 from xla_backend.hlo.arrays import Array, apply, where
 from xla_backend.hlo.ir import Instruction
-from xla_backend.importer.scope import Rule
 
 _BIAS, _MANTISSA_BITS = 1023, 52
 _SQRT_HALF_BITS = 0x3F3504F3
@@ -19,7 +18,7 @@ def exp2(operand: Instruction) -> Instruction:
 
 
 def log2(operand: Instruction) -> Instruction:
-    """Exact for powers of two."""
+    """The logarithm to base 2, which is exact for powers of two."""
     x = Array(operand)
     if x.type.is_complex:
         natural = apply("log", x)
@@ -32,18 +31,19 @@ def log2(operand: Instruction) -> Instruction:
     return where(is_power_of_two, whole, quotient).instruction
 
 
+def _bitcast(x: Array, element_type: ElementType) -> Array:
+    return Array(ops.bitcast_convert(x.instruction, element_type))
+
+
 def _log2_f32(x: Array) -> Array:
     """The exponent, plus the logarithm of a mantissa around 1. It needs no f64, which a device may lack."""
-    is_tiny, is_regular = x < 2.0**-126, (x > 0) & apply("is_finite", x)
-    bits = Array(ops.bitcast_convert(where(is_tiny, x * 2.0**23, x).instruction, S32))
+    is_tiny = x < 2.0**-126
+    is_regular = (x > 0) & apply("is_finite", x)
+    bits = _bitcast(where(is_tiny, x * 2.0**23, x), S32)
     shift = apply("shift_right_arithmetic", bits - _SQRT_HALF_BITS, 23)
-    mantissa = Array(ops.bitcast_convert((bits - (shift << 23)).instruction, F32))
+    mantissa = _bitcast(bits - (shift << 23), F32)
     exponent = where(is_tiny, shift - 23, shift).astype(F32)
     return exponent + apply("log", where(is_regular, mantissa, x)) / math.log(2)
-
-
-def _from_bits(bits: Array) -> Array:
-    return Array(ops.bitcast_convert(bits.instruction, F64))
 
 
 def _scale(x: Array, exponent: Array) -> Array:
@@ -51,11 +51,5 @@ def _scale(x: Array, exponent: Array) -> Array:
     exponent = apply("clamp", 2 - 2 * _BIAS, exponent, 2 * _BIAS)
     first = apply("shift_right_arithmetic", exponent, 1)
     for part in (first, exponent - first):
-        x = x * _from_bits((part + _BIAS) << _MANTISSA_BITS)
+        x = x * _bitcast((part + _BIAS) << _MANTISSA_BITS, F64)
     return x
-
-
-RULES: dict[str, Rule] = {
-    "exp2": lambda op: exp2(op.operands[0]),
-    "log2": lambda op: log2(op.operands[0]),
-}

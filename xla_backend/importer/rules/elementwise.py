@@ -7,6 +7,7 @@ from transfer.shape import Shape
 from xla_backend.hlo import opcodes, ops
 from xla_backend.hlo.ir import Instruction
 from xla_backend.importer.constants import read_constant
+from xla_backend.importer.rules import derived_math
 from xla_backend.importer.scope import Op, Rule
 from xla_backend.support.errors import UnsupportedError
 
@@ -34,7 +35,8 @@ def _unsigned(element_type: ElementType) -> ElementType:
 
 
 def _bitcast_convert(op: Op) -> Instruction:
-    operand, source, target = op.operands[0], op.operands[0].element_type, op.shape.element_type
+    operand = op.operands[0]
+    source, target = operand.element_type, op.shape.element_type
     if source.bits == target.bits and not source.is_complex and not target.is_complex:
         return ops.bitcast_convert(operand, target)
     if min(source.bits, target.bits) >= 8:
@@ -48,9 +50,8 @@ def _bitcast_convert(op: Op) -> Instruction:
     shifts = ops.elementwise("multiply", places, min(source.bits, target.bits))
     bits = ops.bitcast_convert(operand, _unsigned(source))
     if packs:
-        bits = ops.reduce_with(
-            "or", ops.elementwise("shift_left", ops.convert(bits, wide), shifts), 0, [last]
-        )
+        shifted = ops.elementwise("shift_left", ops.convert(bits, wide), shifts)
+        bits = ops.reduce_with("or", shifted, 0, [last])
     else:
         bits = ops.elementwise("shift_right_logical", ops.broadcast(bits, dimensions, range(last)), shifts)
         bits = ops.convert(ops.elementwise("and", bits, 2**target.bits - 1), _unsigned(target))
@@ -64,7 +65,9 @@ RULES: dict[str, Rule] = {
     "compare": _compare,
     "constant": _constant,
     "convert": lambda op: ops.convert(op.operands[0], op.shape.element_type),
+    "exp2": lambda op: derived_math.exp2(op.operands[0]),
     "fma": _same_op("fma"),
+    "log2": lambda op: derived_math.log2(op.operands[0]),
     "reduce_precision": lambda op: ops.reduce_precision(
         op.operands[0], op.value("exponent_bits"), op.value("mantissa_bits")
     ),

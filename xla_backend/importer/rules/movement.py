@@ -20,7 +20,8 @@ def _broadcast_in_dim(op: Op) -> Instruction:
 
 
 def _broadcast(op: Op) -> Instruction:
-    operand, rank = op.operands[0], op.shape.rank
+    operand = op.operands[0]
+    rank = op.shape.rank
     return ops.broadcast(operand, op.shape.dimensions, range(rank - operand.rank, rank))
 
 
@@ -41,9 +42,8 @@ def _slice(op: Op) -> Instruction:
 def _real_dynamic_slice(op: Op) -> Instruction:
     operand, starts = op.operands[:2]
     strides = op.known_integers(3)
-    spans = [
-        size and (size - 1) * stride + 1 for size, stride in zip(op.shape.dimensions, strides, strict=True)
-    ]
+    pairs = zip(op.shape.dimensions, strides, strict=True)
+    spans = [(size - 1) * stride + 1 if size else 0 for size, stride in pairs]
     if min(strides, default=1) < 1 or any(map(int.__gt__, spans, operand.dimensions)):
         raise InvalidArgumentError("the slice does not fit in the operand")
     scalars = [ops.reshape(ops.slice_(starts, [axis], [axis + 1]), ()) for axis in range(operand.rank)]
@@ -57,14 +57,8 @@ def _pad(op: Op) -> Instruction:
 
 def _gather_numbers(attribute: ir.Attribute) -> dict[str, Any]:
     numbers = stablehlo.GatherDimensionNumbers(attribute)
-    names = (
-        "offset_dims",
-        "collapsed_slice_dims",
-        "operand_batching_dims",
-        "start_indices_batching_dims",
-        "start_index_map",
-        "index_vector_dim",
-    )
+    names = ["offset_dims", "collapsed_slice_dims", "start_index_map", "index_vector_dim"]
+    names += ["operand_batching_dims", "start_indices_batching_dims"]
     return {name: getattr(numbers, name) for name in names}
 
 

@@ -10,21 +10,16 @@ from jaxlib.mlir.dialects import stablehlo
 
 from xla_backend.hlo import ops
 from xla_backend.hlo.ir import Instruction
-from xla_backend.importer.scope import Op, Rule, checked, items, read_enum
+from xla_backend.importer.bindings import items, read_enum
+from xla_backend.importer.scope import Op, Rule, checked
 from xla_backend.importer.types import read_element_type
 
 _PRECISIONS = ("DEFAULT", "HIGH", "HIGHEST")
-_CONVOLUTION_NUMBERS = (
-    "input_batch_dimension",
-    "input_feature_dimension",
-    "input_spatial_dimensions",
-    "kernel_input_feature_dimension",
-    "kernel_output_feature_dimension",
-    "kernel_spatial_dimensions",
-    "output_batch_dimension",
-    "output_feature_dimension",
-    "output_spatial_dimensions",
-)
+_CONVOLUTION_NUMBERS = """
+    input_batch_dimension input_feature_dimension input_spatial_dimensions
+    kernel_input_feature_dimension kernel_output_feature_dimension kernel_spatial_dimensions
+    output_batch_dimension output_feature_dimension output_spatial_dimensions
+"""
 
 
 def _highest_precision(attribute: ir.ArrayAttr) -> str:
@@ -68,7 +63,7 @@ def _dot(op: Op) -> Instruction:
 
 def _convolution_numbers(attribute: ir.Attribute) -> dict[str, Any]:
     numbers = stablehlo.ConvDimensionNumbers(attribute)
-    values = {name: getattr(numbers, name) for name in _CONVOLUTION_NUMBERS}
+    values = {name: getattr(numbers, name) for name in _CONVOLUTION_NUMBERS.split()}
     return {name: value if isinstance(value, int) else tuple(value) for name, value in values.items()}
 
 

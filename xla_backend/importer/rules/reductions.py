@@ -18,7 +18,8 @@ from xla_backend.support.errors import UnsupportedError
 
 def _open_body(op: Op, region: int) -> tuple[Computation, ValueScope]:
     """The region as a computation whose last parameters are what its scope captured."""
-    scope, block = ValueScope(op.scope.importer, op.scope), op.block(region)
+    scope = ValueScope(op.scope.importer, op.scope)
+    block = op.block(region)
     results = flatten(scope.run(block, scope.declare(block)))
     body = Computation([*scope.parameters, *scope.captures.values()], results, scope.order)
     if body.effects:
@@ -27,6 +28,7 @@ def _open_body(op: Op, region: int) -> tuple[Computation, ValueScope]:
 
 
 def scalar_body(op: Op, region: int = 0) -> Computation:
+    """A region as a computation on its own arguments. It may read only constants from outside."""
     body, scope = _open_body(op, region)
     if not scope.captures:
         return body
@@ -42,6 +44,7 @@ def _promote(values: Sequence[Instruction], body: Computation) -> list[Instructi
 
 
 def _halves(op: Op, body: Computation) -> tuple[list[Instruction], list[Instruction]]:
+    """The first and the last operands, one of each for every result of the body, in the body's types."""
     count = len(body.results)
     return _promote(op.operands[:count], body), _promote(op.operands[-count:], body)
 
@@ -68,10 +71,8 @@ def _select_and_scatter(op: Op) -> Instruction:
     wide, narrow = scatter.results[0].element_type, op.operands[0].element_type
     operand, source, initial = (ops.convert(x, wide) for x in op.operands)
     if wide is not narrow:
-        original = select
-        select = ops.trace(
-            lambda *pair: inline(original, [ops.convert(x, narrow) for x in pair]), [initial.shape] * 2
-        )
+        pair = [ops.parameter(initial.shape) for _ in range(2)]
+        select = Computation(pair, inline(select, [ops.convert(x, narrow) for x in pair]))
     window = _window(op, "window_dimensions", "window_strides")
     return ops.select_and_scatter(operand, source, initial, (select, scatter), **window)
 

@@ -7,8 +7,7 @@ from __future__ import annotations
 
 from jaxlib.mlir import ir
 
-from xla_backend.importer.parsing import operations_of
-from xla_backend.importer.scope import items
+from xla_backend.importer.bindings import items, operations_of
 from xla_backend.importer.sharding.factors import RULE, arrays_of, factors_of, rule_of
 from xla_backend.importer.sharding.mesh import Axes, Meshes
 from xla_backend.importer.sharding.values import read_sharding
@@ -33,11 +32,10 @@ def _splits(operation: ir.Operation, meshes: Meshes) -> dict[int, Axes] | None:
 
 
 def _is_sound(operation: ir.Operation, meshes: Meshes) -> bool:
+    """Whether the op's shards are ones that its rule allows, and any partial sums are then added up."""
     splits = _splits(operation, meshes)
-    if not splits:
-        return splits is not None
     rule = rule_of(operation)
-    if splits.keys() & rule.need_replication_factors:
+    if splits is None or splits.keys() & rule.need_replication_factors:
         return False
     if splits.keys() & rule.reduction_factors:
         return all(use.owner.operation.name == "sdy.all_reduce" for use in operation.result.uses)
@@ -45,7 +43,7 @@ def _is_sound(operation: ir.Operation, meshes: Meshes) -> bool:
 
 
 def check_splits(module: ir.Module, meshes: Meshes) -> None:
-    """A reshape's dimensions do not correspond, so `reshapes` sees to it."""
+    """Refuse a module that is split unsoundly. A reshape's dimensions do not correspond: see `repairs`."""
     for operation in operations_of(module):
         if any(read_sharding(value, meshes).unreduced for value in items(operation.results)):
             # Any op would be applied to each term, linear or not.

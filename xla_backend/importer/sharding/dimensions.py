@@ -11,15 +11,15 @@ from collections.abc import Callable, Iterable
 from jaxlib.mlir import ir
 from jaxlib.mlir._mlir_libs import _stablehlo
 
+from xla_backend.importer.bindings import read_integers
 from xla_backend.importer.rules.custom_calls import MARKERS
-from xla_backend.importer.scope import read_integers
 
 Finder = Callable[[ir.Operation], Iterable[int]]
-"""A dimension that is negative counts from the last."""
+"""Gives those dimensions of an op. One that is negative counts from the last."""
 
 
 def _integers(operation: ir.Operation, name: str) -> tuple[int, ...]:
-    return tuple(read_integers(operation.attributes[name])) if name in operation.attributes else ()
+    return read_integers(operation.attributes[name]) if name in operation.attributes else ()
 
 
 def _other_than(usual: int, operation: ir.Operation, *names: str) -> list[int]:
@@ -33,10 +33,6 @@ def _resized(first: ir.Value, second: ir.Value) -> list[int]:
 
 def _sliced(operation: ir.Operation) -> list[int]:
     return _resized(operation.operands[0], operation.result)
-
-
-def _padded(operation: ir.Operation) -> list[int]:
-    return _other_than(0, operation, "edge_padding_low", "edge_padding_high", "interior_padding")
 
 
 def _windowed(operation: ir.Operation) -> list[int]:
@@ -54,7 +50,7 @@ ALONG_ALL_ARRAYS: dict[str, Finder] = {
     "dynamic_slice": _sliced,
     "dynamic_update_slice": lambda operation: _resized(operation.operands[0], operation.operands[1]),
     "fft": lambda operation: range(-len(_integers(operation, "fft_length")), 0),
-    "pad": _padded,
+    "pad": lambda pad: _other_than(0, pad, "edge_padding_low", "edge_padding_high", "interior_padding"),
     "reduce_window": _windowed,
     "reverse": lambda operation: _integers(operation, "dimensions"),
     "select_and_scatter": _windowed,
@@ -72,7 +68,10 @@ def _gathered(operation: ir.Operation) -> list[int]:
 
 
 def _scattered(operation: ir.Operation) -> set[int]:
-    """Shardy subtracts a shard's offset from the indices, which serves where an index picks one element."""
+    """The dimensions along which a scatter needs its whole target.
+
+    Shardy subtracts a shard's offset from the indices, which serves where an index picks one element.
+    """
     numbers = _stablehlo.ScatterDimensionNumbers(operation.attributes["scatter_dimension_numbers"])
     count = len(operation.results)
     target, indices, updates = (operation.operands[x].type for x in (0, count, count + 1))
@@ -91,4 +90,4 @@ BY_TARGET: dict[str, Finder] = {
     **dict.fromkeys(("TopK", "mhlo.topk"), lambda call: (-1,)),
     "ApproxTopK": lambda call: (call.attributes["mhlo.backend_config"]["reduction_dim"].value,),
 }
-"""Those of the first operand of a custom call that has no rule of its own."""
+"""For a custom call that has no sharding rule of its own, the dimensions of its first operand."""

@@ -55,9 +55,10 @@ def _fold(stack: Instruction, body: Computation) -> Instruction:
 
 
 def _fold_uneven(operand: Instruction, groups: Groups, body: Computation) -> Instruction:
-    """All devices have one program, so each gathers from all and picks the rows of its own group."""
+    """Reduce over unequal groups. Devices share a program, so each gathers all and picks its own rows."""
     own = dict(sorted((device, group) for group in groups for device in group))
-    stack, number = collective_calls.all_gather(operand, [list(own)]), collective_calls.device_number()
+    stack = collective_calls.all_gather(operand, [list(own)])
+    number = collective_calls.device_number()
     size = lookup([len(group) for group in own.values()], number)
     total, *terms = (
         _row(stack, lookup([group[rank % len(group)] for group in own.values()], number))
@@ -70,7 +71,8 @@ def _fold_uneven(operand: Instruction, groups: Groups, body: Computation) -> Ins
 
 def _as_summand(operand: Instruction, body: Computation) -> Instruction | None:
     """The operand in a type that devices add, if adding is what the body does. Narrow floats add in f32."""
-    monoids, type = traits.monoids(body), operand.element_type
+    monoids = traits.monoids(body)
+    type = operand.element_type
     if monoids is None or monoids[0].opcode != "add":
         return None
     if type.is_float and type.bits < F32.bits:
@@ -89,8 +91,9 @@ def all_to_all(operand: Instruction, groups: Groups, split_axis: int, join_axis:
 
 
 def all_reduce(operand: Instruction, groups: Groups, body: Computation) -> Instruction:
-    """Its groups, unlike those of the others, may differ in size."""
-    sizes, summand = set(map(len, groups)), _as_summand(operand, body)
+    """Reduce within each group. Unlike those of other collectives, the groups may differ in size."""
+    sizes = set(map(len, groups))
+    summand = _as_summand(operand, body)
     if sizes == {1}:
         return operand
     if summand is None and len(sizes) > 1:
@@ -111,6 +114,7 @@ def reduce_scatter(operand: Instruction, groups: Groups, axis: int, body: Comput
 
 
 def permute(operand: Instruction, pairs: Sequence[tuple[int, int]], device_count: int) -> Instruction:
+    """Send the operand from the first device of each pair to the second. Any other device gets zeros."""
     if not pairs:
         return ops.full(operand.shape, 0)
     if sorted(pairs) == [(device, device) for device in range(device_count)]:
@@ -119,12 +123,14 @@ def permute(operand: Instruction, pairs: Sequence[tuple[int, int]], device_count
 
 
 def whole_of(shard: Instruction, sharding: Sharding) -> Instruction:
+    """The whole array, from each device's shard or term of it."""
     if sharding.unreduced:
         body = ops.combiner(sharding.reduction, shard.element_type)
         shard = all_reduce(shard, sharding.groups(sharding.unreduced), body)
     if not sharding.axes:
         return shard
-    counts, rank = list(map(count_of, sharding.dimensions)), shard.rank
+    counts = list(map(count_of, sharding.dimensions))
+    rank = shard.rank
     stack = collective_calls.all_gather(shard, sharding.groups(sharding.axes))
     order = [place for axis in range(rank) for place in (axis, rank + axis)]
     tiles = ops.transpose(ops.reshape(stack, (*counts, *shard.dimensions)), order)
@@ -132,8 +138,9 @@ def whole_of(shard: Instruction, sharding: Sharding) -> Instruction:
 
 
 def shard_of(whole: Instruction, sharding: Sharding) -> Instruction:
-    """Of a sum that is yet to be reduced, the first device has all."""
-    shape, number = sharding.shard_shape(whole.shape), collective_calls.device_number()
+    """This device's shard of an array. Of a sum that is yet to be reduced, the first device has all."""
+    shape = sharding.shard_shape(whole.shape)
+    number = collective_calls.device_number()
     if sharding.axes:
         pairs = zip(sharding.dimensions, shape.dimensions, strict=True)
         starts = [lookup([index * size for index in sharding.indices(axes)], number) for axes, size in pairs]
@@ -151,5 +158,6 @@ def on_one_device(call: Instruction, device: int, device_count: int) -> tuple[In
     blanks = [ops.full(x, 0) if x.element_type.bits else ops.token() for x in call.shape.tuple_shapes]
     branches = [Computation(parameters[0], ops.unpack(inner), [inner]), Computation(parameters[1], blanks)]
     index = ops.convert(ops.compare(collective_calls.device_number(), "NE", device), S32)
-    branch, pairs = ops.case(index, branches, call.operands), [(device, x) for x in range(device_count)]
+    branch = ops.case(index, branches, call.operands)
+    pairs = [(device, x) for x in range(device_count)]
     return branch, [permute(x, pairs, device_count) if x.shape.byte_size else x for x in ops.unpack(branch)]

@@ -7,12 +7,12 @@ from typing import Any
 from jaxlib.mlir import ir
 from jaxlib.mlir._mlir_libs import _sdy
 
-from xla_backend.importer.scope import items
+from xla_backend.importer.bindings import items
 
 RULE = "sdy.sharding_rule"
 
 Factors = list[list[int]]
-"""Those of each dimension of one array."""
+"""The factors of each dimension of one array."""
 
 
 def rule_of(operation: ir.Operation) -> Any:
@@ -25,6 +25,6 @@ def arrays_of(operation: ir.Operation) -> list[ir.Value]:
 
 
 def factors_of(rule: Any) -> list[Factors]:
-    """In the order of `arrays_of`."""
+    """The factors of each array, in the order of `arrays_of`."""
     mappings = map(_sdy.TensorMappingAttr, (*rule.operand_mappings, *rule.result_mappings))
     return [[_sdy.DimMappingAttr(x).factor_indices for x in mapping.dim_mappings] for mapping in mappings]

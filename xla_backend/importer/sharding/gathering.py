@@ -13,9 +13,11 @@ from jaxlib.mlir import ir
 
 from xla_backend.hlo import opcodes
 from xla_backend.hlo.ir import Computation, Instruction
-from xla_backend.importer.scope import Importer, ValueScope, flatten, items, only_block
+from xla_backend.importer.bindings import items, only_block
+from xla_backend.importer.rules import RULES
+from xla_backend.importer.scope import Importer, Op, Value, ValueScope, flatten
 from xla_backend.importer.sharding import exchanges
-from xla_backend.importer.sharding.mesh import Meshes, Sharding, declared_shardings, per_value
+from xla_backend.importer.sharding.mesh import Meshes, Sharding, declared_shardings, manual_axes, per_value
 from xla_backend.support.errors import UnsupportedError
 
 Known: TypeAlias = "ir.Attribute | None"
@@ -25,21 +27,25 @@ _KEEP_SHARDING = frozenset(f"stablehlo.{name}" for name in opcodes.ELEMENTWISE)
 _ONE_FOR_EACH = frozenset({"stablehlo.optimization_barrier", "stablehlo.while"})
 
 
-class Gathering:
-    def __init__(self, module: ir.Module, device_count: int) -> None:
-        self.meshes = Meshes(module, device_count)
+class GatheringImporter(Importer):
+    """Imports a module on whole arrays for several partitions, of which each computes all of it."""
+
+    def __init__(self, module: ir.Module, devices: tuple[int, int]) -> None:
+        own_rules = {"func.call": self._inline_call, "sdy.manual_computation": self._manual_computation}
+        super().__init__(module, RULES | own_rules, devices)
+        self._meshes = Meshes(module, devices[1])
         self._origins: dict[Instruction, tuple[Sharding, Instruction]] = {}
         """The shard of which each whole array was made."""
         self._sliced: set[Instruction] = set()
 
-    def gather(self, shard: Instruction, sharding: Sharding) -> Instruction:
+    def _gather(self, shard: Instruction, sharding: Sharding) -> Instruction:
         if sharding.is_replicated:
             return shard
         whole = exchanges.whole_of(shard, sharding)
         self._origins[whole] = sharding, shard
         return whole
 
-    def slice(self, whole: Instruction, sharding: Sharding) -> Instruction:
+    def _slice(self, whole: Instruction, sharding: Sharding) -> Instruction:
         if sharding.is_replicated:
             return whole
         if whole in self._origins and self._origins[whole][0] == sharding:
@@ -49,37 +55,52 @@ class Gathering:
             self._sliced.add(shard)
         return shard
 
+    def _inline_call(self, op: Op) -> Sequence[Value]:
+        """Only within one computation does a shard that is gathered and sliced again stay where it is."""
+        return op.scope.run(only_block(self.functions[op.value("callee")].regions[0]), op.operands)
+
+    def _manual_shardings(self, op: Op, name: str, values: Sequence[Instruction]) -> list[Sharding]:
+        """How a `shard_map` splits these values. Along an axis that is not manual, every device has all."""
+        pairs = zip(per_value(op.attribute(name)), values, strict=True)
+        return [self._meshes.read(known, value.rank).along(manual_axes(op.mlir)) for known, value in pairs]
+
+    def _manual_computation(self, op: Op) -> Sequence[Value]:
+        shards = map(self._slice, op.operands, self._manual_shardings(op, "in_shardings", op.operands))
+        results = flatten(op.scope.run(op.block(), list(shards)))
+        return list(map(self._gather, results, self._manual_shardings(op, "out_shardings", results)))
+
     def is_wasteful(self, entry: Computation) -> bool:
         """Whether devices make whole arrays of which the program asks them to hold only shards."""
         return any(x.shape.byte_size and (x in self._origins or x in self._sliced) for x in entry.walk())
 
-    def import_entry(
-        self, importer: Importer, function: ir.OpView
-    ) -> tuple[Computation, list[Sharding], list[Sharding]]:
+    def import_entry(self, function: ir.OpView) -> tuple[Computation, list[Sharding], list[Sharding]]:
         """The entry on shards, and the shardings of its parameters and results."""
-        block, scope = only_block(function.regions[0]), ValueScope(importer)
+        block = only_block(function.regions[0])
+        scope = ValueScope(self)
         pairs = zip(declared_shardings(function, "arg_attrs"), items(block.arguments), strict=True)
         given = [_wanted_by_user(argument) if known is None else known for known, argument in pairs]
-        shapes = [importer.shapes[type] for type in (*function.type.inputs, *function.type.results)]
+        shapes = [self.shapes[type] for type in (*function.type.inputs, *function.type.results)]
         if any(shape.is_tuple for shape in shapes):
             raise UnsupportedError("a program for several devices cannot take or return tuples")
-        inputs = [self.meshes.read(known, shape.rank) for known, shape in zip(given, shapes, strict=False)]
+        inputs = [self._meshes.read(known, shape.rank) for known, shape in zip(given, shapes, strict=False)]
         arguments = [
-            self.gather(scope.parameter(sharding.shard_shape(shape)), sharding)
+            self._gather(scope.parameter(sharding.shard_shape(shape)), sharding)
             for sharding, shape in zip(inputs, shapes, strict=False)
         ]
-        results, outputs = flatten(scope.run(block, arguments)), []
-        declared, suggested = declared_shardings(function, "res_attrs"), _follow(importer, block, given)
+        results = flatten(scope.run(block, arguments))
+        declared = declared_shardings(function, "res_attrs")
+        suggested = _follow(self, block, given)
+        outputs = []
         for result, known, hint in zip(results, declared, suggested, strict=True):
-            sharding = self.meshes.read(hint if known is None else known, result.rank)
+            sharding = self._meshes.read(hint if known is None else known, result.rank)
             is_usable = known is not None or sharding.divides(result.shape)
-            outputs.append(sharding if is_usable else self.meshes.read(None, result.rank))
-        shards = list(map(self.slice, results, outputs))
+            outputs.append(sharding if is_usable else self._meshes.read(None, result.rank))
+        shards = list(map(self._slice, results, outputs))
         return Computation(scope.parameters, shards, scope.order), inputs, outputs
 
 
 def _wanted_by_user(argument: ir.Value) -> Known:
-    """For an argument that may have any sharding."""
+    """The sharding that a `shard_map` asks of an argument, which is otherwise free to have any."""
     for use in argument.uses:
         if use.owner.operation.name == "sdy.manual_computation":
             return per_value(use.owner.attributes["in_shardings"])[use.operand_number]
@@ -91,7 +112,8 @@ def _follow(importer: Importer, block: ir.Block, arguments: Sequence[Known]) -> 
     known: dict[ir.Value, Known] = dict(zip(items(block.arguments), arguments, strict=True))
     operands: list[Known] = []
     for operation in block.operations:
-        name, attributes = operation.operation.name, operation.attributes
+        name = operation.operation.name
+        attributes = operation.attributes
         operands = [known.get(value) for value in items(operation.operands)]
         results: Sequence[Known] = ()
         if name in ("sdy.sharding_constraint", "sdy.reshard"):

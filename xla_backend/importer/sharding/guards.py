@@ -9,13 +9,12 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from typing import Any
 
-import numpy as np
 from jaxlib.mlir import ir
 from jaxlib.mlir._mlir_libs import _sdy, _stablehlo
 
 from xla_backend.hlo import opcodes
+from xla_backend.importer.bindings import operations_of
 from xla_backend.importer.constants import read_constant
-from xla_backend.importer.parsing import operations_of
 from xla_backend.importer.sharding import dimensions
 from xla_backend.importer.sharding.factors import RULE, Factors, factors_of, rule_of
 from xla_backend.importer.sharding.values import run_on_whole_arrays
@@ -37,15 +36,18 @@ _SPLIT_FREELY = opcodes.ELEMENTWISE | {
 }
 
 
-def _constant_value(value: ir.Value) -> np.ndarray | None:
+def _is_zero(value: ir.Value) -> bool:
     operation = None if isinstance(value, ir.BlockArgument) else value.owner.operation
     if operation is None or operation.name not in ("sdy.constant", "stablehlo.constant"):
-        return None
-    return read_constant(operation.opview, read_shape(value.type))
+        return False
+    return not read_constant(operation.opview, read_shape(value.type)).any()
 
 
 def _is_plain_reduction(operation: ir.Operation) -> bool:
-    """Each device starts from the initial value, and Shardy knows three ways to join what they get."""
+    """Whether Shardy may split a reduction.
+
+    Each device starts from the initial value, and Shardy knows three ways to join what they get.
+    """
     block = operation.regions[0].blocks[0]
     if len(block.operations) != 2 or len(operation.results) != 1:
         return False
@@ -53,8 +55,7 @@ def _is_plain_reduction(operation: ir.Operation) -> bool:
     if {*combiner.operands} != {*block.arguments} or terminator.operands[0] != combiner.results[0]:
         return False
     if combiner.operation.name == "stablehlo.add":
-        initial = _constant_value(operation.operands[1])
-        return initial is not None and not initial.any()
+        return _is_zero(operation.operands[1])
     return combiner.operation.name in ("stablehlo.maximum", "stablehlo.minimum")
 
 
@@ -63,7 +64,7 @@ def _along(axes: Iterable[int], arrays: Iterable[Factors]) -> set[int]:
 
 
 def _whole_along(find: dimensions.Finder, array_count: int | None = None) -> Guard:
-    """Such an op sums over no factor across devices either."""
+    """The guard that keeps an op's first arrays whole where `find` says, and sums over no devices."""
     return lambda operation, rule: {
         *_along(list(find(operation)), factors_of(rule)[:array_count]),
         *rule.reduction_factors,
@@ -73,9 +74,8 @@ def _whole_along(find: dimensions.Finder, array_count: int | None = None) -> Gua
 def _whole_in_convolution(operation: ir.Operation, rule: Any) -> Iterable[int]:
     """Only the batch and the features are split, and neither where it is divided into groups."""
     numbers = _stablehlo.ConvDimensionNumbers(operation.attributes["dimension_numbers"])
-    feature_groups, batch_groups = (
-        operation.attributes[f"{x}_group_count"].value for x in ("feature", "batch")
-    )
+    feature_groups = operation.attributes["feature_group_count"].value
+    batch_groups = operation.attributes["batch_group_count"].value
     image, kernel, _ = factors_of(rule)
     split = [
         *(image[numbers.input_batch_dimension] if batch_groups == 1 else ()),
@@ -87,7 +87,8 @@ def _whole_in_convolution(operation: ir.Operation, rule: Any) -> Iterable[int]:
 
 def _whole_in_custom_call(operation: ir.Operation, rule: Any) -> Iterable[int]:
     """Only a batch is split, which is a dimension of every array. JAX's rules do not mark the others."""
-    factors, arrays = range(len(rule.factor_sizes)), factors_of(rule)
+    factors = range(len(rule.factor_sizes))
+    arrays = factors_of(rule)
     working = set(rule.reduction_factors)
     if not rule.is_custom:
         find = dimensions.BY_TARGET.get(operation.attributes["call_target_name"].value)
@@ -109,7 +110,7 @@ _GUARDS: dict[str, Guard] = {
 
 
 def _restrict_rule(operation: ir.Operation, guard: Guard) -> None:
-    """The new rule is not marked as a custom rule, which Shardy would not enforce."""
+    """Add the guard's factors to the op's rule. It is not marked custom, which Shardy would not enforce."""
     rule = rule_of(operation)
     whole = {*guard(operation, rule), *rule.need_replication_factors, *rule.permutation_factors}
     operation.attributes[RULE] = _sdy.OpShardingRuleAttr.get(
@@ -123,7 +124,7 @@ def _restrict_rule(operation: ir.Operation, guard: Guard) -> None:
 
 
 def restrict_rules(module: ir.Module) -> None:
-    """For a module whose shardings are propagated, and whose ops have their rules."""
+    """Guard each op of a module whose shardings are propagated, and whose ops have their rules."""
     for operation in operations_of(module):
         dialect, _, name = operation.name.partition(".")
         if dialect in ("builtin", "func", "sdy") or name in _NEED_NO_RULE:

@@ -12,11 +12,13 @@ from jaxlib.mlir import ir
 from jaxlib.mlir._mlir_libs import _sdy, _stablehlo
 
 from transfer.shape import Shape
-from xla_backend.importer.scope import items, read_integers
+from xla_backend.importer.bindings import items, read_integers, signature_attributes
 from xla_backend.support.errors import InvalidArgumentError
 
 ONLY_DEVICE = "xb.only_device"
 """The attribute of a custom call that one device makes for all."""
+SEEDED_BY = "xb.seeded_by"
+"""The attribute of an `rng` that lists, for each device, the one whose seed it takes."""
 
 _REDUCTIONS = ("add", "maximum", "minimum")
 """By the number that both Shardy and XLA give them."""
@@ -40,6 +42,8 @@ def count_of(axes: Iterable[MeshAxis]) -> int:
 
 @dataclass(frozen=True)
 class Sharding:
+    """How an array is spread over the devices."""
+
     positions: tuple[int, ...]
     """Each device's place in the row-major order of the mesh."""
     dimensions: tuple[Axes, ...]
@@ -47,10 +51,6 @@ class Sharding:
     unreduced: Axes = ()
     """Along these the devices hold terms, which `reduction` has yet to combine."""
     reduction: str = "add"
-
-    @staticmethod
-    def replicated(device_count: int, rank: int) -> Sharding:
-        return Sharding(tuple(range(device_count)), ((),) * rank)
 
     @property
     def axes(self) -> Axes:
@@ -61,7 +61,7 @@ class Sharding:
         return not self.axes and not self.unreduced
 
     def along(self, names: Container[str]) -> Sharding:
-        """With only the axes of these names."""
+        """The sharding with only the axes of these names."""
         *dimensions, unreduced = (
             tuple(axis for axis in axes if axis.name in names) for axes in (*self.dimensions, self.unreduced)
         )
@@ -95,10 +95,11 @@ class Sharding:
         return list(groups.values())
 
     def serialize(self) -> bytes:
-        """As XLA's `OpSharding`, which is how PJRT describes it."""
-        from jaxlib import xla_client
+        """The sharding as XLA's `OpSharding`, which is how PJRT describes it."""
+        from jaxlib import xla_client  # It would slow the start of each process that only parses.
 
-        proto, kinds = xla_client.OpSharding(), xla_client.OpSharding.Type
+        proto = xla_client.OpSharding()
+        kinds = xla_client.OpSharding.Type
         if self.is_replicated:
             return proto.SerializeToString()
         groups = self.groups((*self.axes, *self.unreduced))
@@ -121,11 +122,13 @@ def per_value(attribute: ir.Attribute) -> list[ir.Attribute]:
     return _sdy.TensorShardingPerValueAttr(attribute).shardings
 
 
+def manual_axes(shard_map: ir.Operation | ir.OpView) -> list[str]:
+    return items(_sdy.ManualAxesAttr(shard_map.attributes["manual_axes"]))
+
+
 def declared_shardings(function: ir.OpView, kind: str) -> list[ir.Attribute | None]:
-    """Those of a function's arguments or results, as `kind` is `arg_attrs` or `res_attrs`."""
-    if kind not in function.attributes:
-        return [None] * len(function.type.inputs if kind == "arg_attrs" else function.type.results)
-    entries = items(function.attributes[kind])
+    """The shardings of a function's arguments or results, as `kind` is `arg_attrs` or `res_attrs`."""
+    entries = signature_attributes(function, kind)
     return [entry["sdy.sharding"] if "sdy.sharding" in entry else None for entry in entries]  # noqa: SIM401
 
 
@@ -140,9 +143,8 @@ class Meshes:
 
     def mesh(self, mesh_or_name: ir.Attribute) -> Any:
         is_name = isinstance(mesh_or_name, ir.SymbolRefAttr | ir.FlatSymbolRefAttr)
-        return _sdy.MeshAttr(
-            self._named[ir.FlatSymbolRefAttr(mesh_or_name).value] if is_name else mesh_or_name
-        )
+        mesh = self._named[ir.FlatSymbolRefAttr(mesh_or_name).value] if is_name else mesh_or_name
+        return _sdy.MeshAttr(mesh)
 
     def count_distinct(self) -> int:
         """How many of the module's meshes have axes, and differ in those or in the order of their devices."""
@@ -154,13 +156,13 @@ class Meshes:
         return mesh.device_ids[0] if mesh.device_ids and not mesh.axes else None
 
     def read(self, attribute: ir.Attribute | None, rank: int) -> Sharding:
-        """An absent sharding, and one on a mesh without axes, leave the array whole on every device."""
+        """An array's sharding. None, and one on a mesh without axes, leave it whole on every device."""
         if (attribute, rank) not in self._known:
             self._known[attribute, rank] = self._read(attribute, rank)
         return self._known[attribute, rank]
 
     def _read(self, attribute: ir.Attribute | None, rank: int) -> Sharding:
-        whole = Sharding.replicated(self.device_count, rank)
+        whole = Sharding(tuple(range(self.device_count)), ((),) * rank)
         if attribute is None:
             return whole
         given = _sdy.TensorShardingAttr(attribute)
@@ -171,11 +173,10 @@ class Meshes:
             raise InvalidArgumentError(f"a mesh has {size} devices, and the program {self.device_count}")
         if size == 1 or len(given.dimension_shardings) != rank:
             return whole
+        dimensions = map(_sdy.DimensionShardingAttr, given.dimension_shardings)
         sharding = Sharding(
             _positions(mesh.device_ids, size),
-            tuple(
-                _resolve(_sdy, _sdy.DimensionShardingAttr(x).axes, axes) for x in given.dimension_shardings
-            ),
+            tuple(_resolve(_sdy, dimension.axes, axes) for dimension in dimensions),
             _resolve(_sdy, given.unreduced_axes, axes),
             _REDUCTIONS[given.reduction_op.value if hasattr(given, "reduction_op") else 0],
         )
@@ -189,7 +190,7 @@ class Meshes:
         return places.indices(tuple(axes[name] for name in names))
 
     def groups(self, attribute: ir.Attribute) -> list[list[int]]:
-        """Those of a collective that names axes of a mesh, in StableHLO's copy of Shardy's attributes."""
+        """The groups of a collective that names axes of a mesh, in StableHLO's copy of Shardy's types."""
         given = _stablehlo.ReplicaGroupMeshAxesAttr(attribute)
         if _stablehlo.MeshAttr.isinstance(given.mesh):
             mesh = _stablehlo.MeshAttr(given.mesh)
@@ -202,7 +203,7 @@ class Meshes:
 
 
 def _positions(device_ids: Sequence[int], count: int) -> tuple[int, ...]:
-    """A mesh lists its devices only if they are not in order."""
+    """Each device's place in a mesh, which lists its devices only if they are not in order."""
     return tuple(map(list(device_ids).index, range(count))) if device_ids else tuple(range(count))
 
 
@@ -214,6 +215,7 @@ def _axes_of(dialect: Any, attributes: Sequence[ir.Attribute]) -> dict[str, Mesh
 
 
 def _resolve(dialect: Any, references: Sequence[ir.Attribute], axes: dict[str, MeshAxis]) -> Axes:
+    """The axes, or parts of them, that the references name, but for those of size 1."""
     resolved = []
     for reference in map(dialect.AxisRefAttr, references):
         axis = axes[reference.name]

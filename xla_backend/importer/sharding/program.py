@@ -10,11 +10,10 @@ from jaxlib.mlir import ir
 
 from xla_backend.hlo.ir import Module
 from xla_backend.importer import parsing
+from xla_backend.importer.bindings import bytecode_of, operations_of, signature_attributes
 from xla_backend.importer.module import convert, convert_fully, entry_function, module_of
-from xla_backend.importer.rules import RULES
-from xla_backend.importer.scope import Importer, items
 from xla_backend.importer.sharding import shardy
-from xla_backend.importer.sharding.gathering import Gathering
+from xla_backend.importer.sharding.gathering import GatheringImporter
 from xla_backend.importer.sharding.mesh import ONLY_DEVICE, Meshes, per_value
 from xla_backend.importer.sharding.random_draws import mark_random_draws
 from xla_backend.support.errors import UnsupportedError
@@ -38,11 +37,12 @@ def import_partitioned(mlir: ir.Module, devices: tuple[int, int]) -> Module:
 
 def _prepare(mlir: ir.Module, device_count: int) -> None:
     """Refuse another partitioner's annotations, and mark the calls for one device and the random draws."""
-    function, meshes = entry_function(mlir), Meshes(mlir, device_count)
-    lists = [function.attributes[kind] for kind in ("arg_attrs", "res_attrs") if kind in function.attributes]
-    operations = parsing.operations_of(mlir)
+    function = entry_function(mlir)
+    meshes = Meshes(mlir, device_count)
+    signature = signature_attributes(function, "arg_attrs") + signature_attributes(function, "res_attrs")
+    operations = operations_of(mlir)
     calls = [x for x in operations if x.name == "stablehlo.custom_call"]
-    annotated = [*(entry for x in lists for entry in items(x)), *(call.attributes for call in calls)]
+    annotated = signature + [call.attributes for call in calls]
     if any("mhlo.sharding" in attributes for attributes in annotated):
         raise UnsupportedError("the module has GSPMD's shardings: leave jax_use_shardy_partitioner on")
     for call in calls:
@@ -61,7 +61,7 @@ def _mark_only_device(call: ir.Operation, meshes: Meshes) -> None:
 
 
 def _import_with_shardy(mlir: ir.Module, devices: tuple[int, int]) -> Module:
-    local = shardy.partition(parsing.bytecode_of(mlir), devices[1])
+    local = shardy.partition(bytecode_of(mlir), devices[1])
     module = convert_fully(parsing.parse_here(local.bytecode), functools.partial(convert, devices=devices))
     return dataclasses.replace(
         module, parameter_shardings=local.parameter_shardings, result_shardings=local.result_shardings
@@ -69,11 +69,11 @@ def _import_with_shardy(mlir: ir.Module, devices: tuple[int, int]) -> Module:
 
 
 def _import_gathered(mlir: ir.Module, devices: tuple[int, int], failure: Exception | None) -> Module:
-    importer = Importer(mlir, RULES, devices)
-    importer.gathering = gathering = Gathering(mlir, devices[1])
-    entry, parameters, results = gathering.import_entry(importer, entry_function(mlir))
+    """Import without partitioning. `failure` is why Shardy did not, or None if jaxlib is too old for it."""
+    importer = GatheringImporter(mlir, devices)
+    entry, parameters, results = importer.import_entry(entry_function(mlir))
     module = module_of(mlir, importer, entry)
-    if gathering.is_wasteful(entry):
+    if importer.is_wasteful(entry):
         if failure is None:
             _suggest_upgrade()
         else:

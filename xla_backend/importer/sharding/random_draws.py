@@ -8,12 +8,9 @@ from __future__ import annotations
 from jaxlib.mlir import ir
 from jaxlib.mlir._mlir_libs import _sdy
 
-from xla_backend.importer.scope import functions_of, items
-from xla_backend.importer.sharding.mesh import Meshes, per_value
+from xla_backend.importer.bindings import functions_of
+from xla_backend.importer.sharding.mesh import SEEDED_BY, Meshes, manual_axes, per_value
 from xla_backend.support.errors import UnsupportedError
-
-SEEDED_BY = "xb.seeded_by"
-"""The attribute that lists, for each device, the one whose seed it takes."""
 
 _CALLEES = {"func.call": "callee", "stablehlo.composite": "decomposition"}
 
@@ -42,11 +39,12 @@ def mark_random_draws(module: ir.Module, entry: ir.OpView, meshes: Meshes) -> No
 
 
 def _within(manual: ir.Operation, places: tuple[int, ...], meshes: Meshes) -> tuple[int, ...]:
+    """The places inside a `shard_map`, whose manual axes set more devices apart."""
     shardings = [x for name in ("in_shardings", "out_shardings") for x in per_value(manual.attributes[name])]
     if not shardings:  # It has no mesh, and so no axes.
         return places
     mesh = _sdy.TensorShardingAttr(shardings[0]).mesh_or_ref
-    indices = meshes.indices(mesh, items(_sdy.ManualAxesAttr(manual.attributes["manual_axes"])))
+    indices = meshes.indices(mesh, manual_axes(manual))
     return tuple(place * len(places) + index for place, index in zip(places, indices, strict=True))
 
 

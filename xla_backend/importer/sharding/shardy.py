@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import jaxlib.version
 
 from xla_backend.importer import parsing
+from xla_backend.importer.bindings import bytecode_of
 from xla_backend.importer.isolation import describe_crash
 from xla_backend.support.child_process import ChildCrashed, ChildPool, ChildProcess, forbid_core_dump
 from xla_backend.support.errors import Error
@@ -39,7 +40,7 @@ def _partition_here(bytecode: bytes, device_count: int) -> Partitioned:
     with parsing.borrowed_context(len(bytecode)):
         module, parameters, results = run_passes(parsing.parse_here(bytecode), device_count)
         return Partitioned(
-            bytecode=parsing.bytecode_of(module),
+            bytecode=bytecode_of(module),
             parameter_shardings=tuple(parameters),
             result_shardings=tuple(results),
         )

@@ -4,17 +4,13 @@ from __future__ import annotations
 
 from jaxlib.mlir import ir
 
-from xla_backend.importer import parsing
+from xla_backend.importer import bindings, chlo
 from xla_backend.importer.refinement import refine
+from xla_backend.importer.sharding import repairs
 from xla_backend.importer.sharding.checks import check_splits
 from xla_backend.importer.sharding.guards import restrict_rules
-from xla_backend.importer.sharding.iotas import count_in_integers
 from xla_backend.importer.sharding.mesh import Meshes
-from xla_backend.importer.sharding.narrow_sums import widen_split_sums
-from xla_backend.importer.sharding.permutes import gather_for_permutes
-from xla_backend.importer.sharding.reshapes import repair_reshapes
 from xla_backend.importer.sharding.signature import settle_signature
-from xla_backend.importer.sharding.uneven import drop_uneven_axes
 from xla_backend.support.errors import UnsupportedError
 
 _FAILURE = "a pass failed"
@@ -23,44 +19,41 @@ _ADD_COLLECTIVES = "func.func(sdy-reshard-to-collectives)"
 
 
 def _run(module: ir.Module, *passes: str) -> None:
-    parsing.run_passes(module, ", ".join(passes), _FAILURE)
+    bindings.run_passes(module, ", ".join(passes), _FAILURE)
 
 
 def _inline_calls(module: ir.Module) -> ir.Module:
-    """MLIR's own inliner, as jaxlib builds it, inlines nothing. The refinement of shapes does."""
-    parsing.hide_kept_ops(module)
+    """Inline every call by refining the shapes. MLIR's own inliner, as jaxlib builds it, does nothing."""
+    chlo.hide_kept_ops(module)
     _run(module, "func.func(stablehlo-legalize-composite-to-call)")
-    with parsing.reporting(_FAILURE):
+    with bindings.reporting(_FAILURE):
         return refine(module, settles_sizes=False)
 
 
 def _place_reshards(module: ir.Module, meshes: Meshes) -> None:
-    """Afterwards each op can run on the shards that it has."""
-    drop_uneven_axes(module, meshes)
-    widen_split_sums(module, meshes)
+    """Put in the reshards after which each op can run on the shards that it has."""
+    repairs.drop_uneven_axes(module, meshes)
+    repairs.widen_split_sums(module, meshes)
     _run(module, _ADD_RULES)
     restrict_rules(module)
     _run(module, "func.func(sdy-insert-explicit-reshards{enable-full-version=true})")
-    drop_uneven_axes(module, meshes)  # It gives some reshapes new ones.
+    repairs.drop_uneven_axes(module, meshes)  # It gives some reshapes new ones.
     check_splits(module, meshes)
-    repair_reshapes(module, meshes)
+    repairs.repair_reshapes(module, meshes)
 
 
 def _localize(module: ir.Module, device_count: int) -> None:
+    """Turn the reshards into collectives, and the type of each array into that of its shard."""
     _run(module, "func.func(sdy-drop-sharding-rules)", _ADD_COLLECTIVES)
-    gather_for_permutes(module)
-    _run(
-        module,
-        _ADD_COLLECTIVES,
-        "canonicalize",
-        f"sdy-convert-global-to-local{{partition-count={device_count}}}",
-    )
+    repairs.gather_for_permutes(module)
+    to_local = f"sdy-convert-global-to-local{{partition-count={device_count}}}"
+    _run(module, _ADD_COLLECTIVES, "canonicalize", to_local)
 
 
 def run_passes(module: ir.Module, device_count: int) -> tuple[ir.Module, list[bytes], list[bytes]]:
     """The module of each device, and the shardings of its parameters and results."""
     module = _inline_calls(module)
-    count_in_integers(module)
+    repairs.count_in_integers(module)
     _run(module, "sdy-propagation-pipeline", _ADD_RULES)
     meshes = Meshes(module, device_count)
     if meshes.count_distinct() > 1:

@@ -7,7 +7,7 @@ import itertools
 from jaxlib.mlir import ir
 from jaxlib.mlir._mlir_libs import _sdy
 
-from xla_backend.importer.scope import functions_of, items
+from xla_backend.importer.bindings import functions_of, items
 from xla_backend.importer.sharding.mesh import Meshes, declared_shardings
 from xla_backend.importer.sharding.values import with_axes
 from xla_backend.importer.types import read_shape
@@ -28,7 +28,7 @@ def _without_parts_of_axes(entry: ir.DictAttr) -> ir.DictAttr:
 
 
 def settle_signature(module: ir.Module, meshes: Meshes) -> list[list[bytes]]:
-    """Those of the parameters and those of the results. None splits by part of an axis, which JAX refuses."""
+    """The shardings of the parameters and of the results, cut down to whole axes, as JAX requires."""
     function = functions_of(module)["main"]
     signature = []
     for kind, types in (("arg_attrs", function.type.inputs), ("res_attrs", function.type.results)):

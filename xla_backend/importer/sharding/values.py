@@ -7,8 +7,8 @@ from typing import Any
 from jaxlib.mlir import ir
 from jaxlib.mlir._mlir_libs import _sdy
 
-from xla_backend.importer.scope import items
-from xla_backend.importer.sharding.mesh import Meshes, Sharding, declared_shardings, per_value
+from xla_backend.importer.bindings import items
+from xla_backend.importer.sharding.mesh import Meshes, Sharding, declared_shardings, manual_axes, per_value
 
 
 def rank_of(value: ir.Value) -> int:
@@ -16,16 +16,15 @@ def rank_of(value: ir.Value) -> int:
 
 
 def _sharding_of(value: ir.Value) -> tuple[ir.Attribute | None, list[str]]:
-    """It may name axes that are manual here, which are returned too."""
+    """A value's sharding attribute, and the axes that it may name although they are manual here."""
     is_argument = isinstance(value, ir.BlockArgument)
     operation = (value.owner.owner if is_argument else value.owner).operation
-    number, attributes = value.arg_number if is_argument else value.result_number, operation.attributes
+    number = value.arg_number if is_argument else value.result_number
+    attributes = operation.attributes
     if operation.name == "func.func":
         return declared_shardings(operation.opview, "arg_attrs")[number], []
     if operation.name == "sdy.manual_computation" and is_argument:
-        return per_value(attributes["in_shardings"])[number], items(
-            _sdy.ManualAxesAttr(attributes["manual_axes"])
-        )
+        return per_value(attributes["in_shardings"])[number], manual_axes(operation)
     for name in ("sharding", "out_sharding"):
         if name in attributes:
             return attributes[name], []
@@ -34,7 +33,7 @@ def _sharding_of(value: ir.Value) -> tuple[ir.Attribute | None, list[str]]:
 
 
 def read_sharding(value: ir.Value, meshes: Meshes) -> Sharding:
-    """Without the axes that are manual where the value is."""
+    """A value's sharding, without the axes that are manual where the value is."""
     attribute, manual = _sharding_of(value)
     sharding = meshes.read(attribute, rank_of(value))
     return sharding.along({axis.name for axis in sharding.axes} - {*manual}) if manual else sharding
@@ -53,6 +52,7 @@ def resharded(value: ir.Value, sharding: ir.Attribute, place: ir.InsertionPoint)
 
 
 def gathered(value: ir.Value, place: ir.InsertionPoint) -> ir.Value:
+    """The value, resharded so that every device has all of it."""
     if not rank_of(value) or (given := _sharding_of(value)[0]) is None:
         return value
     closed = [_sdy.DimensionShardingAttr.get([], is_closed=True)] * rank_of(value)
@@ -66,9 +66,8 @@ def run_on_whole_arrays(operation: ir.Operation) -> None:
         operation.operands[number] = gathered(operand, ir.InsertionPoint(operation))
     if "sdy.sharding" not in operation.attributes:
         return
-    for result, wanted in zip(
-        items(operation.results), per_value(operation.attributes["sdy.sharding"]), strict=False
-    ):
+    shardings = per_value(operation.attributes["sdy.sharding"])
+    for result, wanted in zip(items(operation.results), shardings, strict=False):
         if rank_of(result):
             sliced = resharded(result, wanted, ir.InsertionPoint.after(operation))
             result.replace_all_uses_except(sliced, sliced.owner.operation)

@@ -24,7 +24,7 @@ WHOLE, ROWS, COLUMNS = "[{}, {}]", '[{"x"}, {}]', '[{}, {"x"}]'
 def check(left, right, result):
     text = PRODUCT.replace("LEFT", left).replace("RIGHT", right).replace("RESULT", result)
     with parsing.borrowed_context(len(text)):
-        module = parsing.parse_here(text.encode())
+        module = parsing.parse_here(text)
         check_splits(module, Meshes(module, 4))
 
 
