@@ -1,1 +1,1 @@
-"""What people run around programs and backends: the command line, the profiler, the scaffold and the kit."""
+"""What people run around programs and backends: the command line, profiler, scaffold, kit and fuzzer."""

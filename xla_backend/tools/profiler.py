@@ -15,6 +15,8 @@ from xla_backend.support.validation import as_count
 
 
 class _ProfiledOptions(Options):
+    """The user's options, with the switch on that users cannot set."""
+
     is_profiled = True
 
 
@@ -38,13 +40,15 @@ def profile(
 
 
 def profile_runs(loaded: LoadedExecutable, arguments: Sequence[Any], options: Options, runs: int) -> Profile:
+    """Run an executable that was compiled with `profiled` options, and report all runs but a warm-up."""
     runs = as_count("runs", runs)
     device, executable = loaded._device, loaded._executable
     literals = loaded._literals(arguments)
     with reporting_failures(executable, device):
         inputs = list(map(device.put, literals))
         for run in range(1 + runs):
-            device.run(executable, inputs, ())[1].wait()
-            if not run:
+            _, done = device.run(executable, inputs, ())
+            done.wait()
+            if run == 0:
                 executable.timings(reset=True)
     return profile_of(device, executable, options)

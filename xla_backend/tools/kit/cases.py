@@ -11,16 +11,16 @@ from xla_backend.support.errors import InvalidArgumentError
 from xla_backend.support.validation import require
 from xla_backend.tools.kit.catalog import VARIANTS
 from xla_backend.tools.kit.probes import PROBES, Probe
-from xla_backend.tools.testing.random_programs import Sample
 from xla_backend.tools.testing.random_programs.dice import ALL_TYPES
+from xla_backend.tools.testing.sample import Sample
 
 RUNTIME_PARTS = ("memory", "streams", "events", "transfers")
 PARTS = (*RUNTIME_PARTS, "ops", "models")
 
 
-@dataclass(frozen=True, kw_only=True, eq=False)
+@dataclass(frozen=True, eq=False)
 class KitCase:
-    """Either a probe or a program."""
+    """One thing to check: a probe of the runtime, or a sample of an op or a model."""
 
     part: str
     row: str
@@ -29,41 +29,37 @@ class KitCase:
     variant: str = ""
     probe: Probe | None = None
     build: Callable[..., Sample] | None = None
-    """For an op it also takes a limit on the dimensions."""
+    """Makes the sample. For an op it also takes a limit on the dimensions."""
     is_approximate: bool = False
 
     @property
     def name(self) -> str:
-        """That of its cell in the table, which it shares with the op's other variants."""
+        """The name of its cell in the table, which it shares with the op's other variants."""
         return f"{self.row} {self.type}" if self.type else self.row
 
 
 def _probes() -> Iterator[KitCase]:
     for probe in PROBES:
         for element_type in ALL_TYPES if probe.part == "transfers" else [None]:
-            yield KitCase(part=probe.part, row=probe.function.__name__, type=element_type, probe=probe)
+            yield KitCase(probe.part, probe.function.__name__, element_type, probe=probe)
 
 
 def _ops() -> Iterator[KitCase]:
-    """By type, so that a type that the device lacks spoils few batches; the most telling first."""
+    """The ops' cases by type, the most telling first. A type that the device lacks spoils few batches."""
     for element_type in sorted(ALL_TYPES, key=lambda x: (x is not F32, x.bits < 16)):
         for variant in VARIANTS:
             if variant.accepts(element_type):
-                build = functools.partial(variant.program, element_type)
-                yield KitCase(
-                    part="ops", row=variant.opcode, type=element_type, variant=variant.name, build=build
-                )
+                build = functools.partial(variant.sample, element_type)
+                yield KitCase("ops", variant.opcode, element_type, variant=variant.name, build=build)
 
 
 def _models(platform: str) -> Iterator[KitCase]:
-    from xla_backend.tools.kit.models import MODELS
+    from xla_backend.tools.kit.models import MODELS  # It imports JAX, which is slow.
 
     for name, model in MODELS.items():
         for element_type in model.types:
-            build = functools.partial(model.program, element_type, platform)
-            yield KitCase(
-                part="models", row=name, type=element_type, build=build, is_approximate=model.is_approximate
-            )
+            build = functools.partial(model.sample, element_type, platform)
+            yield KitCase("models", name, element_type, build=build, is_approximate=model.is_approximate)
 
 
 def _known(given: Collection[str], known: Collection[str], what: str) -> set[str]:
@@ -74,7 +70,7 @@ def _known(given: Collection[str], known: Collection[str], what: str) -> set[str
 
 
 def select(platform: str, only: Collection[str], types: Collection[str]) -> list[KitCase]:
-    """Empty selections take everything. JAX is imported only if a model may be among them."""
+    """The cases of these parts or rows, on these types. An empty selection takes everything."""
     for argument, given in (("only", only), ("types", types)):
         is_list = isinstance(given, Collection) and not isinstance(given, str)
         require(is_list and all(isinstance(x, str) for x in given), argument, "a list of names", given)
@@ -83,7 +79,8 @@ def select(platform: str, only: Collection[str], types: Collection[str]) -> list
         cases += _models(platform)
     rows = dict.fromkeys(["runtime", *PARTS, *sorted(case.row for case in cases)])
     names = _known(only, rows, "part, op or model")
-    names.update(RUNTIME_PARTS if "runtime" in names else ())
+    if "runtime" in names:
+        names.update(RUNTIME_PARTS)
     type_names = _known(types, [x.name for x in ALL_TYPES], "type")
 
     def has_chosen_types(case: KitCase) -> bool:

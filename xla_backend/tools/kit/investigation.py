@@ -19,7 +19,7 @@ from xla_backend.tools.kit.trials import UNSUPPORTED, run_trials
 from xla_backend.tools.kit.verdicts import Trial
 from xla_backend.tools.kit.worker import HANG, LOSSES, Worker
 from xla_backend.tools.testing.differential import Failure
-from xla_backend.tools.testing.random_programs import Sample
+from xla_backend.tools.testing.sample import Sample
 from xla_backend.tools.testing.shrinking import shrink
 
 _LIMITS = (1, 2, 3, 5, 9, 17, 65, 257)
@@ -28,13 +28,15 @@ _SHRINK_SECONDS = 20
 
 @dataclass(frozen=True, kw_only=True)
 class Outcome:
+    """What became of one case."""
+
     case: KitCase
     was_run: bool = True
     failure: Failure | None = None
     trials: Sequence[Trial] = ()
-    """The smallest programs that fail so, in one module."""
+    """The smallest samples that fail in that way, when run as one module."""
     settings: Sequence[Any] = ()
-    """Or the probe's smallest settings that do."""
+    """For a probe, its smallest settings that do."""
 
     @property
     def is_unsupported(self) -> bool:
@@ -49,40 +51,44 @@ class Outcome:
         return self.failure is not None and self.failure.kind in LOSSES
 
 
-def _one_element(program: Sample, place: int) -> Sample:
-    """An elementwise op's program for the element at this flat index alone."""
-    (op,) = program.module.entry.results
-    arguments = [np.array(argument.ravel()[place : place + 1]) for argument in program.arguments]
+def _one_element(sample: Sample, place: int) -> Sample:
+    """An elementwise op's sample for the element at this flat index alone."""
+    (op,) = sample.module.entry.results
+    arguments = [np.array(argument.ravel()[place : place + 1]) for argument in sample.arguments]
     parameters = [ops.parameter(Shape.of(argument)) for argument in arguments]
     result = op.replace(operands=parameters, shape=Shape(op.element_type, (1,)))
-    return Sample(dataclasses.replace(program.module, entry=Computation(parameters, [result])), arguments)
+    return Sample(dataclasses.replace(sample.module, entry=Computation(parameters, [result])), arguments)
 
 
-def _smaller_programs(case: KitCase, program: Sample, failure: Failure) -> Iterator[Sample]:
-    """For an op, the smallest first."""
+def _smaller_samples(case: KitCase, sample: Sample, failure: Failure) -> Iterator[Sample]:
+    """Smaller forms of an op's sample, the smallest first."""
     assert case.build is not None
     if case.row in opcodes.ELEMENTWISE and failure.place is not None:
-        yield _one_element(program, failure.place)
+        yield _one_element(sample, failure.place)
     yield from map(case.build, _LIMITS)
 
 
 class Investigator:
+    """Settles batches of cases with one worker."""
+
     def __init__(self, worker: Worker, options: Options, abandoned: set[str]) -> None:
-        """`abandoned` is shared: the names of cells that have failed, and of rows that lost a worker."""
-        self._worker, self._options, self._abandoned = worker, options, abandoned
+        """All investigators share `abandoned`: the cells that have failed, and rows that lost a worker."""
+        self._worker = worker
+        self._options = options
+        self._abandoned = abandoned
 
     def settle(self, cases: Sequence[KitCase]) -> list[Outcome]:
-        """A probe comes alone."""
+        """The outcome of each case in a batch, which is one probe or else samples."""
         if cases[0].probe is not None:
             return [self._noted(self._probe(cases[0]))]
-        trials = {x: Trial(program=x.build(), is_approximate=x.is_approximate) for x in cases if x.build}
+        trials = {x: Trial(sample=x.build(), is_approximate=x.is_approximate) for x in cases if x.build}
         return self._settle(trials)
 
     def _is_abandoned(self, case: KitCase) -> bool:
         return bool(self._abandoned & {case.name, case.row})
 
     def _noted(self, outcome: Outcome) -> Outcome:
-        """One failure is enough for a cell; a crash or hang would cost much to see again for each type."""
+        """Abandon a cell at its first failure, and a whole row at a crash or hang, which cost much."""
         if outcome.has_failed:
             self._abandoned.add(outcome.case.row if outcome.has_lost_worker else outcome.case.name)
         return outcome
@@ -98,6 +104,7 @@ class Investigator:
         return Outcome(case=case)
 
     def _settle(self, trials: dict[KitCase, Trial]) -> list[Outcome]:
+        """Run the trials as one module, and then again in groups wherever that failed."""
         skipped = [Outcome(case=case, was_run=False) for case in trials if self._is_abandoned(case)]
         trials = {case: trial for case, trial in trials.items() if case not in [x.case for x in skipped]}
         if not trials:
@@ -111,13 +118,12 @@ class Investigator:
             # Halving would wait for a hang once at each level.
             step = 1 if answer.kind == HANG else (len(cases) + 1) // 2
             groups = [cases[start : start + step] for start in range(0, len(cases), step)]
-            failure, outcomes = answer, []
+            failure = answer
+            outcomes = []
         else:
             groups = [[case] for case, verdict in zip(cases, answer, strict=True) if verdict]
             failure = next(filter(None, answer), None)
-            outcomes = [
-                Outcome(case=case) for case, verdict in zip(cases, answer, strict=True) if not verdict
-            ]
+            outcomes = [Outcome(case=case) for case in cases if [case] not in groups]
         suspects = [x for group in groups for x in self._settle({case: trials[case] for case in group})]
         is_explained = any(x.has_failed or not x.was_run for x in suspects)
         if failure is not None and failure.kind != UNSUPPORTED and not is_explained:
@@ -133,13 +139,13 @@ class Investigator:
         return next((x for x in verdicts if x is not None and x.kind == failure.kind), None)
 
     def _together(self, trials: dict[KitCase, Trial], failure: Failure) -> Outcome:
-        """For ops that fail only in company: drops each that the failure does not need, then shrinks."""
+        """The outcome of ops that fail only in company: those that it takes, as small as they can be."""
         for case in list(trials) if failure.kind != HANG else []:
             rest = {other: trial for other, trial in trials.items() if other is not case}
             if rest and (again := self._repeat(list(rest.values()), failure)):
                 trials, failure = rest, again
         for limit in _LIMITS if failure.kind != HANG else ():
-            smaller = {case: Trial(program=case.build(limit)) for case in trials if case.build}
+            smaller = {case: Trial(sample=case.build(limit)) for case in trials if case.build}
             if again := self._repeat(list(smaller.values()), failure):
                 trials, failure = smaller, again
                 break
@@ -148,19 +154,20 @@ class Investigator:
         return Outcome(case=next(iter(trials)), failure=failure, trials=list(trials.values()))
 
     def _conclude(self, case: KitCase, trial: Trial, failure: Failure | None) -> Outcome:
+        """The outcome of a case that has run alone, with its sample shrunk if it failed."""
         if failure is None or failure.kind == UNSUPPORTED:
             return Outcome(case=case, failure=failure)
         smallest = Outcome(case=case, failure=failure, trials=[trial])
 
-        def fails(program: Sample) -> bool:
+        def fails(sample: Sample) -> bool:
             nonlocal smallest
-            trials = [dataclasses.replace(trial, program=program)]
+            trials = [dataclasses.replace(trial, sample=sample)]
             if again := self._repeat(trials, failure):
                 smallest = Outcome(case=case, failure=again, trials=trials)
             return again is not None
 
         if case.part == "ops":
-            any(map(fails, _smaller_programs(case, trial.program, failure)))
+            any(map(fails, _smaller_samples(case, trial.sample, failure)))  # It stops at the first.
         elif failure.kind != HANG:  # Each step of a hang's shrinking would cost a timeout.
-            shrink(trial.program, fails, _SHRINK_SECONDS)
+            shrink(trial.sample, fails, _SHRINK_SECONDS)
         return smallest

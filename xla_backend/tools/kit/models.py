@@ -12,7 +12,7 @@ import numpy as np
 
 from transfer.element_type import BF16, F32, U32, ElementType
 from xla_backend.frontend.programs import read_program
-from xla_backend.tools.testing.random_programs import Sample
+from xla_backend.tools.testing.sample import Sample
 
 
 def _dense(layers: Any, x: Any) -> Any:
@@ -22,7 +22,7 @@ def _dense(layers: Any, x: Any) -> Any:
 
 
 def _training_step(layers: Any, x: Any, y: Any) -> Any:
-    """Smooth, since a rounding error can move a kink, and with it a whole gradient."""
+    """One step on a smooth loss: a rounding error can move a kink, and with it a whole gradient."""
 
     def loss(layers: Any) -> Any:
         (first, first_bias), (second, second_bias) = layers
@@ -81,16 +81,19 @@ def _elementwise_chain(x: Any, y: Any, z: Any) -> Any:
 
 @dataclass(frozen=True, kw_only=True)
 class Model:
+    """A JAX function, and how to make its arguments."""
+
     function: Callable[..., Any]
     dimensions: Any
-    """Those of the arguments, as tuples in nested lists."""
+    """The arguments' dimensions, as tuples in nested lists."""
     types: tuple[ElementType, ...] = (F32,)
     """Its columns in the table. They are also the arguments' types, but random bits come from floats."""
     is_approximate: bool = True
     donated: tuple[int, ...] = ()
 
-    def program(self, element_type: ElementType, platform: str) -> Sample:
-        random, dtype = np.random.default_rng(0), (element_type if element_type.is_float else F32).dtype
+    def sample(self, element_type: ElementType, platform: str) -> Sample:
+        random = np.random.default_rng(0)
+        dtype = (element_type if element_type.is_float else F32).dtype
         arguments = jax.tree.map(
             lambda sizes: np.asarray(random.standard_normal(sizes) / 4).astype(dtype),
             self.dimensions,

@@ -35,6 +35,8 @@ class Broken(Exception):
 
 @dataclass(frozen=True, kw_only=True)
 class Probe:
+    """A check of the runtime, with the settings to call it with."""
+
     part: str
     function: Callable[..., None]
     settings: Sequence[Any]
@@ -67,6 +69,7 @@ def pattern(size: int, seed: int = 0) -> np.ndarray:
 
 
 def written(device: Device, data: np.ndarray) -> Any:
+    """New device memory that holds the data."""
     memory = device.executor.allocate(data.size)
     device.executor.copy_to_device(memory, data)
     return memory
@@ -165,7 +168,8 @@ def copies_from_threads(device: Device, size: int) -> None:
 
 @_probe("streams", (2, 200))
 def order_of_work(device: Device, count: int) -> None:
-    stream, ran = new_stream(device), []
+    stream = new_stream(device)
+    ran = []
 
     def work(number: int) -> None:
         time.sleep(0.05 if number == 0 else 0)
@@ -182,8 +186,14 @@ def order_of_work(device: Device, count: int) -> None:
 
 @_probe("streams", (1, 4099, (1 << 22) + 1))
 def order_of_copies(device: Device, size: int) -> None:
-    stream, old, new, seen = new_stream(device), pattern(size), ~pattern(size), []
-    first, second, destination, finished = written(device, old), written(device, old), old.copy(), Event()
+    stream = new_stream(device)
+    old = pattern(size)
+    new = ~pattern(size)
+    seen = []
+    first = written(device, old)
+    second = written(device, old)
+    destination = old.copy()
+    finished = Event()
     stream.enqueue(lambda: time.sleep(0.05))
     stream.enqueue(lambda: seen.append(read(device, first)))
     stream.copy_to_device(first, new)
@@ -199,7 +209,9 @@ def order_of_copies(device: Device, size: int) -> None:
 
 @_probe("streams", _DELAYS)
 def wait_for(device: Device, delay: float) -> None:
-    stream, awaited, seen = new_stream(device), Event(), Event()
+    stream = new_stream(device)
+    awaited = Event()
+    seen = Event()
     threading.Timer(delay, awaited.complete).start()
     stream.wait_for(awaited)
     stream.enqueue(lambda: seen.complete(None if awaited.is_ready else Broken("wait_for held no work back")))
@@ -212,7 +224,8 @@ def wait_for(device: Device, delay: float) -> None:
 
 @_probe("events", _DELAYS)
 def event_follows_work(device: Device, delay: float) -> None:
-    stream, ended = new_stream(device), threading.Event()
+    stream = new_stream(device)
+    ended = threading.Event()
     stream.enqueue(lambda: time.sleep(delay))
     stream.enqueue(ended.set)
     stream.record_event().wait()
@@ -221,8 +234,10 @@ def event_follows_work(device: Device, delay: float) -> None:
 
 @_probe("events", ((1 << 24) + 1,))
 def event_follows_copies(device: Device, size: int) -> None:
-    stream, data = new_stream(device), pattern(size)
-    memory, destination = written(device, ~data), ~data
+    stream = new_stream(device)
+    data = pattern(size)
+    memory = written(device, ~data)
+    destination = ~data
     stream.copy_to_device(memory, data)
     stream.copy_to_host(destination, memory)
     stream.record_event().wait()
@@ -234,7 +249,8 @@ def event_carries_error(device: Device, message: str) -> None:
     def fail() -> None:
         raise RuntimeError(message)
 
-    stream, failed = new_stream(device), Event()
+    stream = new_stream(device)
+    failed = Event()
     require(message in str(error_of(stream, lambda: stream.enqueue(fail))), "the error of some work was lost")
     require(not error_of(stream, lambda: stream.enqueue(lambda: None)), "an error outlived its event")
     failed.complete(RuntimeError(message))

@@ -7,12 +7,13 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from xla_backend.importer import import_module
 from xla_backend.support.options import Options
 from xla_backend.tools.kit.serving import open_devices, run_probe
 from xla_backend.tools.kit.trials import UNSUPPORTED, run_trials
 from xla_backend.tools.kit.verdicts import Trial
 from xla_backend.tools.testing.differential import Failure
-from xla_backend.tools.testing.random_programs import Sample
+from xla_backend.tools.testing.sample import Sample
 
 
 def _replay(platform: str, timeout: float, function: Callable[..., Any], *arguments: Any) -> None:
@@ -34,10 +35,8 @@ def programs(
     platform: str, sources: Sequence[Sequence[Any]], options: Options, *, is_approximate: bool, timeout: float
 ) -> None:
     """Run the programs as one module, print the verdict, and exit. Each is StableHLO, then arguments."""
-    from xla_backend.importer import import_module
-
     trials = [
-        Trial(program=Sample(import_module(text, is_trusted=True), arguments), is_approximate=is_approximate)
+        Trial(sample=Sample(import_module(text), arguments), is_approximate=is_approximate)
         for text, *arguments in sources
     ]
     _replay(platform, timeout, run_trials, trials, options)

@@ -15,6 +15,7 @@ _WIDEST_TABLE = 110
 
 
 def headline(outcome: Outcome) -> str:
+    """A failure in one line."""
     assert outcome.failure is not None
     variant = f" ({outcome.case.variant})" if outcome.case.variant else ""
     summary = outcome.failure.detail.partition("\n")[0]
@@ -22,6 +23,7 @@ def headline(outcome: Outcome) -> str:
 
 
 def _mark(outcomes: Sequence[Outcome]) -> str:
+    """The character for a cell of the table."""
     if any(outcome.has_failed for outcome in outcomes):
         return "F"
     if not all(outcome.was_run for outcome in outcomes):
@@ -46,24 +48,26 @@ class CheckReport:
         for case in sorted(cases, key=lambda x: (PARTS.index(x.part), x.row if x.part == "ops" else "")):
             self._cells[case.name].append(by_case.get(case) or Outcome(case=case, was_run=False))
         self._marks = {name: _mark(cell) for name, cell in self._cells.items()}
-        self._platform, self._notes, self._reason_to_stop = platform, notes, reason_to_stop
+        self._platform = platform
+        self._notes = notes
+        self._reason_to_stop = reason_to_stop
 
     def _marked(self, marks: str) -> list[str]:
         return [name for name, mark in self._marks.items() if mark in marks]
 
     @property
     def failures(self) -> list[str]:
-        """If the check was cut short without any, what it left out."""
+        """The cases that failed. If the check was cut short without any, those that it left out."""
         return self._marked("F") or self._marked("?")
 
     @property
     def passed(self) -> list[str]:
-        """Right wherever the backend took it."""
+        """The cases that were right wherever the backend took them."""
         return self._marked(".~")
 
     @property
     def unsupported(self) -> list[str]:
-        """Refused in some or all of its uses."""
+        """The cases that the backend refused in some or all of their uses."""
         return self._marked("-~")
 
     def _table(self) -> list[str]:
@@ -75,17 +79,18 @@ class CheckReport:
         if width + len(header[0]) > _WIDEST_TABLE:  # Then the names are written downwards.
             height = max(map(len, names))
             header = ["  ".join(name.rjust(height)[line] for name in names) for line in range(height)]
-        columns = [len(name) + 1 if len(header) == 1 else 3 for name in names]
+        columns = {name: len(name) + 1 if len(header) == 1 else 3 for name in names}
 
-        lines, last_part, has_header = [], "", False
+        lines = []
+        last_part = ""
+        has_header = False
         for part, row in rows:
             if row not in self._marks and not has_header:
                 lines += [" " * width + line for line in header]
                 has_header = True
-            lines += [part] * (part != last_part)
-            marks = (
-                self._marks.get(f"{row} {name}", " ").ljust(n) for name, n in zip(names, columns, strict=True)
-            )
+            if part != last_part:
+                lines.append(part)
+            marks = (self._marks.get(f"{row} {name}", " ").ljust(size) for name, size in columns.items())
             lines.append(f"  {row}".ljust(width) + (self._marks.get(row) or "".join(marks)))
             last_part = part
         return [line.rstrip() for line in lines]

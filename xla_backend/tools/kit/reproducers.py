@@ -57,12 +57,11 @@ def _array(array: np.ndarray) -> str:
 
 
 def _program(trial: Trial) -> str:
-    from xla_backend.tools.kit.stablehlo_text import print_stablehlo
+    from xla_backend.tools.kit.stablehlo_text import print_stablehlo  # It loads MLIR, which is slow.
 
-    text = textwrap.indent(print_stablehlo(trial.program.module), " " * 8)
-    return "\n".join(
-        ["    (", "        '''", text, "        ''',", *map(_array, trial.program.arguments), "    ),\n"]
-    )
+    text = textwrap.indent(print_stablehlo(trial.sample.module), " " * 8)
+    arguments = map(_array, trial.sample.arguments)
+    return "\n".join(["    (", "        '''", text, "        ''',", *arguments, "    ),\n"])
 
 
 def _path_lines(platform: str) -> list[str]:
@@ -98,11 +97,8 @@ def write_reproducer(folder: Path, outcome: Outcome, platform: str, options: Opt
         )
     # The backend's own words stay a comment, whatever characters they hold.
     comment = textwrap.wrap(ascii(headline(outcome))[1:-1], _WIDTH - 2)
-    lines = [
-        "#!/usr/bin/env python3",
-        "# Exits with status 0 once this is fixed:",
-        *(f"# {line}" for line in comment),
-    ]
+    lines = ["#!/usr/bin/env python3", "# Exits with status 0 once this is fixed:"]
+    lines += [f"# {line}" for line in comment]
     lines += [*_path_lines(platform), "", f"PLATFORM = {platform!a}", "", body]
     folder.mkdir(parents=True, exist_ok=True)
     path = folder / f"{outcome.case.part}-{outcome.case.name.replace(' ', '-')}.py"

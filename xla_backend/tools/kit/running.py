@@ -30,7 +30,7 @@ _LOG_SECONDS = 5
 
 
 class _Progress:
-    """On a terminal one line that changes; elsewhere a line every few seconds. Failures show at once."""
+    """Shows failures at once, and counts: on a terminal in one line, elsewhere every few seconds."""
 
     def __init__(self, cases: Sequence[KitCase]) -> None:
         self._totals = collections.Counter(case.part for case in cases)
@@ -38,8 +38,10 @@ class _Progress:
         self._start = self._last = time.monotonic()
 
     def __call__(self, outcomes: Sequence[Outcome]) -> None:
-        part, now, is_terminal = outcomes[0].case.part, time.monotonic(), sys.stderr.isatty()
-        erase = "\r\x1b[K" * is_terminal
+        part = outcomes[0].case.part
+        now = time.monotonic()
+        is_terminal = sys.stderr.isatty()
+        erase = "\r\x1b[K" if is_terminal else ""
         self._counts[part] += len(outcomes)
         for outcome in outcomes:
             if outcome.has_failed:
@@ -52,10 +54,14 @@ class _Progress:
 
 
 class _Run:
+    """One check in progress, whose workers take batches from a common queue."""
+
     def __init__(self, workers: Sequence[Worker], options: Options, observe: Callable[..., None]) -> None:
         self.outcomes: list[Outcome] = []
         self.reason_to_stop = ""
-        self._workers, self._options, self._observe = list(workers), options, observe
+        self._workers = list(workers)
+        self._options = options
+        self._observe = observe
         self._abandoned: set[str] = set()
         self._lock = threading.Lock()
 
@@ -122,7 +128,8 @@ def check(
     # Demoted f64 is outside the contract, so it stays a gap.
     options = dataclasses.replace(Options.from_environment(), demote_f64=False, profile_dir=None)
     cases = select(platform_name(platform), only, types)
-    show, notes = _Progress(cases), {}
+    show = _Progress(cases)
+    notes: dict[KitCase, str] = {}
 
     def observe(outcomes: Sequence[Outcome]) -> None:
         for outcome in outcomes:

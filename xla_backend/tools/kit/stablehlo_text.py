@@ -51,12 +51,10 @@ def _elements(array: np.ndarray) -> str:
     if element_type.is_complex:
         return f"({_elements(np.asarray(array.real))}, {_elements(np.asarray(array.imag))})"
     number = native(array).item()
+    if element_type.is_float and not np.isfinite(number):
+        return f"0x{int(bits_of(array)):X}"
     if element_type.is_float:
-        return (
-            np.format_float_scientific(number, trim="0")
-            if np.isfinite(number)
-            else f"0x{int(bits_of(array)):X}"
-        )
+        return np.format_float_scientific(number, trim="0")
     return str(number).lower() if element_type is PRED else str(number)
 
 
@@ -72,14 +70,15 @@ def _attribute(name: str, value: Any) -> str:
     if isinstance(value, np.ndarray):
         return f"{name} = dense<{_elements(value) if value.size else ''}> : {_type(Shape.of(value))}"
     if isinstance(value, tuple):
-        return f"{name} = array<i64{': ' * bool(value)}{', '.join(map(str, value))}>"
+        return f"{name} = array<i64{': ' if value else ''}{', '.join(map(str, value))}>"
     if isinstance(value, bool | str):
         return f"{name} = {json.dumps(value)}"
     return f"{name} = {value} : {'i32' if name.endswith(('_bits', '_version')) else 'i64'}"
 
 
 def _attributes(op: Instruction) -> list[str]:
-    attributes, made = dict(op.attributes), []
+    attributes = dict(op.attributes)
+    made = []
     if op.opcode in _RECORDS:
         name, opening, belongs = _RECORDS[op.opcode]
         fields = [f"{key} = {json.dumps(attributes.pop(key))}" for key in op.attributes if belongs(key)]
@@ -99,6 +98,8 @@ def _indented(lines: Sequence[str]) -> list[str]:
 
 
 class _Printer:
+    """Collects the text of a module's functions."""
+
     def __init__(self) -> None:
         self.functions: list[str] = []
         self._numbers = itertools.count()
@@ -115,7 +116,8 @@ class _Printer:
         self.functions.append("\n".join([f"func.func {title}({parameters}) -> ({results}) {{", *body, "}"]))
 
     def _body(self, computation: Computation, arguments: Sequence[str], ending: str) -> list[str]:
-        names, lines = dict(zip(computation.parameters, arguments, strict=True)), []
+        names = dict(zip(computation.parameters, arguments, strict=True))
+        lines = []
         for op in computation.instructions[len(arguments) :]:
             if op.opcode == "get_tuple_element":
                 names[op] = f"{names[op.operands[0]]}#{op.attributes['index']}"
@@ -136,12 +138,12 @@ class _Printer:
 
     def _op(self, op: Instruction, name: str, operands: Sequence[str]) -> list[str]:
         count = 1 if op.opcode == "case" else len(operands)
-        inputs, attributes = [operand.shape for operand in op.operands[:count]], _attributes(op)
+        inputs = [operand.shape for operand in op.operands[:count]]
+        attributes = _attributes(op)
         outputs = inputs if op.opcode == "while" else op.shape.tuple_shapes or [op.shape]
-        name += f":{len(outputs)}" * (len(outputs) > 1)
-        lines = [
-            f'{name} = "{_NAMES.get(op.opcode, f"stablehlo.{op.opcode}")}"({", ".join(operands[:count])})'
-        ]
+        results = f"{name}:{len(outputs)}" if len(outputs) > 1 else name
+        full_name = _NAMES.get(op.opcode, f"stablehlo.{op.opcode}")
+        lines = [f'{results} = "{full_name}"({", ".join(operands[:count])})']
         if op.opcode == "call":
             callee = f"@function_{next(self._numbers)}"
             self.function(f"private {callee}", op.computations[0], {})
@@ -151,13 +153,13 @@ class _Printer:
                 lines[-1] += ", {" if number else " ({"
                 lines += [*self._region(op, computation, operands), "}"]
             lines[-1] += ")"
-        lines[-1] += f" {{{', '.join(attributes)}}}" * bool(attributes)
+        lines[-1] += f" {{{', '.join(attributes)}}}" if attributes else ""
         lines[-1] += f" : ({_types(inputs)}) -> ({_types(outputs)})"
         return lines
 
 
 def print_stablehlo(module: Module) -> str:
-    """Of a custom call it keeps only the target's name."""
+    """The module's text. Of a custom call it keeps only the target's name."""
     notes = {number: f" {{tf.aliasing_output = {result} : i32}}" for result, number in module.aliases.items()}
     printer = _Printer()
     printer.function("@main", module.entry, notes)

@@ -1,4 +1,4 @@
-"""Runs many small programs as one module, and judges each. This runs where the backend does."""
+"""Runs many small samples as one module, and judges each. This runs where the backend does."""
 
 from __future__ import annotations
 
@@ -24,6 +24,7 @@ RUN_ERROR = "error while running"
 
 
 def tolerances_of(device: Device) -> Tolerances:
+    """The errors that a device's compiler declares, in `tolerances` or in its capabilities."""
     compiler = device.compiler
     stated = compiler.tolerances(device.executor)
     if not isinstance(stated, Tolerances):
@@ -34,26 +35,26 @@ def tolerances_of(device: Device) -> Tolerances:
 
 
 def failure_of(kind: str, error: BaseException) -> Failure:
-    """The message, and then the innermost frames."""
+    """A failure that gives an exception's message, and then its innermost frames."""
     frames = "".join(traceback.format_tb(error.__traceback__, -3))
     return Failure(kind, f"{type(error).__name__}: {error}\n{frames}".rstrip())
 
 
 def _merged(trials: Sequence[Trial]) -> Module:
     if len(trials) == 1:
-        return trials[0].program.module
-    entries = [trial.program.module.entry for trial in trials]
+        return trials[0].sample.module
+    entries = [trial.sample.module.entry for trial in trials]
     parameters = [parameter for entry in entries for parameter in entry.parameters]
-    return Module(
-        name="batch", entry=Computation(parameters, [x for entry in entries for x in entry.results])
-    )
+    results = [result for entry in entries for result in entry.results]
+    return Module(name="batch", entry=Computation(parameters, results))
 
 
 def run_trials(
     devices: Sequence[Device], trials: Sequence[Trial], options: Options
 ) -> Failure | list[Failure | None]:
     """A verdict for each trial, or the failure of them all together."""
-    device, module = devices[0], _merged(trials)
+    device = devices[0]
+    module = _merged(trials)
     register_custom_call(CUSTOM_CALL_TARGET, custom_call_target)
     try:
         for value in (*module.entry.parameters, *module.entry.results):
@@ -63,7 +64,7 @@ def run_trials(
         return Failure(UNSUPPORTED, str(error))
     except Exception as error:  # Whatever a backend raises on a valid program is a finding.
         return failure_of("error while compiling", error)
-    arguments = [argument for trial in trials for argument in trial.program.arguments]
+    arguments = [argument for trial in trials for argument in trial.sample.arguments]
     try:
         results, kept = run_on(device, executable, arguments)
         again, _ = run_on(device, executable, arguments)
@@ -72,9 +73,12 @@ def run_trials(
     if failure := changed_argument(kept, arguments):
         return failure
 
-    verdicts, start, tolerances = [], 0, tolerances_of(device)
+    verdicts = []
+    start = 0
+    tolerances = tolerances_of(device)
     for trial in trials:
-        own = slice(start, start := start + len(trial.program.module.entry.results))
+        own = slice(start, start + len(trial.sample.module.entry.results))
+        start = own.stop
         change = next(filter(None, map(mismatch, again[own], results[own])), "")
         unrepeatable = Failure("unrepeatable", f"in a second run, {change}") if change else None
         verdicts.append(judge(trial, results[own], tolerances) or unrepeatable)

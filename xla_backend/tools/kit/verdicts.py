@@ -1,4 +1,4 @@
-"""Whether a program's results are within a device's tolerances of the evaluator's."""
+"""Whether a sample's results are within a device's tolerances of the evaluator's."""
 
 from __future__ import annotations
 
@@ -19,12 +19,14 @@ from xla_backend.runtime.tolerances import Tolerances
 from xla_backend.tools.kit.catalog.control_flow import custom_call_target
 from xla_backend.tools.testing.comparison import describe, identical, is_approximate, where_right
 from xla_backend.tools.testing.differential import Failure
-from xla_backend.tools.testing.random_programs import Sample
+from xla_backend.tools.testing.sample import Sample
 
 Arrays = Sequence[np.ndarray]
 
 _PRODUCTS = ("dot_general", "convolution")
 _ALGORITHMS = ("cholesky", "triangular_solve", "fft")
+_INNER_ARITHMETIC = ("add", "multiply", "divide", "sqrt", "rsqrt")
+"""The ops from which those algorithms are made."""
 _SUM_EPSILONS = 16
 """A product's error, in epsilons of its accumulator, relative to the sum of its terms' magnitudes."""
 _ALGORITHM_EPSILONS = {16: 4, 32: 32, 64: 32}
@@ -41,7 +43,9 @@ _COMPLEX_GROWTH: dict[str, Callable[..., np.ndarray]] = {
 
 @dataclass(frozen=True, kw_only=True)
 class Trial:
-    program: Sample
+    """A sample, and how strictly to judge its results."""
+
+    sample: Sample
     is_approximate: bool = False
     """Whether it is a model, whose floats need only be close. Else its one op decides, if it has one."""
 
@@ -76,13 +80,14 @@ def _right_product(
     if op.operands[0].element_type.real_type is F32 and op.attributes.precision != "HIGHEST":
         error += 2 * _operand_error(tolerances)
     wide_shape = Shape(C128 if op.element_type.is_complex else F64, op.dimensions)
-    wide, rule = Instruction(op.opcode, wide_shape, op.operands, op.attributes), RULES[op.opcode]
+    wide = Instruction(op.opcode, wide_shape, op.operands, op.attributes)
+    rule = RULES[op.opcode]
     magnitudes = rule(wide, *(np.abs(double(operand)) for operand in operands)).real
     return _between(actual, rule(wide, *operands), error * magnitudes)
 
 
 def _near(actual: np.ndarray, expected: np.ndarray, error: float) -> np.ndarray:
-    """Relative to the largest element, since the others may be what is left after cancellation."""
+    """Where the error is small relative to the largest element: others may be left by cancellation."""
     wanted = double(expected)
     largest = np.abs(wanted[np.isfinite(wanted)]).max(initial=0)
     return identical(actual, expected) | (np.abs(double(actual) - wanted) <= error * largest)
@@ -90,33 +95,33 @@ def _near(actual: np.ndarray, expected: np.ndarray, error: float) -> np.ndarray:
 
 def _only_op(entry: Computation) -> Instruction | None:
     """The program's result, if it has one, made by one op straight from the parameters in order."""
-    return (
-        entry.results[0]
-        if len(entry.results) == 1 and entry.results[0].operands == entry.parameters
-        else None
-    )
+    is_one_op = len(entry.results) == 1 and entry.results[0].operands == entry.parameters
+    return entry.results[0] if is_one_op else None
 
 
 def _right(
     trial: Trial, actual: np.ndarray, expected: np.ndarray, arguments: Arrays, tolerances: Tolerances
 ) -> np.ndarray:
-    entry, element_type = trial.program.module.entry, ElementType.from_dtype(expected.dtype)
+    """Which elements of one result are within the bound for the trial's kind of sample."""
+    entry = trial.sample.module.entry
+    element_type = ElementType.from_dtype(expected.dtype)
     if not _is_inexact(element_type):
         return identical(actual, expected)
-    op, epsilon, bits = _only_op(entry), _epsilon(element_type), max(element_type.real_type.bits, 16)
+    op = _only_op(entry)
+    epsilon = _epsilon(element_type)
+    bits = max(element_type.real_type.bits, 16)
     stated_ulps = max((tolerances.ulps.get(x.opcode, 0) for x in entry.walk()), default=0)
     if trial.is_approximate or (op is None and stated_ulps):
         has_product = any(x.opcode in _PRODUCTS for x in entry.walk())
-        stated = stated_ulps * _epsilon(F32) + has_product * _operand_error(tolerances)
+        stated = stated_ulps * _epsilon(F32) + (_operand_error(tolerances) if has_product else 0)
         return _near(actual, expected, _MODEL_EPSILONS[bits] * epsilon + _MODEL_DEPTH * stated)
     if op is None:
         return identical(actual, expected)
     if op.opcode in _PRODUCTS:
         return _right_product(op, actual, arguments, tolerances)
     if op.opcode in _ALGORITHMS:
-        return _near(
-            actual, expected, (_ALGORITHM_EPSILONS[bits] + _MODEL_DEPTH * _inner_ulps(tolerances)) * epsilon
-        )
+        inner_ulps = max(tolerances.ulps.get(opcode, 0) for opcode in _INNER_ARITHMETIC)
+        return _near(actual, expected, (_ALGORITHM_EPSILONS[bits] + _MODEL_DEPTH * inner_ulps) * epsilon)
     if op.opcode in opcodes.ELEMENTWISE and (stated_ulps or is_approximate(op)):
         growth = _COMPLEX_GROWTH.get(op.opcode) if element_type.is_complex else None
         factors = np.fmax(growth(*map(double, (expected, *arguments))), 1) if growth else 1
@@ -124,12 +129,8 @@ def _right(
     return identical(actual, expected)
 
 
-def _inner_ulps(tolerances: Tolerances) -> int:
-    """Of the arithmetic from which the algorithms are made."""
-    return max(tolerances.ulps.get(opcode, 0) for opcode in ("add", "multiply", "divide", "sqrt", "rsqrt"))
-
-
 def _flushed(array: np.ndarray) -> np.ndarray:
+    """The array with zeros for the subnormals of f32 and narrower floats."""
     element_type = ElementType.from_dtype(array.dtype)
     if not _is_inexact(element_type) or element_type.real_type is F64:
         return array
@@ -144,14 +145,16 @@ def reference(entry: Computation, arguments: Arrays) -> list[np.ndarray]:
 
 
 def judge(trial: Trial, results: Arrays, tolerances: Tolerances) -> Failure | None:
-    entry, arguments = trial.program.module.entry, trial.program.arguments
+    """The first wrong result. A device that flushes subnormals may do so to operands, results or neither."""
+    entry, arguments = trial.sample.module.entry, trial.sample.arguments
     op = _only_op(entry)
     shown = arguments if op is not None and op.opcode in opcodes.ELEMENTWISE else ()
     with np.errstate(all="ignore"):
         readings = [arguments] if tolerances.keeps_subnormals else [arguments, list(map(_flushed, arguments))]
         references = [reference(entry, reading) for reading in readings]
         for number, actual in enumerate(results):
-            expected, is_right = references[0][number], np.zeros(actual.shape, np.bool_)
+            expected = references[0][number]
+            is_right = np.zeros(actual.shape, np.bool_)
             if Shape.of(actual) != Shape.of(expected):
                 return Failure("wrong result", f"got {Shape.of(actual)}, expected {Shape.of(expected)}")
             for reading, wanted in zip(readings, references, strict=True):
@@ -159,8 +162,7 @@ def judge(trial: Trial, results: Arrays, tolerances: Tolerances) -> Failure | No
                 if not tolerances.keeps_subnormals:
                     is_right |= identical(_flushed(actual), _flushed(wanted[number]))
             if not is_right.all():
-                detail = f"result {number}: " * (len(results) > 1) + describe(
-                    is_right, actual, expected, shown
-                )
+                which = f"result {number}: " if len(results) > 1 else ""
+                detail = which + describe(is_right, actual, expected, shown)
                 return Failure("wrong result", detail, int(np.argmin(is_right)))
     return None

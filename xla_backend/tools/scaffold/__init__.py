@@ -11,7 +11,7 @@ from xla_backend.support.errors import InvalidArgumentError
 
 _TEMPLATE = Path(__file__).with_name("template")
 _NAME = re.compile(r"[a-z][a-z0-9]*(_[a-z0-9]+)*")
-"""The platforms' names that also make a distribution's."""
+"""The names that suit both a platform and a Python distribution."""
 _LONGEST_NAME = 40
 
 
@@ -26,7 +26,7 @@ def _check_name(name: str) -> None:
 
 
 def _files(name: str) -> dict[str, str]:
-    """By relative path. The suffix `.in` keeps tools from taking a template's file for one of ours."""
+    """The package's texts by relative path. The suffix `.in` hides a template's file from our own tools."""
     words = {"acme": name, "Acme": "".join(map(str.capitalize, name.split("_")))}
 
     def renamed(text: str) -> str:
@@ -42,7 +42,8 @@ def _files(name: str) -> dict[str, str]:
 def write_package(name: str) -> None:
     """Make the folder `name` here, whole or not at all. Whatever exists is left alone."""
     _check_name(name)
-    folder, files = Path(name), _files(name)
+    folder = Path(name)
+    files = _files(name)
     try:
         folder.mkdir()
     except FileExistsError:

@@ -13,9 +13,9 @@ from xla_backend.hlo.evaluator.numbers import bits_of, double, native
 from xla_backend.hlo.ir import Instruction
 
 _ULPS = 3
-"""From the correctly rounded result. Narrower floats are computed in f32, so they get one."""
+"""How far an approximate op may miss the correctly rounded result. Floats narrower than f32 get one."""
 _COMPLEX_ULPS = 8
-"""Of the result's modulus, for operands and results that are far from overflow and underflow."""
+"""The same in ulps of the modulus, for operands and results that are far from overflow and underflow."""
 _MODEST = 2.0**30
 _F32_MANTISSA_BITS = 23
 _MOST_DRIFT = 2.0**-15
@@ -23,6 +23,7 @@ _MOST_DRIFT = 2.0**-15
 
 
 def is_approximate(instruction: Instruction) -> bool:
+    """Whether an elementwise op has only a bound on its error, and no one right result."""
     element_type = instruction.operands[0].element_type
     if element_type.is_complex and instruction.opcode in ROUNDS_OFTEN_ON_COMPLEX:
         return True
@@ -64,15 +65,14 @@ def where_right(
     ulps: int | None = None,
     complex_factors: np.ndarray | int = 1,
 ) -> np.ndarray:
-    """Give the operands if an approximate op made the result from them, and any bound of its own."""
+    """Which elements are right. For an approximate op's result, give its operands and any bound it has."""
     with np.errstate(all="ignore"):
         is_right = identical(actual, expected)
         if not approximate_operands:
             return is_right
         if approximate_operands[0].dtype.kind == "c":
-            return is_right | _near_in_modulus(
-                actual, expected, approximate_operands, (_COMPLEX_ULPS + (ulps or 0)) * complex_factors
-            )
+            bound = (_COMPLEX_ULPS + (ulps or 0)) * complex_factors
+            return is_right | _near_in_modulus(actual, expected, approximate_operands, bound)
         return is_right | _within_ulps(actual, expected, ulps)
 
 
@@ -84,9 +84,8 @@ def describe(
     with np.errstate(all="ignore"):
         got, wanted, *inputs = (native(np.asarray(x[index])).item() for x in (actual, expected, *operands))
     count = f"{np.sum(~is_right)} of {actual.size} elements differ"
-    return f"{count}; at {list(index)} got {got!r}, expected {wanted!r}" + (
-        f" from {inputs}" if inputs else ""
-    )
+    origin = f" from {inputs}" if inputs else ""
+    return f"{count}; at {list(index)} got {got!r}, expected {wanted!r}{origin}"
 
 
 def mismatch(

@@ -1,4 +1,4 @@
-"""Runs a program on a platform and on the evaluator, and says how they disagree.
+"""Runs a sample on a platform and on the evaluator, and says how they disagree.
 
 An approximate op has no one right result, but it has one on a given platform, fused or not. So the
 evaluator takes each such op's result from the platform, which runs the op alone, and checks it against
@@ -28,13 +28,15 @@ from xla_backend.runtime.executable import Executable
 from xla_backend.runtime.registry import get_devices
 from xla_backend.support.options import Options
 from xla_backend.tools.testing.comparison import drift, is_approximate, mismatch
-from xla_backend.tools.testing.random_programs import Sample
+from xla_backend.tools.testing.sample import Sample
 
 _LEAVES = frozenset({"parameter", "constant", "iota", "broadcast_in_dim"})
 
 
 @dataclass(frozen=True)
 class Failure:
+    """How a sample or a probe went wrong."""
+
     kind: str
     """The same for the same fault, so that shrinking does not wander to another."""
     detail: str
@@ -43,32 +45,34 @@ class Failure:
 
 
 class _WrongAlone(Exception):
+    """One op, run by itself, gave a wrong result."""
+
     def __init__(self, failure: Failure) -> None:
         self.failure = failure
 
 
 class Checker:
+    """Checks samples on the first device of a platform."""
+
     def __init__(self, platform: str) -> None:
         self._device = get_devices(platform)[0]
         self._options = dataclasses.replace(Options.from_environment(), verify=True)
         self._compile_op = functools.lru_cache(256)(self._compile_one_op)
 
-    def check(self, program: Sample) -> Failure | None:
-        module, arguments = program.module, program.arguments
+    def check(self, sample: Sample) -> Failure | None:
+        module, arguments = sample.module, sample.arguments
         # A program of elementwise ops runs op by op on the platform, as JAX runs it without `jit`.
         is_elementwise = all(x.opcode in opcodes.ELEMENTWISE | _LEAVES for x in module.entry.instructions)
         try:
-            expected = (
-                self.reference(module.entry, arguments, is_elementwise) if program.exact is None else []
-            )
+            expected = self.reference(module.entry, arguments, is_elementwise) if sample.exact is None else []
             results, kept = run_on(self._device, self._device.compile(module, self._options), arguments)
         except _WrongAlone as error:
             return error.failure
         except Exception as error:  # Whatever a backend raises on a valid program is a finding.
             frame = traceback.extract_tb(error.__traceback__)[-1]
             return Failure(f"{type(error).__name__} in {frame.name}", traceback.format_exc(-4))
-        if program.exact is not None:
-            if detail := drift(results[0], program.exact):
+        if sample.exact is not None:
+            if detail := drift(results[0], sample.exact):
                 return Failure("drift", detail)
         elif detail := _first_mismatch(results, expected):
             return Failure("wrong result", detail)
@@ -84,19 +88,19 @@ class Checker:
             has_bound = is_approximate(instruction)
             if not has_bound and not op_by_op:
                 return expected
-            shapes, attributes = tuple(map(Shape.of, operands)), tuple(instruction.attributes.items())
+            shapes = tuple(map(Shape.of, operands))
+            attributes = tuple(instruction.attributes.items())
             executable = self._compile_op(instruction.opcode, instruction.shape, shapes, attributes)
             (actual,), _ = run_on(self._device, executable, operands)
             if detail := mismatch(actual, expected, operands if has_bound else ()):
                 raise _WrongAlone(Failure(f"wrong {instruction.opcode}", f"{instruction!r} alone: {detail}"))
             return actual
 
+        interpreter = Interpreter(overrides=dict.fromkeys(opcodes.ELEMENTWISE, apply))
         with np.errstate(all="ignore"):
-            return Interpreter(overrides=dict.fromkeys(opcodes.ELEMENTWISE, apply)).run(
-                computation, arguments
-            )
+            return interpreter.run(computation, arguments)
 
-    def blame(self, program: Sample) -> str:
+    def blame(self, sample: Sample) -> str:
         """The name of the first pass after which the program has other results; else `run_backend`."""
         stages: list[tuple[str, Module]] = []
 
@@ -105,13 +109,14 @@ class Checker:
 
         compiler: Any = copy.copy(self._device.compiler)
         compiler.run_pipeline = run_pipeline
-        compiler.run_hlo_passes(program.module, self._device.executor, self._options)
-        expected, previous = self.reference(program.module.entry, program.arguments), program.module
+        compiler.run_hlo_passes(sample.module, self._device.executor, self._options)
+        expected = self.reference(sample.module.entry, sample.arguments)
+        previous = sample.module
         for name, module in stages:
             if module is previous:
                 continue
             try:
-                results = self.reference(module.entry, program.arguments)
+                results = self.reference(module.entry, sample.arguments)
             except (NotImplementedError, _WrongAlone):
                 return f"unknown: the output of {name} cannot be evaluated"
             if _first_mismatch(results, expected):
@@ -123,7 +128,7 @@ class Checker:
         self, opcode: str, shape: Shape, operand_shapes: tuple[Shape, ...], attributes: tuple[Any, ...]
     ) -> Executable:
         entry = ops.trace(
-            lambda *operands: Instruction(opcode, shape, operands, dict(attributes)), operand_shapes
+            lambda *inputs: Instruction(opcode, shape, inputs, dict(attributes)), operand_shapes
         )
         return self._device.compile(Module(name=opcode, entry=entry), self._options)
 
@@ -144,7 +149,7 @@ def run_on(
 
 
 def changed_argument(kept: Mapping[int, np.ndarray], arguments: Sequence[np.ndarray]) -> Failure | None:
-    """`kept` is from `run_on`."""
+    """The failure if a run changed an argument that was not donated. `kept` is from `run_on`."""
     for number, array in kept.items():
         if detail := mismatch(array, arguments[number]):
             return Failure("changed argument", f"argument {number}: {detail}")

@@ -1,4 +1,4 @@
-"""Makes a failing program smaller while it goes on failing.
+"""Makes a failing sample smaller while it goes on failing.
 
 No step changes a value that an op reads, so what the generator made exact stays exact.
 """
@@ -15,69 +15,64 @@ from xla_backend.hlo import opcodes, ops
 from xla_backend.hlo.evaluator import evaluate
 from xla_backend.hlo.ir import Computation, Instruction
 from xla_backend.hlo.rewrite import inline, rewrite
-from xla_backend.tools.testing.random_programs import Sample
+from xla_backend.tools.testing.sample import Sample
 
 
-def shrink(program: Sample, fails: Callable[[Sample], bool], seconds: float = 30) -> Sample:
+def shrink(sample: Sample, fails: Callable[[Sample], bool], seconds: float = 30) -> Sample:
     deadline = time.monotonic() + seconds
     while True:
-        for candidate in _candidates(program):
+        for candidate in _candidates(sample):
             if time.monotonic() > deadline:
-                return program
-            if _size(candidate) < _size(program) and fails(candidate):
-                program = candidate
+                return sample
+            if _size(candidate) < _size(sample) and fails(candidate):
+                sample = candidate
                 break
         else:
-            return program
+            return sample
 
 
-def _size(program: Sample) -> tuple[int, int]:
-    entry = program.module.entry
+def _size(sample: Sample) -> tuple[int, int]:
+    entry = sample.module.entry
     ops_count = sum(instruction.opcode != "parameter" for instruction in entry.walk())
-    return ops_count, len(entry.parameters) + len(entry.results) + len(program.module.aliases)
+    return ops_count, len(entry.parameters) + len(entry.results) + len(sample.module.aliases)
 
 
 def _assemble(
-    program: Sample,
+    sample: Sample,
     results: Sequence[Instruction],
     aliases: Mapping[int, int],
     added: Mapping[Instruction, np.ndarray] | None = None,
 ) -> Sample:
-    """A program of these results, without the parameters that they do not need."""
-    old = program.module.entry.parameters
-    values = dict(zip(old, program.arguments, strict=True)) | dict(added or {})
+    """A sample with these results, without the parameters that they do not need."""
+    old = sample.module.entry.parameters
+    values = dict(zip(old, sample.arguments, strict=True)) | dict(added or {})
     needed = {*Computation([], results).instructions, *(old[number] for number in aliases.values())}
     parameters = [parameter for parameter in values if parameter in needed]
     aliases = {result: parameters.index(old[number]) for result, number in aliases.items()}
-    module = dataclasses.replace(
-        program.module,
-        entry=Computation(parameters, results),
-        aliases=aliases,
-        donated_parameters=frozenset(aliases.values()),
-    )
+    entry = Computation(parameters, results)
+    donated = frozenset(aliases.values())
+    module = dataclasses.replace(sample.module, entry=entry, aliases=aliases, donated_parameters=donated)
     return Sample(module, [values[parameter] for parameter in parameters])
 
 
-def _candidates(program: Sample) -> Iterator[Sample]:
-    """Smaller programs, the boldest first."""
-    entry, aliases = program.module.entry, program.module.aliases
+def _candidates(sample: Sample) -> Iterator[Sample]:
+    """Smaller samples, the boldest first."""
+    entry, aliases = sample.module.entry, sample.module.aliases
     arrays = [x for x in entry.instructions if x.operands and not x.shape.is_tuple]
-    yield _assemble(program, entry.results, {})
+    yield _assemble(sample, entry.results, {})
     for instruction in arrays:
-        yield _assemble(program, [instruction], {})
+        yield _assemble(sample, [instruction], {})
     for instruction in entry.instructions:
         if instruction.opcode in opcodes.CONTROL_FLOW:
-            operands = instruction.operands[instruction.opcode == "case" :]
+            operands = instruction.operands[1:] if instruction.opcode == "case" else instruction.operands
             for computation in instruction.computations:
-                yield _assemble(program, inline(computation, operands), {})
+                yield _assemble(sample, inline(computation, operands), {})
     for dropped in range(len(entry.results) if len(entry.results) > 1 else 0):
         kept = [number for number in range(len(entry.results)) if number != dropped]
-        renumbered = {
-            kept.index(result): parameter for result, parameter in aliases.items() if result in kept
-        }
-        yield _assemble(program, [entry.results[number] for number in kept], renumbered)
-    values = evaluate(Computation(entry.parameters, arrays), program.arguments)
+        renumbered = {kept.index(result): donor for result, donor in aliases.items() if result in kept}
+        yield _assemble(sample, [entry.results[number] for number in kept], renumbered)
+    values = evaluate(Computation(entry.parameters, arrays), sample.arguments)
     for instruction, value in reversed(list(zip(arrays, values, strict=True))):
         parameter = ops.parameter(instruction.shape)
         results = rewrite(entry, {instruction: parameter}.get).results
-        yield _assemble(program, results, aliases, {parameter: value})
+        yield _assemble(sample, results, aliases, {parameter: value})

@@ -15,7 +15,7 @@ from xla_backend.tools.kit.verdicts import reference
 from xla_backend.tools.testing.comparison import mismatch
 from xla_backend.tools.testing.random_programs.dice import ALL_TYPES
 
-MADE_BY_PASSES = {"argsort", "cumulative", "dft", "fusion", "tiled_call"}
+MADE_BY_PASSES = {"argsort", "convolution_call", "cumulative", "dft", "fusion", "native_call", "tiled_call"}
 
 
 def test_every_op_that_a_backend_can_be_given_has_cases():
@@ -24,11 +24,11 @@ def test_every_op_that_a_backend_can_be_given_has_cases():
     assert {variant.opcode for variant in VARIANTS} == set(CHECKS) - MADE_BY_PASSES - {"get_tuple_element"}
 
 
-def _survives_printing(program):
-    verify(program.module)
-    again = import_module(print_stablehlo(program.module), is_trusted=True)
-    results = zip(*(reference(x.entry, program.arguments) for x in (again, program.module)), strict=True)
-    return again.aliases == program.module.aliases and not any(mismatch(*pair) for pair in results)
+def _survives_printing(sample):
+    verify(sample.module)
+    again = import_module(print_stablehlo(sample.module), is_trusted=True)
+    results = zip(*(reference(x.entry, sample.arguments) for x in (again, sample.module)), strict=True)
+    return again.aliases == sample.module.aliases and not any(mismatch(*pair) for pair in results)
 
 
 def test_each_variant_uses_its_op_and_can_be_shrunk_and_printed():
@@ -41,10 +41,10 @@ def test_each_variant_uses_its_op_and_can_be_shrunk_and_printed():
             continue  # An older jaxlib cannot read it back.
         for element_type in types if variant.opcode == "constant" else [F32 if F32 in types else types[-1]]:
             assert variant.opcode in {
-                x.opcode for x in variant.program(element_type).module.entry.instructions
+                x.opcode for x in variant.sample(element_type).module.entry.instructions
             }
             for limit in (1, 3):
-                assert _survives_printing(variant.program(element_type, limit)), (
+                assert _survives_printing(variant.sample(element_type, limit)), (
                     variant,
                     element_type,
                     limit,
@@ -53,4 +53,4 @@ def test_each_variant_uses_its_op_and_can_be_shrunk_and_printed():
 
 @pytest.mark.parametrize("name", ["recurrence", "training_step", "embedding"])
 def test_a_model_can_be_printed(name):
-    assert _survives_printing(MODELS[name].program(F32, "interpreter"))
+    assert _survives_printing(MODELS[name].sample(F32, "interpreter"))

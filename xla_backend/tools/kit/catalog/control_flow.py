@@ -44,18 +44,17 @@ def _accumulation(make: Operands) -> Instruction:
     operands = [_scalar(make, 0), *(make.summands(*make.sizes(9, 13)) for _ in range(2))]
     shapes = [x.shape for x in operands]
     condition = ops.trace(lambda trip, *_: ops.compare(trip, "LT", 7), shapes)
-    body = ops.trace(
-        lambda trip, x, y: [ops.elementwise("add", trip, 1), ops.elementwise("add", x, y)], shapes
-    )
+    plus = partial(ops.elementwise, "add")
+    body = ops.trace(lambda trip, x, y: [plus(trip, 1), plus(x, y)], shapes)
     return ops.while_(condition, body, operands)
 
 
 def _case(index: int, make: Operands) -> Instruction:
-    selector, operands = _scalar(make, index), _vectors(make, 2)
+    selector = _scalar(make, index)
+    operands = _vectors(make, 2)
     choices = (lambda x, y: [x, x], lambda x, y: [y, x], lambda x, y: [y, y])
-    return ops.case(
-        selector, [ops.trace(choice, [x.shape for x in operands]) for choice in choices], operands
-    )
+    branches = [ops.trace(choice, [x.shape for x in operands]) for choice in choices]
+    return ops.case(selector, branches, operands)
 
 
 add("case", "middle", every, partial(_case, 1))

@@ -26,8 +26,12 @@ from xla_backend.tools.kit.catalog.operands import (
     variant,
     without_nans,
 )
-from xla_backend.tools.testing.random_programs.builder import has_arithmetic
-from xla_backend.tools.testing.random_programs.dice import ALL_TYPES, TYPES_WITHOUT_NAN, extremes_of
+from xla_backend.tools.testing.random_programs.dice import (
+    ALL_TYPES,
+    TYPES_WITHOUT_NAN,
+    extremes_of,
+    has_arithmetic,
+)
 
 _DIMENSIONS = (9, 131)
 """Just past a multiple of any tile or vector."""
@@ -50,6 +54,7 @@ def _corners(element_type: ElementType, arity: int) -> np.ndarray:
 
 
 def _columns(make: Operands, arity: int, dimensions: Sequence[int] = _DIMENSIONS) -> list[np.ndarray]:
+    """The operands of an op: every combination of corners if they fit, and then an assortment."""
     sizes = make.sizes(*dimensions)
     grid = np.meshgrid(*[_corners(make.type, arity)] * arity)
     count = math.prod(sizes)
@@ -112,7 +117,8 @@ def _select(make: Operands) -> Instruction:
 
 
 def _with_neighbours(array: np.ndarray) -> np.ndarray:
-    bits, mask = bits_of(array), 2 ** ElementType.from_dtype(array.dtype).bits - 1
+    bits = bits_of(array)
+    mask = 2 ** ElementType.from_dtype(array.dtype).bits - 1
     return np.concatenate([bits, (bits + 1) & mask, (bits - 1) & mask]).view(array.dtype)
 
 

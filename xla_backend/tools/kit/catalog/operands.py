@@ -13,8 +13,8 @@ from transfer.shape import Shape
 from xla_backend.hlo import ops
 from xla_backend.hlo.evaluator.numbers import convert, native
 from xla_backend.hlo.ir import Computation, Instruction, Module
-from xla_backend.tools.testing.random_programs import Sample
 from xla_backend.tools.testing.random_programs.dice import Dice, extremes_of
+from xla_backend.tools.testing.sample import Sample
 
 Build = Callable[["Operands"], Instruction | Sequence[Instruction]]
 Accepts = Callable[[ElementType], bool]
@@ -34,6 +34,7 @@ class Operands:
         return tuple(min(size, self._limit or size) for size in sizes)
 
     def given(self, array: np.ndarray) -> Instruction:
+        """A new parameter with these values."""
         parameter = ops.parameter(Shape.of(array))
         self.values[parameter] = np.array(array, order="C")
         return parameter
@@ -69,18 +70,18 @@ class Operands:
         return self.given(convert(real + 1j * imaginary if self.type.is_complex else real, self.type))
 
     def normal(self, *dimensions: int) -> np.ndarray:
-        """In double precision, and complex if the type is."""
+        """Normally distributed numbers in double precision, complex if the type is."""
         real, imaginary = self.random.standard_normal((2, *dimensions))
         return real + 1j * imaginary if self.type.is_complex else real
 
     def factors(self, *dimensions: int) -> Instruction:
-        """Floats use all their digits, but stay far from overflow."""
+        """Operands of a product, whose floats use all their digits but stay far from overflow."""
         if not (self.type.is_float or self.type.is_complex):
             return self.any(*dimensions)
         return self.given(convert(self.normal(*dimensions) / 2, self.type))
 
     def indices(self, dimensions: Sequence[int], largest: int) -> Instruction:
-        """Mostly from 0 to `largest`, and now and then outside on either side."""
+        """Indices that are mostly from 0 to `largest`, and now and then outside on either side."""
         return self.given(np.asarray(self.random.integers(-1, largest + 3, dimensions), np.int32))
 
 
@@ -97,8 +98,8 @@ class Variant:
     accepts: Accepts
     build: Build
 
-    def program(self, element_type: ElementType, limit: int | None = None) -> Sample:
-        """The same on every call. `limit` caps the dimensions that the variant leaves free."""
+    def sample(self, element_type: ElementType, limit: int | None = None) -> Sample:
+        """The case's sample, the same on every call. `limit` caps the dimensions that it leaves free."""
         operands = Operands(element_type, f"{self.opcode} {self.name} {element_type}", limit)
         with np.errstate(all="ignore"):
             made = self.build(operands)
@@ -125,6 +126,7 @@ def only_f32(element_type: ElementType) -> bool:
 
 
 def add(opcode: str, name: str, accepts: Accepts, build: Build) -> None:
+    """Put a variant of an op in the catalog, for the types that it accepts."""
     VARIANTS.append(Variant(opcode=opcode, name=name, accepts=accepts, build=build))
 
 

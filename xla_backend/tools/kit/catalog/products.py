@@ -14,7 +14,8 @@ from xla_backend.hlo import ops
 from xla_backend.hlo.evaluator.numbers import convert
 from xla_backend.hlo.ir import Instruction
 from xla_backend.tools.kit.catalog.operands import Operands, add, only_f32, usual, variant
-from xla_backend.tools.testing.random_programs.builder import has_arithmetic
+from xla_backend.tools.testing.random_programs.dice import has_arithmetic
+from xla_backend.tools.testing.random_programs.reductions import convolution_numbers
 
 
 def _dot(
@@ -40,12 +41,7 @@ add("dot_general", "into s32", lambda x: x is S8, partial(_matrix_product, eleme
 
 _CHANNELS_LAST = {"input": (0, 3, 1, 2), "kernel": (2, 3, 0, 1), "output": (0, 3, 1, 2)}
 _CHANNELS_FIRST = {"input": (0, 1, 2, 3), "kernel": (1, 0, 2, 3), "output": (0, 1, 2, 3)}
-"""For each array, where it has the two dimensions of `_ROLES` and then the spatial ones."""
-_ROLES = {
-    "input": ("batch", "feature"),
-    "kernel": ("input_feature", "output_feature"),
-    "output": ("batch", "feature"),
-}
+"""For each array, its dimensions in the order that `convolution_numbers` takes."""
 _PLAIN_CONVOLUTION = {
     "window_strides": (1, 1),
     "lhs_dilation": (1, 1),
@@ -63,12 +59,10 @@ def _convolution(
     channels: tuple[int, int] = (3, 5),
     **changes: Any,
 ) -> Instruction:
-    """`channels` are each group's inputs and outputs."""
+    """A plain convolution with some attributes changed. `channels` are each group's inputs and outputs."""
     attributes: dict[str, Any] = _PLAIN_CONVOLUTION | changes
-    for kind, (first, second, *spatial) in layout.items():
-        attributes[f"{kind}_{_ROLES[kind][0]}_dimension"] = first
-        attributes[f"{kind}_{_ROLES[kind][1]}_dimension"] = second
-        attributes[f"{kind}_spatial_dimensions"] = tuple(spatial)
+    for array, order in layout.items():
+        attributes |= convolution_numbers(array, *order)
     feature_groups, batch_groups = attributes["feature_group_count"], attributes["batch_group_count"]
     batch, height, width, inputs, outputs = make.sizes(2, 9, 11, *channels)
     sizes = {

@@ -14,7 +14,7 @@ from transfer.shape import Shape
 from xla_backend.hlo import ops
 from xla_backend.hlo.ir import Instruction
 from xla_backend.tools.kit.catalog.operands import Operands, add, only_f32, usual, variant
-from xla_backend.tools.testing.random_programs.builder import has_arithmetic
+from xla_backend.tools.testing.random_programs.dice import has_arithmetic
 from xla_backend.tools.testing.random_programs.reductions import argmax_body
 
 
@@ -23,7 +23,7 @@ def _is_ordered(element_type: ElementType) -> bool:
 
 
 def _lowest(element_type: ElementType) -> Instruction:
-    """For the usual types."""
+    """The identity of `maximum`, for the usual types."""
     return ops.constant(-math.inf if element_type.is_float else -(2**31), element_type)
 
 
@@ -67,9 +67,8 @@ def _argmax(make: Operands) -> Instruction:
 def _windows(opcode: str, operand: Instruction, initial: Instruction, **window: Any) -> Instruction:
     ones = (1,) * operand.rank
     defaults: dict[str, Any] = dict.fromkeys(["window_strides", "base_dilations", "window_dilations"], ones)
-    return ops.reduce_window(
-        [operand], [initial], ops.combiner(opcode, operand.element_type), **defaults | window
-    )
+    body = ops.combiner(opcode, operand.element_type)
+    return ops.reduce_window([operand], [initial], body, **defaults | window)
 
 
 _POOLING: dict[str, Any] = {
@@ -103,7 +102,8 @@ def _cumulative_sum(make: Operands) -> Instruction:
 
 @variant("select_and_scatter", "pooling gradient", lambda x: has_arithmetic(x) and _is_ordered(x))
 def _pooling_gradient(make: Operands) -> Instruction:
-    operand, zero = _images(make), ops.constant(0, make.type)
+    operand = _images(make)
+    zero = ops.constant(0, make.type)
     (pooled,) = _windows("add", operand, zero, **_POOLING).shape.tuple_shapes
     select = ops.trace(lambda x, y: ops.compare(x, "GE", y), [zero.shape] * 2)
     computations = select, ops.combiner("add", make.type)
@@ -113,9 +113,8 @@ def _pooling_gradient(make: Operands) -> Instruction:
 def _sort(inputs: Sequence[Instruction], dimension: int, direction: str) -> Instruction:
     scalars = [Shape(x.element_type) for x in inputs for _ in range(2)]
     total_order = inputs[0].element_type.is_float
-    return ops.sort(
-        inputs, dimension, ops.trace(lambda x, y, *_: ops.compare(x, direction, y, total_order), scalars)
-    )
+    comparator = ops.trace(lambda x, y, *_: ops.compare(x, direction, y, total_order), scalars)
+    return ops.sort(inputs, dimension, comparator)
 
 
 add("sort", "rows", _is_ordered, lambda make: _sort([make.numbers(*make.sizes(3, 37))], 1, "LT"))

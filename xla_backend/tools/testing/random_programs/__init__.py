@@ -7,10 +7,6 @@ cannot drift, so the long folds are a kind of program apart, judged against f64.
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
-import numpy as np
-
 from transfer.element_type import S32
 from xla_backend.hlo.ir import Computation, Instruction, Module
 from xla_backend.tools.testing.random_programs import control_flow, elementwise, movement, reductions
@@ -18,19 +14,13 @@ from xla_backend.tools.testing.random_programs.builder import SampleBuilder, Sty
 from xla_backend.tools.testing.random_programs.dice import Dice
 from xla_backend.tools.testing.random_programs.long_folds import long_fold
 from xla_backend.tools.testing.random_programs.twins import grow_twins
+from xla_backend.tools.testing.sample import Sample
 
 _FAMILIES = (elementwise, movement, reductions, control_flow)
 
 
-@dataclass(frozen=True)
-class Sample:
-    module: Module
-    arguments: list[np.ndarray]
-    exact: np.ndarray | None = None
-    """If the program's one result depends on how a sum is grouped: its value in f64."""
-
-
 def generate(seed: int) -> Sample:
+    """Up to twenty random ops on a few types, with arguments for them."""
     dice = Dice(seed)
     steps = dict(elementwise.STEPS)
     if dice.chance(0.85):
@@ -40,20 +30,17 @@ def generate(seed: int) -> Sample:
     builder = SampleBuilder(dice, style)
     builder.values.append(builder.leaf(builder.shape()))
     builder.grow(dice.between(1, dice.choice([4, 10, 20])))
-    read = {
-        operand
-        for x in Computation(builder.parameters, builder.values).instructions
-        for operand in x.operands
-    }
+    instructions = Computation(builder.parameters, builder.values).instructions
+    read = {operand for instruction in instructions for operand in instruction.operands}
     results = [x for x in builder.values if x not in read and x.opcode != "parameter"][-5:]
-    results += [dice.choice(builder.values + results) for _ in range(dice.between(not results, 2))]
-    return _program(seed, builder, results)
+    results += [dice.choice(builder.values + results) for _ in range(dice.between(0 if results else 1, 2))]
+    return _sample(seed, builder, results)
 
 
 def generate_twins(seed: int, element_count: int) -> Sample:
     """Nearly equal stacks of layers, on arrays of at least so many elements."""
     builder = SampleBuilder(Dice(seed), Style([S32], element_count, {}))
-    return _program(seed, builder, grow_twins(builder))
+    return _sample(seed, builder, grow_twins(builder))
 
 
 def generate_long_fold(seed: int) -> Sample:
@@ -62,13 +49,12 @@ def generate_long_fold(seed: int) -> Sample:
     return Sample(Module(name=f"seed_{seed}", entry=entry), [argument], exact)
 
 
-def _program(seed: int, builder: SampleBuilder, results: list[Instruction]) -> Sample:
+def _sample(seed: int, builder: SampleBuilder, results: list[Instruction]) -> Sample:
     dice = builder.dice
     aliases = _donations(dice, builder.parameters, results) if dice.chance(0.5) else {}
     entry = Computation(builder.parameters, results)
-    module = Module(
-        name=f"seed_{seed}", entry=entry, aliases=aliases, donated_parameters=frozenset(aliases.values())
-    )
+    donated = frozenset(aliases.values())
+    module = Module(name=f"seed_{seed}", entry=entry, aliases=aliases, donated_parameters=donated)
     return Sample(module, builder.arguments)
 
 

@@ -33,6 +33,8 @@ class Style:
 
 
 class SampleBuilder:
+    """Grows one computation of a sample: the entry, or one that is nested in that of `parent`."""
+
     def __init__(self, dice: Dice, style: Style, parent: SampleBuilder | None = None) -> None:
         self.dice = dice
         self.style = style
@@ -47,6 +49,7 @@ class SampleBuilder:
         """For each parameter of the entry, its value."""
 
     def grow(self, count: int) -> None:
+        """Take random steps until this many have added values."""
         while count:
             made = self.dice.weighted(self.style.steps)(self)
             if isinstance(made, Instruction):
@@ -81,6 +84,7 @@ class SampleBuilder:
         return Shape(self.element_type(), self.dice.dimensions(self.style.element_limit))
 
     def leaf(self, shape: Shape) -> Instruction:
+        """A new value that needs no arithmetic: an input, a constant, an iota or a broadcast."""
         if self.parent and self.dice.chance(0.5):
             return self.receive(self.parent.of_shape(shape))
         if shape.rank and self.dice.chance(0.05) and shape.element_type is not F8E8M0FNU:
@@ -99,6 +103,7 @@ class SampleBuilder:
         return self.values[-1] if self.dice.chance(0.55) else self.dice.choice(self.values)
 
     def of_shape(self, shape: Shape) -> Instruction:
+        """A value of this shape, made from an existing one or new."""
         alike = [x for x in self.values if x.dimensions == shape.dimensions]
         same = [x for x in alike if x.shape == shape]
         if alike and self.dice.chance(0.6):
@@ -126,7 +131,8 @@ class SampleBuilder:
 
     def indices(self, dimensions: Sequence[int], limit: int) -> Instruction:
         """Integers that are mostly from 0 to `limit`."""
-        dice, element_type = self.dice, self.dice.choice(_INDEX_TYPES)
+        dice = self.dice
+        element_type = self.dice.choice(_INDEX_TYPES)
         shape = Shape(element_type, tuple(dimensions))
         if dice.chance(0.1):
             return self.of_shape(shape)
@@ -134,9 +140,8 @@ class SampleBuilder:
             modulus = min(limit + 2, np.iinfo(element_type.dtype).max)
             return ops.elementwise("remainder", self.of_shape(shape), modulus)
         margin = dice.choice([0, 2])
-        return self.given(
-            convert(dice.numpy().integers(-margin, limit + 1 + margin, dimensions), element_type)
-        )
+        numbers = dice.numpy().integers(-margin, limit + 1 + margin, dimensions)
+        return self.given(convert(numbers, element_type))
 
     def odd_numbers(self, source: Instruction, limit: int, is_positive: bool = False) -> Instruction:
         """Values of `source`'s shape that are whole, not zero and of magnitude at most `limit`.
@@ -145,10 +150,8 @@ class SampleBuilder:
         """
         element_type = source.element_type
         if element_type.is_complex:
-            parts = (
-                self.odd_numbers(ops.elementwise(x, source), limit, is_positive) for x in ("real", "imag")
-            )
-            return ops.elementwise("complex", *parts)
+            parts = (ops.elementwise(part, source) for part in ("real", "imag"))
+            return ops.elementwise("complex", *(self.odd_numbers(x, limit, is_positive) for x in parts))
         if not element_type.is_float:
             return source
         largest = min(limit, 2**20, int(float(ml_dtypes.finfo(element_type.dtype).max)))
@@ -158,9 +161,8 @@ class SampleBuilder:
             return self.given(convert(numbers | 1, element_type))
         whole = ops.convert(ops.elementwise("multiply", ops.convert(source, F32), 37), S32)
         odd = ops.elementwise("or", ops.elementwise("and", whole, bound - 1), 1)
-        return ops.convert(
-            odd if is_positive else ops.elementwise("subtract", odd, bound // 4 * 2), element_type
-        )
+        shifted = odd if is_positive else ops.elementwise("subtract", odd, bound // 4 * 2)
+        return ops.convert(shifted, element_type)
 
 
 def without_nans(value: Instruction, keep_nans: bool = False) -> Instruction:
@@ -169,8 +171,3 @@ def without_nans(value: Instruction, keep_nans: bool = False) -> Instruction:
         return value
     stand_in = math.nan if keep_nans and value.element_type.bits >= 16 else 1
     return ops.select(ops.compare(value, "EQ", value), value, stand_in)
-
-
-def has_arithmetic(element_type: ElementType) -> bool:
-    """Whether the type has a zero, and a NaN for what is undefined."""
-    return element_type not in (*TYPES_WITHOUT_NAN, F8E8M0FNU)

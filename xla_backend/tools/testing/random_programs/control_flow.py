@@ -29,7 +29,8 @@ def _filled(inner: SampleBuilder, operands: list[Instruction]) -> SampleBuilder:
 
 def _result(inner: SampleBuilder, like: Instruction) -> Instruction:
     """A result of the shape of the parameter `like`: any parameter, an update of it or a new value."""
-    dice, same = inner.dice, [x for x in inner.values if x.shape == like.shape]
+    dice = inner.dice
+    same = [x for x in inner.values if x.shape == like.shape]
     choice = dice.weighted({"any": 3, "newest": 3, "update": 2, "fitted": 3})
     if choice == "update":
         return updated(inner, like)
@@ -45,9 +46,8 @@ def while_(builder: SampleBuilder) -> Instruction | None:
     start = dice.choice([0, 0, 0, 1, -2])
     trips = dice.choice([0, 1, 2, 3, 3, 4, 7])
     step = dice.choice([1, 1, 2])
-    first, limit = (
-        builder.given(np.array(x, np.int32)) for x in (start, start + trips * step - dice.randrange(step))
-    )
+    end = start + trips * step - dice.randrange(step)
+    first, limit = (builder.given(np.array(x, np.int32)) for x in (start, end))
     inner = _filled(builder.nested(), [first, *_several(builder)])
     counter, *carries = inner.parameters
     inner.receive(limit)
@@ -65,7 +65,8 @@ def while_(builder: SampleBuilder) -> Instruction | None:
 def case(builder: SampleBuilder) -> Instruction | None:
     if builder.depth >= _DEEPEST:
         return None
-    dice, shared = builder.dice, _several(builder)
+    dice = builder.dice
+    shared = _several(builder)
     inners = [_filled(builder.nested(), shared) for _ in range(dice.choice([1, 2, 2, 3]))]
     results = []
     for inner in inners:
@@ -75,9 +76,8 @@ def case(builder: SampleBuilder) -> Instruction | None:
     for inner, values in zip(inners, results, strict=True):
         parameters = inner.parameters[: len(shared)]
         for other in inners:
-            parameters += [
-                x if other is inner else ops.parameter(x.shape) for x in other.parameters[len(shared) :]
-            ]
+            received = other.parameters[len(shared) :]
+            parameters += received if other is inner else [ops.parameter(x.shape) for x in received]
         branches.append(Computation(parameters, values))
     index = builder.of_shape(Shape(PRED)) if dice.chance(0.3) else builder.indices((), len(inners) - 1)
     operands = shared + [x for inner in inners for x in inner.operands[len(shared) :]]

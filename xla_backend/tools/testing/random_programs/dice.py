@@ -10,15 +10,15 @@ from typing import TypeVar
 import ml_dtypes
 import numpy as np
 
-from transfer.element_type import ELEMENT_TYPES, F4E2M1FN, F6E2M3FN, F6E3M2FN, F32, PRED, S32, ElementType
+from transfer.element_type import ELEMENT_TYPES, F32, PRED, S32, ElementType
 from transfer.shape import Shape
 from xla_backend.hlo.evaluator.numbers import convert
 
 T = TypeVar("T")
 
 ALL_TYPES = [x for x in ELEMENT_TYPES.values() if x.bits > 1 or x is PRED]
-"""Those that StableHLO's ops take, which the 1-bit integers are not."""
-TYPES_WITHOUT_NAN = (F4E2M1FN, F6E2M3FN, F6E3M2FN)
+"""The types that StableHLO's ops take, which the 1-bit integers are not."""
+TYPES_WITHOUT_NAN = [ELEMENT_TYPES[x] for x in ("f4e2m1fn", "f6e2m3fn", "f6e3m2fn")]
 _USUAL_TYPES = [
     ELEMENT_TYPES[x] for x in ("f32", "f64", "bf16", "f16", "s8", "s32", "s64", "u8", "u32", "c64")
 ]
@@ -26,11 +26,13 @@ _VECTOR_WIDTHS = (4, 8, 16, 32, 48, 64, 96, 128, 256, 512, 1024, 4096, 65536)
 
 
 class Dice(random.Random):
+    """The source of every random choice in a sample."""
+
     def chance(self, probability: float) -> bool:
         return self.random() < probability
 
     def between(self, low: int, high: int) -> int:
-        """Both ends are included, and `low` wins if they cross."""
+        """An integer from `low` to `high` inclusive, or `low` if they cross."""
         return self.randint(int(low), max(int(low), high))
 
     def weighted(self, weights: Mapping[T, float]) -> T:
@@ -57,7 +59,7 @@ class Dice(random.Random):
         return self.choice(widths) + self.between(-1, 1) if self.chance(0.6) else self.between(1, limit)
 
     def dimensions(self, limit: int, rank: int | None = None) -> tuple[int, ...]:
-        """Of at most `limit` elements."""
+        """The dimensions of an array of at most `limit` elements."""
         rank = self.weighted({0: 1, 1: 3, 2: 5, 3: 3, 4: 1, 5: 0.3}) if rank is None else rank
         if self.chance(0.35):
             return self.even_dimensions(limit, rank)
@@ -68,7 +70,7 @@ class Dice(random.Random):
         return tuple(self.shuffled(sizes))
 
     def even_dimensions(self, limit: int, rank: int) -> tuple[int, ...]:
-        """Of comparable sizes, and not far below `limit` elements."""
+        """Dimensions of comparable sizes, with not far below `limit` elements."""
         side = max(int(limit ** (1 / max(rank, 1))), 1)
         return tuple(self.between(max(side // 2, 1), side) for _ in range(rank))
 
@@ -77,7 +79,9 @@ class Dice(random.Random):
 
     def array(self, shape: Shape) -> np.ndarray:
         """Mostly modest numbers, at times with ties, any bit patterns or the type's extremes among them."""
-        element_type, size, source = shape.element_type, shape.dimensions, self.numpy()
+        element_type = shape.element_type
+        size = shape.dimensions
+        source = self.numpy()
         if element_type is PRED:
             return np.asarray(source.random(size) < self.choice([0.1, 0.5, 0.9]))
         if element_type.is_complex:
@@ -96,7 +100,13 @@ class Dice(random.Random):
         return array
 
 
+def has_arithmetic(element_type: ElementType) -> bool:
+    """Whether the type has a zero, and a NaN for what is undefined."""
+    return element_type not in (*TYPES_WITHOUT_NAN, ELEMENT_TYPES["f8e8m0fnu"])
+
+
 def extremes_of(element_type: ElementType) -> np.ndarray:
+    """The values at which arithmetic on the type is likeliest to go wrong."""
     if element_type.is_integer:
         limits = ml_dtypes.iinfo(element_type.dtype)
         numbers = (limits.min, limits.max, 0, 1, -1, element_type.bits, element_type.bits - 1)

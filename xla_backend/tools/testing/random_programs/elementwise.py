@@ -7,13 +7,8 @@ from transfer.shape import Shape
 from xla_backend.hlo import opcodes, ops
 from xla_backend.hlo.evaluator.elementwise import APPROXIMATE_OPCODES, COMPARISONS
 from xla_backend.hlo.ir import Instruction
-from xla_backend.tools.testing.random_programs.builder import (
-    SampleBuilder,
-    Step,
-    has_arithmetic,
-    without_nans,
-)
-from xla_backend.tools.testing.random_programs.dice import ALL_TYPES
+from xla_backend.tools.testing.random_programs.builder import SampleBuilder, Step, without_nans
+from xla_backend.tools.testing.random_programs.dice import ALL_TYPES, has_arithmetic
 
 _ORDER = ["maximum", "minimum", "clamp"]
 _RING = ["add", "subtract", "multiply", "negate"]
@@ -21,21 +16,19 @@ _LOGIC = ["and", "or", "xor", "not"]
 _DIVISION = ["divide", "remainder"]
 _BITS = ["shift_left", "shift_right_arithmetic", "shift_right_logical", "popcnt", "count_leading_zeros"]
 _ROUNDING = ["ceil", "floor", "round_nearest_afz", "round_nearest_even", "is_finite", "sqrt"]
+_OTHER_FLOAT = ["abs", "fma", "sign", *sorted(APPROXIMATE_OPCODES)]
 _UNSIGNED = 3 * _RING + _ORDER + _LOGIC + _DIVISION + _BITS + ["power"]
 _OPCODES = {
     Kind.BOOL: [*_LOGIC, "add", "multiply", "maximum", "minimum"],
     Kind.UNSIGNED: _UNSIGNED,
     Kind.SIGNED: [*_UNSIGNED, "abs", "sign"],
-    Kind.FLOAT: 6 * _RING
-    + 2 * (_ORDER + _DIVISION)
-    + _ROUNDING
-    + ["abs", "fma", "sign", *sorted(APPROXIMATE_OPCODES)],
+    Kind.FLOAT: 6 * _RING + 2 * (_ORDER + _DIVISION) + _ROUNDING + _OTHER_FLOAT,
     Kind.COMPLEX: 2 * _RING + ["real", "imag", "abs", "divide", "exponential", "log", "sqrt"],
 }
 
 
 def _other_operand(builder: SampleBuilder, x: Instruction) -> Instruction:
-    """At times one of the numbers that tempt a simplifier."""
+    """An operand to go with `x`, which at times is one of the numbers that tempt a simplifier."""
     if builder.dice.chance(0.2) and has_arithmetic(x.element_type):
         numbers = [0, -0.0, 1, -1, 2, 0.5, 3] if x.element_type.is_float else [0, 1, 2, 3, 4, 7, 16]
         return ops.full(x.shape, builder.dice.choice(numbers if x.element_type.bits >= 8 else numbers[:2]))
@@ -52,7 +45,8 @@ def arithmetic(builder: SampleBuilder) -> Instruction:
 
 
 def compare(builder: SampleBuilder) -> Instruction:
-    dice, lhs = builder.dice, builder.pick()
+    dice = builder.dice
+    lhs = builder.pick()
     rhs = _other_operand(builder, lhs)
     direction = dice.choice(["EQ", "NE"] if lhs.element_type.is_complex else list(COMPARISONS))
     if lhs.element_type.is_float and dice.chance(0.25):

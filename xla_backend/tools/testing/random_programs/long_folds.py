@@ -18,10 +18,11 @@ from xla_backend.hlo import ops
 from xla_backend.hlo.arrays import Array, apply, maximum, sqrt, where
 from xla_backend.hlo.ir import Computation, Instruction
 from xla_backend.tools.testing.random_programs.dice import Dice
+from xla_backend.tools.testing.random_programs.reductions import window_along
 
 _MOST_ELEMENTS = 2_000_000
 _SCALE = 2.0**-8
-"""It keeps the longest sum within the range of f16."""
+"""The size of a term, which keeps the longest sum within the range of f16."""
 
 Fold = tuple[Instruction, np.ndarray]
 """An op, and its exact result."""
@@ -29,11 +30,14 @@ Fold = tuple[Instruction, np.ndarray]
 
 @dataclass(frozen=True)
 class _Monoid:
+    """A way to fold, as ops and in NumPy."""
+
     join: Callable[[Array, Array], Array]
     identity: float
     prefixes: Callable[..., np.ndarray]
     """The exact scan of an array along its last `axis`."""
     has_marks: bool = False
+    """Whether a few of the terms are to be negative."""
 
     def body(self, element_type: ElementType) -> Computation:
         return ops.trace(lambda a, b: self.join(Array(a), Array(b)).instruction, [Shape(element_type)] * 2)
@@ -41,9 +45,8 @@ class _Monoid:
 
 def _logaddexp(a: Array, b: Array) -> Array:
     larger = maximum(a, b)
-    return where(
-        larger == -math.inf, larger, larger + apply("log_plus_one", apply("exponential", -abs(a - b)))
-    )
+    is_empty = larger == -math.inf
+    return where(is_empty, larger, larger + apply("log_plus_one", apply("exponential", -abs(a - b))))
 
 
 def _since_mark(a: Array, b: Array) -> Array:
@@ -85,23 +88,16 @@ def _windows(dice: Dice, monoid: _Monoid, x: Instruction, values: np.ndarray, ax
     stride = dice.between(size // 3 + 1, size)
     windows = np.lib.stride_tricks.sliding_window_view(values, size, axis)
     windows = windows[(slice(None),) * axis + (slice(None, None, stride),)]
-    ones = (1,) * x.rank
-    op = ops.reduce_window(
-        [x],
-        [ops.constant(monoid.identity, x.element_type)],
-        monoid.body(x.element_type),
-        window_dimensions=[size if each == axis else 1 for each in range(x.rank)],
-        window_strides=[stride if each == axis else 1 for each in range(x.rank)],
-        padding=[(0, 0)] * x.rank,
-        base_dilations=ones,
-        window_dilations=ones,
-    )
+    initial = ops.constant(monoid.identity, x.element_type)
+    window = window_along(x.rank, axis, size, stride=stride)
+    op = ops.reduce_window([x], [initial], monoid.body(x.element_type), **window)
     return op, monoid.prefixes(windows, axis=-1)[..., -1]
 
 
 def long_fold(dice: Dice) -> tuple[Computation, np.ndarray, np.ndarray]:
     """A computation of one op, its argument, and its exact result."""
-    monoid, element_type = dice.choice(_MONOIDS), dice.choice([F32, F32, BF16, F16])
+    monoid = dice.choice(_MONOIDS)
+    element_type = dice.choice([F32, F32, BF16, F16])
     dimensions = [dice.choice([1, 2, 3, 17, 70]) for _ in range(dice.between(0, 2))]
     longest = _MOST_ELEMENTS // math.prod(dimensions)
     axis = dice.between(0, len(dimensions))

@@ -3,36 +3,31 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from typing import Any
 
 from transfer.shape import Shape
 from xla_backend.hlo import ops
 from xla_backend.hlo.ir import Instruction
-from xla_backend.tools.testing.random_programs.builder import (
-    SampleBuilder,
-    Step,
-    has_arithmetic,
-    without_nans,
-)
-from xla_backend.tools.testing.random_programs.dice import ALL_TYPES
+from xla_backend.tools.testing.random_programs.builder import SampleBuilder, Step, without_nans
+from xla_backend.tools.testing.random_programs.dice import ALL_TYPES, has_arithmetic
 
 
 def broadcast(builder: SampleBuilder) -> Instruction:
-    dice, x = builder.dice, builder.pick()
+    dice = builder.dice
+    x = builder.pick()
     room = builder.style.element_limit // max(x.shape.element_count, 1)
     added = list(dice.dimensions(max(room, 2), dice.between(0, min(2, 5 - x.rank))))
     rank = x.rank + len(added)
     mapping = dice.sample(range(rank), x.rank)
     mapping = mapping if dice.chance(0.2) else sorted(mapping)
-    sizes = {
-        axis: dice.between(1, 3) if size == 1 else size
-        for axis, size in zip(mapping, x.dimensions, strict=True)
-    }
+    pairs = zip(mapping, x.dimensions, strict=True)
+    sizes = {axis: dice.between(1, 3) if size == 1 else size for axis, size in pairs}
     return ops.broadcast(x, [sizes[axis] if axis in sizes else added.pop() for axis in range(rank)], mapping)
 
 
 def reshape(builder: SampleBuilder) -> Instruction:
-    dice, x = builder.dice, builder.pick()
+    dice = builder.dice
+    x = builder.pick()
     sizes = dice.shuffled(x.dimensions) if dice.chance(0.2) else list(x.dimensions)
     for _ in range(dice.between(1, 3)):
         axis = dice.between(0, len(sizes) - 1)
@@ -45,14 +40,14 @@ def reshape(builder: SampleBuilder) -> Instruction:
 
 
 def reinterpret(builder: SampleBuilder) -> Instruction | None:
-    x, target = builder.pick(), builder.dice.choice(ALL_TYPES)
+    x = builder.pick()
+    target = builder.dice.choice(ALL_TYPES)
     narrowest = min(x.element_type.bits, target.bits)
     if narrowest < 8 or x.element_type.is_complex or target.is_complex or x.element_type.bits == target.bits:
         return None
     if target.bits == narrowest:
-        return ops.reinterpret(
-            without_nans(x), Shape(target, (*x.dimensions, x.element_type.bits // narrowest))
-        )
+        part_count = x.element_type.bits // narrowest
+        return ops.reinterpret(without_nans(x), Shape(target, (*x.dimensions, part_count)))
     parts = builder.fitted(x, Shape(x.element_type, (*x.dimensions[:-1], target.bits // narrowest)))
     return ops.reinterpret(without_nans(parts), Shape(target, x.dimensions[:-1]))
 
@@ -68,15 +63,14 @@ def reverse(builder: SampleBuilder) -> Instruction:
 
 
 def _window(builder: SampleBuilder, x: Instruction) -> list[int]:
+    """The sizes of a slice of `x`."""
     dice = builder.dice
-    return [
-        min(size, dice.choice([size, size, 1, dice.size(size), dice.between(1, size)]))
-        for size in x.dimensions
-    ]
+    return [min(n, dice.choice([n, n, 1, dice.size(n), dice.between(1, n)])) for n in x.dimensions]
 
 
 def slice_(builder: SampleBuilder) -> Instruction:
-    dice, x = builder.dice, builder.pick()
+    dice = builder.dice
+    x = builder.pick()
     sizes = _window(builder, x)
     starts = [dice.between(0, limit - size) for limit, size in zip(x.dimensions, sizes, strict=True)]
     limits = list(map(int.__add__, starts, sizes))
@@ -84,7 +78,8 @@ def slice_(builder: SampleBuilder) -> Instruction:
 
 
 def pad(builder: SampleBuilder) -> Instruction | None:
-    dice, x = builder.dice, builder.pick()
+    dice = builder.dice
+    x = builder.pick()
     low, high = ([dice.choice([0, 0, 0, 1, 1, 2, 5, 17, -1, -3]) for _ in x.dimensions] for _ in range(2))
     interior = [dice.choice([0, 0, 0, 0, 1, 2]) for _ in x.dimensions]
     result = ops.pad(x, builder.of_shape(Shape(x.element_type)), low, high, interior)
@@ -92,10 +87,12 @@ def pad(builder: SampleBuilder) -> Instruction | None:
 
 
 def concatenate(builder: SampleBuilder) -> Instruction | None:
-    dice, x = builder.dice, builder.pick()
+    dice = builder.dice
+    x = builder.pick()
     if not x.rank:
         return None
-    axis, inputs = dice.randrange(x.rank), [x]
+    axis = dice.randrange(x.rank)
+    inputs = [x]
     for _ in range(dice.choice([1, 1, 2, 3, 9])):
         sizes = list(x.dimensions)
         sizes[axis] = dice.choice([sizes[axis], dice.size(sizes[axis] + 1)])
@@ -127,34 +124,8 @@ def dynamic_update_slice(builder: SampleBuilder) -> Instruction:
     return updated(builder, builder.pick())
 
 
-@dataclass(frozen=True)
-class _Indexing:
-    """The dimension numbers of a gather, or of the scatter that is its transpose."""
-
-    indices: Instruction
-    sizes: list[int]
-    window_dims: list[int]
-    dropped: list[int]
-    index_map: list[int]
-    vector_dim: int
-    operand_batching: list[int]
-    indices_batching: list[int]
-
-    def gather(self, x: Instruction) -> Instruction:
-        return ops.gather(
-            x,
-            self.indices,
-            offset_dims=self.window_dims,
-            collapsed_slice_dims=self.dropped,
-            start_index_map=self.index_map,
-            index_vector_dim=self.vector_dim,
-            slice_sizes=self.sizes,
-            operand_batching_dims=self.operand_batching,
-            start_indices_batching_dims=self.indices_batching,
-        )
-
-
-def _indexing(builder: SampleBuilder, x: Instruction) -> _Indexing:
+def _indexing(builder: SampleBuilder, x: Instruction) -> tuple[Instruction, dict[str, Any]]:
+    """The indices and the attributes of a gather from `x`."""
     dice = builder.dice
     batching = dice.subset(range(x.rank), 0.12)
     others = [axis for axis in range(x.rank) if axis not in batching]
@@ -174,24 +145,35 @@ def _indexing(builder: SampleBuilder, x: Instruction) -> _Indexing:
         batch.insert(vector_dim, (len(index_map), -1))
     limit = max((x.dimensions[axis] - sizes[axis] for axis in index_map), default=0)
     indices = builder.indices([size for size, _ in batch], limit)
-    indices_batching = [[source for _, source in batch].index(axis) for axis in batching]
-    return _Indexing(indices, sizes, window_dims, dropped, index_map, vector_dim, batching, indices_batching)
+    return indices, {
+        "offset_dims": window_dims,
+        "collapsed_slice_dims": dropped,
+        "start_index_map": index_map,
+        "index_vector_dim": vector_dim,
+        "slice_sizes": sizes,
+        "operand_batching_dims": batching,
+        "start_indices_batching_dims": [[source for _, source in batch].index(axis) for axis in batching],
+    }
 
 
 def gather(builder: SampleBuilder) -> Instruction | None:
     x = builder.pick()
-    return _indexing(builder, x).gather(x) if x.shape.element_count else None
+    if not x.shape.element_count:
+        return None
+    indices, numbers = _indexing(builder, x)
+    return ops.gather(x, indices, **numbers)
 
 
 def scatter(builder: SampleBuilder) -> Instruction | None:
-    dice, x = builder.dice, builder.pick()
+    dice = builder.dice
+    x = builder.pick()
     if not x.shape.element_count:
         return None
-    indexing = _indexing(builder, x)
+    indices, numbers = _indexing(builder, x)  # A scatter is the transpose of a gather.
     inputs = [x]
     if dice.chance(0.1):
         inputs.append(builder.of_shape(Shape(builder.element_type(), x.dimensions)))
-    updates = [indexing.gather(y) for y in inputs]
+    updates = [ops.gather(y, indices, **numbers) for y in inputs]
     updates = [y if dice.chance(0.2) else builder.of_shape(y.shape) for y in updates]
 
     def combine(old: Instruction, new: Instruction) -> Instruction:
@@ -203,15 +185,15 @@ def scatter(builder: SampleBuilder) -> Instruction | None:
     scalars = [Shape(y.element_type) for y in inputs]
     return ops.scatter(
         inputs,
-        indexing.indices,
+        indices,
         updates,
         ops.trace(lambda *pairs: list(map(combine, pairs, pairs[len(inputs) :])), scalars * 2),
-        update_window_dims=indexing.window_dims,
-        inserted_window_dims=indexing.dropped,
-        scatter_dims_to_operand_dims=indexing.index_map,
-        index_vector_dim=indexing.vector_dim,
-        input_batching_dims=indexing.operand_batching,
-        scatter_indices_batching_dims=indexing.indices_batching,
+        update_window_dims=numbers["offset_dims"],
+        inserted_window_dims=numbers["collapsed_slice_dims"],
+        scatter_dims_to_operand_dims=numbers["start_index_map"],
+        index_vector_dim=numbers["index_vector_dim"],
+        input_batching_dims=numbers["operand_batching_dims"],
+        scatter_indices_batching_dims=numbers["start_indices_batching_dims"],
     )
 
 

@@ -11,16 +11,36 @@ from transfer.element_type import ELEMENT_TYPES, F32, PRED, S32, U64, ElementTyp
 from transfer.shape import Shape
 from xla_backend.hlo import ops
 from xla_backend.hlo.ir import Computation, Instruction
-from xla_backend.tools.testing.random_programs.builder import (
-    SampleBuilder,
-    Step,
-    has_arithmetic,
-    without_nans,
-)
+from xla_backend.tools.testing.random_programs.builder import SampleBuilder, Step, without_nans
+from xla_backend.tools.testing.random_programs.dice import has_arithmetic
 
 _EXACT_SUM_LIMIT = 2**22
 """Whole numbers whose magnitudes sum to this are exact in f32, and so are the parts of complex products."""
 _MOST_PRODUCTS = 40_000_000
+_ROLES = {
+    "input": ("batch", "feature"),
+    "kernel": ("input_feature", "output_feature"),
+    "output": ("batch", "feature"),
+}
+"""What the two dimensions that are not spatial mean, in each array of a convolution."""
+
+
+def convolution_numbers(array: str, first: int, second: int, *spatial: int) -> dict[str, Any]:
+    """The attributes that say where an array has the two dimensions of its roles, and the spatial ones."""
+    names = [f"{array}_{role}_dimension" for role in _ROLES[array]]
+    return {names[0]: first, names[1]: second, f"{array}_spatial_dimensions": spatial}
+
+
+def window_along(
+    rank: int, axis: int, size: int, stride: int = 1, padding: tuple[int, int] = (0, 0)
+) -> dict[str, Any]:
+    """The attributes of a `reduce_window` along one axis."""
+    return {
+        "window_dimensions": [size if each == axis else 1 for each in range(rank)],
+        "window_strides": [stride if each == axis else 1 for each in range(rank)],
+        "padding": [padding if each == axis else (0, 0) for each in range(rank)],
+        **dict.fromkeys(["base_dilations", "window_dilations"], (1,) * rank),
+    }
 
 
 def _monoid(
@@ -87,26 +107,19 @@ def cumulative(builder: SampleBuilder) -> Instruction | None:
     x = _summable(builder)
     if not x.rank:
         return None
-    axis, is_reversed = builder.dice.randrange(x.rank), builder.dice.chance(0.3)
+    axis = builder.dice.randrange(x.rank)
+    is_reversed = builder.dice.chance(0.3)
     length = x.dimensions[axis]
     x, identity, body = _monoid(builder, x, length)
     if not 0 < length < 300 or builder.dice.chance(0.5):
         return ops.cumulative([x], axis, is_reversed, body)
     # The form in which JAX hands it over.
-    ones, padding = (1,) * x.rank, (0, length - 1) if is_reversed else (length - 1, 0)
-    return ops.reduce_window(
-        [x],
-        [identity],
-        body,
-        window_dimensions=[length if each == axis else 1 for each in range(x.rank)],
-        window_strides=ones,
-        padding=[padding if each == axis else (0, 0) for each in range(x.rank)],
-        base_dilations=ones,
-        window_dilations=ones,
-    )
+    padding = (0, length - 1) if is_reversed else (length - 1, 0)
+    return ops.reduce_window([x], [identity], body, **window_along(x.rank, axis, length, padding=padding))
 
 
 def _factors(builder: SampleBuilder, count: int, ones: int) -> tuple[int, ...]:
+    """Small strides, sizes or dilations. `ones` is the weight of 1 among them."""
     return tuple(builder.dice.choice([1] * ones + [2, 2, 3]) for _ in range(count))
 
 
@@ -135,7 +148,8 @@ def select_and_scatter(builder: SampleBuilder) -> Instruction | None:
     x = builder.pick()
     if x.element_type.is_complex or x.element_type.bits < 32:
         return None
-    window, ones = _pooling_window(builder, x.rank, 0), (1,) * x.rank
+    window = _pooling_window(builder, x.rank, 0)
+    ones = (1,) * x.rank
     zero, add = ops.constant(0, x.element_type), ops.combiner("add", x.element_type)
     pooled = ops.reduce_window([x], [zero], add, base_dilations=ones, window_dilations=ones, **window)
     source = builder.odd_numbers(builder.of_shape(pooled.shape.tuple_shapes[0]), 1024)
@@ -145,16 +159,17 @@ def select_and_scatter(builder: SampleBuilder) -> Instruction | None:
 
 
 def sort(builder: SampleBuilder) -> Instruction | None:
-    dice, x = builder.dice, builder.pick()
+    dice = builder.dice
+    x = builder.pick()
     if not x.rank or x.element_type.is_complex or x.shape.element_count > 40_000:
         return None
     if dice.chance(0.3):
         return ops.top_k(without_nans(x, True), min(dice.size(x.dimensions[-1]), x.dimensions[-1]))
-    direction, total_order = dice.choice(["LT", "GT"]), x.element_type.is_float and dice.chance(0.6)
+    direction = dice.choice(["LT", "GT"])
+    total_order = x.element_type.is_float and dice.chance(0.6)
     inputs = [without_nans(x, total_order)]
-    inputs += [
-        builder.of_shape(Shape(builder.element_type(), x.dimensions)) for _ in range(dice.between(0, 2))
-    ]
+    for _ in range(dice.between(0, 2)):
+        inputs.append(builder.of_shape(Shape(builder.element_type(), x.dimensions)))
     scalars = [Shape(y.element_type) for y in inputs for _ in range(2)]
     comparator = ops.trace(lambda a, b, *_: ops.compare(a, direction, b, total_order), scalars)
     return ops.sort(inputs, dice.randrange(x.rank), comparator)
@@ -164,7 +179,8 @@ def _factors_of_exact_sum(
     builder: SampleBuilder, lhs: Instruction, dimensions: list[int], length: int, is_positive: bool
 ) -> list[Instruction]:
     """Operands whose products are never zero, so that not even the sign of a zero depends on the order."""
-    rhs, limit = builder.of_shape(Shape(lhs.element_type, tuple(dimensions))), builder.dice.choice([4, 8])
+    rhs = builder.of_shape(Shape(lhs.element_type, tuple(dimensions)))
+    limit = builder.dice.choice([4, 8])
     wide = builder.odd_numbers(lhs, _EXACT_SUM_LIMIT // (limit * max(length, 1)))
     return [wide, builder.odd_numbers(rhs, limit, is_positive)]
 
@@ -176,14 +192,15 @@ def _result_type(builder: SampleBuilder, element_type: ElementType) -> ElementTy
 
 
 def _settled(product: Instruction) -> Instruction:
-    """An epilogue may see the accumulator's digits, so a narrow result gets none."""
+    """The product, behind a barrier if it is narrow, since an epilogue may see the accumulator's digits."""
     if product.element_type.is_float and product.element_type.bits < 32:
         return ops.optimization_barrier([product])
     return product
 
 
 def dot_general(builder: SampleBuilder) -> Instruction | None:
-    dice, lhs = builder.dice, _summable(builder)
+    dice = builder.dice
+    lhs = _summable(builder)
     is_matrix_product = dice.chance(0.5)  # Large in every dimension, to fill and overrun a GEMM's tiles.
     if is_matrix_product and (lhs.rank < 2 or min(lhs.dimensions) < 8):
         sizes = dice.even_dimensions(builder.style.element_limit, 2)
@@ -192,20 +209,16 @@ def dot_general(builder: SampleBuilder) -> Instruction | None:
     contracted = axes[: dice.choice([1, 1, 1, 1, 2, 0])]
     batched = dice.subset(axes[len(contracted) :], 0.25)
     length = math.prod(lhs.dimensions[axis] for axis in contracted)
-    longest = max(
-        length * math.prod(lhs.dimensions[x] for x in batched), lhs.shape.element_count // max(length, 1)
-    )
-    room = min(
-        2 * builder.style.element_limit // max(longest, 1), _MOST_PRODUCTS // max(lhs.shape.element_count, 1)
-    )
+    count = lhs.shape.element_count
+    longest = max(length * math.prod(lhs.dimensions[x] for x in batched), count // max(length, 1))
+    room = min(2 * builder.style.element_limit // max(longest, 1), _MOST_PRODUCTS // max(count, 1))
     if not room or length > _EXACT_SUM_LIMIT // 16:
         return None
     free = dice.even_dimensions(room, 1) if is_matrix_product else dice.dimensions(room, dice.between(0, 2))
-    layout = dice.shuffled(
-        [(lhs.dimensions[axis], axis) for axis in contracted + batched] + [(x, -1) for x in free]
-    )
+    paired = [(lhs.dimensions[axis], axis) for axis in contracted + batched]
+    layout = dice.shuffled(paired + [(size, -1) for size in free])
     places = [axis for _, axis in layout]
-    operands = _factors_of_exact_sum(builder, lhs, [size for size, _ in layout], length, False)
+    operands = _factors_of_exact_sum(builder, lhs, [size for size, _ in layout], length, is_positive=False)
     contracting, batching = ((group, [places.index(x) for x in group]) for group in (contracted, batched))
     if dice.chance(1 / 3):
         operands, contracting, batching = operands[::-1], contracting[::-1], batching[::-1]
@@ -214,7 +227,8 @@ def dot_general(builder: SampleBuilder) -> Instruction | None:
 
 
 def convolution(builder: SampleBuilder) -> Instruction | None:
-    dice, lhs = builder.dice, _summable(builder)
+    dice = builder.dice
+    lhs = _summable(builder)
     if lhs.element_type is PRED or lhs.element_type.is_complex:
         return None
     if not 3 <= lhs.rank <= 5 or (min(lhs.dimensions) < 3 and dice.chance(0.7)):
@@ -230,15 +244,10 @@ def convolution(builder: SampleBuilder) -> Instruction | None:
         "precision": "HIGHEST",
     }
     orders = []
-    for kind, first, last in (
-        ("input", "batch", "feature"),
-        ("kernel", "input_feature", "output_feature"),
-        ("output", "batch", "feature"),
-    ):
-        usual = [count, *range(count), count + 1] if kind == "kernel" else list(range(lhs.rank))
+    for array in _ROLES:
+        usual = [count, *range(count), count + 1] if array == "kernel" else list(range(lhs.rank))
         order = usual if dice.chance(0.6) else dice.shuffled(usual)
-        attributes[f"{kind}_{first}_dimension"], attributes[f"{kind}_{last}_dimension"] = order[0], order[-1]
-        attributes[f"{kind}_spatial_dimensions"] = tuple(order[1:-1])
+        attributes |= convolution_numbers(array, order[0], order[-1], *order[1:-1])
         orders.append(order)
     name, place = dice.choice([("feature_group_count", -1)] * 3 + [("batch_group_count", 0)])
     size = lhs.dimensions[orders[0][place]]
@@ -246,18 +255,13 @@ def convolution(builder: SampleBuilder) -> Instruction | None:
     depth = lhs.dimensions[orders[0][-1]] // attributes["feature_group_count"]
     sizes = [depth, *_factors(builder, count, 1), groups * dice.size(max(70 // groups, 2))]
     length = math.prod(sizes[:-1])
-    if (
-        length > _EXACT_SUM_LIMIT // 16
-        or lhs.shape.element_count * math.prod(sizes[1:]) > _MOST_PRODUCTS * groups
-    ):
+    products = lhs.shape.element_count * math.prod(sizes[1:])
+    if length > _EXACT_SUM_LIMIT // 16 or products > _MOST_PRODUCTS * groups:
         return None
+    kernel_sizes = [sizes[orders[1].index(axis)] for axis in range(lhs.rank)]
     # A zero of padding times a negative weight would be a negative zero.
-    operands = _factors_of_exact_sum(
-        builder, lhs, [sizes[orders[1].index(x)] for x in range(lhs.rank)], length, True
-    )
-    return _settled(
-        ops.convolution(operands[0], operands[1], attributes, _result_type(builder, lhs.element_type))
-    )
+    image, kernel = _factors_of_exact_sum(builder, lhs, kernel_sizes, length, is_positive=True)
+    return _settled(ops.convolution(image, kernel, attributes, _result_type(builder, lhs.element_type)))
 
 
 def rng_bit_generator(builder: SampleBuilder) -> Instruction:

@@ -17,7 +17,7 @@ from xla_backend.tools.testing.random_programs.builder import SampleBuilder
 from xla_backend.tools.testing.random_programs.dice import Dice
 
 Layer = Callable[[SampleBuilder, Dice, Instruction], Instruction]
-"""It makes every choice with the dice that it is given, so equal dice repeat it on another input."""
+"""Adds a layer, making every choice with the given dice, so that equal dice repeat it on another input."""
 Recipe = Sequence[tuple[Layer, int]]
 """Layers, each with the seed of its dice."""
 
@@ -60,14 +60,16 @@ def _normalize(_: SampleBuilder, dice: Dice, x: Instruction) -> Instruction:
 
 
 def _project(builder: SampleBuilder, dice: Dice, x: Instruction) -> Instruction:
-    batch, length = range(dice.randrange(x.rank - 1)), x.dimensions[-1]
+    batch = range(dice.randrange(x.rank - 1))
+    length = x.dimensions[-1]
     weights = _weights(builder, [*x.dimensions[: len(batch)], length, length])
     return ops.dot_general(x, weights, ([x.rank - 1], [len(batch) + dice.randrange(2)]), (batch, batch))
 
 
 def _shift(_: SampleBuilder, dice: Dice, x: Instruction) -> Instruction:
-    axis, distance = _axis(dice, x), dice.choice([-1, 1])
-    before = [distance * (each == axis) for each in range(x.rank)]
+    axis = _axis(dice, x)
+    distance = dice.choice([-1, 1])
+    before = [distance if each == axis else 0 for each in range(x.rank)]
     return ops.pad(x, dice.randrange(2), before, [-amount for amount in before])
 
 
@@ -133,7 +135,7 @@ def _dimensions(dice: Dice, element_count: int) -> list[int]:
 
 
 def _near(dice: Dice, dimensions: Sequence[int]) -> list[int]:
-    """Mostly as many elements, with a factor moved from one dimension to another."""
+    """Other dimensions, mostly of as many elements, with a factor moved from one to another."""
     sizes = list(dimensions)
     giver, taker = dice.sample(range(max(len(sizes) - 1, 2)), 2)
     if sizes[giver] % 2 == 0 and dice.chance(0.8):
@@ -148,7 +150,8 @@ def grow_twins(builder: SampleBuilder) -> list[Instruction]:
     """The results of the twins, whose arrays have at least the style's limit of elements."""
     dice = builder.dice
     recipe = [(dice.weighted(_LAYERS), dice.getrandbits(32)) for _ in range(dice.between(2, 6))]
-    dimensions, trips = _dimensions(dice, builder.style.element_limit), dice.choice([0, 0, 0, 2, 3])
+    dimensions = _dimensions(dice, builder.style.element_limit)
+    trips = dice.choice([0, 0, 0, 2, 3])
     shown = [*dice.subset(range(len(recipe)), 0.2), len(recipe)]
     results = []
     for _ in range(dice.between(2, 4)):

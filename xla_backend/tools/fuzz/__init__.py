@@ -11,7 +11,6 @@ import argparse
 import collections
 import functools
 import itertools
-import sys
 import time
 from collections.abc import Callable, Sequence
 
@@ -22,26 +21,27 @@ from xla_backend.runtime.device import Device
 from xla_backend.support.errors import Error
 from xla_backend.tools.kit.worker import LOSSES, Worker
 from xla_backend.tools.testing.differential import Checker, Failure
-from xla_backend.tools.testing.random_programs import Sample, generate, generate_long_fold, generate_twins
+from xla_backend.tools.testing.random_programs import generate, generate_long_fold, generate_twins
+from xla_backend.tools.testing.sample import Sample
 from xla_backend.tools.testing.shrinking import shrink
 
 _SECONDS_UNTIL_HUNG = 120
 _SEEDS_PER_LONG_FOLD = 10
 
 Maker = Callable[[int], Sample]
-"""Gives a seed's program."""
+"""Gives a seed's sample."""
 
 
-def _usual_program(seed: int) -> Sample:
-    return (generate_long_fold if seed % _SEEDS_PER_LONG_FOLD == _SEEDS_PER_LONG_FOLD - 1 else generate)(seed)
+def _usual_sample(seed: int) -> Sample:
+    return generate(seed) if (seed + 1) % _SEEDS_PER_LONG_FOLD else generate_long_fold(seed)
 
 
 def investigate(
-    checker: Checker, seed: int, shrink_seconds: float = 20, make: Maker = _usual_program
+    checker: Checker, seed: int, shrink_seconds: float = 20, make: Maker = _usual_sample
 ) -> Failure | None:
     """The seed's failure, if it has one, with the shrunken program and the pass at fault in its detail."""
-    program = make(seed)
-    failure = checker.check(program)
+    sample = make(seed)
+    failure = checker.check(sample)
     if failure is None:
         return None
     found = [failure]
@@ -53,16 +53,15 @@ def investigate(
         found.append(other)
         return True
 
-    if program.exact is None:  # The others have one op.
-        program = shrink(program, fails, shrink_seconds)
+    if sample.exact is None:  # The others have one op.
+        sample = shrink(sample, fails, shrink_seconds)
     lines = [found[-1].detail]
     if failure.kind == "wrong result":
-        lines.append(f"first changed by: {checker.blame(program)}")
-    lines.append(print_module(program.module))
-    for number, argument in enumerate(program.arguments):
-        lines.append(
-            f"argument {number} = {np.array2string(argument.ravel(), threshold=12, max_line_width=200)}"
-        )
+        lines.append(f"first changed by: {checker.blame(sample)}")
+    lines.append(print_module(sample.module))
+    for number, argument in enumerate(sample.arguments):
+        values = np.array2string(argument.ravel(), threshold=12, max_line_width=200)
+        lines.append(f"argument {number} = {values}")
     return Failure(failure.kind, "\n".join(lines))
 
 
@@ -76,7 +75,9 @@ def _investigate_in_worker(
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser = argparse.ArgumentParser(
+        "fuzz", description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
     parser.add_argument("--platform", default="cpu")
     parser.add_argument("--seed", type=int, default=0, help="the first program's seed; the others count up")
     parser.add_argument("--seconds", type=float, default=60, help="start no program after this long")
@@ -84,7 +85,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser.add_argument("--shrink-seconds", type=float, default=20, help="the time to spend on each failure")
     parser.add_argument("--twins", type=int, metavar="ELEMENTS", help="repeat layers on arrays this large")
     options = parser.parse_args(arguments)
-    make: Maker = _usual_program
+    make: Maker = _usual_sample
     if options.twins is not None:
         make = functools.partial(generate_twins, element_count=options.twins)
     worker = Worker(options.platform, _SECONDS_UNTIL_HUNG + options.shrink_seconds)
@@ -93,7 +94,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except Error as error:
         parser.error(str(error))
 
-    deadline, count = time.monotonic() + options.seconds, 0
+    deadline = time.monotonic() + options.seconds
+    count = 0
     failures: dict[str, list[int]] = collections.defaultdict(list)
     for seed in itertools.islice(itertools.count(options.seed), options.count):
         count += 1
@@ -108,11 +110,4 @@ def main(arguments: Sequence[str] | None = None) -> int:
     for kind, seeds in failures.items():
         print(f"{kind}: seeds {' '.join(map(str, seeds))}")
     print(f"{count} programs, {sum(map(len, failures.values()))} failed")
-    return int(bool(failures))
-
-
-if __name__ == "__main__":
-    # The worker finds a function by its module's name, which `__main__` is not.
-    from xla_backend.tools import fuzz
-
-    sys.exit(fuzz.main())
+    return 1 if failures else 0
