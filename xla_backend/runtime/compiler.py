@@ -36,6 +36,8 @@ class Compiler(ABC):
     """Internal. The name under which it is registered, once that platform has started."""
     transfers: TransferManager = TransferManager()
     """Internal. That platform's transfer manager, which chooses the arrays' layouts."""
+    code_records: Sequence[type] = ()
+    """Internal. The classes that make up its executables' `machine_code`, and that `restore` may be given."""
 
     @abstractmethod
     def run_hlo_passes(self, module: Module, executor: StreamExecutor, options: Options) -> Module:

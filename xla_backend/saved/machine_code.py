@@ -63,17 +63,12 @@ def calls_python(executable: Executable) -> bool:
     return any("python_cpu_callback" in call.attributes.call_target_name for call in calls)
 
 
-def _codec(device: Device) -> Codec:
-    """A compiler that restores machine code lists the classes that make it up as its `code_records`."""
-    return Codec(getattr(device.compiler, "code_records", ()))
-
-
 def store(executable: Executable, device: Device, sections: list[memoryview]) -> dict[str, Any] | None:
     """The manifest's entry for the machine code, if the platform can give that."""
     code = executable.machine_code()
     if code is None:
         return None
-    content = _codec(device).encode([executable.module, code], sections)
+    content = Codec(device.compiler.code_records).encode([executable.module, code], sections)
     return {"fingerprint": fingerprint(device), "content": content}
 
 
@@ -93,7 +88,7 @@ def restore(
     stored: dict[str, Any], sections: Sequence[memoryview], source: Source, device: Device, options: Options
 ) -> Executable:
     """Load machine code that has no `difference`. The source is read only to show the program."""
-    signature, code = _codec(device).decode(stored["content"], sections)
+    signature, code = Codec(device.compiler.code_records).decode(stored["content"], sections)
     executable = device.compiler.restore(signature, code, device.executor, options)
     executable.recover_module = functools.cache(
         lambda: device.compiler.optimized_module(

@@ -25,7 +25,9 @@ def test_no_pass_changes_an_earlier_module(seed):
 
 
 def test_only_rewrite_gives_an_instruction_its_source_line():
-    files = [path for folder in ("hlo", "lowering", "passes") for path in (ROOT / folder).rglob("*.py")]
+    files = [
+        path for folder in ("backends", "hlo", "lowering", "passes") for path in (ROOT / folder).rglob("*.py")
+    ]
     writers = {
         path.name
         for path in files

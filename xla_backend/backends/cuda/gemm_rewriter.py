@@ -14,7 +14,7 @@ from stream_executor.cuda.blas import Gemm, Matrix
 from transfer import Shape
 from transfer.element_type import BF16, F16, F32, F64, S8, S32
 from xla_backend.backends.cuda.library_calls import call_library
-from xla_backend.hlo import opcodes, ops
+from xla_backend.hlo import ops
 from xla_backend.hlo.attributes import dot_sides
 from xla_backend.hlo.cost_analysis import flops_of
 from xla_backend.hlo.ir import Computation, Instruction
@@ -160,8 +160,10 @@ def _call(dot: Instruction, is_swapped: bool, bias: Sequence[Instruction], activ
     )
     order = [*range(len(left.batch)), *left.places, *right.places]
     shape = Shape(dot.element_type, tuple(dot.dimensions[axis] for axis in order))
-    (result,) = call_library("__cublas$lt$matmul", gemm, [lhs, rhs, *bias], [shape], flops_of(dot))
-    result.operands[0].location = dot.location
+    operands = [lhs, rhs, *bias]
+    (result,) = call_library(
+        "__cublas$lt$matmul", gemm, operands, [shape], flops_of(dot), location=dot.location
+    )
     return ops.transpose(result, map(order.index, range(dot.rank)))
 
 
@@ -184,9 +186,6 @@ class GemmRewriter(ComputationPass):
     """Makes the calls before accumulation is widened, and leaves transposes for simplification to cancel."""
 
     costs: LibraryCosts
-
-    def enters(self, instruction: Instruction) -> bool:
-        return instruction.opcode in opcodes.CONTROL_FLOW
 
     def run_on(self, computation: Computation) -> Computation:
         if any(instruction.opcode == "dot_general" for instruction in computation.instructions):

@@ -35,11 +35,12 @@ def call_library(
     shapes: Sequence[Shape],
     flops: int,
     aliases: Sequence[tuple[int, int]] = (),
+    location: str = "",
 ) -> list[Instruction]:
     """Make a call, and return its results. `aliases` pairs those that overwrite an operand with it."""
     attributes = {"call_target_name": target, "library_call": call, "aliases": tuple(aliases)}
     op = Instruction("custom_call", Shape.tuple_of(shapes), operands, attributes)
-    return ops.unpack(ops.native_call(op, flops))
+    return ops.unpack(ops.native_call(op, flops).changed(location=location))
 
 
 def is_library_call(op: Instruction) -> bool:

@@ -52,8 +52,7 @@ def _call(
         copies[fusion] = fusion.with_operands(map(inside, fusion.operands))
     body = Computation(parameters.values(), map(inside, outputs), copies.values())
     call = ops.call(body, [replaced[operand] for operand in parameters])
-    call.location = chain[0].location
-    return call
+    return call.changed(location=chain[0].location)
 
 
 @dataclass(frozen=True)

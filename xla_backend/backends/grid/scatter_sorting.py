@@ -45,18 +45,6 @@ def _is_candidate(x: Instruction, grid: Grid) -> bool:
     return is_one_list and max(count, targets) < 2**31 and needs_sorting(count, width, grid)
 
 
-def _take(array: Instruction, order: Instruction, dimension: int) -> Instruction:
-    return ops.gather(
-        array,
-        order,
-        offset_dims=[axis for axis in range(array.rank) if axis != dimension],
-        collapsed_slice_dims=(dimension,),
-        start_index_map=(dimension,),
-        index_vector_dim=1,
-        slice_sizes=[1 if axis == dimension else size for axis, size in enumerate(array.dimensions)],
-    )
-
-
 def _permuted(update: Instruction, order: Instruction, dimension: int, depth: int) -> Instruction:
     """The updates in the new order.
 
@@ -68,8 +56,8 @@ def _permuted(update: Instruction, order: Instruction, dimension: int, depth: in
             return update.with_operands([_permuted(x, order, 0, depth - 1) for x in update.operands])
         is_gather = update.opcode == "gather" and not update.attributes.operand_batching_dims
         if is_gather and not update.attributes.offset_dims and update.attributes.index_vector_dim:
-            return update.with_operands([update.operands[0], _take(update.operands[1], order, 0)])
-    return _take(update, order, dimension)
+            return update.with_operands([update.operands[0], ops.take(update.operands[1], order, 0)])
+    return ops.take(update, order, dimension)
 
 
 def _sorted(scatter: Instruction, depth: int) -> Instruction:
@@ -85,7 +73,7 @@ def _sorted(scatter: Instruction, depth: int) -> Instruction:
     (dimension,) = set(range(updates[0].rank)) - set(scatter.attributes.update_window_dims)
     return ops.scatter(
         inputs,
-        _take(keys, order, 0),
+        ops.take(keys, order, 0),
         [_permuted(update, order, dimension, depth) for update in updates],
         scatter.computations[0],
         **{**scatter.attributes, "index_vector_dim": 1, "is_sorted": True},
