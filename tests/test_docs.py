@@ -1,5 +1,6 @@
 """The examples of the pages that have no test of their own work, and their links and paths lead somewhere."""
 
+import importlib.util
 import re
 
 import pytest
@@ -45,4 +46,4 @@ def test_the_paths_that_a_page_names_exist(page):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_the_modules_that_a_page_runs_exist(page):
     modules = re.findall(rf"python -m ({FOLDERS}(?:\.\w+)+)", page.read_text())
-    assert [module for module in modules if not (ROOT / f"{module.replace('.', '/')}.py").exists()] == []
+    assert [module for module in modules if importlib.util.find_spec(module) is None] == []

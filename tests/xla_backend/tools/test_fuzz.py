@@ -87,7 +87,7 @@ def test_an_inaccurate_function_is_found():
 
 
 def test_a_running_total_is_found(monkeypatch):
-    monkeypatch.setattr(grouping, "grouping_of", lambda _: grouping.Grouping.NONE)
+    monkeypatch.setattr("xla_backend.lowering.fusion.grouping_of", lambda _: grouping.Grouping.NONE)
     assert _first_failure(Checker("cpu"), generate_long_fold).kind == "drift"
 
 
