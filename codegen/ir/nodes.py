@@ -7,13 +7,15 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from codegen.ir.types import VOID, Type, make_type
 from codegen.targets.target import Target
 
 if TYPE_CHECKING:
     from codegen.ir.builder import Builder
+
+T = TypeVar("T")
 
 
 def _binary(op: str) -> Callable[[Value, Operand], Value]:
@@ -186,6 +188,13 @@ class KernelModule:
     def index_type(self) -> Type:
         """The integer of offsets, which is as wide as an address unless the target says otherwise."""
         return make_type("signed", self.target.index_bits or self.target.pointer_bits)
+
+    def once(self, make: Callable[..., T], *arguments: Hashable) -> T:
+        """`make(self, *arguments)`, run on first use only, so that kernels share a subroutine or a table."""
+        key = make, arguments
+        if key not in self.shared:
+            self.shared[key] = make(self, *arguments)
+        return self.shared[key]
 
     def external(self, name: str, parameter_types: Sequence[Type], result_type: Type = VOID) -> Function:
         """Declare a function that the process or the linker supplies."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import array
 
-from codegen.ir import I32, U32, U64, Builder, Value
+from codegen.ir import I32, U32, U64, Data, KernelModule, Value
 from codegen.math.primitives import (
     HALF_PI,
     exact_product,
@@ -32,12 +32,9 @@ _WINDOW_DIGITS = {32: 4, 64: 8}
 """Digits enough for the mantissa, the cancellation near a multiple of pi/2 (30, 62 bits) and the result."""
 
 
-def _table(builder: Builder) -> Value:
-    module = builder.module
-    if _TWO_OVER_PI not in module.shared:
-        digits = [int(_TWO_OVER_PI[start : start + 6], 16) for start in range(0, len(_TWO_OVER_PI), 6)]
-        module.shared[_TWO_OVER_PI] = module.add_data(array.array("I", [0] * _LEADING_ZEROS + digits))
-    return builder.address_of(module.shared[_TWO_OVER_PI])
+def _table(module: KernelModule) -> Data:
+    digits = [int(_TWO_OVER_PI[start : start + 6], 16) for start in range(0, len(_TWO_OVER_PI), 6)]
+    return module.add_data(array.array("I", [0] * _LEADING_ZEROS + digits))
 
 
 def _window(x: Value) -> list[Value]:
@@ -48,7 +45,7 @@ def _window(x: Value) -> list[Value]:
     exponent = (to_bits(x) >> fields.mantissa_bits).convert(U32) - (fields.bias + fields.mantissa_bits)
     position = exponent + (_LEADING_ZEROS * _DIGIT_BITS - 2)
     first, shift = position // _DIGIT_BITS, position % _DIGIT_BITS
-    start = builder.offset(_table(builder), first, U32)
+    start = builder.offset(builder.address_of(builder.module.once(_table)), first, U32)
     digits = [builder.load(U32, start, place) for place in range(count + 1)]
     return [
         (((digits[place] << shift) | (digits[place + 1] >> (_DIGIT_BITS - shift))) & _DIGIT_MASK).convert(U64)

@@ -13,7 +13,6 @@ import numpy as np
 from codegen.ir import POINTER, Builder, Data, Function, KernelModule, Type, Value
 from codegen.simd.loops import Blocking, share
 from codegen.simd.map import MapLoops
-from codegen.simd.sharing import once_per_module
 from codegen.simd.sweeps import SimdSchedule, TaskSweep, tasks_for
 from codegen.targets.target import Target
 from codegen.tensor.analysis import Body, simplify_axes
@@ -75,7 +74,6 @@ def _butterfly(terms: Sequence[Complex]) -> list[Complex]:
     return results
 
 
-@once_per_module
 def _pass(module: KernelModule, vector: Type, radix: int) -> Function:
     """`f(source, destination, twiddles, groups, run)` is one pass. `run` elements share each twiddle."""
     builder = Builder(module, "fourier_pass", [*[POINTER] * 3, *[module.index_type] * 2])
@@ -102,7 +100,6 @@ def _pass(module: KernelModule, vector: Type, radix: int) -> Function:
     return builder.function
 
 
-@once_per_module
 def _twiddles(module: KernelModule, type: Type, length: int, radix: int) -> Data:
     roots = np.exp(-2j * np.pi * np.outer(np.arange(length // radix), np.arange(1, radix)) / length)
     return module.add_data(roots.view(np.float64).astype(f"f{type.element_bytes}").ravel())
@@ -145,8 +142,8 @@ def schedule_fourier(problem: Fourier, target: Target) -> SimdSchedule:
             load.emit(scope, box)
             remaining = length
             for number, radix in enumerate(radices):
-                function = _pass(builder.module, type.with_lanes(lanes), radix)
-                twiddles = builder.address_of(_twiddles(builder.module, type, remaining, radix))
+                function = builder.module.once(_pass, type.with_lanes(lanes), radix)
+                twiddles = builder.address_of(builder.module.once(_twiddles, type, remaining, radix))
                 source, destination = pointers[number % 2], pointers[1 - number % 2]
                 run = length // remaining * 2 * lanes
                 builder.call(function, source, destination, twiddles, remaining // radix, run)

@@ -8,7 +8,6 @@ from collections.abc import Mapping, Sequence
 
 from codegen.ir import POINTER, Builder, Function, KernelModule, Type, Value
 from codegen.simd.loops import AxisLoop, Blocking, Box, Point, block_loops, nest, walk
-from codegen.simd.sharing import once_per_module
 from codegen.simd.sweeps import SimdSchedule, TaskSweep, tasks_for
 from codegen.simd.vectorize import Vectorizer
 from codegen.targets.target import Target
@@ -21,7 +20,6 @@ from codegen.tensor.problems import Map, Store
 from codegen.tensor.scope import Scope
 
 
-@once_per_module
 def _tile_transposer(module: KernelModule, type: Type, side: int, rows: int, columns: int) -> Function:
     """`f(source, stride, tile)` writes the transpose of a `rows` by `columns` block into a square tile."""
     builder = Builder(module, "transpose", [POINTER, module.index_type, POINTER])
@@ -113,7 +111,7 @@ class MapLoops:
                 corner = scope.value(offset.substitute({row: ZERO, lane: ZERO}))
                 tiles[read] = builder.local(read.type, self.side**2)
                 builder.call(
-                    _tile_transposer(builder.module, read.type, self.side, lane.extent, row.extent),
+                    builder.module.once(_tile_transposer, read.type, self.side, lane.extent, row.extent),
                     builder.offset(scope.pointers[read.buffer], corner, read.type),
                     offset.stride(lane) or 0,
                     tiles[read],

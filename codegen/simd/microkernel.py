@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from codegen.ir import I32, POINTER, Builder, Function, KernelModule, Type, Value
-from codegen.simd.sharing import once_per_module
 from codegen.targets.costs.simd import SimdCosts
 from codegen.targets.target import Target
 from codegen.tensor.integers import ceil_divide
@@ -101,7 +100,6 @@ def choose_tile(
     return min(height, max(rows for _, rows in strips)), width
 
 
-@once_per_module
 def microkernel(
     module: KernelModule, type: Type, height: int, width: int, lhs_step: int, rhs_step: int, is_paired: bool
 ) -> Function:

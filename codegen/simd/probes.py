@@ -11,13 +11,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from codegen.ir import I32, I64, POINTER, Builder, Function, KernelModule, Value
-from codegen.simd.sharing import once_per_module
 
 MOST_EVENTS = 1 << 15
 FIRST_SITE = 1 + 3 * MOST_EVENTS
 
 
-@once_per_module
 def _clock(module: KernelModule) -> Function:
     """`f()` is the time in nanoseconds."""
     builder = Builder(module, "clock", [], I64)
@@ -27,12 +25,11 @@ def _clock(module: KernelModule) -> Function:
     return builder.function
 
 
-@once_per_module
 def _recorder(module: KernelModule) -> Function:
     """`f(profile, site, start)` counts a call that ends now, and adds its event if there is room."""
     builder = Builder(module, "record", [POINTER, I64, I64])
     profile, site, start = builder.parameters
-    end = builder.call(_clock(module))
+    end = builder.call(module.once(_clock))
     one = builder.constant(1, I64)
     builder.atomic_update("add", builder.offset(profile, site * 2 + FIRST_SITE, I64), one)
     builder.atomic_update("add", builder.offset(profile, site * 2 + FIRST_SITE + 1, I64), end - start)
@@ -46,9 +43,9 @@ def _recorder(module: KernelModule) -> Function:
 def timed(profile: Value, site: int) -> Iterator[None]:
     """Count and time the code built inside."""
     builder = profile.builder
-    start = builder.call(_clock(builder.module))
+    start = builder.call(builder.module.once(_clock))
     yield
-    builder.call(_recorder(builder.module), profile, site, start)
+    builder.call(builder.module.once(_recorder), profile, site, start)
 
 
 @contextmanager

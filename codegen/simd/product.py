@@ -109,7 +109,7 @@ class _ProductScheduler(ProductBlocking):
         def multiply(first: Value | int, width: int, tiles: Value | int) -> None:
             form = self.type, self.tile_rows, width, lhs.step, rhs.step, self.problem.is_paired
             builder.call(
-                microkernel(builder.module, *form),
+                builder.module.once(microkernel, *form),
                 *(lhs.address, lhs.pitch),
                 *(builder.offset(rhs.address, first * rhs.pitch, self.type), whole * rhs.pitch),
                 *(builder.offset(sums[0], first, self.type), sums[1]),

@@ -12,24 +12,20 @@ from xla_backend.aot.functions import AotFunction
 
 def _copier(module: ir.KernelModule) -> Function:
     """`f(destination, source, byte_count)`, which does nothing if the two are the same."""
-    if _copier not in module.shared:
-        builder = Builder(module, "copy_bytes", [POINTER, POINTER, module.index_type])
-        destination, source, byte_count = builder.parameters
-        with builder.if_(destination.ne(source)), builder.loop(0, byte_count) as position:
-            builder.store(builder.load(U8, source, position), destination, position)
-        module.shared[_copier] = builder.function
-    return module.shared[_copier]
+    builder = Builder(module, "copy_bytes", [POINTER, POINTER, module.index_type])
+    destination, source, byte_count = builder.parameters
+    with builder.if_(destination.ne(source)), builder.loop(0, byte_count) as position:
+        builder.store(builder.load(U8, source, position), destination, position)
+    return builder.function
 
 
 def _serial_for(module: ir.KernelModule) -> Function:
     """A `parallel_for` that uses only its caller's thread."""
-    if _serial_for not in module.shared:
-        builder = Builder(module, "serial_for", [POINTER, POINTER, POINTER, module.index_type])
-        _, task, closure, count = builder.parameters
-        with builder.loop(0, count) as index:
-            builder.call_indirect(task, ir.VOID, closure, index, builder.index(0))
-        module.shared[_serial_for] = builder.function
-    return module.shared[_serial_for]
+    builder = Builder(module, "serial_for", [POINTER, POINTER, POINTER, module.index_type])
+    _, task, closure, count = builder.parameters
+    with builder.loop(0, count) as index:
+        builder.call_indirect(task, ir.VOID, closure, index, builder.index(0))
+    return builder.function
 
 
 def _call(builder: Builder, function: AotFunction, entry: Function, threading: Sequence[Value]) -> None:
@@ -38,7 +34,7 @@ def _call(builder: Builder, function: AotFunction, entry: Function, threading: S
     for result, parameter in function.module.aliases.items():
         pointers = builder.load(POINTER, results, result), builder.load(POINTER, arguments, parameter)
         byte_count = function.module.entry.results[result].shape.byte_size
-        builder.call(_copier(builder.module), *pointers, byte_count)
+        builder.call(builder.module.once(_copier), *pointers, byte_count)
     context = builder.constant(0, POINTER)
     if threading:
         context = builder.local(POINTER, len(threading))  # A freestanding program reads no further field.
@@ -55,6 +51,6 @@ def export(module: ir.KernelModule, function: AotFunction, entry: Function) -> F
         return builder.function
     parallel = Builder(module, f"{function.prefix}_run_parallel", [POINTER] * 5, I32, exported=True)
     _call(parallel, function, entry, parallel.parameters[3:])
-    serial = builder.address_of(_serial_for(module))
+    serial = builder.address_of(module.once(_serial_for))
     builder.return_(builder.call(parallel.function, *builder.parameters, serial, 0))
     return builder.function

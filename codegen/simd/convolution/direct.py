@@ -17,7 +17,6 @@ from codegen.simd.convolution.microkernel import panel_function, panel_width
 from codegen.simd.loops import Blocking, Box, share
 from codegen.simd.map import MapLoops
 from codegen.simd.reduce import schedule_reduce, split_product
-from codegen.simd.sharing import once_per_module
 from codegen.simd.sweeps import SimdSchedule, TaskSweep, in_sequence, splits_for, tasks_for
 from codegen.targets.costs.simd import SimdCosts
 from codegen.targets.target import Target
@@ -38,13 +37,12 @@ def _offsets(blocking: Blocking, operand: Expression) -> np.ndarray:
     return offsets.ravel()
 
 
-@once_per_module
 def _table_data(module: KernelModule, offsets: tuple[int, ...]) -> Data:
     return module.add_data(np.array(offsets).astype(f"i{module.index_type.element_bytes}"))
 
 
 def _table(scope: Scope, offsets: np.ndarray) -> Value:
-    return scope.builder.address_of(_table_data(scope.builder.module, tuple(offsets.ravel().tolist())))
+    return scope.builder.address_of(scope.builder.module.once(_table_data, tuple(offsets.ravel().tolist())))
 
 
 def _corner(scope: Scope, box: Box) -> dict[Axis, Index]:
@@ -135,8 +133,8 @@ class _DirectScheduler:
                 scope.pointers[self.sums.scratch],
                 (depth > first).convert(I32),
             )
-            whole = panel_function(builder.module, self.type, self.width, self.width)
-            last = panel_function(builder.module, self.type, self.panels.last_size, self.width)
+            whole = builder.module.once(panel_function, self.type, self.width, self.width)
+            last = builder.module.once(panel_function, self.type, self.panels.last_size, self.width)
             if whole is last:
                 builder.call(whole, *arguments)
                 return

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from codegen.ir import I32, POINTER, Builder, Function, KernelModule, Type
 from codegen.simd.microkernel import CACHE_LINE, RegisterTile, most_rows
-from codegen.simd.sharing import once_per_module
 from codegen.targets.target import Target
 from codegen.tensor.integers import ceil_divide
 
@@ -18,7 +17,6 @@ def panel_width(columns: int, type: Type, target: Target) -> int:
     return min(columns, ceil_divide(vectors, panels) * lanes)
 
 
-@once_per_module
 def panel_function(module: KernelModule, type: Type, width: int, pitch: int) -> Function:
     """A function that sums some terms for `rows` rows of a panel, `pitch` elements apart in `sums`.
 

@@ -10,7 +10,6 @@ from codegen.ir import BOOL, POINTER, Builder, Function, KernelModule, Type, Val
 from codegen.simd.loops import share
 from codegen.simd.map import MapLoops, schedule_stores
 from codegen.simd.microkernel import odd_pitch
-from codegen.simd.sharing import once_per_module
 from codegen.simd.sweeps import SimdSchedule, TaskSweep, tasks_for
 from codegen.targets.target import Target
 from codegen.tensor.analysis import Body
@@ -54,7 +53,6 @@ def contiguous_along(
     return Read(packed, offset), copy
 
 
-@once_per_module
 def _clearer(module: KernelModule, type: Type) -> Function:
     """`f(address, count)` writes zeros."""
     builder = Builder(module, "clear", [POINTER, module.index_type])
@@ -112,7 +110,7 @@ def padded_source(
 
     def emit(scope: Scope, task: Value) -> None:
         builder = scope.builder
-        clear = _clearer(builder.module, type)
+        clear = builder.module.once(_clearer, type)
         with builder.loop(*share(scope, task, tasks, lines)) as line:
             start = builder.offset(scope.pointers[staged], line * line_size, type)
             outer, *positions = delinearize(scope.bind(line, lines), extents[:-2])
