@@ -1,23 +1,54 @@
-"""Prints a kernel module as C: its statements, functions and data."""
+"""Prints a kernel module as C99: its statements, functions and data.
+
+Another language of the family, such as OpenCL C, is a subclass. The ops that only the runtime uses (atomics,
+`pause` and `copy`) and those of optional instructions such as `half_to_float` are refused.
+"""
 
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from codegen.c.dialect import Dialect
+import numpy as np
+
 from codegen.c.expressions import ExpressionPrinter
 from codegen.c.liveness import has_effect, needed_values
 from codegen.ir.nodes import Block, Data, Function, KernelModule, Value
 from codegen.ir.types import Type
 
+_PRELUDE = """\
+#include <float.h>
+#include <math.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#if FLT_EVAL_METHOD == 1 || FLT_EVAL_METHOD == 2 || defined(__FAST_MATH__)
+#error "each floating-point operation must round to its own type"
+#endif
+#if UINTPTR_MAX < UINT{pointer_bits}_MAX
+#error "this code was generated for {pointer_bits}-bit pointers"
+#endif
+
+#if defined(__GNUC__) && !defined(__clang__)
+#pragma GCC optimize("fp-contract=off")
+/* Kernels declare the library functions that they call, with integers of either signedness. */
+#pragma GCC diagnostic ignored "-Wbuiltin-declaration-mismatch"
+#else
+#pragma STDC FP_CONTRACT OFF
+#endif
+
+void *memcpy(void *, const void *, size_t);"""
+
+_ITEMS_PER_LINE = 12
+
 
 class Emitter(ExpressionPrinter):
     """Prints statements. The method `emit_OP` prints the op `OP`; any other op is one expression."""
 
-    def __init__(self, dialect: Dialect) -> None:
-        super().__init__(dialect)
+    def __init__(self) -> None:
+        super().__init__()
         self.lines: list[str] = []
         self.depth = 0
         self.numbers = itertools.count()
@@ -25,24 +56,34 @@ class Emitter(ExpressionPrinter):
         self.exits: list[str | None] = []
         """For each open `forever`, the label after it, once something jumps there."""
 
-    def module(self, module: KernelModule) -> str:
+    def module(self, module: KernelModule, prelude: str) -> str:
         """The exported functions and all that they reach."""
         self.symbols += [function for function in module.functions if function.exported]
         texts: dict[Function | Data, str] = {}
         while self.symbols:
             symbol = self.symbols.pop()
-            if symbol in texts:
-                continue
-            texts[symbol] = self.dialect.data(symbol) if isinstance(symbol, Data) else self.function(symbol)
-        functions = [f for f in module.functions if f in texts and f.name not in self.dialect.predeclared]
+            if symbol not in texts:
+                texts[symbol] = self.data(symbol) if isinstance(symbol, Data) else self.function(symbol)
+        functions = [function for function in module.functions if function in texts]
         parts = [
-            self.dialect.prelude(),
+            prelude,
             *self.helpers.values(),
             *(texts[data] for data in module.data if data in texts),
             "\n".join(f"{self.signature(function)};" for function in functions),
             *(texts[function] for function in functions),
         ]
         return "\n\n".join(filter(None, parts)) + "\n"
+
+    def data(self, data: Data) -> str:
+        """The definition of constant data, as whole items, which suit either byte order."""
+        view = memoryview(data.content)
+        items = list(map(hex, np.frombuffer(view, f"u{view.itemsize}").tolist()))
+        starts = range(0, len(items), _ITEMS_PER_LINE)
+        rows = ",\n    ".join(",".join(items[start : start + _ITEMS_PER_LINE]) for start in starts)
+        return f"static const uint{8 * view.itemsize}_t {data.name}[] = {{\n    {rows}\n}};"
+
+    def local(self, name: str, type: Type, count: int) -> str:
+        return f"uint64_t {name}[{max(1, math.ceil(count * self.byte_size(type) / 8))}];"
 
     def signature(self, function: Function) -> str:
         if not (function.name.isascii() and function.name.isidentifier()):
@@ -62,7 +103,7 @@ class Emitter(ExpressionPrinter):
         with self._braces(self.signature(function)):
             for local in filter(self.needed.__contains__, function.locals):
                 name = self._new_name("local")
-                self._line(self.dialect.local(name, *local.attribute))
+                self._line(self.local(name, *local.attribute))
                 self.names[local] = f"((void *){name})"
             self.block(function.body)
             if function.result_type.kind != "void" and not self.lines[-1].lstrip().startswith("return"):
@@ -89,7 +130,7 @@ class Emitter(ExpressionPrinter):
         return f"{prefix}{next(self.numbers)}"
 
     def _declaration(self, type: Type, name: str) -> str:
-        type_name = self.dialect.type_name(type)
+        type_name = self.type_name(type)
         return type_name + name if type_name.endswith("*") else f"{type_name} {name}"
 
     def _define(self, value: Value) -> str:
@@ -141,11 +182,11 @@ class Emitter(ExpressionPrinter):
     def emit_return(self, value: Value) -> None:
         self._line(" ".join(["return", *self.operands(value)]) + ";")
 
-    # Memory
+    # Memory is only read and written as bytes, so no access breaks the aliasing rules.
 
     def emit_load(self, value: Value) -> None:
         declaration = self._define(value)
-        load = self.dialect.load(self.name(value), self.name(value.operands[0]), value.type)
+        load = f"memcpy(&{self.name(value)}, {self.name(value.operands[0])}, sizeof {self.name(value)});"
         if value.op == "masked_load":
             self._line(f"{declaration} = 0; if ({self.name(value.operands[1])}) {{ {load} }}")
         else:
@@ -155,18 +196,11 @@ class Emitter(ExpressionPrinter):
 
     def emit_store(self, value: Value) -> None:
         pointer, stored = self.operands(value)
-        self._line(self.dialect.store(pointer, stored, value.operands[1].type))
-
-    def emit_copy(self, value: Value) -> None:
-        destination, source, byte_count = self.operands(value)
-        # Even an empty copy needs valid pointers in C.
-        self._line(f"if ({byte_count}) {{ {self.dialect.copy(destination, source, byte_count)} }}")
+        type = self.type_name(value.operands[1].type)
+        self._line(f"memcpy({pointer}, &({type}){{{stored}}}, sizeof({type}));")
 
     def emit_prefetch(self, value: Value) -> None:
         self._line(f"(void){self.name(value.operands[0])}; /* Read soon. */")
-
-    def emit_pause(self, value: Value) -> None:
-        self._line("/* Spinning. */")
 
 
 def emit_c(module: KernelModule) -> str:
@@ -175,4 +209,4 @@ def emit_c(module: KernelModule) -> str:
     It suits either byte order if the module does, and pointers wider than the target's if the module keeps
     them only in arrays of pointers.
     """
-    return Emitter(Dialect(module.target)).module(module)
+    return Emitter().module(module, _PRELUDE.format(pointer_bits=module.target.pointer_bits))

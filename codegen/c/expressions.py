@@ -1,41 +1,42 @@
-"""Prints the pure ops as C expressions that have no undefined behaviour."""
+"""Prints types, constants and the pure ops as C99 expressions that have no undefined behaviour.
+
+Beyond the standard, the code relies on what every current compiler defines: IEEE 754 arithmetic, conversions
+to signed types that wrap, and right shifts that keep the sign.
+"""
 
 from __future__ import annotations
 
-from string import Template
+import math
 
-from codegen.c.dialect import Dialect
 from codegen.ir.nodes import Data, Function, Value, Variable
-from codegen.ir.types import U32, Type, make_type
+from codegen.ir.types import POINTER, U8, Type, make_type
 
 _WRAPPING = {"add": "+", "subtract": "-", "multiply": "*", "and": "&", "or": "|", "xor": "^"}
 _OPERATORS = {**_WRAPPING, "divide": "/", "remainder": "%"}
 _RELATIONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
 
+_MATH_FUNCTIONS = {
+    "abs": "fabs",
+    "sqrt": "sqrt",
+    "floor": "floor",
+    "ceil": "ceil",
+    "truncate": "trunc",
+    "round_even": "rint",
+    "fma": "fma",
+    "copy_sign": "copysign",
+}
+
 _HELPERS = {
     "minimum": "return x != x || x < y || (x == y && signbit(x)) ? x : y;",
     "maximum": "return x != x || x > y || (x == y && signbit(y)) ? x : y;",
     "population_count": """\
-$result count = 0;
-for ($unsigned rest = x; rest; rest &= rest - 1) count++;
+{result} count = 0;
+for ({unsigned} rest = x; rest; rest &= rest - 1) count++;
 return count;""",
     "count_leading_zeros": """\
-$result count = $bits;
-for ($unsigned rest = x; rest; rest >>= 1) count--;
+{result} count = {bits};
+for ({unsigned} rest = x; rest; rest >>= 1) count--;
 return count;""",
-    "half_to_float": """\
-union { $u32 bits; float number; } y = {($u32)(x & 0x7fff) << 13};
-if ((x & 0x7c00) == 0x7c00) y.bits |= 0x7f800000; else y.number *= 0x1p112f;
-return x & 0x8000 ? -y.number : y.number;""",
-    "float_to_half": """\
-union { float number; $u32 bits; } y = {x};
-$u32 sign = y.bits >> 16 & 0x8000;
-y.bits &= 0x7fffffff;
-if (x != x) return sign | 0x7e00;
-if (y.number >= 65520.0f) return sign | 0x7c00;
-if (y.number >= 0x1p-14f) return sign | (y.bits - 0x38000000 + 0xfff + (y.bits >> 13 & 1)) >> 13;
-y.number += 0.5f; /* Its last bit is worth one subnormal step. */
-return sign | (y.bits & 0x7ff);""",
 }
 """The bodies of functions of x and y, for the ops that C99 has no spelling of."""
 
@@ -43,14 +44,48 @@ return sign | (y.bits & 0x7ff);""",
 class ExpressionPrinter:
     """Prints expressions. The method `print_OP` gives that of the op `OP`; `_regular` covers the rest."""
 
-    def __init__(self, dialect: Dialect) -> None:
-        self.dialect = dialect
+    def __init__(self) -> None:
         self.names: dict[Value, str] = {}
         self.variables: dict[Variable, str] = {}
         self.helpers: dict[str, str] = {}
         """The definitions of the helper functions in use, by name."""
         self.symbols: list[Function | Data] = []
         """What the printed code refers to, with repeats."""
+
+    def type_name(self, type: Type) -> str:
+        if type.lanes != 1:
+            raise TypeError(f"C has no vector type {type}; build the module for a target without vectors")
+        if type.is_integer:
+            return f"{'u' if type.kind == 'unsigned' else ''}int{type.bits}_t"
+        if type.is_float:
+            return "float" if type.bits == 32 else "double"
+        if type.kind == "bool":
+            return self.type_name(U8)
+        return "void *" if type.kind == "pointer" else "void"
+
+    def byte_size(self, type: Type) -> int:
+        """The size of a scalar. For a pointer, that is enough room on any machine."""
+        return type.element_bytes or 8
+
+    def number(self, value: float, type: Type) -> str:
+        """A constant that needs no parentheses around it."""
+        name = self.type_name(type)
+        if type.is_float and math.isfinite(value):
+            mantissa, exponent = value.hex().split("p")
+            return f"({mantissa.rstrip('0')}p{exponent}{'f' if type.bits == 32 else ''})"
+        if type.is_float:
+            sign = "-" if math.copysign(1, value) < 0 else ""
+            return f"({sign}({name}){'NAN' if math.isnan(value) else 'INFINITY'})"
+        if type.kind == "pointer":
+            return f"((void *)(uintptr_t){value}u)"
+        if type.kind == "signed" and value == -(1 << 63):
+            return f"(({name}){value + 1} - 1)"
+        return f"(({name}){value}{'u' if type.kind == 'unsigned' else ''})"
+
+    def math_function(self, op: str, type: Type) -> str:
+        if op not in _MATH_FUNCTIONS:
+            raise TypeError(f"the op {op} cannot be printed as C")
+        return _MATH_FUNCTIONS[op] + ("f" if type.bits == 32 else "")
 
     def symbol(self, symbol: Function | Data) -> str:
         self.symbols.append(symbol)
@@ -60,7 +95,7 @@ class ExpressionPrinter:
         if value in self.names:
             return self.names[value]
         if value.op in ("constant", "constant_vector"):
-            return self.dialect.number(value.attribute, value.type)
+            return self.number(value.attribute, value.type)
         if value.op == "address":
             return f"((void *)(uintptr_t){self.symbol(value.attribute)})"
         raise TypeError(f"{value} is used outside the block or function that made it")
@@ -72,12 +107,12 @@ class ExpressionPrinter:
         return getattr(self, f"print_{value.op}", self._regular)(value)
 
     def cast(self, text: str, type: Type) -> str:
-        return f"({self.dialect.type_name(type)})({text})"
+        return f"({self.type_name(type)})({text})"
 
     def wrapping(self, value: Value) -> str:
         """The integer in an unsigned type that is not promoted to a signed one."""
         unsigned = make_type("unsigned", max(32, value.type.bits))
-        return f"({self.dialect.type_name(unsigned)}){self.name(value)}"
+        return f"({self.type_name(unsigned)}){self.name(value)}"
 
     def _regular(self, value: Value) -> str:
         op, type = value.op, value.type
@@ -90,20 +125,17 @@ class ExpressionPrinter:
         if op in ("minimum", "maximum") and not type.is_float:
             holds = self._comparison("lt" if op == "minimum" else "gt", *value.operands)
             return f"{holds} ? {operands[0]} : {operands[1]}"
-        function = self._helper(value) if op in _HELPERS else self.dialect.math_function(op, type)
+        function = self._helper(value) if op in _HELPERS else self.math_function(op, type)
         return f"{function}({', '.join(operands)})"
 
     def _helper(self, value: Value) -> str:
         """The name of the function that computes an op of `_HELPERS`, which is defined on first use."""
         name = f"kernel_{value.op}_{value.type}"
-        type_name = self.dialect.type_name
         if name not in self.helpers:
-            result = type_name(value.type)
-            unsigned = type_name(value.type.with_kind("unsigned"))
-            body = Template(_HELPERS[value.op]).substitute(
-                result=result, unsigned=unsigned, bits=value.type.bits, u32=type_name(U32)
-            )
-            parameters = [f"{type_name(x.type)} {'xy'[n]}" for n, x in enumerate(value.operands)]
+            result = self.type_name(value.type)
+            unsigned = self.type_name(value.type.with_kind("unsigned"))
+            body = _HELPERS[value.op].format(result=result, unsigned=unsigned, bits=value.type.bits)
+            parameters = [f"{result} {letter}" for letter in "xy"[: len(value.operands)]]
             lines = [f"static {result} {name}({', '.join(parameters)}) {{", *body.splitlines()]
             self.helpers[name] = "\n    ".join(lines) + "\n}"
         return name
@@ -148,7 +180,7 @@ class ExpressionPrinter:
             return self.cast(f"(uintptr_t){x}", type)
         if source.type.is_float and type.is_integer:
             is_signed = type.kind == "signed"
-            limit = self.dialect.number(2.0 ** (type.bits - is_signed), source.type)
+            limit = self.number(2.0 ** (type.bits - is_signed), source.type)
             # What truncates to the lowest integer from just below it gets the same result.
             lowest = f"-{limit}" if is_signed else "0"
             return self.cast(f"{x} >= {lowest} && {x} < {limit} ? {x} : {lowest}", type)
@@ -156,11 +188,14 @@ class ExpressionPrinter:
 
     def print_bitcast(self, value: Value) -> str:
         (source,) = value.operands
-        return self.dialect.bitcast(self.name(source), source.type, value.type)
+        members = f"{self.type_name(source.type)} from; {self.type_name(value.type)} to;"
+        return f"((union {{ {members} }}){{{self.name(source)}}}).to"
 
     def print_offset(self, value: Value) -> str:
+        """The address is computed in integers, because it may leave its array."""
         pointer, count = self.operands(value)
-        return self.dialect.offset(pointer, count, value.attribute)
+        size = "sizeof(void *)" if value.attribute is POINTER else self.byte_size(value.attribute)
+        return f"(void *)((uintptr_t){pointer} + (uintptr_t){count} * {size})"
 
     def print_get(self, value: Value) -> str:
         return self.variables[value.attribute]
@@ -170,13 +205,6 @@ class ExpressionPrinter:
 
     def print_call_indirect(self, value: Value) -> str:
         address, *arguments = self.operands(value)
-        parameters = ", ".join(self.dialect.type_name(operand.type) for operand in value.operands[1:])
-        signature = f"{self.dialect.type_name(value.type)} (*)({parameters or 'void'})"
+        parameters = ", ".join(self.type_name(operand.type) for operand in value.operands[1:])
+        signature = f"{self.type_name(value.type)} (*)({parameters or 'void'})"
         return f"(({signature})(uintptr_t){address})({', '.join(arguments)})"
-
-    def _atomic(self, value: Value) -> str:
-        op = value.attribute or value.op.removeprefix("atomic_")
-        pointer, *operands = self.operands(value)
-        return self.dialect.atomic(op, value.operands[-1].type if operands else value.type, pointer, operands)
-
-    print_atomic_load = print_atomic_store = print_atomic_update = print_compare_exchange = _atomic

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 
-from codegen.c.dialect import Dialect
 from codegen.c.emitter import Emitter
 from codegen.ir.grid import WIDEST_ACCESS, address_space
 from codegen.ir.nodes import Data, Function, KernelModule, Value
@@ -32,9 +31,8 @@ _QUALIFIERS = {"global": "__global", "shared": "__local", "private": "__private"
 _ALIGNED = f"__attribute__((aligned({WIDEST_ACCESS})))"
 
 
-class _OpenClDialect(Dialect):
-    def prelude(self) -> str:
-        return _PRELUDE
+class _OpenClEmitter(Emitter):
+    """Adds the ops of grids. Pointers are to bytes, and each access casts one to a type that aliases all."""
 
     def type_name(self, type: Type) -> str:
         if type.lanes > 1:
@@ -50,19 +48,12 @@ class _OpenClDialect(Dialect):
     def math_function(self, op: str, type: Type) -> str:
         return super().math_function(op, type).removesuffix("f")
 
-    def bitcast(self, value: str, source: Type, result: Type) -> str:
-        return f"as_{self.type_name(result)}({value})"
-
     def local(self, name: str, type: Type, count: int) -> str:
         return f"uint {name}[{math.ceil(count * self.byte_size(type) / 4)}] {_ALIGNED};"
 
     def data(self, data: Data) -> str:
         items = ",".join(map(str, bytes(data.content)))
         return f"__constant uchar {data.name}[] {_ALIGNED} = {{{items}}};"
-
-
-class _OpenClEmitter(Emitter):
-    """Adds the ops of grids. Pointers are to bytes, and each access casts one to a type that aliases all."""
 
     def signature(self, function: Function) -> str:
         if not function.group_size:
@@ -87,13 +78,16 @@ class _OpenClEmitter(Emitter):
         return self._bytes_type(value) + self.name(value) if value.type.kind == "pointer" else declaration
 
     def _element(self, pointer: Value, type: Type) -> str:
-        name = self.dialect.type_name(type)
+        name = self.type_name(type)
         self.helpers[f"any_{name}"] = f"typedef {name} __attribute__((may_alias)) any_{name};"
         return f"*({_QUALIFIERS[address_space(pointer)]} any_{name} *){self.name(pointer)}"
 
+    def print_bitcast(self, value: Value) -> str:
+        return f"as_{self.type_name(value.type)}({self.name(value.operands[0])})"
+
     def print_offset(self, value: Value) -> str:
         pointer, count = self.operands(value)
-        size = self.dialect.byte_size(value.attribute)
+        size = self.byte_size(value.attribute)
         return f"({self._bytes_type(value)}){pointer} + (ptrdiff_t){count} * {size}"
 
     def emit_load(self, value: Value) -> None:
@@ -132,7 +126,7 @@ class _OpenClEmitter(Emitter):
         return "(int)get_group_id(0)"
 
     def emit_shared_memory(self, value: Value) -> None:
-        self._line(f"__local {self.dialect.local('shared', U8, self._shared_bytes)}")
+        self._line(f"__local {self.local('shared', U8, self._shared_bytes)}")
         self._line(f"{self._define(value)} = ({self._bytes_type(value)})shared;")
 
     def emit_barrier(self, value: Value) -> None:
@@ -145,4 +139,4 @@ class _OpenClEmitter(Emitter):
 
 def emit_opencl(module: KernelModule) -> str:
     """One program with the module's kernels."""
-    return _OpenClEmitter(_OpenClDialect(module.target)).module(module)
+    return _OpenClEmitter().module(module, _PRELUDE)

@@ -1,4 +1,3 @@
-import ctypes
 import dataclasses
 import itertools
 
@@ -6,7 +5,8 @@ import numpy as np
 import pytest
 
 from codegen.c import C_TARGET, emit_c
-from codegen.ir import F32, I32, I64, POINTER, U8, VOID, Builder, KernelModule
+from codegen.c.opencl import emit_opencl
+from codegen.ir import F32, I32, I64, POINTER, U8, U16, VOID, Builder, KernelModule
 from codegen.llvm.jit import load_module
 from tests.support.accuracy import arguments
 from tests.support.c_compiler import SANITIZED, STRICT, CLibrary, needs_gcc
@@ -18,7 +18,9 @@ from xla_backend.hlo import ops
 from xla_backend.lowering.elementwise import lower_elementwise
 
 PLAIN = dataclasses.replace(C_TARGET, triple=HOST.triple)
-SCALAR_HOST = dataclasses.replace(HOST, vector_bytes=0, has_exponent_instructions=False)
+SCALAR_HOST = dataclasses.replace(
+    HOST, vector_bytes=0, has_exponent_instructions=False, has_half_conversion=False
+)
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
@@ -116,7 +118,7 @@ def test_memory_and_calls(tmp_path):
     triple.return_(triple.parameters[0] * 3)
     table = builder.address_of(module.add_data(np.arange(10, 20, dtype=np.int64)))
     scratch = builder.local(I64, 3)
-    builder.copy(scratch, builder.offset(table, n, I64), 24)
+    builder.store(builder.load(I64, table, n + 1), scratch, 1)
     builder.prefetch(table, n - 1000, I64)
     builder.store(builder.constant(1.0, F32), buffer)
     builder.store(builder.load(I32, buffer) + 1, buffer, 1)
@@ -136,20 +138,29 @@ def test_memory_and_calls(tmp_path):
             assert words.tolist() == [0x3F800000, 0x3F800001, 2 * (n - 1)]
 
 
-@needs_gcc
-def test_atomics(tmp_path):
-    builder = start([POINTER])
-    (word,) = builder.parameters
-    one, six = builder.constant(1, I64), builder.constant(6, I64)
-    builder.atomic_store(six, word)
-    builder.pause()
-    failed = builder.compare_exchange(word, one, six)
-    builder.compare_exchange(word, six, six + 4)
-    for op, operand in (("add", one), ("and", six), ("or", one)):
-        builder.atomic_update(op, word, operand)
-    old = builder.atomic_update("exchange", word, six)
-    builder.return_(old * 100 + builder.atomic_load(I64, word) * 10 + failed.convert(I64))
-    assert [function(ctypes.byref(ctypes.c_int64())) for function in both(builder, tmp_path)] == [360, 360]
+UNPRINTABLE = {
+    "atomic_load": lambda builder, word: builder.atomic_load(I64, word),
+    "atomic_store": lambda builder, word: builder.atomic_store(builder.index(1), word),
+    "atomic_update": lambda builder, word: builder.atomic_update("add", word, builder.index(1)),
+    "compare_exchange": lambda builder, word: builder.compare_exchange(word, word, word),
+    "pause": lambda builder, word: builder.pause(),
+    "copy": lambda builder, word: builder.copy(word, word, 0),
+    "half_to_float": lambda builder, word: builder.store(
+        builder.half_to_float(builder.load(U16, word)), word
+    ),
+    "float_to_half": lambda builder, word: builder.store(
+        builder.float_to_half(builder.load(F32, word)), word
+    ),
+}
+
+
+@pytest.mark.parametrize("emit", [emit_c, emit_opencl])
+@pytest.mark.parametrize("op", UNPRINTABLE)
+def test_an_op_that_c_lacks_is_refused_and_never_dropped(op, emit):
+    builder = start([POINTER], VOID)
+    UNPRINTABLE[op](builder, *builder.parameters)
+    with pytest.raises(TypeError, match=f"the op {op} cannot be printed as C"):
+        emit(builder.module)
 
 
 @needs_gcc
