@@ -3,19 +3,35 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import numpy as np
 
 if TYPE_CHECKING:  # These hold instructions, which hold attributes.
-    from xla_backend.hlo.accuracy import AccuracyRequest
     from xla_backend.hlo.convolution_calls import ConvolutionConfig
     from xla_backend.hlo.ir import Instruction
 
 _T = TypeVar("_T")
 Integers = tuple[int, ...]
 Pairs = tuple[tuple[int, int], ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class AccuracyRequest:
+    """A `result_accuracy`, which allows an error of `max(atol, abs(exact) * max(rtol, ulps * epsilon))`.
+
+    It is an attribute of a `call` that computes the function as usual. A compiler meets it, and removes it.
+    """
+
+    function: str
+    """The name of its op, without the dialect."""
+    atol: float
+    rtol: float
+    ulps: int
+    build: Callable[[Instruction], Instruction] | None = field(repr=False)
+    """Applies the function to an operand of any type. None where only its decomposition is known."""
 
 
 class CollectiveDescription(NamedTuple):

@@ -20,6 +20,7 @@ from codegen.tensor.problems import (
     Problem,
     Product,
     Reduce,
+    RowChain,
     Scan,
     Scatter,
     Store,
@@ -431,6 +432,34 @@ def _kept_within(start: Expression, element_type: ElementType, highest: int) -> 
         return builder.minimum(unsigned, highest).convert(type)
 
     return Axis(highest + 1, Apply(type, limit, [start])).index
+
+
+def origin(value: Instruction) -> tuple[Instruction, int]:
+    """The instruction that makes a value's elements, in the same order, and the number of its result."""
+    while value.opcode == "reshape":
+        value = value.operands[0]
+    if value.opcode == "get_tuple_element":
+        return value.operands[0], value.attributes.index
+    return value, 0
+
+
+def row_chain(lowerings: Sequence[FusionLowering], outputs: Sequence[Instruction] = ()) -> RowChain:
+    """Fusions as one chain of row-wise problems. The first is a reduction, which says what the rows are."""
+    first = lowerings[0].problem
+    assert isinstance(first, Reduce)
+    results = {(x.fusion, number): buffer for x in lowerings for number, buffer in enumerate(x.results)}
+    sources: dict[Buffer, Buffer] = {}
+    for lowering in lowerings:
+        for buffer, operand in zip(lowering.operands, lowering.fusion.operands, strict=True):
+            if origin(operand) in results:
+                sources[buffer] = results[origin(operand)]
+    return RowChain(
+        rows=volume(first.axes),
+        columns=volume(first.reduced),
+        problems=[lowering.problem for lowering in lowerings],
+        sources=sources,
+        outputs=[results[origin(output)] for output in outputs],
+    )
 
 
 def copy_problem(shape: Shape) -> tuple[Problem, list[Buffer]]:

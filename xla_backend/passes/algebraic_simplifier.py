@@ -12,11 +12,30 @@ from codegen.targets.costs.passes import PassCosts
 from transfer.shape import Shape
 from xla_backend.hlo import opcodes, ops
 from xla_backend.hlo.attributes import split_scatter
-from xla_backend.hlo.ir import Instruction
+from xla_backend.hlo.evaluator import evaluate
+from xla_backend.hlo.evaluator.elementwise import APPROXIMATE_OPCODES
+from xla_backend.hlo.ir import Computation, Instruction
 from xla_backend.hlo.rewrite import Rule, inline, inline_elementwise
 from xla_backend.hlo.traits import constant_starts, splat_value
 from xla_backend.passes.base import RewritePass
-from xla_backend.passes.constant_folding import fold_constants
+
+# Constants
+
+_EXACT = (opcodes.ELEMENTWISE - APPROXIMATE_OPCODES) | {"concatenate", "pad", "reverse", "slice", "transpose"}
+"""The ops that fold: they have exactly one right result."""
+
+
+def _fold_constants(instruction: Instruction, most_elements: int) -> Instruction | None:
+    """The op's value as a constant. Broadcasts stay, since they cost nothing in a kernel, and no memory."""
+    operands = instruction.operands
+    if not operands or any(operand.opcode != "constant" for operand in operands):
+        return None
+    if instruction.opcode == "reshape":
+        return ops.constant(operands[0].attributes.value.reshape(instruction.dimensions))
+    if instruction.opcode not in _EXACT or instruction.shape.element_count > most_elements:
+        return None
+    return ops.constant(evaluate(Computation([], [instruction]), [])[0])
+
 
 # Data movement
 
@@ -234,9 +253,8 @@ class AlgebraicSimplifier(RewritePass):
     """Whether no array of constants is copied, as the copy might be wider and the original stay in use."""
 
     def rewrite(self, instruction: Instruction) -> Instruction | None:
-        replacement = fold_constants(
-            instruction, 1 if self.keeps_weights else self.costs.most_folded_elements
-        )
+        most_elements = 1 if self.keeps_weights else self.costs.most_folded_elements
+        replacement = _fold_constants(instruction, most_elements)
         if replacement is None and instruction.opcode in _RULES:
             replacement = _RULES[instruction.opcode](instruction)
         if replacement is None and instruction.opcode in opcodes.ELEMENTWISE:

@@ -14,7 +14,7 @@ import ml_dtypes
 
 from transfer.element_type import C64, C128, F32, F64, ElementType
 from xla_backend.hlo import ops
-from xla_backend.hlo.accuracy import AccuracyRequest
+from xla_backend.hlo.attributes import AccuracyRequest
 from xla_backend.hlo.ir import Instruction, Module
 from xla_backend.passes.base import RewritePass
 from xla_backend.support.errors import UnsupportedError

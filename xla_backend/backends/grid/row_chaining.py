@@ -13,8 +13,7 @@ from codegen.tensor.problems import RowChain
 from xla_backend.backends.kernel_cache import StepProblem
 from xla_backend.hlo import ops, traits
 from xla_backend.hlo.ir import Computation, Instruction
-from xla_backend.lowering.fusion import FusionLowering
-from xla_backend.lowering.row_chain import origin, row_chain
+from xla_backend.lowering.fusion import FusionLowering, origin, row_chain
 from xla_backend.passes.base import ComputationPass
 
 _VIEWS = ("get_tuple_element", "reshape")

@@ -8,7 +8,8 @@ from collections.abc import Callable, Sequence
 from jaxlib.mlir.dialects import stablehlo
 
 from transfer.shape import Shape
-from xla_backend.hlo import accuracy, ops
+from xla_backend.hlo import ops
+from xla_backend.hlo.attributes import AccuracyRequest
 from xla_backend.hlo.ir import Instruction
 from xla_backend.importer.bindings import read_enum
 from xla_backend.importer.chlo import accuracy_of
@@ -27,10 +28,10 @@ FUNCTIONS: dict[str, Callable[[Instruction], Instruction]] = {
 _STANDARD_DIALECTS = ("chlo", "mhlo", "stablehlo")
 
 
-def _request(name: str, asked: stablehlo.ResultAccuracyAttr) -> accuracy.AccuracyRequest:
+def _request(name: str, asked: stablehlo.ResultAccuracyAttr) -> AccuracyRequest:
     dialect, _, function = name.partition(".")
     function = function if dialect in _STANDARD_DIALECTS else name
-    return accuracy.AccuracyRequest(
+    return AccuracyRequest(
         function=function, atol=asked.atol, rtol=asked.rtol, ulps=asked.ulps, build=FUNCTIONS.get(function)
     )
 

@@ -6,9 +6,8 @@ import functools
 
 from codegen.targets.costs.passes import PassCosts
 from codegen.tensor.integers import round_up
-from xla_backend.hlo.arrays import Array, sqrt, where
+from xla_backend.hlo.arrays import Array, Index, for_loop, sqrt, where, window, with_window
 from xla_backend.passes.expanders import matrices
-from xla_backend.passes.expanders.loops import Index, for_loop, window, with_window
 from xla_backend.passes.expanders.matrices import COLUMNS, ROWS, column_numbers, row_numbers
 
 

@@ -18,18 +18,20 @@ from transfer.shape import Shape
 from xla_backend.hlo import ops
 from xla_backend.hlo.arrays import (
     Array,
+    Index,
     apply,
     concatenate,
     constant,
     copysign,
+    for_loop,
     full,
     iota,
     sqrt,
     unpack,
     where,
+    while_loop,
 )
 from xla_backend.passes.expanders import matrices
-from xla_backend.passes.expanders.loops import Index, for_loop, while_loop
 from xla_backend.passes.expanders.matrices import COLUMNS, ROWS, column_numbers, row_numbers, take_rows
 from xla_backend.passes.expanders.qr import householder_product, qr
 

@@ -9,9 +9,8 @@ import numpy as np
 from codegen.targets.costs.passes import PassCosts
 from codegen.tensor.integers import round_up
 from transfer.element_type import S32
-from xla_backend.hlo.arrays import Array, full, iota, is_nan, where
+from xla_backend.hlo.arrays import Array, Index, for_loop, full, iota, is_nan, where, window, with_window
 from xla_backend.passes.expanders import matrices
-from xla_backend.passes.expanders.loops import Index, for_loop, window, with_window
 from xla_backend.passes.expanders.matrices import COLUMNS, ROWS, column_numbers, row_numbers
 from xla_backend.passes.expanders.triangular_solve import solve_lower
 

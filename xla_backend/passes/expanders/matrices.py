@@ -11,8 +11,7 @@ from collections.abc import Sequence
 from codegen.targets.costs.passes import PassCosts
 from transfer.element_type import S32
 from xla_backend.hlo import ops
-from xla_backend.hlo.arrays import Array, apply, constant, iota, where
-from xla_backend.passes.expanders.loops import Body, Index, for_loop
+from xla_backend.hlo.arrays import Array, Body, Index, apply, constant, for_loop, iota, where
 
 ROWS, COLUMNS = 1, 2
 

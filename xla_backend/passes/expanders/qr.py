@@ -9,9 +9,8 @@ import functools
 
 from codegen.targets.costs.passes import PassCosts
 from codegen.tensor.integers import ceil_divide, round_up
-from xla_backend.hlo.arrays import Array, copysign, full, sqrt, where
+from xla_backend.hlo.arrays import Array, Index, copysign, for_loop, full, sqrt, where, window, with_window
 from xla_backend.passes.expanders import matrices
-from xla_backend.passes.expanders.loops import Index, for_loop, window, with_window
 from xla_backend.passes.expanders.matrices import COLUMNS, ROWS, column_numbers, row_numbers
 from xla_backend.passes.expanders.triangular_solve import solve_lower
 

@@ -20,8 +20,7 @@ from xla_backend.hlo.ir import Computation, Instruction
 from xla_backend.lowering.reduction_order import may_reorder
 from xla_backend.passes.base import ComputationPass
 from xla_backend.passes.fusion import work
-from xla_backend.passes.fusion.groups import FusionGroup, Use
-from xla_backend.passes.fusion.operand_uses import hero_operand_use, operand_use
+from xla_backend.passes.fusion.groups import FusionGroup, Use, hero_operand_use, operand_use
 
 _SOURCES = ("broadcast_in_dim", "constant", "iota", "reshape")
 """Kernels inline these even where they are stored as well."""
