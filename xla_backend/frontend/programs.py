@@ -222,7 +222,7 @@ def _read_export_file(content: bytes, shapes: Sequence[Shape] | None, platform: 
     source = _from_exported(exported, (), platform).source
     kept, leaves = exported.module_kept_var_idx, exported.in_avals
     if len(kept) < len(leaves):
-        from xla_backend.importer.module import with_unused_arguments  # Loading MLIR is slow.
+        from xla_backend.importer.specialization import with_unused_arguments  # Loading MLIR is slow.
 
         unused = [None if number in kept else shape_of(number, leaf) for number, leaf in enumerate(leaves)]
         module = with_unused_arguments(bytes(exported.mlir_module_serialized), unused)

@@ -25,7 +25,7 @@ def save(
     executable: Executable,
     device: Device,
 ) -> None:
-    from xla_backend.importer.portable import portable_artifact  # Loading MLIR is slow.
+    from xla_backend.importer.parsing import portable_artifact  # Loading MLIR is slow.
 
     if machine_code.calls_python(executable):
         raise UnsupportedError(f"{executable.module.name} cannot be saved, as it has a callback into Python")

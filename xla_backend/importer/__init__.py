@@ -41,7 +41,7 @@ def import_module(
     With `makes_up`, a module that is only to be looked at or timed gets random values for its elided
     constants, and without `argument_shapes` its bounded dimensions take their bounds. The log says so.
     """
-    from xla_backend.importer import module, parsing
+    from xla_backend.importer import module, parsing, specialization
 
     if not isinstance(source, str | bytes):
         raise InvalidArgumentError(f"a module is text or bytes, not {type(source).__name__}")
@@ -53,7 +53,7 @@ def import_module(
             made_up.fill_elided_constants(mlir)
             if argument_shapes is None:
                 made_up.size_by_bounds(mlir)
-        module.choose_platform(mlir, platform_index, argument_shapes)
+        specialization.choose_platform(mlir, platform_index, argument_shapes)
         try:
             if devices[1] > 1:
                 from xla_backend.importer.sharding.program import import_partitioned

@@ -43,11 +43,27 @@ def functions_of(module: ir.Module) -> dict[str, ir.OpView]:
     return {function.attributes["sym_name"].value: function for function in operations}
 
 
+def entry_function(module: ir.Module) -> ir.OpView:
+    """The function `main`, or else the only public one."""
+    functions = functions_of(module)
+    if "main" in functions:
+        return functions["main"]
+    public = [x for x in functions.values() if "private" not in str(x.sym_visibility)]
+    if len(public) != 1:
+        raise InvalidArgumentError("the module has neither a function @main nor just one public function")
+    return public[0]
+
+
 def signature_attributes(function: ir.OpView, kind: str) -> list[ir.DictAttr]:
     """The attributes of each argument or each result, as `kind` is `arg_attrs` or `res_attrs`."""
     if kind in function.attributes:
         return items(function.attributes[kind])
     return [ir.DictAttr.get({})] * len(function.type.inputs if kind == "arg_attrs" else function.type.results)
+
+
+def values_of(entries: Sequence[Any], key: str) -> dict[int, Any]:
+    """One attribute's values, by the number of each argument or result that has it. A bare one is True."""
+    return {number: getattr(x[key], "value", True) for number, x in enumerate(entries) if key in x}
 
 
 def only_block(region: ir.Region) -> ir.Block:
@@ -82,6 +98,13 @@ def replace_op(operation: ir.Operation, name: str, attributes: dict[str, ir.Attr
     with ir.InsertionPoint(operation), operation.location:
         replacement = ir.Operation.create(name, types, list(operation.operands), attributes)
     replace_results(operation, replacement.results)
+
+
+def pass_through(result: ir.Value, name: str, attributes: dict[str, ir.Attribute]) -> None:
+    """Have the users of an op's result read it through a new op, which keeps its type."""
+    with ir.InsertionPoint.after(result.owner.operation), result.location:
+        added = ir.Operation.create(name, [result.type], [result], attributes)
+    result.replace_all_uses_except(added.result, added)
 
 
 def bytecode_of(module: ir.Module) -> bytes:

@@ -1,4 +1,7 @@
-"""Keeps what jaxlib would lose or choke on when it translates an `HloModuleProto` to MLIR."""
+"""Has jaxlib translate XLA's own forms of a module to MLIR: HLO text, and protos in binary or text form.
+
+Each becomes an `HloModuleProto` first, in which we keep what jaxlib would lose or choke on.
+"""
 
 from __future__ import annotations
 
@@ -6,8 +9,10 @@ import re
 import struct
 from collections.abc import Iterator
 
+from jaxlib import _hlo, _jax
 from jaxlib.mlir import ir
 
+from xla_backend.importer import proto_schema, text_proto
 from xla_backend.importer.bindings import signature_attributes
 from xla_backend.importer.types import DynamicShapeError, read_shape
 from xla_backend.support.errors import UnsupportedError
@@ -43,6 +48,12 @@ _WITHOUT_ACCURACY = re.compile(
     b"|".join(message_field(_OPCODE, x) for x in b"acos acosh asin asinh atanh cosh erf sinh".split())
 )
 """Finds the opcodes that may ask for an accuracy in HLO, and not in MHLO."""
+
+_MESSAGES_BY_FIRST_FIELD = {
+    "hlo": ".xla.HloSnapshot",
+    "hlo_module": ".xla.HloProto",
+    "name": ".xla.HloModuleProto",
+}
 
 Path = tuple[int, ...]
 """The place of an array in nested tuples."""
@@ -84,11 +95,6 @@ def _fit_instruction(instruction: bytes) -> bytes:
     return instruction
 
 
-def fit_for_translation(module: bytes) -> bytes:
-    """The module, changed so that jaxlib's translation takes it and loses nothing."""
-    return map_messages(module, _COMPUTATIONS, lambda x: map_messages(x, _INSTRUCTIONS, _fit_instruction))
-
-
 def _array_numbers(leaves: list[tuple[Path, int]]) -> dict[Path, int]:
     """Each array's number once the translation has flattened tuples. A token has no memory to give."""
     return {path: number for number, (path, element_type) in enumerate(leaves) if element_type != _TOKEN}
@@ -102,7 +108,7 @@ def _have_one_size(first: ir.Type, second: ir.Type) -> bool:
         return False
 
 
-def copy_donations(proto: bytes, module: ir.Module) -> None:
+def _copy_donations(proto: bytes, module: ir.Module) -> None:
     """Give `input_output_alias` and `buffer_donor` to the entry's arguments, as JAX would spell them."""
     aliases, donors = (read_messages(read_message(proto, x), _ENTRIES) for x in (_ALIASES, _DONORS))
     if not aliases and not donors:
@@ -132,3 +138,32 @@ def copy_donations(proto: bytes, module: ir.Module) -> None:
         else:
             attributes[argument]["jax.buffer_donor"] = ir.BoolAttr.get(True)
     main.attributes["arg_attrs"] = ir.ArrayAttr.get(list(map(ir.DictAttr.get, attributes)))
+
+
+def _binary_proto(text: str, type_name: str) -> bytes:
+    schema = proto_schema.xla_schema()
+    # This snapshot starts as a dump does. Its other fields hold the inputs, which are passed over.
+    for name in schema.messages[".xla.HloUnoptimizedSnapshot"]:
+        schema.messages[".xla.HloProto"].setdefault(name, None)
+    return text_proto.as_binary(text, type_name, schema)
+
+
+def _module_proto(source: str | bytes) -> bytes:
+    if isinstance(source, str):
+        first_field = text_proto.first_field(source)
+        if first_field not in _MESSAGES_BY_FIRST_FIELD:
+            return _hlo.hlo_module_from_text(source).as_serialized_hlo_module_proto()
+        source = _binary_proto(source, _MESSAGES_BY_FIRST_FIELD[first_field])
+    # A module's first field is its name, which does not start as a message does.
+    while (first := read_message(source, 1)).startswith(b"\n"):
+        source = first
+    return source
+
+
+def translate(source: str | bytes) -> ir.Module:
+    """The module in StableHLO, with MHLO for the ops that it lacks. A malformed one may abort the process."""
+    proto = _module_proto(source)
+    fitted = map_messages(proto, _COMPUTATIONS, lambda x: map_messages(x, _INSTRUCTIONS, _fit_instruction))
+    module = ir.Module.parse(_jax.mlir.hlo_to_stablehlo(fitted))
+    _copy_donations(proto, module)
+    return module

@@ -11,33 +11,17 @@ from jaxlib.mlir import ir
 from transfer.element_type import TOKEN
 from transfer.shape import Shape
 from xla_backend.hlo.ir import Computation, Module
-from xla_backend.importer import chlo, parsing, specialization
-from xla_backend.importer.bindings import bytecode_of, functions_of, signature_attributes
+from xla_backend.importer import chlo, specialization
+from xla_backend.importer.bindings import (
+    entry_function,
+    signature_attributes,
+    values_of,
+)
 from xla_backend.importer.rules import RULES
 from xla_backend.importer.scope import Importer, flatten_shapes
 from xla_backend.importer.types import DynamicShapeError
 from xla_backend.support import limits
 from xla_backend.support.errors import InvalidArgumentError, UnsupportedError
-
-_KNOWN_ATTRIBUTES = ("tf.aliasing_output", "jax.buffer_donor", "mhlo.memory_kind", "jax.global_constant")
-Annotations = dict[str, dict[int, Any]]
-"""For each known attribute, its values by the number of the argument or result that has it."""
-
-
-def choose_platform(mlir: ir.Module, platform_index: int, argument_shapes: Sequence[Shape] | None) -> None:
-    """Bind the first argument of an export for several platforms, unless `argument_shapes` counts it."""
-    function = entry_function(mlir)
-    takes_index = _annotations(function, "arg_attrs")["jax.global_constant"].get(0) == "_platform_index"
-    if takes_index and (argument_shapes is None or len(argument_shapes) < len(function.type.inputs)):
-        specialization.bind_platform_index(function, platform_index)
-
-
-def with_unused_arguments(source: bytes, shapes: Sequence[Shape | None]) -> bytes:
-    """A user's module as bytecode, after `specialization.add_unused_arguments`."""
-    with parsing.borrowed_context(len(source)):
-        mlir = parsing.parse(source, is_trusted=False)
-        specialization.add_unused_arguments(entry_function(mlir), shapes)
-        return bytecode_of(mlir)
 
 
 def convert_fully(
@@ -56,42 +40,14 @@ def convert_fully(
         except DynamicShapeError as error:
             if is_specialized:
                 raise UnsupportedError(str(error)) from None
-            mlir = specialization.specialize(mlir, entry_function(mlir), argument_shapes)
+            mlir = specialization.specialize(mlir, argument_shapes)
             is_specialized = True
 
 
-def entry_function(mlir: ir.Module) -> ir.OpView:
-    """The function `main`, or else the only public one."""
-    functions = functions_of(mlir)
-    if "main" in functions:
-        return functions["main"]
-    public = [x for x in functions.values() if "private" not in str(x.sym_visibility)]
-    if len(public) != 1:
-        raise InvalidArgumentError("the module has neither a function @main nor just one public function")
-    return public[0]
-
-
-def _annotations(function: ir.OpView, name: str) -> Annotations:
-    annotations: Annotations = {key: {} for key in _KNOWN_ATTRIBUTES}
-    for number, attributes in enumerate(signature_attributes(function, name)):
-        for key in _KNOWN_ATTRIBUTES:
-            if key in attributes:
-                annotations[key][number] = getattr(attributes[key], "value", True)
-    return annotations
-
-
-def _renumber(annotations: Annotations, shapes: Iterable[Shape]) -> Annotations:
-    """The annotations by the number of each flattened array. Those of a tuple itself are dropped."""
-    numbers = {}
-    count = 0
-    for number, shape in enumerate(shapes):
-        if not shape.is_tuple:
-            numbers[number] = count
-        count += len(flatten_shapes([shape]))
-    return {
-        key: {numbers[number]: value for number, value in values.items() if number in numbers}
-        for key, values in annotations.items()
-    }
+def _array_attributes(function: ir.OpView, kind: str, shapes: Iterable[Shape]) -> list[Any]:
+    """The attributes of each flattened argument or result. Those of a tuple itself are dropped."""
+    pairs = zip(signature_attributes(function, kind), shapes, strict=True)
+    return [{} if shape.is_tuple else entry for entry, shape in pairs for _ in flatten_shapes([shape])]
 
 
 def convert(mlir: ir.Module, devices: tuple[int, int]) -> Module:
@@ -103,11 +59,10 @@ def convert(mlir: ir.Module, devices: tuple[int, int]) -> Module:
 def module_of(mlir: ir.Module, importer: Importer, entry: Computation) -> Module:
     """The imported entry, with what the attributes of its function say."""
     function = entry_function(mlir)
-    shape_of = importer.shapes.__getitem__
-    arguments = _renumber(_annotations(function, "arg_attrs"), map(shape_of, function.type.inputs))
-    results = _renumber(_annotations(function, "res_attrs"), map(shape_of, function.type.results))
-    requested = arguments["tf.aliasing_output"]
-    donors = [number for number, is_donor in arguments["jax.buffer_donor"].items() if is_donor]
+    arguments = _array_attributes(function, "arg_attrs", map(importer.shape_of, function.type.inputs))
+    results = _array_attributes(function, "res_attrs", map(importer.shape_of, function.type.results))
+    requested = values_of(arguments, "tf.aliasing_output")
+    donors = [number for number, is_donor in values_of(arguments, "jax.buffer_donor").items() if is_donor]
     if importer.devices[1] > 1:
         # JAX pairs whole arrays, whose shards may differ.
         for parameter, result in list(requested.items()):
@@ -120,8 +75,8 @@ def module_of(mlir: ir.Module, importer: Importer, entry: Computation) -> Module
         entry=entry,
         aliases=_match_donors(entry, requested, donors),
         donated_parameters=frozenset([*requested, *donors]),
-        parameter_memory_kinds=arguments["mhlo.memory_kind"],
-        result_memory_kinds=results["mhlo.memory_kind"],
+        parameter_memory_kinds=values_of(arguments, "mhlo.memory_kind"),
+        result_memory_kinds=values_of(results, "mhlo.memory_kind"),
     )
 
 

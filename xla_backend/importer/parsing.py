@@ -1,4 +1,4 @@
-"""Recognises the form of a module, and parses it into MLIR.
+"""Recognises the form of a module and parses it into MLIR, and writes it again in the portable form.
 
 The readers of the rarer forms are imported when they are needed, which keeps the first compile short.
 """
@@ -10,13 +10,15 @@ import contextlib
 import re
 from collections.abc import Iterator
 
+from jaxlib import _jax
 from jaxlib.mlir import ir
 from jaxlib.mlir._mlir_libs import _chlo, _jax_mlir_ext, _mlirHlo, _sdy, _stablehlo
 
 from xla_backend.importer import foreign
-from xla_backend.importer.bindings import operations_of, replace_op, reporting
+from xla_backend.importer.bindings import bytecode_of, operations_of, replace_op, reporting
 from xla_backend.importer.older_jax import forms
 from xla_backend.importer.text import checked_text
+from xla_backend.support.errors import UnsupportedError
 
 _BYTECODE_MAGIC = b"ML\xefR"
 _PORTABLE_PRODUCER = b"StableHLO_v"
@@ -96,7 +98,7 @@ def parse_here(source: str | bytes) -> ir.Module:
 def _parse_any_form(source: str | bytes) -> tuple[ir.Module, bool]:
     """The module, and whether it may have ops of MHLO."""
     if _is_hlo(source):
-        from xla_backend.importer.hlo_source import translate
+        from xla_backend.importer.hlo_proto import translate
 
         return translate(source), True
     if isinstance(source, str):
@@ -117,3 +119,16 @@ def _replace_arith_constants(module: ir.Module) -> None:
             replace_op(constant, "stablehlo.constant", {"value": constant.attributes["value"]})
         elif not list(constant.result.uses):
             constant.erase()
+
+
+def portable_artifact(source: str | bytes, is_trusted: bool) -> bytes:
+    """Any source in the form that later versions of StableHLO promise to read.
+
+    It is for a version some weeks old, so that the jaxlib before this one reads it too.
+    """
+    requirement = _stablehlo.StablehloCompatibilityRequirement.WEEK_4
+    version = _stablehlo.get_version_from_compatibility_requirement(requirement)
+    with borrowed_context(len(source)):
+        bytecode = bytecode_of(parse(source, is_trusted))
+        with reporting("the module has no portable form", UnsupportedError):
+            return _jax.mlir.serialize_portable_artifact(bytecode, version, True)

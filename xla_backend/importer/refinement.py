@@ -9,25 +9,17 @@ from __future__ import annotations
 from jaxlib import _jax
 from jaxlib.mlir import ir
 
-from xla_backend.importer.bindings import bytecode_of, operations_of, replace_results
+from xla_backend.importer.bindings import bytecode_of, operations_of, pass_through, replace_results
 
 _HIDES = "xb.hides_constant"
 """The attribute of a barrier that stands only during the refinement."""
-
-
-def _hide(constant: ir.Operation) -> None:
-    value = constant.result
-    mark = {_HIDES: ir.UnitAttr.get()}
-    with ir.InsertionPoint.after(constant), constant.location:
-        barrier = ir.Operation.create("stablehlo.optimization_barrier", [value.type], [value], mark)
-    value.replace_all_uses_except(barrier.result, barrier)
 
 
 def refine(module: ir.Module, settles_sizes: bool) -> ir.Module:
     """The refined module. The given one is used up. To settle sizes is also to check shape assertions."""
     for constant in operations_of(module, "stablehlo.constant"):
         if not (settles_sizes and isinstance(constant.result.type.element_type, ir.IntegerType)):
-            _hide(constant)
+            pass_through(constant.result, "stablehlo.optimization_barrier", {_HIDES: ir.UnitAttr.get()})
     bytecode = _jax.mlir.refine_polymorphic_shapes(
         bytecode_of(module),
         enable_shape_assertions=settles_sizes,

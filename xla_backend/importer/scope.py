@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -13,7 +15,7 @@ from xla_backend.hlo import ops
 from xla_backend.hlo.ir import Computation, Instruction, post_order
 from xla_backend.importer.bindings import functions_of, items, only_block, read_enum, read_integers
 from xla_backend.importer.chlo import NeedsChloExpansion
-from xla_backend.importer.types import LocationCache, ShapeCache
+from xla_backend.importer.types import LocationCache, read_shape
 from xla_backend.support.errors import InvalidArgumentError, UnsupportedError
 
 Value: TypeAlias = "Instruction | tuple[Value, ...]"
@@ -73,7 +75,7 @@ class Importer:
         self.devices = devices
         """The replicas and partitions that will run the program."""
         self.device_count = devices[0] * devices[1]
-        self.shapes = ShapeCache()
+        self.shape_of = functools.cache(read_shape)
         self.locations = LocationCache()
         self.decoded: dict[tuple[Callable[[Any], Any], ir.Attribute], Any] = {}
         self.functions = functions_of(module)
@@ -127,7 +129,7 @@ class ValueScope:
 
     def declare(self, block: ir.Block) -> list[Value]:
         """New parameters for a block's arguments."""
-        shapes = [self.importer.shapes[argument.type] for argument in items(block.arguments)]
+        shapes = [self.importer.shape_of(argument.type) for argument in items(block.arguments)]
         return unflatten(map(self.parameter, flatten_shapes(shapes)), shapes)
 
     def capture(self, outer: Value) -> Value:
@@ -171,7 +173,7 @@ class ValueScope:
         location = self.importer.locations[operation.location]
         return f"{operation.operation.name}({operands}) -> ({results}){location and ' at '}{location}"
 
-    def _import(self, name: str, operation: ir.OpView, operands: list[Value]) -> None:
+    def _import(self, name: str, operation: ir.OpView, operands: list[Any]) -> None:
         """Apply the op's rule, check its results, and give the new instructions the op's source line."""
         importer = self.importer
         rule = importer.rules.get(name)
@@ -180,7 +182,7 @@ class ValueScope:
                 raise NeedsChloExpansion(self._describe(operation))
             raise UnsupportedError("this op is not supported")
         results = items(operation.results)
-        shapes = [importer.shapes[result.type] for result in results]
+        shapes = [importer.shape_of(result.type) for result in results]
         start = len(self.order)
         values = rule(Op(self, operation, operands, shapes))
         if isinstance(values, Instruction):
@@ -207,17 +209,15 @@ class ValueScope:
         return ops.unpack(instruction)
 
 
+@dataclass(slots=True, eq=False)
 class Op:
     """One MLIR op, with its operands imported and its attributes at hand."""
 
-    __slots__ = ("mlir", "operands", "scope", "shapes")
-
-    def __init__(self, scope: ValueScope, mlir: ir.OpView, operands: list[Any], shapes: list[Shape]) -> None:
-        self.scope = scope
-        self.mlir = mlir
-        self.operands: list[Instruction] = operands
-        """Python tuples too, for the few ops that take MLIR's tuples."""
-        self.shapes = shapes
+    scope: ValueScope
+    mlir: ir.OpView
+    operands: list[Instruction]
+    """Python tuples too, for the few ops that take MLIR's tuples."""
+    shapes: list[Shape]
 
     @property
     def shape(self) -> Shape:

@@ -8,9 +8,8 @@ from collections.abc import Sequence
 from jaxlib.mlir import ir
 
 from transfer.shape import Shape
-from xla_backend.importer import bounds
-from xla_backend.importer.bindings import items, only_block, reporting, signature_attributes
-from xla_backend.importer.chlo import NeedsChloExpansion
+from xla_backend.importer import bindings, bounds, chlo, parsing
+from xla_backend.importer.bindings import entry_function, items, only_block, reporting, signature_attributes
 from xla_backend.importer.refinement import refine
 from xla_backend.importer.rules import RULES
 from xla_backend.importer.scope import Importer
@@ -42,8 +41,13 @@ def _update_signature(function: ir.OpView) -> None:
     function.attributes["function_type"] = ir.TypeAttr.get(signature)
 
 
-def bind_platform_index(function: ir.OpView, platform_index: int) -> None:
-    """Replace the function's first argument with a constant."""
+def choose_platform(module: ir.Module, platform_index: int, shapes: Sequence[Shape] | None) -> None:
+    """Make the first argument of an export for several platforms a constant, unless `shapes` counts it."""
+    function = entry_function(module)
+    attributes = signature_attributes(function, "arg_attrs")
+    takes_index = bindings.values_of(attributes[:1], "jax.global_constant").get(0) == "_platform_index"
+    if not takes_index or (shapes is not None and len(shapes) >= len(attributes)):
+        return
     block = only_block(function.regions[0])
     argument = block.arguments[0]
     element = ir.IntegerAttr.get(argument.type.element_type, platform_index)
@@ -52,11 +56,11 @@ def bind_platform_index(function: ir.OpView, platform_index: int) -> None:
         constant = ir.Operation.create("stablehlo.constant", [argument.type], attributes={"value": value})
     argument.replace_all_uses_with(constant.result)
     block.erase_argument(0)
-    function.attributes["arg_attrs"] = ir.ArrayAttr.get(items(function.attributes["arg_attrs"])[1:])
+    function.attributes["arg_attrs"] = ir.ArrayAttr.get(attributes[1:])
     _update_signature(function)
 
 
-def add_unused_arguments(function: ir.OpView, shapes: Sequence[Shape | None]) -> None:
+def _add_unused_arguments(function: ir.OpView, shapes: Sequence[Shape | None]) -> None:
     """Make the function's last arguments one for each of `shapes`. None stands for the next that it has."""
     block = only_block(function.regions[0])
     count = len(block.arguments)
@@ -80,17 +84,26 @@ def add_unused_arguments(function: ir.OpView, shapes: Sequence[Shape | None]) ->
     _update_signature(function)
 
 
+def with_unused_arguments(source: bytes, shapes: Sequence[Shape | None]) -> bytes:
+    """A user's module as bytecode, with an argument added for each of the shapes that is not None."""
+    with parsing.borrowed_context(len(source)):
+        module = parsing.parse(source, is_trusted=False)
+        _add_unused_arguments(entry_function(module), shapes)
+        return bindings.bytecode_of(module)
+
+
 def _check_assertions(module: ir.Module, function: ir.OpView) -> None:
     """Import the entry as far as its sizes are known, which is past the shape assertions that lead it.
 
     MLIR checks them only after refining, which fails less clearly on the shapes that they rule out.
     """
-    with contextlib.suppress(UnsupportedError, NeedsChloExpansion):
+    with contextlib.suppress(UnsupportedError, chlo.NeedsChloExpansion):
         Importer(module, RULES, (1, 1)).function(function.attributes["sym_name"].value)
 
 
-def specialize(module: ir.Module, function: ir.OpView, shapes: Sequence[Shape] | None) -> ir.Module:
-    """A module of static shapes whose entry `function` takes `shapes`. It checks shape assertions."""
+def specialize(module: ir.Module, shapes: Sequence[Shape] | None) -> ir.Module:
+    """A module of static shapes whose entry takes `shapes`. It checks shape assertions."""
+    function = entry_function(module)
     block = only_block(function.regions[0])
     arguments = items(block.arguments)
     if shapes is not None and len(shapes) != len(arguments):

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import codecs
 import re
-from collections.abc import Callable
 
 import numpy as np
 
@@ -16,6 +15,8 @@ _TOKEN = re.compile(
 )
 _CLOSING = {"{": "}", "<": ">"}
 _BOOLEANS = {"true": 1, "True": 1, "t": 1, "1": 1, "false": 0, "False": 0, "f": 0, "0": 0}
+_FLOAT_TYPES: dict[int, str] = {FieldType.DOUBLE: "<f8", FieldType.FLOAT: "<f4"}
+_INTEGER_TYPES = (FieldType.ENUM, FieldType.INT32, FieldType.INT64, FieldType.UINT32, FieldType.UINT64)
 _DEEPEST_NESTING = 100
 """As in the readers of the binary form."""
 
@@ -24,28 +25,18 @@ def _is_string(token: str) -> bool:
     return len(token) > 1 and token.startswith(('"', "'"))
 
 
-def _integer(number: int, token: str) -> bytes:
-    value = int(token, 8 if re.fullmatch(r"-?0\d+", token) else 0)
-    if not -(2**63) <= value < 2**64:
-        raise ValueError
-    return integer_field(number, value)
-
-
-def _float(dtype: str) -> Callable[[int, str], bytes]:
-    def encode(number: int, token: str) -> bytes:
+def _number_field(field: Field, token: str) -> bytes:
+    """Encode a number or a flag. A token that does not fit the field is a `KeyError` or a `ValueError`."""
+    if field.type == FieldType.BOOL:
+        return integer_field(field.number, _BOOLEANS[token])
+    if field.type in _FLOAT_TYPES:
         with np.errstate(over="ignore"):
-            value = np.array(float(re.sub(r"(?<=[\d.])[fF]$", "", token)), dtype)
-        return fixed_field(number, value.tobytes())
-
-    return encode
-
-
-_SCALARS: dict[int, Callable[[int, str], bytes]] = {
-    FieldType.BOOL: lambda number, token: integer_field(number, _BOOLEANS[token]),
-    FieldType.DOUBLE: _float("<f8"),
-    FieldType.FLOAT: _float("<f4"),
-    **{FieldType[name]: _integer for name in ("ENUM", "INT32", "INT64", "UINT32", "UINT64")},
-}
+            array = np.array(float(re.sub(r"(?<=[\d.])[fF]$", "", token)), _FLOAT_TYPES[field.type])
+        return fixed_field(field.number, array.tobytes())
+    value = int(token, 8 if re.fullmatch(r"-?0\d+", token) else 0)
+    if field.type not in _INTEGER_TYPES or not -(2**63) <= value < 2**64:
+        raise ValueError
+    return integer_field(field.number, value)
 
 
 class _Parser:
@@ -119,7 +110,7 @@ class _Parser:
                 return message_field(field.number, b"".join(unescaped))
             if token in (cases := self._schema.enums.get(field.type_name, {})):
                 return integer_field(field.number, cases[token])
-            return _SCALARS[field.type](field.number, token)
+            return _number_field(field, token)
         except (KeyError, ValueError):
             raise self._mistake(f"{token[:40]} is no value for its field") from None
 

@@ -54,14 +54,6 @@ def read_shape(mlir_type: ir.Type) -> Shape:
     raise UnsupportedError(f"the type {mlir_type} is not supported")
 
 
-class ShapeCache(dict[ir.Type, Shape]):
-    """The shape of each type, read once."""
-
-    def __missing__(self, mlir_type: ir.Type) -> Shape:
-        shape = self[mlir_type] = read_shape(mlir_type)
-        return shape
-
-
 class LocationCache(dict[ir.Location, str]):
     """The innermost `file:line` of each location. JAX leaves its own frames out of them."""
 

@@ -147,7 +147,7 @@ def _device_id(axis: int) -> Rule:
 
 def _manual_computation(op: Op) -> Sequence[Value]:
     """A `shard_map` on one device, which is just its body."""
-    local_shapes = [op.scope.importer.shapes[argument.type] for argument in items(op.block().arguments)]
+    local_shapes = [op.scope.importer.shape_of(argument.type) for argument in items(op.block().arguments)]
     if _grid(op).size > 1 or local_shapes != [operand.shape for operand in op.operands]:
         raise UnsupportedError(_NEEDS_DEVICES)
     return inline_region(op)

@@ -91,7 +91,7 @@ def _aliases(op: Op) -> list[tuple[int, int]]:
     attribute = op.attribute("output_operand_aliases")
     if attribute is None:
         return []
-    operand_shapes = [op.scope.importer.shapes[operand.type] for operand in items(op.mlir.operands)]
+    operand_shapes = [op.scope.importer.shape_of(operand.type) for operand in items(op.mlir.operands)]
     pairs: list[tuple[int, int]] = []
     for alias in map(stablehlo.OutputOperandAlias, items(attribute)):
         result_path = [0, *alias.output_tuple_indices] if len(op.shapes) == 1 else alias.output_tuple_indices

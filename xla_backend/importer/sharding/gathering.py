@@ -7,7 +7,7 @@ again stays where it is, so a program made of such bodies gathers nothing.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TypeAlias
+from typing import TypeAlias, cast
 
 from jaxlib.mlir import ir
 
@@ -31,8 +31,7 @@ class GatheringImporter(Importer):
     """Imports a module on whole arrays for several partitions, of which each computes all of it."""
 
     def __init__(self, module: ir.Module, devices: tuple[int, int]) -> None:
-        own_rules = {"func.call": self._inline_call, "sdy.manual_computation": self._manual_computation}
-        super().__init__(module, RULES | own_rules, devices)
+        super().__init__(module, _RULES, devices)
         self._meshes = Meshes(module, devices[1])
         self._origins: dict[Instruction, tuple[Sharding, Instruction]] = {}
         """The shard of which each whole array was made."""
@@ -55,16 +54,12 @@ class GatheringImporter(Importer):
             self._sliced.add(shard)
         return shard
 
-    def _inline_call(self, op: Op) -> Sequence[Value]:
-        """Only within one computation does a shard that is gathered and sliced again stay where it is."""
-        return op.scope.run(only_block(self.functions[op.value("callee")].regions[0]), op.operands)
-
     def _manual_shardings(self, op: Op, name: str, values: Sequence[Instruction]) -> list[Sharding]:
         """How a `shard_map` splits these values. Along an axis that is not manual, every device has all."""
         pairs = zip(per_value(op.attribute(name)), values, strict=True)
         return [self._meshes.read(known, value.rank).along(manual_axes(op.mlir)) for known, value in pairs]
 
-    def _manual_computation(self, op: Op) -> Sequence[Value]:
+    def run_shard_map(self, op: Op) -> Sequence[Value]:
         shards = map(self._slice, op.operands, self._manual_shardings(op, "in_shardings", op.operands))
         results = flatten(op.scope.run(op.block(), list(shards)))
         return list(map(self._gather, results, self._manual_shardings(op, "out_shardings", results)))
@@ -79,7 +74,7 @@ class GatheringImporter(Importer):
         scope = ValueScope(self)
         pairs = zip(declared_shardings(function, "arg_attrs"), items(block.arguments), strict=True)
         given = [_wanted_by_user(argument) if known is None else known for known, argument in pairs]
-        shapes = [self.shapes[type] for type in (*function.type.inputs, *function.type.results)]
+        shapes = [self.shape_of(type) for type in (*function.type.inputs, *function.type.results)]
         if any(shape.is_tuple for shape in shapes):
             raise UnsupportedError("a program for several devices cannot take or return tuples")
         inputs = [self._meshes.read(known, shape.rank) for known, shape in zip(given, shapes, strict=False)]
@@ -97,6 +92,18 @@ class GatheringImporter(Importer):
             outputs.append(sharding if is_usable else self._meshes.read(None, result.rank))
         shards = list(map(self._slice, results, outputs))
         return Computation(scope.parameters, shards, scope.order), inputs, outputs
+
+
+def _inline_call(op: Op) -> Sequence[Value]:
+    """Only within one computation does a shard that is gathered and sliced again stay where it is."""
+    return op.scope.run(only_block(op.scope.importer.functions[op.value("callee")].regions[0]), op.operands)
+
+
+_RULES = RULES | {
+    "func.call": _inline_call,
+    # A bound method would make a cycle, which keeps the module and its constants until a collection.
+    "sdy.manual_computation": lambda op: cast(GatheringImporter, op.scope.importer).run_shard_map(op),
+}
 
 
 def _wanted_by_user(argument: ir.Value) -> Known:

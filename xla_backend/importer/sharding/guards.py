@@ -1,4 +1,4 @@
-"""Keeps from Shardy's later passes the cases that they partition wrongly.
+"""Keeps from Shardy's later passes the cases that they partition wrongly, and checks that they obeyed.
 
 Shardy gathers the factors that need replication before an op, and slices them after it, so a guard only
 has to list more of them in the op's rule. Shardy would run an op without a rule on whatever shards it has.
@@ -13,12 +13,13 @@ from jaxlib.mlir import ir
 from jaxlib.mlir._mlir_libs import _sdy, _stablehlo
 
 from xla_backend.hlo import opcodes
-from xla_backend.importer.bindings import operations_of
+from xla_backend.importer.bindings import items, operations_of
 from xla_backend.importer.constants import read_constant
-from xla_backend.importer.sharding import dimensions
-from xla_backend.importer.sharding.factors import RULE, Factors, factors_of, rule_of
-from xla_backend.importer.sharding.values import run_on_whole_arrays
+from xla_backend.importer.sharding import dimensions, values
+from xla_backend.importer.sharding.mesh import Axes, Meshes
+from xla_backend.importer.sharding.values import RULE, Factors, factors_of, rule_of
 from xla_backend.importer.types import read_shape
+from xla_backend.support.errors import UnsupportedError
 
 Guard = Callable[[ir.Operation, Any], Iterable[int]]
 """From an op and its rule, the factors that it must not split."""
@@ -132,4 +133,47 @@ def restrict_rules(module: ir.Module) -> None:
         if RULE in operation.attributes and name in _GUARDS:
             _restrict_rule(operation, _GUARDS[name])
         else:
-            run_on_whole_arrays(operation)
+            values.run_on_whole_arrays(operation)
+
+
+def _splits(operation: ir.Operation, meshes: Meshes) -> dict[int, Axes] | None:
+    """The axes of each factor that is split, or None unless that is a whole dimension, split alike in all."""
+    rule = rule_of(operation)
+    sizes = rule.factor_sizes
+    seen: set[tuple[int, Axes]] = set()
+    for value, array in zip(values.arrays_of(operation), factors_of(rule), strict=True):
+        if not array:
+            continue
+        pairs = zip(array, values.read_sharding(value, meshes).dimensions, value.type.shape, strict=True)
+        for factors, axes, size in pairs:
+            if axes and [sizes[x] for x in factors] != [size]:
+                return None
+            seen.update((x, axes) for x in factors)
+    splits = dict(seen)
+    return {x: axes for x, axes in splits.items() if axes} if len(splits) == len(seen) else None
+
+
+def _is_sound(operation: ir.Operation, meshes: Meshes) -> bool:
+    """Whether the op's shards are ones that its rule allows, and any partial sums are then added up."""
+    splits = _splits(operation, meshes)
+    rule = rule_of(operation)
+    if splits is None or splits.keys() & rule.need_replication_factors:
+        return False
+    if splits.keys() & rule.reduction_factors:
+        return all(use.owner.operation.name == "sdy.all_reduce" for use in operation.result.uses)
+    return True
+
+
+def check_splits(module: ir.Module, meshes: Meshes) -> None:
+    """Refuse a module, once it has its reshards, in which an op has shards that its guarded rule forbids.
+
+    The last of Shardy's passes only shrinks the types, so a missing reshard could give a wrong value.
+    A reshape's dimensions do not correspond: see `repairs`.
+    """
+    for operation in operations_of(module):
+        if any(values.read_sharding(value, meshes).unreduced for value in items(operation.results)):
+            # Any op would be applied to each term, linear or not.
+            raise UnsupportedError("the program has unreduced axes")
+        has_rule = RULE in operation.attributes and operation.name != "stablehlo.reshape"
+        if has_rule and not _is_sound(operation, meshes):
+            raise UnsupportedError(f"its passes split {operation.name} in a way that its rule forbids")

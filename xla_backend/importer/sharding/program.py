@@ -10,8 +10,8 @@ from jaxlib.mlir import ir
 
 from xla_backend.hlo.ir import Module
 from xla_backend.importer import parsing
-from xla_backend.importer.bindings import bytecode_of, operations_of, signature_attributes
-from xla_backend.importer.module import convert, convert_fully, entry_function, module_of
+from xla_backend.importer.bindings import bytecode_of, entry_function, operations_of, signature_attributes
+from xla_backend.importer.module import convert, convert_fully, module_of
 from xla_backend.importer.sharding import shardy
 from xla_backend.importer.sharding.gathering import GatheringImporter
 from xla_backend.importer.sharding.mesh import ONLY_DEVICE, Meshes, per_value
@@ -61,11 +61,9 @@ def _mark_only_device(call: ir.Operation, meshes: Meshes) -> None:
 
 
 def _import_with_shardy(mlir: ir.Module, devices: tuple[int, int]) -> Module:
-    local = shardy.partition(bytecode_of(mlir), devices[1])
-    module = convert_fully(parsing.parse_here(local.bytecode), functools.partial(convert, devices=devices))
-    return dataclasses.replace(
-        module, parameter_shardings=local.parameter_shardings, result_shardings=local.result_shardings
-    )
+    local, parameters, results = shardy.partition(bytecode_of(mlir), devices[1])
+    module = convert_fully(parsing.parse_here(local), functools.partial(convert, devices=devices))
+    return dataclasses.replace(module, parameter_shardings=parameters, result_shardings=results)
 
 
 def _import_gathered(mlir: ir.Module, devices: tuple[int, int], failure: Exception | None) -> Module:

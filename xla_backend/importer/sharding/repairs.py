@@ -1,16 +1,17 @@
-"""Rewrites, between Shardy's passes, what they would partition wrongly."""
+"""Rewrites, between Shardy's passes, what they would partition wrongly or JAX would refuse."""
 
 from __future__ import annotations
 
+import itertools
 import math
 
 from jaxlib.mlir import ir
 from jaxlib.mlir._mlir_libs import _sdy
 
-from xla_backend.importer.bindings import items, operations_of, replace_results
+from xla_backend.importer.bindings import functions_of, items, operations_of, pass_through, replace_results
 from xla_backend.importer.sharding import values
-from xla_backend.importer.sharding.factors import RULE, arrays_of, factors_of, rule_of
-from xla_backend.importer.sharding.mesh import Meshes, count_of, per_value
+from xla_backend.importer.sharding.mesh import Meshes, count_of, declared_shardings, per_value
+from xla_backend.importer.types import read_shape
 
 
 def count_in_integers(module: ir.Module) -> None:
@@ -25,6 +26,33 @@ def count_in_integers(module: ir.Module) -> None:
             integers = ir.RankedTensorType.get(wanted.shape, integer)
             counts = ir.Operation.create(iota.name, [integers], [], {"iota_dimension": dimension})
             replace_results(iota, ir.Operation.create("stablehlo.convert", [wanted], [counts.result]).results)
+
+
+def _is_whole_axis(axis: ir.Attribute) -> bool:
+    return _sdy.AxisRefAttr(axis).sub_axis_info is None
+
+
+def _without_parts_of_axes(entry: ir.DictAttr) -> ir.DictAttr:
+    attributes = {named.name: named.attr for named in items(entry)}
+    if "sdy.sharding" in attributes:
+        given = _sdy.TensorShardingAttr(attributes["sdy.sharding"])
+        dimensions = map(_sdy.DimensionShardingAttr, given.dimension_shardings)
+        kept = [list(itertools.takewhile(_is_whole_axis, x.axes)) for x in dimensions]
+        attributes["sdy.sharding"] = values.with_axes(given, kept)
+    return ir.DictAttr.get(attributes)
+
+
+def settle_signature(module: ir.Module, meshes: Meshes) -> list[tuple[bytes, ...]]:
+    """The shardings of the parameters and of the results, cut down to whole axes, as JAX requires."""
+    function = functions_of(module)["main"]
+    signature = []
+    for kind, types in (("arg_attrs", function.type.inputs), ("res_attrs", function.type.results)):
+        if kind in function.attributes:
+            entries = items(function.attributes[kind])
+            function.attributes[kind] = ir.ArrayAttr.get(list(map(_without_parts_of_axes, entries)))
+        pairs = zip(declared_shardings(function, kind), types, strict=True)
+        signature.append(tuple(meshes.read(x, read_shape(type).rank).serialize() for x, type in pairs))
+    return signature
 
 
 def _even(attribute: ir.Attribute, value: ir.Value, meshes: Meshes) -> ir.Attribute:
@@ -66,31 +94,26 @@ def _is_narrow_sum(operation: ir.Operation) -> bool:
         is_sum = names == ["stablehlo.add", "stablehlo.return"] and len(operation.results) == 1
     else:
         is_sum = operation.name in ("stablehlo.convolution", "stablehlo.dot_general")
-    if not is_sum or RULE not in operation.attributes:
+    if not is_sum or values.RULE not in operation.attributes:
         return False
     type = operation.result.type.element_type
     return isinstance(type, ir.FloatType) and type.width < 32
 
 
 def _splits_terms(operation: ir.Operation, meshes: Meshes) -> bool:
-    rule = rule_of(operation)
+    rule = values.rule_of(operation)
     return any(
         axes and set(factors).intersection(rule.reduction_factors)
-        for value, array in zip(arrays_of(operation), factors_of(rule), strict=True)
+        for value, array in zip(values.arrays_of(operation), values.factors_of(rule), strict=True)
         for factors, axes in zip(array, values.read_sharding(value, meshes).dimensions, strict=True)
     )
 
 
 def _widen(operation: ir.Operation) -> None:
     """Have a reduction, convolution or dot give f32, as all three may, and round its result afterwards."""
-    result = operation.result
-    sharding = {}
-    if "sdy.sharding" in operation.attributes:
-        sharding["sdy.sharding"] = operation.attributes["sdy.sharding"]
-    with ir.InsertionPoint.after(operation), operation.location:
-        rounded = ir.Operation.create("stablehlo.convert", [result.type], [result], sharding)
-    result.replace_all_uses_except(rounded.result, rounded)
-    widened = [result]
+    sharding = {x.name: x.attr for x in items(operation.attributes) if x.name == "sdy.sharding"}
+    pass_through(operation.result, "stablehlo.convert", sharding)
+    widened = [operation.result]
     for region in operation.regions:
         widened += [*items(region.blocks[0].arguments), region.blocks[0].operations[0].result]
     for value in widened:

@@ -2,12 +2,9 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 import jaxlib.version
 
 from xla_backend.importer import parsing
-from xla_backend.importer.bindings import bytecode_of
 from xla_backend.importer.isolation import describe_crash
 from xla_backend.support.child_process import ChildCrashed, ChildPool, ChildProcess, forbid_core_dump
 from xla_backend.support.errors import Error
@@ -19,18 +16,12 @@ IS_USABLE = jaxlib.version.__version_info__ >= OLDEST_JAXLIB
 _MOST_CHARACTERS_SHOWN = 300
 _partitioners = ChildPool(lambda: ChildProcess(leads_session=True))
 
+Partitioned = tuple[bytes, tuple[bytes, ...], tuple[bytes, ...]]
+"""The bytecode of the module that each device runs, and the shardings of its parameters and results."""
+
 
 class PartitioningError(Exception):
     """Shardy cannot partition the module."""
-
-
-@dataclass(frozen=True, kw_only=True)
-class Partitioned:
-    """The module that each device runs, and how its parameters and results are split."""
-
-    bytecode: bytes
-    parameter_shardings: tuple[bytes, ...]
-    result_shardings: tuple[bytes, ...]
 
 
 def _partition_here(bytecode: bytes, device_count: int) -> Partitioned:
@@ -38,12 +29,7 @@ def _partition_here(bytecode: bytes, device_count: int) -> Partitioned:
 
     forbid_core_dump()
     with parsing.borrowed_context(len(bytecode)):
-        module, parameters, results = run_passes(parsing.parse_here(bytecode), device_count)
-        return Partitioned(
-            bytecode=bytecode_of(module),
-            parameter_shardings=tuple(parameters),
-            result_shardings=tuple(results),
-        )
+        return run_passes(parsing.parse_here(bytecode), device_count)
 
 
 def partition(bytecode: bytes, device_count: int) -> Partitioned:

@@ -7,10 +7,8 @@ from jaxlib.mlir import ir
 from xla_backend.importer import bindings, chlo
 from xla_backend.importer.refinement import refine
 from xla_backend.importer.sharding import repairs
-from xla_backend.importer.sharding.checks import check_splits
-from xla_backend.importer.sharding.guards import restrict_rules
+from xla_backend.importer.sharding.guards import check_splits, restrict_rules
 from xla_backend.importer.sharding.mesh import Meshes
-from xla_backend.importer.sharding.signature import settle_signature
 from xla_backend.support.errors import UnsupportedError
 
 _FAILURE = "a pass failed"
@@ -50,8 +48,8 @@ def _localize(module: ir.Module, device_count: int) -> None:
     _run(module, _ADD_COLLECTIVES, "canonicalize", to_local)
 
 
-def run_passes(module: ir.Module, device_count: int) -> tuple[ir.Module, list[bytes], list[bytes]]:
-    """The module of each device, and the shardings of its parameters and results."""
+def run_passes(module: ir.Module, device_count: int) -> tuple[bytes, tuple[bytes, ...], tuple[bytes, ...]]:
+    """The bytecode of each device's module, and the shardings of its parameters and results."""
     module = _inline_calls(module)
     repairs.count_in_integers(module)
     _run(module, "sdy-propagation-pipeline", _ADD_RULES)
@@ -59,7 +57,7 @@ def run_passes(module: ir.Module, device_count: int) -> tuple[ir.Module, list[by
     if meshes.count_distinct() > 1:
         # It would leave the operands of an op that meets two of them where they are.
         raise UnsupportedError("the program has several different meshes")
-    parameters, results = settle_signature(module, meshes)
+    parameters, results = repairs.settle_signature(module, meshes)
     _place_reshards(module, meshes)
     _localize(module, device_count)
-    return module, parameters, results
+    return bindings.bytecode_of(module), parameters, results

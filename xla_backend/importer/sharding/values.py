@@ -1,4 +1,4 @@
-"""Reads and changes the shardings of MLIR's values, once Shardy has propagated them."""
+"""The shardings of MLIR's values and the sharding rules of its ops, once Shardy has propagated them."""
 
 from __future__ import annotations
 
@@ -7,8 +7,28 @@ from typing import Any
 from jaxlib.mlir import ir
 from jaxlib.mlir._mlir_libs import _sdy
 
-from xla_backend.importer.bindings import items
+from xla_backend.importer.bindings import items, pass_through
 from xla_backend.importer.sharding.mesh import Meshes, Sharding, declared_shardings, manual_axes, per_value
+
+RULE = "sdy.sharding_rule"
+"""The attribute that names the *factors* of an op's dimensions, as `einsum` does with letters."""
+Factors = list[list[int]]
+"""The factors of each dimension of one array."""
+
+
+def rule_of(operation: ir.Operation) -> Any:
+    return _sdy.OpShardingRuleAttr(operation.attributes[RULE])
+
+
+def arrays_of(operation: ir.Operation) -> list[ir.Value]:
+    """The operands and then the results."""
+    return [*items(operation.operands), *items(operation.results)]
+
+
+def factors_of(rule: Any) -> list[Factors]:
+    """The factors of each array, in the order of `arrays_of`."""
+    mappings = map(_sdy.TensorMappingAttr, (*rule.operand_mappings, *rule.result_mappings))
+    return [[_sdy.DimMappingAttr(x).factor_indices for x in mapping.dim_mappings] for mapping in mappings]
 
 
 def rank_of(value: ir.Value) -> int:
@@ -69,6 +89,5 @@ def run_on_whole_arrays(operation: ir.Operation) -> None:
     shardings = per_value(operation.attributes["sdy.sharding"])
     for result, wanted in zip(items(operation.results), shardings, strict=False):
         if rank_of(result):
-            sliced = resharded(result, wanted, ir.InsertionPoint.after(operation))
-            result.replace_all_uses_except(sliced, sliced.owner.operation)
+            pass_through(result, "sdy.reshard", {"sharding": wanted})
     del operation.attributes["sdy.sharding"]

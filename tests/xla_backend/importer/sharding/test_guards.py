@@ -3,7 +3,7 @@
 import pytest
 
 from xla_backend.importer import parsing
-from xla_backend.importer.sharding.checks import check_splits
+from xla_backend.importer.sharding.guards import check_splits
 from xla_backend.importer.sharding.mesh import Meshes
 from xla_backend.support.errors import UnsupportedError
 
