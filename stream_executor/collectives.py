@@ -17,6 +17,7 @@ from stream_executor.stream import Bytes
 if TYPE_CHECKING:
     from stream_executor.executor import StreamExecutor
 
+KINDS = ("all_gather", "all_to_all", "all_reduce", "reduce_scatter", "permute")
 NOTHING: Bytes = np.empty(0, np.uint8)
 SUMMED_TYPES = tuple(map(np.dtype, ("float32", "float64", "int32", "int64", "uint32", "uint64")))
 
@@ -88,10 +89,6 @@ class Collectives:
         self.executor.copy_to_device(destination, run_on_host(collective, self.group, data))
 
 
-def _blocks(data: Bytes, group: Group) -> list[Bytes]:
-    return list(data.reshape(group.size, -1))
-
-
 def _sum(collective: Collective, terms: Sequence[Bytes]) -> Bytes:
     """Add the terms in the order of the members, so that all get the same bits on every run."""
     assert collective.dtype is not None
@@ -99,42 +96,23 @@ def _sum(collective: Collective, terms: Sequence[Bytes]) -> Bytes:
         return functools.reduce(np.add, [term.view(collective.dtype) for term in terms]).view(np.uint8)
 
 
-def _all_gather(collective: Collective, group: Group, data: Bytes) -> Bytes:
-    return np.concatenate(group.exchange([data] * group.size))
-
-
-def _all_to_all(collective: Collective, group: Group, data: Bytes) -> Bytes:
-    return np.concatenate(group.exchange(_blocks(data, group)))
-
-
-def _reduce_scatter(collective: Collective, group: Group, data: Bytes) -> Bytes:
-    return _sum(collective, group.exchange(_blocks(data, group)))
-
-
-def _all_reduce(collective: Collective, group: Group, data: Bytes) -> Bytes:
-    assert collective.dtype is not None
-    if data.size <= SMALL_SUM_BYTES or group.size <= 2:
-        return _sum(collective, group.exchange([data] * group.size))
-    shares = [share.view(np.uint8) for share in np.array_split(data.view(collective.dtype), group.size)]
-    return _all_gather(collective, group, _sum(collective, group.exchange(shares)))
-
-
-def _permute(collective: Collective, group: Group, data: Bytes) -> Bytes:
-    received = group.exchange([data if sender == group.rank else NOTHING for sender in collective.senders])
-    sender = collective.senders[group.rank]
-    return np.zeros_like(data) if sender is None else received[sender]
-
-
-_ON_HOST: dict[str, Callable[[Collective, Group, Bytes], Bytes]] = {
-    "all_gather": _all_gather,
-    "all_to_all": _all_to_all,
-    "all_reduce": _all_reduce,
-    "reduce_scatter": _reduce_scatter,
-    "permute": _permute,
-}
-KINDS = tuple(_ON_HOST)
-
-
 def run_on_host(collective: Collective, group: Group, data: Bytes) -> Bytes:
     """Do a collective on host bytes. Others may go on reading source and result, so neither may change."""
-    return _ON_HOST[collective.kind](collective, group, data)
+    match collective.kind:
+        case "all_gather":
+            return np.concatenate(group.exchange([data] * group.size))
+        case "all_to_all":
+            return np.concatenate(group.exchange(list(data.reshape(group.size, -1))))
+        case "reduce_scatter":
+            return _sum(collective, group.exchange(list(data.reshape(group.size, -1))))
+        case "all_reduce" if data.size <= SMALL_SUM_BYTES or group.size <= 2:
+            return _sum(collective, group.exchange([data] * group.size))
+        case "all_reduce":
+            shares = np.array_split(data.view(np.dtype(collective.dtype)), group.size)
+            own_sum = _sum(collective, group.exchange([share.view(np.uint8) for share in shares]))
+            return np.concatenate(group.exchange([own_sum] * group.size))
+        case "permute":
+            received = group.exchange([data if x == group.rank else NOTHING for x in collective.senders])
+            sender = collective.senders[group.rank]
+            return np.zeros_like(data) if sender is None else received[sender]
+    raise KeyError(collective.kind)

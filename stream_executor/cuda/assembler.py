@@ -7,13 +7,14 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 from codegen.llvm.ptx import emit_ptx, split_kernels
-from stream_executor.cuda.driver import CudaError
+from stream_executor.cuda.driver import OLDEST_ARCHITECTURE, CudaError
 from stream_executor.cuda.library import not_loadable
-from stream_executor.cuda.limits import OLDEST_ARCHITECTURE
 from stream_executor.host.system import available_threads
 
 _CACHED_PARTS = 256
 _MOST_THREADS = 16
+_TEGRA = frozenset({87, 88, 101, 110})
+"""These architectures share machine code neither with other GPUs nor with one another."""
 
 
 class Binary(NamedTuple):
@@ -53,6 +54,13 @@ def nearest_architecture(gpu: int) -> int:
             _linker().destroy(job)
             return architecture
     return gpu
+
+
+def needs_ptx(built_for: int, gpu: int) -> bool:
+    """Whether machine code is of no use to a GPU that is no older, so that the driver must compile PTX."""
+    if built_for in _TEGRA or gpu in _TEGRA:
+        return built_for != gpu
+    return built_for // 10 != gpu // 10
 
 
 def _machine_code(ptx: bytes, architecture: int) -> bytes:

@@ -62,7 +62,9 @@ class Gemm:
     """Or gelu, in its tanh form."""
 
 
-class _CublasLt(NvidiaLibrary):
+class Blas(NvidiaLibrary):
+    """The library on one GPU. Any thread may use it."""
+
     name = "cublasLt"
     status_text = "cublasLtGetStatusName"
     out_of_memory = (3,)
@@ -77,6 +79,16 @@ class _CublasLt(NvidiaLibrary):
         "cublasLtMatrixLayoutCreate": "pilll",
         "cublasLtMatrixLayoutSetAttribute": "pipl",
     }
+
+    def __init__(self, context: Context) -> None:
+        super().__init__()
+        self.context = context
+        version = self.number("cublasLtGetVersion")
+        if version < _OLDEST_VERSION:
+            raise CudaError(f"cuBLASLt {version // 10000} is loaded, and 13 is needed: {INSTALL_HINT}")
+        with context:
+            self.handle = created(self.cublasLtCreate)
+        self.plan = functools.lru_cache(_CACHED_PLANS)(functools.partial(GemmPlan, self))
 
 
 class _HeuristicResult(ctypes.Structure):
@@ -93,16 +105,16 @@ class _Descriptor:
     """One of the library's objects, whose functions all start with `kind`."""
 
     def __init__(self, blas: Blas, kind: str, *arguments: int) -> None:
-        self.handle = created(getattr(blas.library, f"{kind}Create"), *arguments)
-        blas.context.release_with(self, blas.library.raw[f"{kind}Destroy"], self.handle)
-        self._set = getattr(blas.library, f"{kind}SetAttribute")
+        self.handle = created(getattr(blas, f"{kind}Create"), *arguments)
+        blas.context.release_with(self, blas.raw[f"{kind}Destroy"], self.handle)
+        self._set = getattr(blas, f"{kind}SetAttribute")
 
     def set(self, attribute: int, value: Any) -> None:
         self._set(self.handle, attribute, byref(value), sizeof(value))
 
 
 class GemmPlan:
-    """Launches a `Gemm`. The library is column-major, so it gets the operands in reverse."""
+    """Launches a `Gemm`. The library is column-major, so it computes the transpose from swapped operands."""
 
     def __init__(self, blas: Blas, gemm: Gemm) -> None:
         self._blas = blas
@@ -144,37 +156,21 @@ class GemmPlan:
         preference.set(_REDUCTION_SCHEMES, c_uint32(_REDUCE_IN_COMPUTE_TYPE))
         descriptors = [x.handle for x in (self._product, *self._layouts, self._layouts[-1], preference)]
         with blas.context:
-            blas.library.cublasLtMatmulAlgoGetHeuristic(
-                blas.handle, *descriptors, 1, byref(choice), byref(count)
-            )
+            blas.cublasLtMatmulAlgoGetHeuristic(blas.handle, *descriptors, 1, byref(choice), byref(count))
         if not count.value:
             raise CudaError(f"cuBLASLt has no algorithm for {self._gemm}")
         return choice
 
     def launch(self, stream: Any, addresses: Sequence[int], workspace: int) -> None:
-        """Call it inside the context, with the aligned addresses of lhs, rhs, any bias and the result."""
+        """Call it inside the context. The addresses of lhs, rhs, any bias and the result have `ALIGNMENT`."""
         lhs, rhs, *bias, result = addresses
         first, second, third = [layout.handle for layout in self._layouts]
         with self._lock:
             if bias:
                 self._product.set(_BIAS_POINTER, c_void_p(bias[0]))
-            self._blas.library.cublasLtMatmul(
+            self._blas.cublasLtMatmul(
                 *(self._blas.handle, self._product.handle),
                 *(byref(self._one), rhs, first, lhs, second),
                 *(byref(self._zero), result, third, result, third),
                 *(byref(self._choice), workspace, self.workspace_bytes, int(stream)),
             )
-
-
-class Blas:
-    """The library on one GPU. Any thread may use it."""
-
-    def __init__(self, context: Context) -> None:
-        self.context = context
-        self.library = _CublasLt()
-        version = self.library.number("cublasLtGetVersion")
-        if version < _OLDEST_VERSION:
-            raise CudaError(f"cuBLASLt {version // 10000} is loaded, and 13 is needed: {INSTALL_HINT}")
-        with context:
-            self.handle = created(self.library.cublasLtCreate)
-        self.plan = functools.lru_cache(_CACHED_PLANS)(functools.partial(GemmPlan, self))

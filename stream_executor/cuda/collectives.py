@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import functools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -108,22 +108,18 @@ class NcclCollectives(Collectives):
         # A failure may have reached only some members, and then all need a new communicator.
         is_open = np.array([bool(self._communicator)], np.uint8)
         are_all_open = all(self.group.exchange([is_open] * self.group.size))
-        with self._context, self._aborting_on_failure():
-            if not are_all_open:
+        with self._context:
+            try:
+                if not are_all_open:
+                    self._abort()
+                    self._open()
+                self._start(collective, destination, source)
+                self.group.wait_until(self._has_ended)
+            except BaseException as error:
                 self._abort()
-                self._open()
-            self._start(collective, destination, source)
-            self.group.wait_until(self._has_ended)
-
-    @contextlib.contextmanager
-    def _aborting_on_failure(self) -> Iterator[None]:
-        try:
-            yield
-        except BaseException as error:
-            self._abort()
-            if isinstance(error, LibraryError):
-                raise CollectiveError(str(error)) from None
-            raise
+                if isinstance(error, LibraryError):
+                    raise CollectiveError(str(error)) from None
+                raise
 
     def _open(self) -> None:
         group = self.group

@@ -10,8 +10,9 @@ from typing import Any
 from stream_executor.executor import StreamExecutor
 
 INSTALL_HINT = "install xla-backend[cuda]"
+OLDEST_ARCHITECTURE = 80
 ALIGNMENT = 256
-"""Of the driver's allocations, and so of each array that we place in a workspace."""
+"""The driver aligns its allocations to this many bytes, and so do we each array in a workspace."""
 
 try:
     from cuda.bindings import driver as cu

@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING
 from stream_executor.collectives import Collectives, Group
 from stream_executor.cuda import driver
 from stream_executor.cuda.driver import THREAD_STREAM, Context, ContextExecutor, CudaError, check, cu
-from stream_executor.cuda.limits import OLDEST_ARCHITECTURE
 from stream_executor.cuda.staging import Staging
 from stream_executor.cuda.stream import CudaStream
 from stream_executor.memory import DeviceMemory
@@ -32,10 +31,10 @@ class CudaExecutor(ContextExecutor):
         super().__init__(ordinal)
         self.context = Context(ordinal)
         self.architecture = self.context.architecture
-        if self.architecture < OLDEST_ARCHITECTURE:
+        if self.architecture < driver.OLDEST_ARCHITECTURE:
             raise CudaError(
-                f"{self.context.name} is sm_{self.architecture}, and sm_{OLDEST_ARCHITECTURE} or later is "
-                "needed: hide it with CUDA_VISIBLE_DEVICES, or use the platform opencl"
+                f"{self.context.name} is sm_{self.architecture}, and sm_{driver.OLDEST_ARCHITECTURE} or "
+                "later is needed: hide it with CUDA_VISIBLE_DEVICES, or use the platform opencl"
             )
         self._staging = Staging(self.context)
 

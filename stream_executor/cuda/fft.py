@@ -32,7 +32,9 @@ class Transform:
     is_double: bool
 
 
-class _Cufft(NvidiaLibrary):
+class Fft(NvidiaLibrary):
+    """The library on one GPU. Any thread may use it."""
+
     name = "cufft"
     out_of_memory = (2,)
     badly_installed = (0x11,)
@@ -45,11 +47,15 @@ class _Cufft(NvidiaLibrary):
         "cufftXtExec": "ippi",
     }
 
+    def __init__(self, context: Context) -> None:
+        super().__init__()
+        self.plan = functools.lru_cache(_CACHED_PLANS)(functools.partial(TransformPlan, self, context))
+
 
 class TransformPlan:
     """Launches a `Transform`."""
 
-    def __init__(self, library: _Cufft, context: Context, transform: Transform) -> None:
+    def __init__(self, library: Fft, context: Context, transform: Transform) -> None:
         self._library = library
         self._lock = threading.Lock()
         self._direction = _INVERSE if transform.kind.startswith("I") else _FORWARD
@@ -75,10 +81,3 @@ class TransformPlan:
             if self.workspace_bytes:
                 self._library.cufftSetWorkArea(self._handle, workspace)
             self._library.cufftXtExec(self._handle, *addresses[:2], self._direction)
-
-
-class Fft:
-    """The library on one GPU. Any thread may use it."""
-
-    def __init__(self, context: Context) -> None:
-        self.plan = functools.lru_cache(_CACHED_PLANS)(functools.partial(TransformPlan, _Cufft(), context))

@@ -144,19 +144,16 @@ class Graph:
     def record(self, record: Record) -> None:
         """Replace the contents. Replays that are pending keep the old ones."""
         try:
-            self._record(record)
+            graph = check(cu.cuGraphCreate(0))
+            with _recording(self._context, graph) as recording:
+                record(recording)  # If this fails, ending the capture may already have destroyed the graph.
+            try:
+                if self._instance is None or cu.cuGraphExecUpdate(self._instance.handle, graph)[0]:
+                    self._instance = _Instance(self._context, graph)
+            finally:
+                check(cu.cuGraphDestroy(graph))
         except CudaError as error:
             raise RecordingError(str(error)) from error
-
-    def _record(self, record: Record) -> None:
-        graph = check(cu.cuGraphCreate(0))
-        with _recording(self._context, graph) as recording:
-            record(recording)  # If this fails, ending the capture may already have destroyed the graph.
-        try:
-            if self._instance is None or cu.cuGraphExecUpdate(self._instance.handle, graph)[0]:
-                self._instance = _Instance(self._context, graph)
-        finally:
-            check(cu.cuGraphDestroy(graph))
 
     def replay(self, stream: Any) -> None:
         assert self._instance

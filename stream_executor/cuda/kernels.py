@@ -1,4 +1,4 @@
-"""Kernels on a GPU: loading them, and launching them."""
+"""Kernels on a GPU: their limits, loading them, and launching them."""
 
 from __future__ import annotations
 
@@ -9,9 +9,14 @@ from typing import Any
 from codegen import ir
 from codegen.llvm.grid import emit_grid_llvm
 from codegen.llvm.ptx import ptx_spelling
-from stream_executor.cuda.assembler import Binary, assemble, nearest_architecture
+from codegen.targets.grid import Grid
+from stream_executor.cuda.assembler import Binary, assemble, nearest_architecture, needs_ptx
 from stream_executor.cuda.driver import Context, check, cu
-from stream_executor.cuda.limits import needs_ptx
+
+GRID = Grid(group_size=256, shared_bytes=48 << 10, subgroup_size=32, parallel_items=1 << 17)
+"""What kernels are made for. It is the same for every GPU, so that all of them sum in the same order."""
+MOST_KERNEL_ARGUMENTS = 500
+"""Their addresses may take 4096 bytes."""
 
 
 class _Module:

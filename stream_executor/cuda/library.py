@@ -85,4 +85,5 @@ def created(create: Callable[..., object], *arguments: int) -> ctypes.c_void_p:
 
 
 def allows_tf32() -> bool:
+    """Whether NVIDIA's own switch lets products of f32 use TF32."""
     return os.environ.get("NVIDIA_TF32_OVERRIDE") != "0"

@@ -4,11 +4,11 @@ from stream_executor.dnn.descriptors import (
     ActivationDescriptor,
     ConvolutionDescriptor,
     FilterDescriptor,
+    Operation,
     TensorDescriptor,
 )
 from stream_executor.dnn.errors import BadParameterError, DnnError, NotSupportedError
 from stream_executor.dnn.handle import Handle
-from stream_executor.dnn.operation import Operation
 from stream_executor.dnn.support import AlgorithmResult, DnnSupport
 
 __all__ = [

@@ -16,11 +16,10 @@ from codegen.simd.convolution.algorithms import rank_algorithms
 from codegen.simd.schedule import KernelCode, schedule
 from codegen.targets.host import host_target
 from stream_executor.cpu.executor import HostExecutor
+from stream_executor.dnn.descriptors import Operation
 from stream_executor.dnn.errors import require
-from stream_executor.dnn.operation import Operation
-from stream_executor.dnn.problems import Statement, geometry_of
+from stream_executor.dnn.problems import Statement, geometry_of, scalars_of, sum_type
 from stream_executor.dnn.support import AlgorithmResult, DnnSupport
-from stream_executor.dnn.values import sum_type
 from stream_executor.host.launch import PROGRAM, launcher
 from stream_executor.host.thread_pool import shared_thread_pool
 from stream_executor.memory import DeviceMemory
@@ -100,9 +99,7 @@ class HostDnnSupport(DnnSupport):
         for name, memory in {**memories, "workspace": workspace}.items():
             require(not memory.size or isinstance(memory.handle, int), name, "it is not this device's memory")
         require((workspace.handle or 0) % _WORKSPACE_ALIGNMENT == 0, "workspace", "it is not aligned to 64")
-        is_double = operation.tensors[operation.destination].dtype == np.float64
-        with np.errstate(over="ignore"):
-            scalars = np.array([alpha, beta], np.float64 if is_double else np.float32)
+        scalars = scalars_of(operation, alpha, beta)
         library, names = self._compiled(operation, algorithm, bool(scalars[1] != 0))
 
         def launch() -> None:
@@ -117,10 +114,8 @@ class HostDnnSupport(DnnSupport):
         stream.enqueue(launch)
 
 
-@functools.cache
-def host_dnn_support() -> HostDnnSupport:
-    """The process's library. All host devices share their kernels, as they do their threads."""
-    return HostDnnSupport()
+host_dnn_support = functools.cache(HostDnnSupport)
+"""The process's library. All host devices share their kernels, as they do their threads."""
 
 
 class HostDnnExecutor(HostExecutor):

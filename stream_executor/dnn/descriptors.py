@@ -1,8 +1,9 @@
-"""Immutable descriptions of tensors, filters, convolutions and activations, checked as they are made."""
+"""Immutable descriptions of tensors, convolutions, activations and operations, checked as they are made."""
 
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,14 +11,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from stream_executor.dnn.errors import (
-    BadParameterError,
-    real_number,
-    require,
-    require_choice,
-    require_type,
-    whole_numbers,
-)
+from stream_executor.dnn.errors import BadParameterError, real_number, require, require_choice, require_type
 
 _DTYPES = tuple(map(np.dtype, (np.float32, np.float64, np.float16, ml_dtypes.bfloat16, np.int8)))
 _ACTIVATIONS = ("identity", "sigmoid", "relu", "tanh", "clipped_relu", "elu", "swish")
@@ -31,6 +25,15 @@ def _dtype(value: Any) -> np.dtype[Any]:
     problem = f"{value} is not in {', '.join(map(str, _DTYPES))}"
     require(value is not None and dtype in _DTYPES, "dtype", problem)
     return dtype
+
+
+def _whole_numbers(values: Any, least: int, field: str) -> tuple[int, ...]:
+    try:
+        result = tuple(map(operator.index, values))
+    except TypeError:
+        raise BadParameterError(f"{field}: expected whole numbers, got {values!r}") from None
+    require(all(least <= x < 1 << 48 for x in result), field, f"{result} must be from {least} to 2**48")
+    return result
 
 
 def _dense_strides(dimensions: Sequence[int], layout: str) -> list[int]:
@@ -58,13 +61,13 @@ class TensorDescriptor:
     layout: str | None = field(default=None, compare=False)
 
     def __post_init__(self) -> None:
-        dimensions = whole_numbers(self.dimensions, 1, "dimensions")
+        dimensions = _whole_numbers(self.dimensions, 1, "dimensions")
         layout = "NCHW" if self.layout is None else self.layout
         require(3 <= len(dimensions) <= 5, "dimensions", f"expected 3 to 5, got {dimensions}")
         require(math.prod(dimensions) < 1 << 48, "dimensions", f"{dimensions} hold too many elements")
         require_choice(layout, ("NCHW", "NHWC"), "layout")
         dense = tuple(_dense_strides(dimensions, layout))
-        strides = whole_numbers(self.strides, 0, "strides") or dense
+        strides = _whole_numbers(self.strides, 0, "strides") or dense
         require(self.layout is None or strides == dense, "strides", f"{strides} are not those of {layout}")
         require(len(strides) == len(dimensions), "strides", f"expected {len(dimensions)}, got {strides}")
         _normalize(self, dtype=_dtype(self.dtype), dimensions=dimensions, strides=strides)
@@ -98,14 +101,14 @@ class ConvolutionDescriptor:
 
     def __post_init__(self) -> None:
         require(np.iterable(self.padding), "padding", f"expected a sequence, got {self.padding!r}")
-        padding = tuple(whole_numbers(x if np.iterable(x) else (x, x), 0, "padding") for x in self.padding)
+        padding = tuple(_whole_numbers(x if np.iterable(x) else (x, x), 0, "padding") for x in self.padding)
         is_paired = all(len(pair) == 2 for pair in padding)
         require(is_paired and 1 <= len(padding) <= 3, "padding", f"expected 1 to 3 pairs, got {padding}")
         for name in ("strides", "dilations"):
-            steps = whole_numbers(getattr(self, name), 1, name) or (1,) * len(padding)
+            steps = _whole_numbers(getattr(self, name), 1, name) or (1,) * len(padding)
             require(len(steps) == len(padding), name, f"expected {len(padding)} as in padding, got {steps}")
             _normalize(self, **{name: steps})
-        _normalize(self, padding=padding, groups=whole_numbers([self.groups], 1, "groups")[0])
+        _normalize(self, padding=padding, groups=_whole_numbers([self.groups], 1, "groups")[0])
         require_choice(self.mode, ("cross_correlation", "convolution"), "mode")
         require_choice(self.math_type, ("default", "fma"), "math_type")
 
@@ -147,3 +150,99 @@ class ActivationDescriptor:
         _normalize(self, coefficient=real_number(self.coefficient, "coefficient"))
         require(not math.isnan(self.coefficient), "coefficient", "it is NaN")
         require_type(self.propagates_nan, bool, "propagates_nan")
+
+
+_FIELDS = {
+    "forward": ("convolution", "x", "w", "y"),
+    "backward_data": ("convolution", "y", "w", "x"),
+    "backward_filter": ("convolution", "x", "y", "w"),
+    "fused_forward": ("convolution", "activation", "x", "w", "bias", "y"),
+    "backward_bias": ("y", "bias"),
+    "add": ("x", "y"),
+    "activation": ("activation", "x", "y"),
+}
+"""What each kind needs, with its destination last."""
+_TYPES: dict[str, type] = {
+    **dict.fromkeys(("x", "w", "y", "bias"), TensorDescriptor),
+    "convolution": ConvolutionDescriptor,
+    "activation": ActivationDescriptor,
+}
+
+
+def _has_distinct_elements(tensor: TensorDescriptor) -> bool:
+    """Whether each stride steps over all that the smaller ones reach."""
+    reach = 0
+    for stride, size in sorted(zip(tensor.strides, tensor.dimensions, strict=True)):
+        if size > 1 and stride <= reach:
+            return False
+        reach += (size - 1) * stride
+    return True
+
+
+@dataclass(frozen=True, kw_only=True)
+class Operation:
+    """A kind of work and its descriptors, which are checked to agree as it is made.
+
+    Tensors are named after their role in the forward pass: in a backward one, `y` describes dy.
+    """
+
+    kind: str
+    x: TensorDescriptor | None = None
+    w: TensorDescriptor | None = None
+    y: TensorDescriptor | None = None
+    bias: TensorDescriptor | None = None
+    convolution: ConvolutionDescriptor | None = None
+    activation: ActivationDescriptor | None = None
+
+    def __post_init__(self) -> None:
+        require_choice(self.kind, _FIELDS, "kind")
+        for name, type in _TYPES.items():
+            if name in _FIELDS[self.kind]:
+                require_type(getattr(self, name), type, name)
+            else:
+                require(getattr(self, name) is None, name, f"{self.kind} has none")
+        self._check_dimensions()
+        self._check_types()
+        destination = self.tensors[self.destination]
+        problem = f"{destination.strides} make elements of the destination overlap or interleave"
+        require(_has_distinct_elements(destination), f"{self.destination}.strides", problem)
+
+    @property
+    def tensors(self) -> dict[str, TensorDescriptor]:
+        """The tensors by name, with the destination last."""
+        return {x: getattr(self, x) for x in _FIELDS[self.kind] if _TYPES[x] is TensorDescriptor}
+
+    @property
+    def destination(self) -> str:
+        return _FIELDS[self.kind][-1]
+
+    def _check_dimensions(self) -> None:
+        tensors = self.tensors
+        y = tuple(tensors["y"].dimensions)
+        expected = {"bias": (1, y[1], *[1] * (len(y) - 2))} if self.bias else {}
+        if self.convolution:
+            expected = {"y": self.convolution.output_dimensions(tensors["x"], tensors["w"]), **expected}
+        elif self.kind == "add":
+            x = tensors["x"].dimensions
+            fits = len(x) == len(y) and all(size in (1, full) for size, full in zip(x, y, strict=True))
+            require(fits, "x.dimensions", f"{x} do not broadcast to {y}")
+        elif self.x:
+            expected["x"] = y
+        for name, dimensions in expected.items():
+            actual = tensors[name].dimensions
+            require(actual == dimensions, f"{name}.dimensions", f"expected {dimensions}, got {actual}")
+
+    def _check_types(self) -> None:
+        """All types are equal, except that int8 goes with an f32 bias or addend, and may give f32."""
+        (first, source), *others = self.tensors.items()
+        int8, float32 = np.dtype(np.int8), np.dtype(np.float32)
+        is_backward = self.kind.startswith("backward")
+        require(source.dtype != int8 or not is_backward, f"{first}.dtype", f"{self.kind} does not take int8")
+        for name, tensor in others:
+            allowed = [source.dtype]
+            if source.dtype == int8 and self.convolution and name != "w":
+                allowed = [float32] if name == "bias" else [int8, float32]
+            elif source.dtype == float32 and self.kind == "add":
+                allowed.append(int8)
+            problem = f"with {first} of {source.dtype} expected {' or '.join(map(str, allowed))}"
+            require(tensor.dtype in allowed, f"{name}.dtype", f"{problem}, got {tensor.dtype}")

@@ -1,13 +1,47 @@
-"""The library's errors, and the checks that raise them."""
+"""The library's log, its errors, and the checks that raise them.
+
+The logger `stream_executor.dnn` gets calls at INFO, replaced algorithms at WARNING and refusals at ERROR.
+"""
 
 from __future__ import annotations
 
+import functools
+import logging
 import numbers
-import operator
+import os
+import sys
+import warnings
 from collections.abc import Collection
 from typing import Any
 
-from stream_executor.dnn.log import logger
+_LEVEL, _DESTINATION = "XLA_BACKEND_DNN_LOG_LEVEL", "XLA_BACKEND_DNN_LOG_DESTINATION"
+_LEVELS = {"error": logging.ERROR, "warning": logging.WARNING, "info": logging.INFO}
+
+
+def _handler(destination: str) -> logging.Handler:
+    if destination in ("stdout", "stderr"):
+        return logging.StreamHandler(getattr(sys, destination))
+    try:
+        return logging.FileHandler(destination, encoding="utf-8")
+    except OSError as error:
+        warnings.warn(f"{_DESTINATION} cannot be opened, so stderr is used: {error}", stacklevel=1)
+        return logging.StreamHandler(sys.stderr)
+
+
+@functools.cache
+def logger() -> logging.Logger:
+    """The logger, which is silent unless the application or the variables, read once, configure it."""
+    result = logging.getLogger("stream_executor.dnn")
+    result.addHandler(logging.NullHandler())
+    level = os.environ.get(_LEVEL, "").lower()
+    if level in _LEVELS:
+        handler = _handler(os.environ.get(_DESTINATION) or "stderr")
+        handler.setFormatter(logging.Formatter("%(asctime)s dnn %(levelname)s %(message)s"))
+        result.addHandler(handler)
+        result.setLevel(_LEVELS[level])
+    elif level:
+        warnings.warn(f"{_LEVEL} must be one of {', '.join(_LEVELS)}, not {level!r}", stacklevel=1)
+    return result
 
 
 class DnnError(Exception):
@@ -43,12 +77,3 @@ def require_choice(value: object, choices: Collection[str], field: str) -> None:
 def real_number(value: Any, field: str) -> float:
     require(isinstance(value, numbers.Real), field, f"expected a number, got {value!r}")
     return float(value)
-
-
-def whole_numbers(values: Any, least: int, field: str) -> tuple[int, ...]:
-    try:
-        result = tuple(map(operator.index, values))
-    except TypeError:
-        raise BadParameterError(f"{field}: expected whole numbers, got {values!r}") from None
-    require(all(least <= x < 1 << 48 for x in result), field, f"{result} must be from {least} to 2**48")
-    return result

@@ -3,23 +3,27 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+import math
 import numbers
 import threading
+import time
 from collections.abc import Collection, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
+
+from stream_executor.dnn.descriptors import Operation
 from stream_executor.dnn.errors import (
     DnnError,
     NotSupportedError,
+    logger,
     real_number,
     require,
     require_choice,
     require_type,
 )
-from stream_executor.dnn.log import logger
-from stream_executor.dnn.operation import Operation
-from stream_executor.dnn.search import time_algorithms
 from stream_executor.dnn.support import AlgorithmResult
 from stream_executor.memory import DeviceMemory
 from stream_executor.stream import InlineStream, Stream
@@ -27,6 +31,7 @@ from stream_executor.stream import InlineStream, Stream
 _NOTES = ("winograd", "fft", "tensor_core", "down_convert_inputs", "reduced_precision_reduction")
 _INEXACT_NOTES = frozenset({"winograd", "fft"})
 """Algorithms that do more than reorder the sum run only when they are asked for."""
+_TIMED_RUNS = 3
 
 
 @dataclass(frozen=True)
@@ -161,7 +166,41 @@ class Handle:
         """Those of `rank_algorithms`, timed on memory of its own, fastest first. It waits for the stream."""
         with self._call("find_algorithms", operation):
             entries = self._ranked(operation, _Limits(workspace_limit, deterministic, excluded_notes))
-            return time_algorithms(self._support, self.stream, operation, entries)
+            memories = self._ones(operation)
+            results = [self._timed(operation, entry, memories) for entry in entries]
+            return sorted(results, key=lambda result: math.inf if result.time is None else result.time)
+
+    def _ones(self, operation: Operation) -> dict[str, DeviceMemory]:
+        """Memory to time the operation on. It holds ones, as stale bytes may be subnormal."""
+        memories = {}
+        for name, tensor in operation.tensors.items():
+            ones = np.ones(tensor.byte_size // tensor.dtype.itemsize, tensor.dtype).view(np.uint8)
+            memories[name] = self.stream.executor.allocate(tensor.byte_size)
+            self.stream.copy_to_device(memories[name], ones)
+            self.stream.record_event().wait()
+        if operation.kind == "fused_forward":
+            memories["side_input"] = memories["y"]
+        return memories
+
+    def _timed(
+        self, operation: Operation, entry: AlgorithmResult, memories: Mapping[str, DeviceMemory]
+    ) -> AlgorithmResult:
+        """The entry with its best time, or with why it failed. The first run may compile, so is left out."""
+        stream = self.stream
+        run = functools.partial(self._support.run, stream, operation, entry.algorithm, alpha=1, beta=0)
+        times = []
+        try:
+            workspace = stream.executor.allocate(entry.workspace_bytes)
+            for _ in range(1 + _TIMED_RUNS):
+                start = time.perf_counter()
+                run(memories=memories, workspace=workspace)
+                stream.record_event().wait()
+                times.append(time.perf_counter() - start)
+        except MemoryError:
+            return replace(entry, status="allocation_failed")
+        except NotSupportedError:
+            return replace(entry, status="not_supported")
+        return replace(entry, time=min(times[1:]))
 
     def _choose(self, operation: Operation, stored: str | None, limits: _Limits) -> AlgorithmResult:
         if stored is not None:

@@ -1,18 +1,63 @@
-"""States the library's operations as kernel problems."""
+"""States the library's element types, activations and operations in the terms of kernels."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
-from codegen.ir import Type, Value
+import numpy as np
+
+from codegen.ir import F32, F64, I8, I32, U16, Type, Value
+from codegen.math import exponential, narrow_floats
+from codegen.math.rounding import round_nearest_even
 from codegen.tensor.convolution import Convolution, Geometry, Point
 from codegen.tensor.expression import Apply, Buffer, Expression, Placeholder, Read, zero
 from codegen.tensor.index import ZERO, Axis, Index, by_stride, weighted_sum
-from codegen.tensor.problems import Map, Problem, Reduce, Store
-from stream_executor.dnn.operation import Operation
-from stream_executor.dnn.values import ACTIVATIONS, STORAGE_TYPES, narrow, scaling_type, sum_type, widen
+from codegen.tensor.problems import Map, Problem, Reduce, Store, add
+from stream_executor.dnn.descriptors import ActivationDescriptor, Operation
 
+STORAGE_TYPES = {"float32": F32, "float64": F64, "float16": U16, "bfloat16": U16, "int8": I8}
+_NARROW_FLOATS = {"float16": narrow_floats.HALF, "bfloat16": narrow_floats.BFLOAT}
 _ACTIVATION_COST = 12
+
+
+def scaling_type(dtype: np.dtype[Any]) -> Type:
+    """The type of alpha, beta and all arithmetic after the sums."""
+    return F64 if dtype == np.float64 else F32
+
+
+def sum_type(dtype: np.dtype[Any]) -> Type:
+    return I32 if dtype == np.int8 else scaling_type(dtype)
+
+
+def widen(value: Value, dtype: np.dtype[Any], type: Type) -> Value:
+    format = _NARROW_FLOATS.get(dtype.name)
+    return narrow_floats.decode(value, format) if format else value.convert(type)
+
+
+def narrow(value: Value, dtype: np.dtype[Any]) -> Value:
+    """A result as it is stored. To int8 it rounds to even and saturates, and a NaN becomes zero."""
+    if dtype == np.int8:
+        builder = value.builder
+        clamped = builder.minimum(builder.maximum(builder.select(value.eq(value), value, 0), -128), 127)
+        return round_nearest_even(clamped).convert(I32).convert(I8)
+    format = _NARROW_FLOATS.get(dtype.name)
+    return narrow_floats.encode(value, format) if format else value
+
+
+def _relu(x: Value, activation: ActivationDescriptor) -> Value:
+    return x.builder.maximum(x, 0) if activation.propagates_nan else x.builder.select(x > 0, x, 0)
+
+
+_ACTIVATIONS: dict[str, Callable[[Value, ActivationDescriptor], Value]] = {
+    "identity": lambda x, _: x,
+    "sigmoid": lambda x, _: exponential.logistic(x),
+    "relu": _relu,
+    "tanh": lambda x, _: exponential.tanh(x),
+    "clipped_relu": lambda x, activation: x.builder.minimum(_relu(x, activation), activation.coefficient),
+    "elu": lambda x, activation: x.builder.select(x > 0, x, exponential.expm1(x) * activation.coefficient),
+    "swish": lambda x, activation: x * exponential.logistic(x * activation.coefficient),
+}
 
 
 def geometry_of(operation: Operation) -> Geometry:
@@ -27,6 +72,13 @@ def geometry_of(operation: Operation) -> Geometry:
         groups=convolution.groups,
         is_flipped=convolution.mode == "convolution",
     )
+
+
+def scalars_of(operation: Operation, alpha: float, beta: float) -> np.ndarray[Any, Any]:
+    """The contents of a statement's `scalars`."""
+    is_double = operation.tensors[operation.destination].dtype == np.float64
+    with np.errstate(over="ignore"):
+        return np.array([alpha, beta], np.float64 if is_double else np.float32)
 
 
 def _computed(type: Type, function: Callable[..., Value], *operands: Expression, cost: int = 1) -> Expression:
@@ -58,7 +110,7 @@ class Statement:
         if operation.convolution:
             self.problem: Problem = self._convolution(algorithm)
         else:
-            self.problem = self._pointwise() if is_pointwise else self._backward_bias()
+            self.problem = self._pointwise("x") if is_pointwise else self._backward_bias()
 
     def _offset(self, name: str, point: Sequence[Index]) -> Index:
         """Where a tensor's element lies. A dimension of size one is broadcast."""
@@ -74,7 +126,7 @@ class Statement:
     def _activated(self, value: Expression) -> Expression:
         activation = self.operation.activation
         assert activation
-        apply = ACTIVATIONS[activation.mode]
+        apply = _ACTIVATIONS[activation.mode]
         return _computed(self.type, lambda x: apply(x, activation), value, cost=_ACTIVATION_COST)
 
     def _stores(self, point: Point, result: Expression) -> list[Store]:
@@ -102,21 +154,17 @@ class Statement:
             algorithm=algorithm,
         )
 
-    def _pointwise(self) -> Problem:
+    def _pointwise(self, source: str) -> Problem:
         axes = [Axis(size) for size in self.tensors["y"].dimensions]
         point = tuple(axis.index for axis in axes)
-        x = self._load("x", point, self.type)
-        stores = self._stores(point, self._activated(x) if self.operation.activation else x)
+        x = self._load(source, point, self.type)
+        stores = self._stores(point, self._activated(x) if self.operation.kind == "activation" else x)
         return Map(axes=by_stride(axes, stores[0].offset), stores=stores)
 
     def _backward_bias(self) -> Problem:
         image, channel, *places = axes = [Axis(size) for size in self.tensors["y"].dimensions]
         point = tuple(axis.index for axis in axes)
         total = Placeholder(self.type)
-
-        def add(left: Sequence[Value], right: Sequence[Value]) -> list[Value]:
-            return [left[0] + right[0]]
-
         return Reduce(
             axes=[channel],
             reduced=by_stride([image, *places], self._offset("y", point)),

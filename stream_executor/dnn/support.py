@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from stream_executor.dnn.operation import Operation
+from stream_executor.dnn.descriptors import Operation
 from stream_executor.memory import DeviceMemory
 from stream_executor.stream import Stream
 

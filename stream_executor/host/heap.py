@@ -17,7 +17,7 @@ from codegen.ir.record import Record
 from codegen.llvm.jit import load_module
 from codegen.targets.host import host_target
 from stream_executor.host import system
-from stream_executor.host.native import fill, never_free, once, pointer, return_if, static
+from stream_executor.host.native import fill, once, pointer, return_if, static
 from stream_executor.host.system import HUGE_PAGE_BYTES, PAGE_BYTES
 from stream_executor.memory import MemoryStats
 
@@ -91,17 +91,10 @@ class HostHeap:
         self._lock(lock)
         self._unlock(unlock)
         library = load_module(self._module)
-        self._fork_handlers = [library.function(x.function) for x in (lock, unlock, unlock)]
+        self.fork_handlers = [library.function(x.function) for x in (lock, unlock, unlock)]
+        """What to call before a fork, and after it in the parent and in the child."""
         self.allocate, self.free = library.function(allocate), library.function(free)
         self.symbols = {function.name: library.address(function.name) for function in (allocate, free)}
-
-    def lock_around_forks(self) -> None:
-        """Keep a child from inheriting the lock of a thread that it lacks. It keeps the heap for good.
-
-        Python's own hooks would not do, since a collection between two of them may free an array.
-        """
-        never_free(self)
-        system.call_around_forks(*self._fork_handlers)
 
     def stats(self) -> MemoryStats:
         return MemoryStats(
@@ -255,5 +248,7 @@ def host_heap() -> HostHeap:
     """The process's heap, whose cache holds at most a sixteenth of the available memory or 2 GiB."""
     limit_bytes = system.available_memory()
     heap = HostHeap(limit_bytes, min(limit_bytes // 16, 2 << 30))
-    heap.lock_around_forks()
+    # A child must not inherit the lock of a thread that it lacks. Python's own hooks would not do, since a
+    # collection between two of them may free an array.
+    system.call_around_forks(*heap.fork_handlers)
     return heap

@@ -14,16 +14,6 @@ from stream_executor.cuda.driver import INSTALL_HINT, Context, CudaError
 from stream_executor.cuda.library import NvidiaLibrary, created
 
 
-def _check_version(version: tuple[int, int, int]) -> None:
-    """cuDNN's rule: the same major version, and a minor one that is no older."""
-    major, minor = kinds.WRITTEN_FOR
-    if version[0] != major or version[1] < minor:
-        found = ".".join(map(str, version))
-        raise CudaError(
-            f"cuDNN {found} is loaded, and {major}.{minor} or a later {major}.x is needed: {INSTALL_HINT}"
-        )
-
-
 class Cudnn(NvidiaLibrary):
     """The library on one GPU. Use it inside the context, and with the `lock`."""
 
@@ -46,11 +36,17 @@ class Cudnn(NvidiaLibrary):
     def __init__(self, context: Context) -> None:
         super().__init__()
         self.context = context
-        major, minor, patch = parts = [c_int() for _ in range(3)]
+        parts = [c_int() for _ in range(3)]
         for number, part in enumerate(parts):
             self.cudnnGetProperty(number, byref(part))
-        self.version = major.value, minor.value, patch.value
-        _check_version(self.version)
+        self.version = parts[0].value, parts[1].value, parts[2].value
+        major, minor = kinds.WRITTEN_FOR
+        # cuDNN's rule: the same major version, and a minor one that is no older.
+        if self.version[0] != major or self.version[1] < minor:
+            found = ".".join(map(str, self.version))
+            raise CudaError(
+                f"cuDNN {found} is loaded, and {major}.{minor} or a later {major}.x is needed: {INSTALL_HINT}"
+            )
         self.lock = threading.Lock()
         """Threads share graphs and plans, which are not thread-safe and refer to their maker's handle."""
         self._threads = threading.local()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import re
+from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -12,7 +13,6 @@ import numpy as np
 from stream_executor.cuda.dnn import kinds
 from stream_executor.cuda.dnn.cudnn import Cudnn, Descriptor
 from stream_executor.cuda.dnn.graph import TENSOR_IDS, is_expressible, operation_graph
-from stream_executor.cuda.dnn.runner import Runner
 from stream_executor.cuda.library import LibraryError, allows_tf32
 from stream_executor.dnn import AlgorithmResult, Operation
 
@@ -25,6 +25,16 @@ _NOTES |= dict.fromkeys(range(_WINOGRAD, 9), "winograd")
 _COMPILES_AT_RUN_TIME = 0
 _UNMARKED_WINOGRAD = "backward_filter", 17
 """An engine that lacks the note."""
+
+
+class Runner(ABC):
+    """One algorithm for one operation, with its alpha and beta. Make and use it inside the context."""
+
+    entry: AlgorithmResult
+
+    @abstractmethod
+    def launch(self, stream: Any, addresses: Mapping[str, int], workspace: int) -> None:
+        """The addresses are named as `DnnSupport.run` names memories. The stream may be under capture."""
 
 
 class EngineRunner(Runner):

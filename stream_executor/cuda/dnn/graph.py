@@ -136,22 +136,21 @@ class _GraphBuilder:
             second_scale=self.scale_type(scales[1]),
         )
 
-    def operations(self, alpha: float, beta: float) -> list[Descriptor]:
-        """The graph's nodes. Fused, they are the very sequence for which cuDNN has precompiled engines."""
-        y = self.stored("y")
-        activation = self.operation.activation
-        if activation is None:
-            return [self.convolve(y, alpha, beta)]
-        sums, scaled = self.virtual(), self.virtual()
-        biased = y if activation.mode == "identity" else self.virtual()
-        return [
-            self.convolve(sums, 1, 0),
-            self.pointwise(_ADD, [sums, self.stored("side_input")], scaled, (alpha, beta)),
-            self.pointwise(_ADD, [scaled, self.stored("bias")], biased),
-            *([] if biased is y else [self.pointwise(_RELU, [biased], y)]),
-        ]
-
 
 def operation_graph(cudnn: Cudnn, handle: int, operation: Operation, alpha: float, beta: float) -> Descriptor:
-    operations = _GraphBuilder(cudnn, operation).operations(alpha, beta)
-    return Descriptor(cudnn, kinds.GRAPH, handle=handle, operations=operations)
+    """An operation's graph. A fused one is the very sequence for which cuDNN has precompiled engines."""
+    builder = _GraphBuilder(cudnn, operation)
+    y = builder.stored("y")
+    if operation.activation is None:
+        nodes = [builder.convolve(y, alpha, beta)]
+    else:
+        sums, scaled = builder.virtual(), builder.virtual()
+        biased = y if operation.activation.mode == "identity" else builder.virtual()
+        nodes = [
+            builder.convolve(sums, 1, 0),
+            builder.pointwise(_ADD, [sums, builder.stored("side_input")], scaled, (alpha, beta)),
+            builder.pointwise(_ADD, [scaled, builder.stored("bias")], biased),
+        ]
+        if biased is not y:
+            nodes.append(builder.pointwise(_RELU, [biased], y))
+    return Descriptor(cudnn, kinds.GRAPH, handle=handle, operations=nodes)

@@ -1,4 +1,4 @@
-"""Kernels of our own: one for any operation, and one that finishes what a plain engine began."""
+"""Kernels of our own: for any operation, to finish what a plain engine began, and to repair a result."""
 
 from __future__ import annotations
 
@@ -7,23 +7,22 @@ import functools
 from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
-
 from codegen import ir
 from codegen.grid.schedule import ScratchLayout, emit_sweep, schedule
-from codegen.grid.sweeps import GridSchedule
+from codegen.grid.scope import GridScope
+from codegen.grid.sweeps import GridSchedule, GridSweep
+from codegen.ir import F32
 from codegen.ir.grid import GridBuilder
 from codegen.llvm.ptx import ptx_target
-from codegen.tensor.expression import Buffer
-from codegen.tensor.index import Axis, by_stride
-from codegen.tensor.integers import round_up
-from codegen.tensor.problems import Map, Problem
-from stream_executor.cuda.dnn.runner import Runner
+from codegen.tensor.expression import Apply, Buffer, Placeholder, Read, zero
+from codegen.tensor.index import ZERO, Axis
+from codegen.tensor.integers import ceil_divide, round_up
+from codegen.tensor.problems import Problem, Reduce, Store, add
+from stream_executor.cuda.dnn.engines import Runner
 from stream_executor.cuda.driver import ALIGNMENT, Context, check, cu
-from stream_executor.cuda.kernels import LoadedKernel, compile_kernels
-from stream_executor.cuda.limits import GRID
+from stream_executor.cuda.kernels import GRID, LoadedKernel, compile_kernels
 from stream_executor.dnn import AlgorithmResult, Operation
-from stream_executor.dnn.problems import Statement
+from stream_executor.dnn.problems import Statement, scalars_of, widen
 
 FALLBACK = "implicit_gemm"
 FINISHED = "+finish"
@@ -32,66 +31,49 @@ FINISHED = "+finish"
 _SCALAR_BYTES = round_up(16, ALIGNMENT)
 """The workspace starts with alpha and beta."""
 _CACHED_KERNELS = 256
+_MOST_REPAIR_GROUPS = 1024
+"""A repair usually has nothing to do, and its time is then that of starting its groups."""
 
 
-class GridStatement(Statement):
-    """An operation as kernels for a GPU."""
+class _Kernels(Statement):
+    """An operation as kernels, compiled when first needed. Each takes the buffers and then the workspace."""
 
-    def schedule(self) -> GridSchedule:
-        return schedule(self.problem, GRID)
-
-
-class _Finish(GridStatement):
-    """A fused convolution whose sums lie ready in `sums`, which is laid out as y."""
-
-    def _convolution(self, algorithm: str) -> Problem:
-        y = self.tensors["sums"] = self.tensors["y"]
-        self.buffers["sums"] = Buffer(self.buffers["y"].type, self.buffers["y"].size)
-        axes = [Axis(size) for size in y.dimensions]
-        point = tuple(axis.index for axis in axes)
-        stores = self._stores(point, self._load("sums", point, self.type))
-        return Map(axes=by_stride(axes, stores[0].offset), stores=stores)
-
-
-class _Kernels:
-    """A statement's kernels, compiled when first needed. Each takes its buffers and then the workspace."""
-
-    def __init__(self, context: Context, statement: GridStatement) -> None:
+    def __init__(self, context: Context, operation: Operation, has_beta: bool) -> None:
+        super().__init__(operation, FALLBACK, has_beta)
         self._context = context
-        self.statement = statement
-        scheduled = statement.schedule()
+        scheduled = self._schedule()
         self.sweeps = scheduled.sweeps
         self._scratch = ScratchLayout(scheduled.scratch)
         self.workspace_bytes = _SCALAR_BYTES + self._scratch.byte_count
 
+    def _schedule(self) -> GridSchedule:
+        return schedule(self.problem, GRID)
+
     @functools.cached_property
     def functions(self) -> list[LoadedKernel]:
         code = ir.KernelModule(ptx_target(self._context.architecture))
-        buffers = self.statement.buffers.values()
         names = [f"dnn_{number}" for number in range(len(self.sweeps))]
         for name, sweep in zip(names, self.sweeps, strict=True):
-            builder = GridBuilder(code, name, len(buffers) + 1, GRID.group_size)
-            pointers = dict(zip([*buffers, self.statement.scalars], builder.parameters, strict=True))
+            builder = GridBuilder(code, name, len(self.buffers) + 1, GRID.group_size)
+            pointers = dict(zip([*self.buffers.values(), self.scalars], builder.parameters, strict=True))
             pointers |= self._scratch.pointers(builder.offset(builder.parameters[-1], _SCALAR_BYTES))
             emit_sweep(builder, sweep, pointers, GRID)
         return list(map(compile_kernels(code, self._context).__getitem__, names))
 
 
 @functools.lru_cache(_CACHED_KERNELS)
-def _kernels(context: Context, form: type[GridStatement], operation: Operation, has_beta: bool) -> _Kernels:
-    return _Kernels(context, form(operation, FALLBACK, has_beta))
+def _kernels(context: Context, form: type[_Kernels], operation: Operation, has_beta: bool) -> _Kernels:
+    return form(context, operation, has_beta)
 
 
 class OwnRunner(Runner):
     """The fallback: deterministic, and for any type and any strides."""
 
-    form = GridStatement
+    form = _Kernels
 
     def __init__(self, context: Context, operation: Operation, alpha: float, beta: float) -> None:
-        is_double = operation.tensors[operation.destination].dtype == np.float64
-        with np.errstate(over="ignore"):
-            scalars = np.array([alpha, beta], np.float64 if is_double else np.float32)
-        self._words = scalars.view(np.uint32).tolist()
+        scalars = scalars_of(operation, alpha, beta)
+        self._words = scalars.view("uint32").tolist()
         self._kernels = _kernels(context, self.form, operation, bool(scalars[1] != 0))
         self.entry = AlgorithmResult(algorithm=FALLBACK, workspace_bytes=self._kernels.workspace_bytes)
 
@@ -99,9 +81,18 @@ class OwnRunner(Runner):
         kernels = self._kernels
         for number, word in enumerate(self._words):
             check(cu.cuMemsetD32Async(workspace + 4 * number, word, 1, stream))
-        arguments = [*(addresses[name] for name in kernels.statement.buffers), workspace]
+        arguments = [*(addresses[name] for name in kernels.buffers), workspace]
         for function, sweep in zip(kernels.functions, kernels.sweeps, strict=True):
             function.launch(stream, sweep.group_count, arguments)
+
+
+class _Finish(_Kernels):
+    """A fused convolution whose sums lie ready in `sums`, which is laid out as y."""
+
+    def _convolution(self, algorithm: str) -> Problem:
+        self.tensors["sums"] = self.tensors["y"]
+        self.buffers["sums"] = Buffer(self.buffers["y"].type, self.buffers["y"].size)
+        return self._pointwise("sums")
 
 
 class FinishingRunner(OwnRunner):
@@ -127,3 +118,73 @@ class FinishingRunner(OwnRunner):
     def launch(self, stream: Any, addresses: Mapping[str, int], workspace: int) -> None:
         self.plain.launch(stream, {**addresses, "y": workspace}, workspace + self._sum_bytes)
         super().launch(stream, {**addresses, "sums": workspace}, workspace + self._sum_bytes)
+
+
+def _unless_zero(sweep: GridSweep, count: Buffer) -> GridSweep:
+    """The same sweep on few groups, which do nothing if the count is zero."""
+    group_count = min(sweep.group_count, _MOST_REPAIR_GROUPS)
+
+    def emit(scope: GridScope) -> None:
+        first = scope.group
+        with scope.when(scope.builder.load(F32, scope.pointers[count]).ne(0)):
+            with scope.loop(ceil_divide(sweep.group_count, group_count)) as trip:
+                with scope.within(trip * group_count + first, sweep.group_count) as scope.group:
+                    sweep.emit(scope)
+                    scope.builder.barrier()
+
+    return GridSweep(group_count, emit)
+
+
+class _Repair(_Kernels):
+    """Counts the NaNs of a dense destination, and if it has any, computes all of it again."""
+
+    def _convolution(self, algorithm: str) -> Problem:
+        # No kernel both reads and writes the destination, so it may be read in wide runs.
+        written = self.buffers[self.destination]
+        self.buffers[self.destination] = Buffer(written.type, written.size)
+        return super()._convolution(algorithm)
+
+    def _count_nans(self, count: Buffer) -> Reduce:
+        destination = self.buffers[self.destination]
+        dtype = self.tensors[self.destination].dtype
+        place = Axis(destination.size)
+        total = Placeholder(F32)
+        read = Read(destination, place.index)
+        value = Apply(self.type, lambda _, x: widen(x[0], dtype, self.type), (read,))
+        return Reduce(
+            axes=[],
+            reduced=[place],
+            inputs=[Apply(F32, lambda _, x: (~x[0].eq(x[0])).convert(F32), (value,))],
+            initial=[zero(F32)],
+            accumulate=add,
+            combine=add,
+            totals=[total],
+            stores=[Store(count, ZERO, total)],
+        )
+
+    def _schedule(self) -> GridSchedule:
+        count = Buffer(F32, 1, is_stable=False)
+        whole = super()._schedule()
+        again = GridSchedule([_unless_zero(sweep, count) for sweep in whole.sweeps], [count, *whole.scratch])
+        return schedule(self._count_nans(count), GRID).then(again)
+
+
+class RepairingRunner(OwnRunner):
+    """An engine that mixes a convolution's groups, and then the fallback if that left a NaN.
+
+    Such an engine treats several small groups as one, with zeros in the filter between them. Zero times a NaN
+    or an infinity is a NaN, which so reaches groups that never read it. A result without NaNs is therefore
+    right. The beta is 0, as the old destination is gone.
+    """
+
+    form = _Repair
+
+    def __init__(self, context: Context, operation: Operation, alpha: float, engine: Runner) -> None:
+        super().__init__(context, operation, alpha, 0)
+        self._engine = engine
+        workspace_bytes = max(engine.entry.workspace_bytes, self.entry.workspace_bytes)
+        self.entry = dataclasses.replace(engine.entry, workspace_bytes=workspace_bytes)
+
+    def launch(self, stream: Any, addresses: Mapping[str, int], workspace: int) -> None:
+        self._engine.launch(stream, addresses, workspace)
+        super().launch(stream, addresses, workspace)

@@ -10,10 +10,14 @@ import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from stream_executor.cuda.dnn.cudnn import Cudnn
-from stream_executor.cuda.dnn.engines import Engines
-from stream_executor.cuda.dnn.own_kernels import FALLBACK, FINISHED, FinishingRunner, OwnRunner
-from stream_executor.cuda.dnn.repair import RepairingRunner
-from stream_executor.cuda.dnn.runner import Runner
+from stream_executor.cuda.dnn.engines import Engines, Runner
+from stream_executor.cuda.dnn.own_kernels import (
+    FALLBACK,
+    FINISHED,
+    FinishingRunner,
+    OwnRunner,
+    RepairingRunner,
+)
 from stream_executor.cuda.dnn.trial import EngineTrial
 from stream_executor.cuda.driver import ContextExecutor
 from stream_executor.cuda.stream import CudaStream
@@ -52,11 +56,6 @@ def _suits_programs(operation: Operation, runner: Runner) -> bool:
         and entry.math_type in ("fma", operation.convolution.math_type)
         and entry.notes <= {"tensor_core"}
     )
-
-
-def _is_for_tensor_cores(operation: Operation) -> bool:
-    assert operation.convolution
-    return operation.convolution.groups == 1 and operation.tensors["y"].dtype.itemsize == 2
 
 
 class CudaDnnSupport(DnnSupport):
@@ -162,7 +161,8 @@ class CudaDnnSupport(DnnSupport):
 
     def _best_first(self, operation: Operation, alpha: float, beta: float) -> Iterator[Runner]:
         """The candidates, led by those with tensor cores. The heuristic may start with a far slower one."""
-        if _is_for_tensor_cores(operation):
+        assert operation.convolution
+        if operation.convolution.groups == 1 and operation.tensors["y"].dtype.itemsize == 2:
             suitable = (x for x in self._candidates(operation, alpha, beta) if _suits_programs(operation, x))
             leading = itertools.islice(suitable, _MOST_LISTED_ENGINES + 1)
             yield from (runner for runner in leading if "tensor_core" in runner.entry.notes)

@@ -14,12 +14,12 @@ from codegen.ir import F32, I64, U8, U32, Value
 from codegen.ir.grid import GridBuilder
 from codegen.llvm.ptx import ptx_target
 from codegen.tensor.integers import ceil_divide
+from stream_executor.cuda.dnn.engines import Runner
 from stream_executor.cuda.dnn.patterns import Pattern, Vector, draw_pattern, spoil_groups
-from stream_executor.cuda.dnn.runner import Runner
 from stream_executor.cuda.driver import THREAD_STREAM, Context, ContextExecutor, check, cu
 from stream_executor.cuda.kernels import LoadedKernel, compile_kernels
 from stream_executor.dnn import Operation
-from stream_executor.dnn.values import STORAGE_TYPES, narrow, scaling_type, widen
+from stream_executor.dnn.problems import STORAGE_TYPES, narrow, scaling_type, widen
 from stream_executor.memory import DeviceMemory
 
 _RANK = 5

@@ -11,9 +11,9 @@ from codegen.llvm.grid_target import LlvmTarget
 from codegen.llvm.ptx import ptx_spelling, ptx_target
 from codegen.targets.target import Target
 from stream_executor.cuda.assembler import assemble, nearest_architecture
-from stream_executor.cuda.driver import CudaError
+from stream_executor.cuda.driver import OLDEST_ARCHITECTURE, CudaError
 from stream_executor.cuda.executor import CudaExecutor
-from stream_executor.cuda.limits import GRID, MOST_KERNEL_ARGUMENTS, OLDEST_ARCHITECTURE
+from stream_executor.cuda.kernels import GRID, MOST_KERNEL_ARGUMENTS
 from stream_executor.cuda.stream import CudaStream
 from stream_executor.executor import StreamExecutor
 from stream_executor.stream import Stream

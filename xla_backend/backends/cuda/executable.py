@@ -9,11 +9,11 @@ import threading
 from collections.abc import Mapping, Sequence
 
 from codegen.targets.costs.libraries import LibraryCosts
+from stream_executor.cuda.assembler import needs_ptx
 from stream_executor.cuda.driver import THREAD_STREAM
 from stream_executor.cuda.executor import CudaExecutor
 from stream_executor.cuda.graphs import RecordingError
 from stream_executor.cuda.kernels import load_kernels
-from stream_executor.cuda.limits import needs_ptx
 from stream_executor.cuda.solver import Routine
 from stream_executor.cuda.stream import CudaStream
 from stream_executor.memory import DeviceMemory

@@ -20,7 +20,7 @@ from xla_backend.support.errors import UnsupportedError
 from xla_backend.support.options import Options
 
 if TYPE_CHECKING:  # To keep start-up short.
-    from stream_executor.cuda.dnn.runner import Runner
+    from stream_executor.cuda.dnn.engines import Runner
 
 FORWARD_COMPATIBILITY_IS_OFF = "XLA_BACKEND_FORWARD_COMPAT_DISABLE is set"
 _LIBRARIES: dict[type, Any] = {Gemm: cache(Blas), Transform: cache(Fft), Routine: cache(Solver)}
