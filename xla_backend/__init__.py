@@ -12,7 +12,7 @@ from xla_backend.support.name_clashes import check_package_names
 from xla_backend.support.version import VERSION
 
 if TYPE_CHECKING:
-    from xla_backend.aot.api import compile_ahead_of_time as compile_ahead_of_time
+    from xla_backend.aot.build import compile_ahead_of_time as compile_ahead_of_time
     from xla_backend.aot.options import AotCompilationOptions as AotCompilationOptions
     from xla_backend.aot.result import AotCompilationResult as AotCompilationResult
     from xla_backend.backends.grid.capabilities import Capabilities as Capabilities
@@ -45,7 +45,7 @@ if TYPE_CHECKING:
     from xla_backend.tools.profiler import profile as profile
 
 _NAMES_BY_MODULE = {
-    "aot.api": ["compile_ahead_of_time"],
+    "aot.build": ["compile_ahead_of_time"],
     "aot.options": ["AotCompilationOptions"],
     "aot.result": ["AotCompilationResult"],
     "backends.grid.capabilities": ["Capabilities"],

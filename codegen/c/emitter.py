@@ -8,14 +8,14 @@ from __future__ import annotations
 
 import itertools
 import math
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 import numpy as np
 
 from codegen.c.expressions import ExpressionPrinter
-from codegen.c.liveness import has_effect, needed_values
-from codegen.ir.nodes import Block, Data, Function, KernelModule, Value
+from codegen.ir.nodes import Block, Data, Function, KernelModule, Value, Variable
 from codegen.ir.types import Type
 
 _PRELUDE = """\
@@ -42,6 +42,36 @@ _PRELUDE = """\
 void *memcpy(void *, const void *, size_t);"""
 
 _ITEMS_PER_LINE = 12
+
+_ASSIGNMENTS = frozenset({"declare", "set"})
+_EFFECTS_WITH_RESULTS = frozenset(
+    {"call", "call_indirect", "atomic_load", "atomic_update", "compare_exchange"}
+)
+
+
+def _has_effect(value: Value) -> bool:
+    """Whether the instruction must stay even if nothing uses it."""
+    if value.type.kind == "void":
+        return value.op not in _ASSIGNMENTS
+    return value.op in _EFFECTS_WITH_RESULTS
+
+
+def _needed_values(body: Block) -> set[Value]:
+    """The values and the assignments that some effect depends on. C compilers warn about the rest."""
+    assignments: dict[Variable, list[Value]] = defaultdict(list)
+    pending: list[Value] = []
+    for value in body.walk():
+        if value.op in _ASSIGNMENTS:
+            assignments[value.attribute].append(value)
+        elif _has_effect(value):
+            pending += value.operands
+    needed = set()
+    while pending:
+        value = pending.pop()
+        if value not in needed:
+            needed.add(value)
+            pending += assignments.pop(value.attribute, ()) if value.op == "get" else value.operands
+    return needed
 
 
 class Emitter(ExpressionPrinter):
@@ -98,7 +128,7 @@ class Emitter(ExpressionPrinter):
             return ""
         self.lines = []
         self.numbers = itertools.count()
-        self.needed = needed_values(function.body)
+        self.needed = _needed_values(function.body)
         self.names = {parameter: f"p{parameter.attribute}" for parameter in function.parameters}
         with self._braces(self.signature(function)):
             for local in filter(self.needed.__contains__, function.locals):
@@ -112,7 +142,7 @@ class Emitter(ExpressionPrinter):
 
     def block(self, block: Block) -> None:
         for value in block.instructions:
-            if value in self.needed or has_effect(value):
+            if value in self.needed or _has_effect(value):
                 getattr(self, f"emit_{value.op}", self._emit_expression)(value)
 
     def _line(self, text: str) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from codegen.emulation import pairs
@@ -44,40 +44,40 @@ class _FunctionRewriter:
     def block(self, block: Block) -> None:
         for old in block.instructions:
             operands = [self.value(operand) for operand in old.operands if operand.op != "fence"]
-            if old.op in _STRUCTURAL_OPS:
-                self.values[old] = _STRUCTURAL_OPS[old.op](self, old, *operands)
+            if copy := getattr(self, f"copy_{old.op}", None):
+                self.values[old] = copy(old, *operands)
             elif any(_is_wide(x.type) for x in (old, *old.operands)):
                 self.values[old] = self._wide(old, *operands)
             else:
                 attribute = self.functions[old.attribute] if old.op == "call" else old.attribute
                 self.values[old] = self.builder.emit(old.op, old.type, tuple(operands), attribute)
 
-    # Control flow and variables
+    # Control flow and variables. The method `copy_OP` copies the op `OP`.
 
-    def _loop(self, old: Value, start: Value, stop: Value, step: Value) -> None:
+    def copy_loop(self, old: Value, start: Value, stop: Value, step: Value) -> None:
         body, counter = old.attribute
         with self.builder.loop(start, stop, step.attribute) as self.values[counter]:
             self.block(body)
 
-    def _forever(self, old: Value) -> None:
+    def copy_forever(self, old: Value) -> None:
         with self.builder.forever():
             self.block(old.attribute)
 
-    def _if(self, old: Value, condition: Value) -> None:
+    def copy_if(self, old: Value, condition: Value) -> None:
         with self.builder.if_(condition):
             self.block(old.attribute[0])
         if old.attribute[1] is not None:
             with self.builder.else_():
                 self.block(old.attribute[1])
 
-    def _declare(self, old: Value, initial: Value | Pair) -> None:
+    def copy_declare(self, old: Value, initial: Value | Pair) -> None:
         self.variables[old.attribute] = list(map(self.builder.variable, _words(initial)))
 
-    def _set(self, old: Value, new: Value | Pair) -> None:
+    def copy_set(self, old: Value, new: Value | Pair) -> None:
         for variable, word in zip(self.variables[old.attribute], _words(new), strict=True):
             variable.set(word)
 
-    def _get(self, old: Value) -> Value | Pair:
+    def copy_get(self, old: Value) -> Value | Pair:
         words = [variable.value for variable in self.variables[old.attribute]]
         return Pair(*words) if _is_wide(old.type) else words[0]
 
@@ -103,15 +103,6 @@ class _FunctionRewriter:
             return builder.store(builder.pack([word for pair in stored for word in pair]), operands[0])
         return _LANE_OPS[op](old, *operands)
 
-
-_STRUCTURAL_OPS: dict[str, Callable[..., Any]] = {
-    "declare": _FunctionRewriter._declare,
-    "forever": _FunctionRewriter._forever,
-    "get": _FunctionRewriter._get,
-    "if": _FunctionRewriter._if,
-    "loop": _FunctionRewriter._loop,
-    "set": _FunctionRewriter._set,
-}
 
 _LANE_OPS: dict[str, Any] = {
     "extract": lambda _, vector, lane: vector[lane.attribute],

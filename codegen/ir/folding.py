@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import math
+import ctypes
 import operator
-import struct
 from collections.abc import Callable
 from typing import Any
 
@@ -37,17 +36,10 @@ COMMUTATIVE = frozenset({"add", "multiply", "and", "or", "xor", "minimum", "maxi
 def normalize(value: Any, type: Type) -> int | float:
     """The number as the type holds it: integers wrap and floats round."""
     if type.is_float:
-        return _round_to_f32(float(value)) if type.bits == 32 else float(value)
+        return ctypes.c_float(float(value)).value if type.bits == 32 else float(value)
     if isinstance(value, float):
         raise TypeError(f"the float {value} is no constant of type {type}")
     if type.kind == "pointer":
         return int(value)
     wrapped = int(value) & ((1 << type.bits) - 1)
     return wrapped - (1 << type.bits) if type.kind == "signed" and wrapped >> (type.bits - 1) else wrapped
-
-
-def _round_to_f32(value: float) -> float:
-    try:
-        return struct.unpack("f", struct.pack("f", value))[0]
-    except OverflowError:
-        return math.copysign(math.inf, value)

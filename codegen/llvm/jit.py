@@ -70,11 +70,9 @@ class LoadedCode:
         return callable_
 
 
-def load_module(
-    module: KernelModule, symbols: Mapping[str, int] | None = None, promote_locals: bool = False
-) -> LoadedCode:
+def load_module(module: KernelModule, symbols: Mapping[str, int] | None = None) -> LoadedCode:
     """Compile a module for this machine and load it. Its data is linked by address, and never printed."""
     exports = [function.name for function in module.functions if function.exported]
     data = {data.name: data.content for data in module.data}
     with ParallelCompiler(module) as compiler:
-        return LoadedCode(compiler.finish(promote_locals), exports, data, symbols)
+        return LoadedCode(compiler.finish(), exports, data, symbols)

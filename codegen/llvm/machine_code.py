@@ -1,6 +1,7 @@
 """LLVM IR text to object files and assembly.
 
 Kernels arrive vectorised and tiled, so LLVM only selects instructions, unless a target asks to `optimize`.
+This module imports little, so that a child process for `run_llc` starts fast.
 """
 
 from __future__ import annotations
@@ -155,3 +156,24 @@ def balanced_parts(items: Sequence[T], most_parts: int, cost: Callable[[T], int]
 def emit_assembly(text: str, target: Target, promote_locals: bool = False) -> str:
     with target_machine(target) as machine, parsed(text, machine, promote_locals) as module:
         return machine.emit_assembly(module)
+
+
+def run_llc(text: str, options: dict[str, str], optimize: bool) -> bytes:
+    """Make an object or assembly for any target as LLVM's `llc` does, given its options by name.
+
+    It also moves small stack arrays into registers, and optimises on request, which `llc` leaves to `opt`.
+    LLVM warns on standard error and aborts on what it cannot compile, so this is meant for a child process.
+    """
+    initialize_targets()
+    machine = llvm.Target.from_triple(options["mtriple"]).create_target_machine(
+        cpu=options["mcpu"],
+        features=options["mattr"],
+        opt=int(options["O"]),
+        reloc=options["relocation-model"],
+        codemodel="small",
+        abiname=options.get("target-abi", ""),
+    )
+    with parsed(text, machine, promote_locals=True, optimize=optimize) as module:
+        if options["filetype"] == "obj":
+            return machine.emit_object(module)
+        return machine.emit_assembly(module).encode()

@@ -36,7 +36,6 @@ class ParallelCompiler:
         self._objects: list[bytes] = []
         self._started: set[Function] = set()
         self._offered: list[Function] = []
-        self._offered_cost = 0
 
     def __enter__(self) -> ParallelCompiler:
         return self
@@ -73,16 +72,13 @@ class ParallelCompiler:
 
         Cold ones wait, since they may yet become hot.
         """
-        hot = [function for function in functions if function.body and not function.is_cold]
-        self._offered += hot
-        self._offered_cost += _cost(hot)
+        self._offered += [function for function in functions if function.body and not function.is_cold]
         self._collect_finished()
         has_idle_thread = len(self._running) < self._thread_count - 1
-        if self._offered_cost >= (_EARLY_PART if has_idle_thread else _LARGEST_PART):
+        if _cost(self._offered) >= (_EARLY_PART if has_idle_thread else _LARGEST_PART):
             self._collect(self._thread_count - 1)
             self._start(self._job(self._offered, promote_locals=False))
             self._offered = []
-            self._offered_cost = 0
 
     def finish(self, promote_locals: bool = False) -> list[bytes]:
         """Compile whatever is left, and return all the objects."""

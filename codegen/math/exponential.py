@@ -1,4 +1,4 @@
-"""exp and the functions that saturate: expm1, logistic, tanh and erf."""
+"""exp, the functions that saturate (expm1, logistic, tanh and erf), and the logarithms."""
 
 from __future__ import annotations
 
@@ -11,6 +11,8 @@ from codegen.math.primitives import (
     clamp,
     copy_sign,
     exact_sum,
+    from_bits,
+    has_instruction,
     horner,
     layout,
     multiply_add,
@@ -21,6 +23,8 @@ from codegen.math.primitives import (
     scale,
     select,
     split_constant,
+    split_exponent,
+    to_bits,
 )
 
 LOG2_E = float(1 / LN2)
@@ -87,7 +91,7 @@ def _double_tanh(x: Value) -> Value:
     r = multiply_add(n, float(LN2 / 2), magnitude)
     power = power_of_two(bits)
     square = r * r
-    series = polynomial(square, coefficients.COTH[64])
+    series = polynomial(square, coefficients.COTH_F64)
     v = multiply_add(multiply_add(r, series, -1), r, 1)
     numerator = select(is_small, square * r * series, power * v)
     denominator = multiply_add(multiply_add(power, 0.5, 0.5), v, r)
@@ -101,14 +105,14 @@ def tanh(x: Value) -> Value:
 
     def near_zero() -> Value:
         square = x * x
-        return multiply_add(square * magnitude, polynomial(square, coefficients.TANH[32]), magnitude)
+        return multiply_add(square * magnitude, polynomial(square, coefficients.TANH_F32), magnitude)
 
     def from_exp() -> Value:
         # 1 - 2 / (exp(2x) + 1) damps the error of exp more as n grows, so one piece of ln(2) is enough.
         clamped = at_most(magnitude, 20)
         n, bits = nearest_multiple(clamped, 2 * LOG2_E, layout(x).bias - 1)
         r = multiply_add(n, float(-LN2 / 2), clamped)
-        series = coefficients.TANH_EXP[32]
+        series = coefficients.TANH_EXP_F32
         reduced = multiply_add(polynomial(r, series[1:]), r, series[0])
         return 1 - 1 / multiply_add(reduced, power_of_two(bits), 0.5)
 
@@ -125,3 +129,37 @@ def erf(x: Value) -> Value:
         return copy_sign(multiply_add(-square, square, 1), x)
 
     return piecewise(x, 1, near_zero, from_complement)
+
+
+# Logarithms
+
+
+def _assemble_log(f: Value, exponent: Value) -> Value:
+    """log(1 + f) + exponent * ln(2), for -1/4 <= f <= 1/2."""
+    if f.type.bits == 32:
+        near_one = multiply_add(f * f, horner(f, coefficients.LOG_F32), f)
+    else:
+        # log(1 + f) = 2 atanh(s), and 2s = f - sf. The division saves a dozen terms.
+        s = f / (f + 2)
+        square = s * s
+        near_one = multiply_add(s, multiply_add(square, polynomial(square, coefficients.ATANH_F64), -f), f)
+    if has_instruction("fma", f):
+        return multiply_add(exponent, float(LN2), near_one)
+    high, low = LN2_PIECES[f.type.bits]
+    return exponent * high + (exponent * low + near_one)
+
+
+def log(x: Value) -> Value:
+    mantissa, exponent = split_exponent(x)
+    return _assemble_log(mantissa - 1, exponent)
+
+
+def log1p(x: Value) -> Value:
+    rounded = x + 1
+    mantissa, exponent = split_exponent(rounded)
+    # The rounding of 1 + x matters only for small exponents, where f = (1 + x) / 2^e - 1 comes from x itself.
+    inverse_scale = from_bits(to_bits(mantissa) - to_bits(rounded) + layout(x).one)
+    from_x = multiply_add(x, inverse_scale, inverse_scale - 1)
+    has_small_exponent = abs(x - 8) < 8.5  # From -0.5 to 16.5, in one comparison.
+    f = select(has_small_exponent, from_x, mantissa - 1)
+    return copy_sign(_assemble_log(f, exponent), x)

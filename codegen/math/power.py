@@ -13,6 +13,7 @@ from codegen.math.primitives import (
     copy_sign,
     exact_product,
     exact_sum,
+    from_bits,
     has_sign_bit,
     high_and_low,
     horner,
@@ -27,9 +28,12 @@ from codegen.math.primitives import (
     scale,
     select,
     split_exponent,
+    to_bits,
 )
 from codegen.math.rounding import round_nearest_even
-from codegen.math.square_root import sqrt
+
+_SUBNORMAL_SHIFT = 32
+"""Half the exponent of the power of two that makes every subnormal normal."""
 
 
 def _extended_log(x: Value) -> tuple[Value, Value]:
@@ -93,6 +97,38 @@ def power(x: Value, y: Value) -> Value:
     usual = _extended_exp(high, multiply_add(y, log_low, low))
     is_rare = ~(abs(high) < by_width(x, 89, 710)) | (x < 0)
     return replace_rare(usual, is_rare, _special_power, x, y, high, usual)
+
+
+def _digit_by_digit(x: Value) -> Value:
+    """A scalar's square root, from one bit more than the mantissa has. None lies halfway between floats."""
+    builder = x.builder
+    fields = layout(x)
+    width = fields.mantissa_bits
+    is_subnormal = x < fields.smallest_normal
+    bits = to_bits(select(is_subnormal, x * 4.0**_SUBNORMAL_SHIFT, x))
+    twice_biased = (bits >> width) + fields.bias
+    mantissa = (bits & ((1 << width) - 1)) | (1 << width)
+    rest = builder.variable(select((twice_biased & 1).ne(0), mantissa << 2, mantissa << 1))
+    root = builder.variable(0, bits.type)
+    digit = builder.variable(2 << width, bits.type)
+    with builder.loop(0, width + 2):
+        step = (root.value << 1) + digit.value
+        fits = step <= rest.value
+        rest.set(select(fits, rest.value - step, rest.value) << 1)
+        root.set(select(fits, root.value + digit.value, root.value))
+        digit.set(digit.value >> 1)
+    result = from_bits(((root.value + 1) >> 1) + (((twice_biased >> 1) - 1) << width))
+    result = select(is_subnormal, result * 2.0**-_SUBNORMAL_SHIFT, result)
+    return select((x > 0) & (x < math.inf), result, select(x < 0, math.nan, x))
+
+
+def sqrt(x: Value) -> Value:
+    """The correctly rounded root, in integers where the target has no instruction for it."""
+    builder = x.builder
+    if builder.target.offers("sqrt", x.type.bits):
+        return builder.unary("sqrt", x)
+    lanes = [builder.extract(x, lane) for lane in range(x.type.lanes)]
+    return builder.pack([builder.call_outlined(_digit_by_digit, lane) for lane in lanes])
 
 
 def rsqrt(x: Value) -> Value:

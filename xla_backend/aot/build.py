@@ -1,9 +1,10 @@
-"""Builds functions into one object or C file, with the passes and schedules that the JIT uses."""
+"""Builds functions into a header and one object or C file, with the JIT's passes and schedules."""
 
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from codegen.c import C_TARGET, emit_c
 from codegen.llvm.object_file import summarize_object
@@ -16,18 +17,21 @@ from xla_backend.aot.functions import AotFunction
 from xla_backend.aot.header import write_header
 from xla_backend.aot.linking import link_library
 from xla_backend.aot.memory import MemoryUse, TooLargeError, check_element_counts, deepest_stack
+from xla_backend.aot.names import check_identifier
 from xla_backend.aot.options import AotCompilationOptions
 from xla_backend.aot.probe import probe_target
 from xla_backend.aot.result import AotCompilationResult
 from xla_backend.backends.cross_compiler import cross_compile
 from xla_backend.backends.native.pipeline import cpu_passes
 from xla_backend.backends.native.program import emit_freestanding_programs
+from xla_backend.frontend.programs import read_program
 from xla_backend.hlo.ir import Instruction, Module
 from xla_backend.hlo.random_seeds import is_seed
 from xla_backend.passes.result_accuracy import ResultAccuracy
 from xla_backend.runtime.compiler import Compiler
 from xla_backend.support.errors import InvalidArgumentError, UnsupportedError
 from xla_backend.support.options import Options
+from xla_backend.support.validation import require
 
 _MOST_WEIGHT_BYTES = 2**31 - 2**26
 """The most data in one object, whose code reaches it by 32-bit offsets."""
@@ -176,3 +180,37 @@ def build(functions: Sequence[AotFunction], options: AotCompilationOptions) -> A
         return _Build(functions, target, options).as_object(description)
     except TargetError as error:
         raise InvalidArgumentError(str(error)) from None
+
+
+def _by_prefix(functions: Mapping[str, Any], name: str) -> dict[str, tuple[Any, ...]]:
+    """Each function with its example arguments, by the start of its symbols."""
+    for key in functions:
+        check_identifier(f"{name}_{key}" if isinstance(key, str) and key else key)
+    if not functions or len({key.upper() for key in functions}) < len(functions):
+        raise InvalidArgumentError(f"give functions whose names differ by more than case, not {[*functions]}")
+    return {
+        f"{name}_{key}": tuple(value) if isinstance(value, tuple | list) and value else (value,)
+        for key, value in functions.items()
+    }
+
+
+def compile_ahead_of_time(
+    function_or_module: Any, /, *example_args: Any, options: AotCompilationOptions | None = None
+) -> AotCompilationResult:
+    """Compile whatever `compile` takes into code that needs no runtime.
+
+    For several functions in one object, give a mapping from each name to `(function, *example_args)`.
+    """
+    require(isinstance(options, AotCompilationOptions | None), "options", "AotCompilationOptions", options)
+    options = options or AotCompilationOptions()
+    if not isinstance(function_or_module, Mapping):
+        requests = {options.name: (function_or_module, *example_args)}
+    elif example_args:
+        raise InvalidArgumentError("with several functions, each one's examples go beside it in the mapping")
+    else:
+        requests = _by_prefix(function_or_module, options.name)
+    functions = [
+        AotFunction.of_program(prefix, read_program(source, examples, "cpu"))
+        for prefix, (source, *examples) in requests.items()
+    ]
+    return build(functions, options)

@@ -11,7 +11,7 @@ from typing import Literal
 
 import llvmlite
 
-from codegen.llvm import llc
+from codegen.llvm.machine_code import run_llc
 from codegen.targets.table import TargetDescription, TargetError, near_names
 from xla_backend.support.child_process import ChildCrashed, ChildPool, ChildProcess
 
@@ -73,7 +73,7 @@ def _run(
     # LLVM lists its CPUs only once in a process.
     with _start_llvm() if cpu == "help" else _compilers.borrowed() as child:
         try:
-            return child.call(llc.run_llc, text, options, optimize, raises=(RuntimeError,)), child.log
+            return child.call(run_llc, text, options, optimize, raises=(RuntimeError,)), child.log
         except RuntimeError as error:
             child.stop()  # Nothing says what state LLVM is in now.
             return None, child.log + str(error)

@@ -46,7 +46,7 @@ def add_build_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def build(arguments: argparse.Namespace, examples: Sequence[Any]) -> None:
-    from xla_backend.aot.api import compile_ahead_of_time
+    from xla_backend.aot.build import compile_ahead_of_time
 
     options = AotCompilationOptions(
         triple=arguments.target,

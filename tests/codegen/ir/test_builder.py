@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 
 from codegen.ir import F32, I32, I64, POINTER, Builder, KernelModule
-from codegen.llvm.jit import load_module
+from codegen.llvm.jit import LoadedCode, load_module
+from codegen.llvm.parallel_compiler import ParallelCompiler
 from codegen.targets.host import host_target
 
 
@@ -10,8 +11,8 @@ def start(parameter_types, result_type=I64):
     return Builder(KernelModule(host_target()), "f", parameter_types, result_type, exported=True)
 
 
-def finish(builder, **options):
-    return load_module(builder.module, **options).function(builder.function)
+def finish(builder):
+    return load_module(builder.module).function(builder.function)
 
 
 def test_variables_flow_through_loops_branches_and_breaks():
@@ -66,7 +67,10 @@ def test_data_and_locals(count):
     slot = builder.local(I64, 1)
     builder.store(builder.load(I64, table, builder.parameters[0]), slot)
     builder.return_(builder.load(I64, slot))
-    assert finish(builder, promote_locals=True)(count - 1) == 3 * (count - 1)
+    with ParallelCompiler(builder.module) as compiler:
+        objects = compiler.finish(promote_locals=True)
+    library = LoadedCode(objects, ["f"], {data.name: data.content for data in builder.module.data})
+    assert library.function(builder.function)(count - 1) == 3 * (count - 1)
 
 
 def test_mixed_types_are_refused():

@@ -8,7 +8,7 @@ import pytest
 from codegen.ir import F32, F64, I64, POINTER, Builder, KernelModule
 from codegen.llvm.emitter import emit_llvm
 from codegen.llvm.jit import load_module
-from codegen.math.square_root import sqrt
+from codegen.math.power import sqrt
 from codegen.targets.host import host_target
 from xla_backend.tools.testing.comparison import mismatch
 

@@ -123,7 +123,7 @@ class KernelCompiler(Compiler):
             )
             _check_shared_memory(code, capabilities)
             if not capabilities.has_64_bit_integers:
-                from codegen.emulation import emulate_64_bit_integers
+                from codegen.emulation.rewriter import emulate_64_bit_integers
 
                 code = emulate_64_bit_integers(code)
             source = self.print_kernels(code, executor)
