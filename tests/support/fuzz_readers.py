@@ -20,7 +20,7 @@ from jaxlib import xla_client
 
 import xla_backend as xb
 from codegen.targets.table import TargetError, built_in_targets, find_target
-from xla_backend.pjrt.compile_options import read_placement
+from xla_backend.pjrt.device_set import read_placement
 from xla_backend.saved import container
 
 X = np.float32([1, 2, 3])

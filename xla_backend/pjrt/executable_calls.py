@@ -1,4 +1,4 @@
-"""The calls about executables that Python serves."""
+"""The calls that run executables or ask about them, and that Python serves."""
 
 from __future__ import annotations
 
@@ -10,54 +10,16 @@ from collections.abc import Sequence
 from typing import Any
 
 from stream_executor import Event
-from stream_executor.host.native import add_reference
 from stream_executor.runs import new_run_id
-from xla_backend.hlo.ir import Module
 from xla_backend.pjrt import api
-from xla_backend.pjrt.abandoned_work import ended_at_exit
-from xla_backend.pjrt.arena import read_bytes, read_words, words
+from xla_backend.pjrt.arena import read_words, words
 from xla_backend.pjrt.client import ClientDevice
-from xla_backend.pjrt.compile_options import read_placement
 from xla_backend.pjrt.core import Uses, core
-from xla_backend.pjrt.device_set import DeviceSet
 from xla_backend.pjrt.loaded_program import LoadedProgram
 from xla_backend.pjrt.native.execute import INTERRUPTED
 from xla_backend.pjrt.table import Interrupted, object_at
 from xla_backend.runtime.device import DeviceArray, Outcome, PreparedCall, check_arguments
-from xla_backend.runtime.source import Source
-from xla_backend.saved.cache import compile_cached
 from xla_backend.support.errors import InternalError, InvalidArgumentError
-
-
-class _ReadOnce(Source):
-    """A source that is imported once, for however many devices it is compiled."""
-
-    @functools.cached_property
-    def _module(self) -> Module:
-        return super().read()
-
-    def read(self) -> Module:
-        return self._module
-
-
-def compile_program(call: Any, interrupted: bool) -> None:
-    if interrupted:
-        raise Interrupted("the compilation was interrupted")
-    placement = read_placement(read_bytes(call.options, call.options_size))
-    device_set = DeviceSet(object_at(call.client), placement)
-    program = api.PROGRAM.structure.from_address(call.program)
-    code = read_bytes(program.code, program.code_size)
-    source = _ReadOnce(content=code, devices=(placement.replicas, placement.partitions))
-    with ended_at_exit():
-        executables = device_set.compile(functools.partial(compile_cached, source))
-        call.executable = publish(LoadedProgram(executables, device_set, code))
-
-
-def publish(loaded: LoadedProgram) -> int:
-    """The pointer to hand to jaxlib."""
-    core()  # fills the slots that jaxlib is about to call
-    add_reference(loaded)  # which destroying the executable releases
-    return loaded.address
 
 
 def _donatable(loaded: LoadedProgram, call: Any, buffers: Sequence[int]) -> list[int]:

@@ -14,7 +14,7 @@ from xla_backend.pjrt.arena import int32, words
 from xla_backend.pjrt.core import describe, optional_entry
 from xla_backend.pjrt.device_set import DeviceSet
 from xla_backend.pjrt.native.basics import row_major
-from xla_backend.pjrt.native.execute_donating import load_execute_donating
+from xla_backend.pjrt.native.execute import load_execute_donating
 from xla_backend.pjrt.native.records import EXECUTABLE, SLOT
 from xla_backend.pjrt.table import ApiObject, api_table
 from xla_backend.runtime.executable import Executable

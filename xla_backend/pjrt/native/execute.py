@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+
 from codegen.ir import BOOL, I32, I64, POINTER, VOID, Builder, Value
 from codegen.simd.context import Status
-from stream_executor.host import system
+from stream_executor.host import signals, system
 from stream_executor.host.launch import OUT_OF_MEMORY
 from stream_executor.host.native import call_c, count, return_if
 from xla_backend.pjrt.api import EXECUTE, EXECUTE_OPTIONS, Code
@@ -12,7 +14,7 @@ from xla_backend.pjrt.native.buffers import new_buffer, undo_donation
 from xla_backend.pjrt.native.events import succeeded
 from xla_backend.pjrt.native.library import NativeLibrary, error, free
 from xla_backend.pjrt.native.records import ALIVE, BUFFER, EXECUTABLE, SLOT, USE
-from xla_backend.pjrt.native.trampoline import call_python
+from xla_backend.pjrt.native.trampoline import call_python, holding_gil, raise_later, take_exception
 from xla_backend.pjrt.table import HANDLER_NUMBERS
 
 INTERRUPTED = "the call that made this array was interrupted"
@@ -231,3 +233,26 @@ def define_executables(library: NativeLibrary) -> None:
     library.method("LoadedExecutable_GetExecutable", _share)
     library.method("LoadedExecutable_Destroy", _destroy)
     library.method("Executable_Destroy", _destroy)
+
+
+def _execute_donating(builder: Builder, arguments: Value) -> Value:
+    """Run the handlers of earlier signals while the arguments are whole, then the call unless one raised."""
+    builder.function.is_cold = True  # A quick compile matters more than its few instructions.
+    with signals.holding(builder) as has_signal:
+        exception = builder.variable(0, POINTER)
+        with builder.if_(has_signal), holding_gil(builder):
+            with builder.if_(call_c(builder, "PyErr_CheckSignals", I32).ne(0)):
+                exception.set(take_exception(builder))
+        error = call_c(builder, "execute", POINTER, arguments, exception.value.ne(0).convert(I64))
+        raise_later(exception.value)
+    return error
+
+
+def load_execute_donating(symbols: Mapping[str, int]) -> int:
+    """The address of a `LoadedExecutable_Execute` with which no signal costs the caller its donated arrays.
+
+    It is built when the first program with aliases is compiled. `signals` explains the holds.
+    """
+    library = NativeLibrary()
+    library.entry("execute_donating", _execute_donating)
+    return library.load(symbols)["execute_donating"]

@@ -1,24 +1,83 @@
-"""The calls behind JAX's persistent cache and `jax.experimental.serialize_executable`."""
+"""The calls that compile executables, and those behind JAX's persistent cache and `serialize_executable`."""
 
 from __future__ import annotations
 
+import atexit
 import ctypes
 import functools
 import hashlib
+import sys
+import threading
+import time
 from typing import Any
 
 from stream_executor.host import system
+from stream_executor.host.native import add_reference
+from xla_backend.hlo.ir import Module
+from xla_backend.pjrt import api
 from xla_backend.pjrt.arena import read_bytes
-from xla_backend.pjrt.compile_options import DevicePlacement, read_placement
-from xla_backend.pjrt.device_set import DeviceSet
-from xla_backend.pjrt.executable_calls import publish
+from xla_backend.pjrt.core import core
+from xla_backend.pjrt.device_set import DevicePlacement, DeviceSet, read_placement
 from xla_backend.pjrt.loaded_program import LoadedProgram
 from xla_backend.pjrt.table import Interrupted, object_at
 from xla_backend.runtime.source import Source
 from xla_backend.saved import container, executables, machine_code
+from xla_backend.saved.cache import compile_cached
 from xla_backend.support.options import Options
 
 _NAME = "the serialised executable"
+_POLL_SECONDS = 0.05
+_PATIENCE_SECONDS = 10
+_compiling_threads: set[int] = set()
+
+
+class _ReadOnce(Source):
+    """A source that is imported once, for however many devices it is compiled."""
+
+    @functools.cached_property
+    def _module(self) -> Module:
+        return super().read()
+
+    def read(self) -> Module:
+        return self._module
+
+
+def compile_program(call: Any, interrupted: bool) -> None:
+    if interrupted:
+        raise Interrupted("the compilation was interrupted")
+    placement = read_placement(read_bytes(call.options, call.options_size))
+    device_set = DeviceSet(object_at(call.client), placement)
+    program = api.PROGRAM.structure.from_address(call.program)
+    code = read_bytes(program.code, program.code_size)
+    source = _ReadOnce(content=code, devices=(placement.replicas, placement.partitions))
+    _compiling_threads.add(threading.get_ident())
+    try:
+        executables = device_set.compile(functools.partial(compile_cached, source))
+        call.executable = _publish(LoadedProgram(executables, device_set, code))
+    finally:
+        _compiling_threads.discard(threading.get_ident())
+
+
+def _publish(loaded: LoadedProgram) -> int:
+    """The pointer to hand to jaxlib."""
+    core()  # fills the slots that jaxlib is about to call
+    add_reference(loaded)  # which destroying the executable releases
+    return loaded.address
+
+
+@atexit.register
+def _end_abandoned_compiles() -> None:
+    """Interrupt the compiles that still run, and wait until their threads have left Python altogether.
+
+    jaxlib 0.10 compiles on a thread of its own, which it leaves running on Ctrl-C. Python's shutdown would
+    kill that thread in mid-call, and jaxlib would then wait for it for ever.
+    """
+    threads = list(_compiling_threads)
+    for thread in threads:
+        ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread), ctypes.py_object(Interrupted))
+    deadline = time.monotonic() + _PATIENCE_SECONDS
+    while not sys._current_frames().keys().isdisjoint(threads) and time.monotonic() < deadline:
+        time.sleep(_POLL_SECONDS)
 
 
 def serialize(call: Any, interrupted: bool) -> None:
@@ -51,7 +110,7 @@ def deserialize(call: Any, interrupted: bool) -> None:
     compiled = device_set.compile(functools.partial(executables.executable_of, content, _NAME))
     code = source.joined()
     assert isinstance(code, bytes)
-    call.executable = publish(LoadedProgram(compiled, device_set, code))
+    call.executable = _publish(LoadedProgram(compiled, device_set, code))
 
 
 def topology_fingerprint(call: Any, interrupted: bool) -> None:
