@@ -13,7 +13,7 @@ from transfer import Literal, Shape, ShapedBuffer
 from transfer.element_type import TOKEN
 from xla_backend.pjrt.arena import Arena, read_words
 from xla_backend.pjrt.client import Memory
-from xla_backend.pjrt.core import SUCCEEDED, core, describe, element_type, host_buffer, memory_of
+from xla_backend.pjrt.core import SUCCEEDED, Uses, core, describe, element_type, host_buffer, memory_of
 from xla_backend.pjrt.table import object_at
 from xla_backend.runtime.device import DeviceArray
 
@@ -60,7 +60,7 @@ def from_host(call: Any, interrupted: bool) -> None:
 
 def _copy(source: int, memory: Memory) -> int:
     origin = memory_of(source).device
-    with core().using([source]) as uses:
+    with Uses([source]) as uses:
         (array,) = uses.arrays
 
         def fill(buffer: ShapedBuffer) -> DeviceArray:

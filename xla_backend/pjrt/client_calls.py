@@ -48,11 +48,7 @@ def memory_stats(call: Any, interrupted: bool) -> None:
     start = api.DEVICE_MEMORY_STATS.structure.bytes_in_use.offset
     ctypes.memset(ctypes.addressof(call) + start, 0, call.struct_size - start)
     call.bytes_in_use = stats.bytes_in_use
-    optional = {
-        "peak_bytes_in_use": stats.peak_bytes_in_use,
-        "allocation_count": stats.allocation_count,
-        "pool_bytes": stats.bytes_in_use + stats.cached_bytes,
-    }
-    for name, value in optional.items():
-        setattr(call, name, value)
-        setattr(call, f"{name}_is_set", True)
+    call.peak_bytes_in_use = stats.peak_bytes_in_use
+    call.allocation_count = stats.allocation_count
+    call.pool_bytes = stats.bytes_in_use + stats.cached_bytes
+    call.peak_bytes_in_use_is_set = call.allocation_count_is_set = call.pool_bytes_is_set = True

@@ -73,16 +73,15 @@ class Uses:
     devices: list[int]
     """The address of each one's `ClientDevice`."""
 
-    def __init__(self, buffers: Sequence[int], begin: Any, end: Any) -> None:
+    def __init__(self, buffers: Sequence[int]) -> None:
         self._buffers, self._words = buffers, words(*buffers)
-        self._begin, self._end = begin, end
 
     def __enter__(self) -> Uses:
         count = len(self._buffers)
         found = (ctypes.c_int64 * (2 * count))()
         self._begun = 0
         try:
-            self._begun = self._begin(self._words, count, found)
+            self._begun = core().begin_uses(self._words, count, found)
             if self._begun < count:
                 raise InvalidArgumentError(f"argument {self._begun} has been deleted or donated")
             self.devices = found[count:]
@@ -97,7 +96,7 @@ class Uses:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._end(self._words, self._begun)
+        core().end_uses(self._words, self._begun)
 
 
 class Core:
@@ -113,7 +112,7 @@ class Core:
         imports = api_table().symbols | host_heap().symbols | launcher().symbols
         self.symbols = imports | library.load(imports)
         self._native = functools.cache(library.function)
-        self._begin_uses, self._end_uses, self._wrap_arrays = (
+        self.begin_uses, self.end_uses, self._wrap_arrays = (
             library.function(name, holds_gil=True) for name in ("begin_uses", "end_uses", "wrap_arrays")
         )
         self._reader: threading.Thread | None = None
@@ -146,9 +145,6 @@ class Core:
     def adopt(self, data: int, slot: int) -> int:
         """A buffer that takes over a filled block of the host heap."""
         return self._native("new_buffer")(slot, data, None, None)
-
-    def using(self, buffers: Sequence[int]) -> Uses:
-        return Uses(buffers, self._begin_uses, self._end_uses)
 
     def try_donations(self, buffers: Sequence[int]) -> list[int]:
         """Delete the buffers that only the caller is using. In the answer, the others are zero."""

@@ -85,7 +85,7 @@ def _prepare(
 def _run(loaded: LoadedProgram, call: Any, buffers: Sequence[int]) -> Outcome:
     device = loaded.owner.device
     device.throttle()
-    with core().using(buffers) as uses:
+    with Uses(buffers) as uses:
         return device.start(_prepare(loaded, call, [buffers], [uses])[0], new_run_id())
 
 
@@ -94,7 +94,7 @@ def _run_together(loaded: LoadedProgram, call: Any, lists: Sequence[Sequence[int
     for owner in loaded.device_set.own_devices:
         owner.device.throttle()
     with contextlib.ExitStack() as stack:
-        uses = [stack.enter_context(core().using(buffers)) for buffers in lists]
+        uses = [stack.enter_context(Uses(buffers)) for buffers in lists]
         return loaded.ensemble.run(functools.partial(_prepare, loaded, call, lists, uses))
 
 

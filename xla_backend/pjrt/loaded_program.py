@@ -97,7 +97,7 @@ class LoadedProgram(ApiObject):
         )
 
     def result_slot(self, number: int) -> int:
-        """The address of a result's `SLOT`. One device's results are numbered after the last one's."""
+        """The address of a result's `SLOT`. The numbers run on from each device's results to the next's."""
         return self.record.results + number * SLOT.byte_size
 
     def _memory_kinds(self, named: Mapping[int, str], count: int) -> list[str]:

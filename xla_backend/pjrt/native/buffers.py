@@ -10,7 +10,7 @@ from stream_executor.host.native import call_c, count, fill, pointer, return_if
 from xla_backend.pjrt.api import SUBJECT, Code
 from xla_backend.pjrt.native.basics import row_major
 from xla_backend.pjrt.native.events import succeeded
-from xla_backend.pjrt.native.library import NativeLibrary, error, free, new
+from xla_backend.pjrt.native.library import NativeLibrary, fail_if, free, new
 from xla_backend.pjrt.native.records import ALIVE, ARRAY, BUFFER, MEMORY, SLOT, USE
 
 _DELETED = "the array has been deleted or donated"
@@ -39,9 +39,7 @@ def new_buffer(array: Value, data: Value, event: Value) -> Value:
 
 def pin(buffer: Value) -> None:
     """Keep the contents and the record until `unpin_buffer`; the function fails if they are gone."""
-    builder = buffer.builder
-    with builder.if_(call_c(builder, "begin_use", I64, buffer).eq(0)):
-        builder.return_(error(builder, Code.INVALID_ARGUMENT, _DELETED))
+    fail_if(call_c(buffer.builder, "begin_use", I64, buffer).eq(0), Code.INVALID_ARGUMENT, _DELETED)
     count(BUFFER, buffer, "references", 1)
 
 
@@ -164,15 +162,13 @@ def _ready_event(builder: Builder, buffer: Value) -> list[Value]:
 
 def _data_pointer(builder: Builder, arguments: Value) -> None:
     buffer = SUBJECT.load(arguments, "subject")
-    with builder.if_(BUFFER.load(buffer, "owner").ne(0)):
-        builder.return_(error(builder, Code.UNIMPLEMENTED, "arrays on this platform have no address"))
+    fail_if(BUFFER.load(buffer, "owner").ne(0), Code.UNIMPLEMENTED, "arrays on this platform have no address")
     SUBJECT.store(arguments, "answer", BUFFER.load(buffer, "data").convert(I64))
 
 
 def _unsafe_pointer(builder: Builder, arguments: Value) -> None:
     """As `_data_pointer`, for a caller that has not pinned the buffer."""
-    with builder.if_(_is_deleted(SUBJECT.load(arguments, "subject"))):
-        builder.return_(error(builder, Code.INVALID_ARGUMENT, _DELETED))
+    fail_if(_is_deleted(SUBJECT.load(arguments, "subject")), Code.INVALID_ARGUMENT, _DELETED)
     _data_pointer(builder, arguments)
 
 

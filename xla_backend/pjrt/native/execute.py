@@ -12,7 +12,7 @@ from stream_executor.host.native import call_c, count, return_if
 from xla_backend.pjrt.api import EXECUTE, EXECUTE_OPTIONS, Code
 from xla_backend.pjrt.native.buffers import new_buffer, undo_donation
 from xla_backend.pjrt.native.events import succeeded
-from xla_backend.pjrt.native.library import NativeLibrary, error, free
+from xla_backend.pjrt.native.library import NativeLibrary, error, fail_if, free
 from xla_backend.pjrt.native.records import ALIVE, BUFFER, EXECUTABLE, SLOT, USE
 from xla_backend.pjrt.native.trampoline import call_python, holding_gil, raise_later, take_exception
 from xla_backend.pjrt.table import HANDLER_NUMBERS
@@ -151,8 +151,7 @@ class ExecuteEmitter:
                 text = EXECUTABLE.load(self.executable, "out_of_memory_message")
                 builder.return_(error(builder, Code.RESOURCE_EXHAUSTED, text))
             text = builder.load(POINTER, message)
-            with builder.if_(text.eq(0)):
-                builder.return_(error(builder, Code.INTERNAL, "a custom call failed"))
+            fail_if(text.eq(0), Code.INTERNAL, "a custom call failed")
             failure = error(builder, Code.INTERNAL, text)
             free(text)
             builder.return_(failure)

@@ -82,6 +82,11 @@ def error(builder: Builder, code: Code, message: str | Value) -> Value:
     return call_c(builder, "new_error", POINTER, builder.index(code), message, size)
 
 
+def fail_if(condition: Value, code: Code, message: str | Value) -> None:
+    with condition.builder.if_(condition):
+        condition.builder.return_(error(condition.builder, code, message))
+
+
 def try_push(head: Value, first: Value, node: Value) -> Value:
     """Put a node at the front of a list, if that still begins with `first`."""
     NODE.store(node, "next", first)

@@ -16,7 +16,7 @@ from codegen.ir import I32, I64, POINTER, U8, VOID, Builder, Value
 from stream_executor.host.float_mode import default_float_mode
 from stream_executor.host.native import add_reference, call_c, fill, pointer, static
 from xla_backend.pjrt.api import Code
-from xla_backend.pjrt.native.library import NativeLibrary, consume, error, new, try_push
+from xla_backend.pjrt.native.library import NativeLibrary, consume, error, fail_if, new, try_push
 from xla_backend.pjrt.native.records import FRAME, NODE
 
 _ATTEMPTS = 16
@@ -36,8 +36,7 @@ def _release(builder: Builder, python_object: Value) -> None:
 @contextmanager
 def holding_gil(builder: Builder) -> Iterator[None]:
     """The code inside holds the GIL, with any pending exception set aside. At shutdown the function fails."""
-    with builder.if_(call_c(builder, _IS_FINALIZING, I32).ne(0)):
-        builder.return_(error(builder, Code.UNAVAILABLE, "Python is shutting down"))
+    fail_if(call_c(builder, _IS_FINALIZING, I32).ne(0), Code.UNAVAILABLE, "Python is shutting down")
     state = call_c(builder, "PyGILState_Ensure", I32)
     pending = _exception_parts(builder)
     call_c(builder, "PyErr_Fetch", VOID, *pending)

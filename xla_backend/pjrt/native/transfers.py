@@ -12,7 +12,7 @@ from transfer.element_type import PRED
 from xla_backend.pjrt.api import FROM_HOST, MEMORY_LAYOUT, TO_HOST, TYPE_NAMES, TYPE_NUMBERS, Code
 from xla_backend.pjrt.native.buffers import new_buffer, pin
 from xla_backend.pjrt.native.events import succeeded, wait
-from xla_backend.pjrt.native.library import NativeLibrary, error, free, new
+from xla_backend.pjrt.native.library import NativeLibrary, fail_if, free, new
 from xla_backend.pjrt.native.records import ARRAY, BUFFER, MEMORY, READ
 from xla_backend.pjrt.native.trampoline import call_python, call_with_address, holding_gil, out_of_stack
 from xla_backend.pjrt.table import HANDLER_NUMBERS
@@ -37,8 +37,7 @@ def _define_layout_check(library: NativeLibrary) -> None:
             with builder.if_(size > 1):
                 is_other.set(is_other.value | (axis > previous.value))
                 previous.set(axis)
-    with builder.if_(is_other.value):
-        builder.return_(error(builder, Code.UNIMPLEMENTED, ONLY_ROW_MAJOR))
+    fail_if(is_other.value, Code.UNIMPLEMENTED, ONLY_ROW_MAJOR)
     builder.return_(0)
 
 
@@ -98,8 +97,8 @@ def _to_host(submit_read: Callable[[int], None], builder: Builder, arguments: Va
     with builder.if_(destination.eq(0)):
         fill(TO_HOST, arguments, size=byte_size, event=succeeded(builder))
         builder.return_(0)
-    with builder.if_(TO_HOST.load(arguments, "size") < byte_size):
-        builder.return_(error(builder, Code.INVALID_ARGUMENT, "the destination is smaller than the array"))
+    room = TO_HOST.load(arguments, "size")
+    fail_if(room < byte_size, Code.INVALID_ARGUMENT, "the destination is smaller than the array")
     _check_layout(TO_HOST.load(arguments, "layout"), BUFFER.load(buffer, "dimensions"))
     pin(buffer)
     with builder.if_(BUFFER.load(buffer, "owner").eq(0)):
