@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ctypes
 import hashlib
-import weakref
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
@@ -18,20 +17,11 @@ from xla_backend.pjrt.native.execute import load_execute_donating
 from xla_backend.pjrt.native.records import EXECUTABLE, SLOT
 from xla_backend.pjrt.table import ApiObject, api_table
 from xla_backend.runtime.executable import Executable
+from xla_backend.runtime.jax_internals import compiled_text
 from xla_backend.support.errors import UnsupportedError
 
 if TYPE_CHECKING:
     from xla_backend.pjrt.ensemble import Ensemble
-
-_loaded: weakref.WeakKeyDictionary[Executable, tuple[str, bytes]] = weakref.WeakKeyDictionary()
-"""The executables that jaxlib has, each with the name of its JAX platform and its fingerprint."""
-
-
-def optimized_text(platform: str, fingerprint: bytes) -> str | None:
-    for reference in _loaded.keyrefs():
-        if (executable := reference()) and _loaded[executable] == (platform, fingerprint):
-            return executable.text("optimized")
-    return None
 
 
 class LoadedProgram(ApiObject):
@@ -46,7 +36,7 @@ class LoadedProgram(ApiObject):
         self.owner = device_set.compiled_for[0]
         placement = device_set.placement
         fingerprint = hashlib.sha256(source).hexdigest()
-        _loaded[executable] = device_set.client.name, fingerprint.encode()
+        compiled_text.executables[executable] = device_set.client.name, fingerprint.encode()
         module, record = executable.module, self.record
         parameters = [parameter.shape for parameter in module.entry.parameters]
         results = [result.shape for result in module.entry.results]

@@ -22,14 +22,6 @@ def initialize() -> None:
         registration.keep_cpu_available()
 
 
-def _optimized_text(platform: str, fingerprint: bytes) -> str | None:
-    if not platform.startswith(PREFIX):
-        return None
-    from xla_backend.pjrt.loaded_program import optimized_text
-
-    return optimized_text(platform, fingerprint)
-
-
 def _join_processes(name: str) -> Any:
     """The link to the other processes of `jax.distributed`. A platform that is not named stays alone."""
     process, process_count = registration.process_place()
@@ -54,11 +46,11 @@ def _start(name: str) -> Any:
     check_package_names()
     from xla_backend.pjrt.client import Client
     from xla_backend.pjrt.table import api_table
-    from xla_backend.runtime.jax_internals import compiled_text, lowerings, persistent_cache
+    from xla_backend.runtime.jax_internals import compiled_text, lowerings
 
     table = api_table()
     client = Client(name.removeprefix(PREFIX), name, _join_processes(name))
     lowerings.install(name)
-    compiled_text.install(_optimized_text)
-    persistent_cache.install(PREFIX)
+    compiled_text.install()
+    registration.use_persistent_cache(PREFIX)
     return registration.create_client(name, table.capsule(), {"client": client.address})

@@ -6,21 +6,29 @@ PJRT can only hand jaxlib a program that XLA parses, which our HLO is not.
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+import weakref
 from typing import Any
 
 from jax._src import stages
 
+from xla_backend.runtime.executable import Executable
+
+executables: weakref.WeakKeyDictionary[Executable, tuple[str, bytes]] = weakref.WeakKeyDictionary()
+"""The executables that jaxlib has, each with the name of its JAX platform and its fingerprint."""
+
 
 @functools.cache
-def install(find_text: Callable[[str, bytes], str | None]) -> None:
-    """Ask `find_text` first, with a JAX platform's name and a fingerprint. None leaves it to JAX."""
+def install() -> None:
     original = stages.Executable.as_text
 
     @functools.wraps(original)
     def as_text(self: Any) -> str:
-        executable = self.xla_extension_executable()
-        platform = getattr(getattr(executable, "client", None), "platform", "")
-        return find_text(platform, getattr(executable, "fingerprint", b"")) or original(self)
+        loaded = self.xla_extension_executable()
+        platform = getattr(getattr(loaded, "client", None), "platform", "")
+        identity = platform, getattr(loaded, "fingerprint", b"")
+        for reference in executables.keyrefs():
+            if (executable := reference()) and executables[executable] == identity:
+                return executable.text("optimized")
+        return original(self)
 
     stages.Executable.as_text = as_text

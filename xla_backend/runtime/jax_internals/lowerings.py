@@ -8,10 +8,14 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
+from jax import lax
 from jax._src import core
 from jax._src.interpreters import mlir
+from jax._src.lax import lax as lax_internals
+from jaxlib.mlir import ir
+from jaxlib.mlir.dialects import stablehlo
 
-from xla_backend.runtime.jax_internals import callbacks, tolerances
+from xla_backend.runtime.jax_internals import callbacks
 
 _PREFER_GENERIC = frozenset(
     {
@@ -43,6 +47,10 @@ _ONLY_GPU = frozenset({"pbroadcast"})
 _PLAIN_GPU = "oneapi"
 """The GPU platform for which no library call replaces those rules."""
 
+_TOLERANCE_OPS = {"cos": stablehlo.cosine, "logistic": stablehlo.logistic, "sin": stablehlo.sine}
+_TOLERANCE_COMPOSITES = {"erfc": "jax.erfc", "exp2": "stablehlo.exp2", "log2": "stablehlo.log2"}
+"""For functions whose op some or all versions of StableHLO lack."""
+
 _jax_platform_names: set[str] = set()
 """The platforms for which JAX is fully prepared."""
 _lock = threading.Lock()
@@ -61,7 +69,6 @@ def install(jax_platform_name: str) -> None:
             _extend_rules_chosen_while_lowering()
         tables = mlir._platform_specific_lowerings
         tables[jax_platform_name] = _Rules(jax_platform_name, tables[jax_platform_name])
-        tolerances.install(tables[jax_platform_name])
         mlir._platforms_with_donation.append(jax_platform_name)
         _jax_platform_names.add(jax_platform_name)
 
@@ -72,6 +79,10 @@ class _Rules(dict[Any, Any]):
     def __init__(self, platform: str, own_rules: dict[Any, Any]) -> None:
         super().__init__(own_rules)
         self._platform = platform
+        for primitive, generic in list(mlir._lowerings.items()):
+            if primitive.name in _TOLERANCE_OPS or primitive.name in _TOLERANCE_COMPOSITES:
+                adapter = functools.partial(_lower_with_tolerance, primitive)
+                self[primitive] = self._adapted(self.get(primitive, generic), adapter)
 
     def get(self, primitive: Any, default: Any = None) -> Any:
         entry = super().get(primitive)
@@ -107,7 +118,7 @@ class _Rules(dict[Any, Any]):
 
 
 def _extend_rules_chosen_while_lowering() -> None:
-    """Add our platforms beside `cpu` in the tables of generic rules, such as those of Pallas."""
+    """Add our platforms beside `cpu` in generic rules' tables, as of `platform_dependent` and Pallas."""
     lower = mlir.lower_per_platform
 
     @functools.wraps(lower)
@@ -117,6 +128,24 @@ def _extend_rules_chosen_while_lowering() -> None:
         return lower(ctx, description, platform_rules, *rest, **params)
 
     mlir.lower_per_platform = lower_per_platform
+
+
+def _lower_with_tolerance(
+    primitive: Any, rule: Callable[..., Any], _: str, ctx: Any, operand: Any, **params: Any
+) -> Any:
+    """Keep a `lax.Tolerance` in the module where JAX's own rule would drop it, or apply it to only a part."""
+    accuracy = params.get("accuracy")
+    if not isinstance(accuracy, lax.Tolerance):
+        return rule(ctx, operand, **params)
+    if primitive.name in _TOLERANCE_OPS:
+        return lax_internals._nary_lower_hlo(_TOLERANCE_OPS[primitive.name], ctx, operand, accuracy=accuracy)
+    function = lax.composite(
+        lambda x: primitive.bind(x, accuracy=None), _TOLERANCE_COMPOSITES[primitive.name]
+    )
+    (result,) = mlir.lower_fun(function, multiple_results=False)(ctx, operand)
+    attributes = {"result_accuracy": lax_internals.accuracy_attr(accuracy)}
+    result.owner.attributes["composite_attributes"] = ir.DictAttr.get(attributes)
+    return [result]
 
 
 def _lower_cond(rule: Callable[..., Any], platform: str, ctx: Any, /, *operands: Any, **params: Any) -> Any:

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import functools
+import types
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
-from jax._src import array, distributed, xla_bridge
+from jax._src import array, compilation_cache, distributed, xla_bridge
 from jax._src.lib import xla_client
 from jaxlib.mlir.dialects import stablehlo
 
@@ -24,9 +26,22 @@ def register_platform(name: str, start: Callable[[], Any]) -> None:
 
 
 def keep_cpu_available() -> None:
-    """Add `cpu` as the last platform, since JAX and libraries put host data on `jax.devices("cpu")`."""
+    """Add `cpu` last, so not as the default, since JAX and many libraries put host data on its device."""
     if "cpu" not in named_platforms():
         jax.config.update("jax_platforms", ",".join([*named_platforms(), "cpu"]))
+
+
+@functools.cache
+def use_persistent_cache(prefix: str) -> None:
+    """Make JAX's cache, whose list of platforms is fixed, treat those with the prefix as it treats `cpu`."""
+    is_cache_used = compilation_cache.is_cache_used
+
+    @functools.wraps(is_cache_used)
+    def is_used_as_on_cpu(backend: Any) -> bool:
+        is_ours = backend.platform.startswith(prefix)
+        return is_cache_used(types.SimpleNamespace(platform="cpu") if is_ours else backend)
+
+    compilation_cache.is_cache_used = is_used_as_on_cpu
 
 
 def process_place() -> tuple[int, int]:
