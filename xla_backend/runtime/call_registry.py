@@ -7,10 +7,8 @@ from __future__ import annotations
 
 import functools
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
-
-import numpy as np
 
 from xla_backend.hlo.ir import Instruction
 from xla_backend.hlo.random_seeds import is_seed
@@ -72,8 +70,3 @@ def bind(instruction: Instruction, platform: str) -> BoundCall:
         "or jax.ffi.register_ffi_target"
     )
     raise UnsupportedError(f"{describe(instruction)} has no target on the platform {platform!r}: {advice}")
-
-
-def call_on_arrays(instruction: Instruction, platform: str, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
-    """Bind and call once. To call again, and to keep a handler's state, hold on to what `bind` returns."""
-    return bind(instruction, platform)(arrays)

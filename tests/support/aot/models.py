@@ -10,7 +10,7 @@ from jax import lax
 from xla_backend.aot.functions import AotFunction
 from xla_backend.frontend.programs import read_program
 from xla_backend.hlo.evaluator import evaluate
-from xla_backend.runtime.call_registry import call_on_arrays
+from xla_backend.runtime.call_registry import bind
 
 f32, i32 = np.float32, np.int32
 
@@ -139,5 +139,5 @@ def case(name):
     return (
         imported,
         arrays,
-        evaluate(imported.module.entry, arrays, lambda call, x: call_on_arrays(call, "cpu", x)),
+        evaluate(imported.module.entry, arrays, lambda call, x: bind(call, "cpu")(x)),
     )

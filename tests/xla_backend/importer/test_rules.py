@@ -16,7 +16,7 @@ from xla_backend.hlo.ir import ArrayAttribute
 from xla_backend.importer import import_module
 from xla_backend.importer.rules.derived_math import log2
 from xla_backend.importer.types import SPELLINGS
-from xla_backend.runtime.call_registry import call_on_arrays
+from xla_backend.runtime.call_registry import bind
 from xla_backend.support.errors import InvalidArgumentError, UnsupportedError
 
 X = np.arange(6, dtype=np.float32).reshape(2, 3)
@@ -132,7 +132,7 @@ def test_rng_has_its_distribution(distribution, mean, deviation):
     operands = [np.float32(1), np.float32(3), np.int64([40000])]
     attribute = f"rng_distribution = #stablehlo<rng_distribution {distribution}>"
     module = one_op("rng", operands, [np.zeros(40000, np.float32)], attribute)
-    (sample,) = evaluate(module.entry, operands, lambda call, arrays: call_on_arrays(call, "cpu", arrays))
+    (sample,) = evaluate(module.entry, operands, lambda call, arrays: bind(call, "cpu")(arrays))
     np.testing.assert_allclose([sample.mean(), sample.std()], [mean, deviation], rtol=0.04)
 
 

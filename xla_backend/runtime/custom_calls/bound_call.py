@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import abc
 import ctypes
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -21,14 +20,15 @@ from xla_backend.support.errors import ExecutionError, UnsupportedError
 _CALL = ctypes.CFUNCTYPE(ctypes.c_int32, *[ctypes.c_void_p] * 4)
 
 
-class BoundCall(abc.ABC):
+class BoundCall:
     """One call site. Its addresses are valid while it lives, and any number of threads may call it at once.
 
     A failing `function` returns non-zero and leaves a malloc'd message in the context's `error`.
     """
 
+    function: int
     data: int
-    """The `data` of a `CUSTOM_CALL` entry."""
+    """The two addresses of a `CUSTOM_CALL` entry, which each subclass provides."""
 
     def __init__(self, instruction: Instruction) -> None:
         self.instruction = instruction
@@ -39,11 +39,6 @@ class BoundCall(abc.ABC):
         self.result_axes = _axes(self.result_shapes, instruction.attributes.result_layouts)
         """Per array, the transposition that turns what is in memory into what the target expects."""
         self._kept: list[Any] = []
-
-    @property
-    @abc.abstractmethod
-    def function(self) -> int:
-        """The `function` of a `CUSTOM_CALL` entry."""
 
     def __call__(self, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
         """Run on NumPy arrays, which stay as they are."""

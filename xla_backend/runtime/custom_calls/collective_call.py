@@ -73,12 +73,12 @@ class CollectiveCall(BoundCall):
         fallback = self._fallback.function, self._fallback.data
         return TeamSite(self._parts, source_bytes, self._purpose, self._explain, fallback)
 
-    @property
+    @functools.cached_property
     def function(self) -> int:
         return self._site.function
 
-    @property
-    def data(self) -> int:  # type: ignore[override]
+    @functools.cached_property
+    def data(self) -> int:
         return self._site.data
 
     @contextlib.contextmanager

@@ -13,7 +13,7 @@ from codegen.ir.record import Record
 from codegen.llvm.jit import LoadedCode
 from codegen.simd.context import CONTEXT
 from stream_executor.host import system
-from stream_executor.host.native import fill, static
+from stream_executor.host.native import fill, never_free, static
 from xla_backend.runtime.custom_calls import ffi_records as ffi
 from xla_backend.runtime.custom_calls.ffi_records import ErrorCode, versioned
 from xla_backend.runtime.custom_calls.native import join, text
@@ -114,9 +114,8 @@ def _allocate(builder: Builder, arguments: Value) -> None:
 
 
 def _free(builder: Builder, arguments: Value) -> None:
-    system.call(
-        builder, "free", versioned(invocation=POINTER, size=I64, data=POINTER).load(arguments, "data")
-    )
+    record = versioned(invocation=POINTER, size=I64, data=POINTER)
+    system.call(builder, "free", record.load(arguments, "data"))
 
 
 def _count_task(builder: Builder, change: int) -> Value:
@@ -222,18 +221,11 @@ def build_api(module: KernelModule) -> None:
         builder.return_(0)
 
 
-class FfiTable(ctypes.Structure):
-    """`XLA_FFI_Api`. The internal API serves only handlers that are linked into XLA, and stays null."""
-
-    _fields_ = (
-        ("struct_size", ctypes.c_size_t),
-        ("extensions", ctypes.c_void_p),
-        ("version", ffi.VERSION.structure),
-        ("internal_api", ctypes.c_void_p),
-        ("functions", ctypes.c_void_p * len(_FUNCTIONS)),
-    )
-
-    def __init__(self, library: LoadedCode) -> None:
-        super().__init__(struct_size=ctypes.sizeof(self))
-        self.version = ffi.VERSION.structure(ffi.VERSION.byte_size, None, *ffi.API_VERSION)
-        self.functions[:] = [library.address(name) for name in _FUNCTIONS]
+def api_address(library: LoadedCode) -> int:
+    """A lasting `XLA_FFI_Api`. The internal API serves only handlers linked into XLA, and stays null."""
+    functions = {name: library.address(name) for name in _FUNCTIONS}
+    version = ffi.embedded("version", ffi.VERSION)
+    record = versioned(**version, internal_api=POINTER, **dict.fromkeys(functions, POINTER))
+    table = record.structure(record.byte_size, version_struct_size=ffi.VERSION.byte_size, **functions)
+    table.version_major, table.version_minor = ffi.API_VERSION
+    return ctypes.addressof(never_free(table))

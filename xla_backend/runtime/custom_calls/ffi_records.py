@@ -47,7 +47,7 @@ def versioned(**fields: Type) -> Record:
     return Record(struct_size=I64, extensions=POINTER, **fields)
 
 
-def _embedded(prefix: str, record: Record) -> dict[str, Type]:
+def embedded(prefix: str, record: Record) -> dict[str, Type]:
     return {f"{prefix}_{name}": type for name, type in record.fields.items()}
 
 
@@ -59,16 +59,16 @@ STRING = Record(data=POINTER, length=I64)
 SCALAR = Record(data_type=I32, data=POINTER)
 ARRAY = Record(data_type=I32, count=I64, data=POINTER)
 TYPE_INFO = versioned(deleter=POINTER)
-METADATA = Record(struct_size=I64, **_embedded("version", VERSION), traits=I32, state_type=I64)
+METADATA = Record(struct_size=I64, **embedded("version", VERSION), traits=I32, state_type=I64)
 METADATA_EXTENSION = Record(struct_size=I64, kind=I32, next=POINTER, metadata=POINTER)
 
 FRAME = versioned(
     api=POINTER,
     invocation=POINTER,
     stage=I32,
-    **_embedded("operands", BUFFER_LIST),
-    **_embedded("results", BUFFER_LIST),
-    **_embedded("attributes", ATTRIBUTES),
+    **embedded("operands", BUFFER_LIST),
+    **embedded("results", BUFFER_LIST),
+    **embedded("attributes", ATTRIBUTES),
     future=POINTER,
 )
 FRAME_STRUCT_SIZE = FRAME.structure.future.offset

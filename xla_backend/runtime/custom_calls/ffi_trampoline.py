@@ -2,42 +2,36 @@
 
 from __future__ import annotations
 
-import ctypes
 import functools
-from dataclasses import dataclass
 
 from codegen.ir import I32, I64, POINTER, VOID, Builder, Function, KernelModule, Value
 from codegen.ir.record import Record
 from stream_executor.host import system
-from stream_executor.host.native import fill, never_free
+from stream_executor.host.native import fill
 from xla_backend.runtime.custom_calls import ffi_records as ffi
 from xla_backend.runtime.custom_calls import native
-from xla_backend.runtime.custom_calls.ffi_api import FfiTable, build_api, destroy_error
+from xla_backend.runtime.custom_calls.ffi_api import api_address, build_api, destroy_error
 
 _CALL_STAGES = (ffi.FfiStage.PREPARE, ffi.FfiStage.INITIALIZE, ffi.FfiStage.EXECUTE)
 _POLL_MICROSECONDS = 20
 
 
-@dataclass(frozen=True)
 class FfiRuntime:
     """The addresses of the native code that all typed calls share."""
 
-    api: int
-    """An `XLA_FFI_Api`."""
-    call: int
-    """A `CUSTOM_CALL` function whose data is a `SITE`."""
-    run_stage: int
-    """`int32 (handler, FRAME *)`, which fails as `call` does."""
+    def __init__(self) -> None:
+        builder = native.start_foreign_trampoline()
+        build_api(builder.module)
+        _build_call(builder, _build_run_stage(builder.module))
+        library = native.load_for_good(builder.module)
+        self.api = api_address(library)
+        self.call = library.address("call")
+        """A `CUSTOM_CALL` function whose data is a `SITE`."""
+        self.run_stage = library.address("run_stage")
+        """`int32 (handler, FRAME *)`, which fails as `call` does."""
 
 
-@functools.cache
-def ffi_runtime() -> FfiRuntime:
-    builder = native.start_foreign_trampoline()
-    build_api(builder.module)
-    _build_call(builder, _build_run_stage(builder.module))
-    library = native.load_for_good(builder.module)
-    table = never_free(FfiTable(library))
-    return FfiRuntime(ctypes.addressof(table), library.address("call"), library.address("run_stage"))
+ffi_runtime = functools.cache(FfiRuntime)
 
 
 def _build_run_stage(module: KernelModule) -> Function:

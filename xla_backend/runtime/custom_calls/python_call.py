@@ -41,7 +41,7 @@ class PythonCall(BoundCall):
         enter = ctypes.cast(_enter, ctypes.c_void_p)
         self.data = self.keep(_SITE.structure(enter, id(self._reference), self.failure_prefix()))
 
-    @property
+    @functools.cached_property
     def function(self) -> int:
         return _trampoline()
 

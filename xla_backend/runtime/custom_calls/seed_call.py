@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 
 from codegen.ir import I64, POINTER
 from stream_executor.host.native import never_free, once
@@ -17,7 +18,7 @@ class SeedCall(BoundCall):
 
     data = ctypes.addressof(_next_seed)
 
-    @property
+    @functools.cached_property
     def function(self) -> int:
         return _take_seed()
 

@@ -47,11 +47,8 @@ class UntypedCall(BoundCall):
             api_version=api_version,
             result_count=len(self.result_shapes),
         )
+        self.function = _trampoline()
         self.data = self.keep(site)
-
-    @property
-    def function(self) -> int:
-        return _trampoline()
 
 
 @functools.cache

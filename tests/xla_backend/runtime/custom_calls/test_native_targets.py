@@ -11,7 +11,7 @@ from tests.support.ffi_library import ffi_library
 from transfer.element_type import S32
 from transfer.shape import TOKEN_SHAPE
 from xla_backend.hlo.ir import ArrayAttribute
-from xla_backend.runtime.call_registry import bind, call_on_arrays, register_custom_call
+from xla_backend.runtime.call_registry import bind, register_custom_call
 from xla_backend.support.errors import ExecutionError, InvalidArgumentError, UnsupportedError
 
 ONE, TWO = np.float32(1), np.float32(2)
@@ -70,14 +70,14 @@ def test_every_kind_of_attribute_tokens_and_layouts(library):
     call = call_of("Describe", [TOKEN_SHAPE, stored], [TOKEN_SHAPE], layouts, config=config)
     expected = "S16 dimensions 2 3 4 flag 1 nested 0.25 sizes 7 8 9 word hello device 0"
     with pytest.raises(ExecutionError, match=expected):
-        call_on_arrays(call, "cpu", [np.empty(0, bool), stored])
+        bind(call, "cpu")([np.empty(0, bool), stored])
 
 
 def test_scratch_memory_tasks_and_futures(library):
     x = np.arange(100, dtype=np.float32)
-    np.testing.assert_array_equal(call_on_arrays(call_of("Reverse", [x], [x]), "cpu", [x])[0], x[::-1])
+    np.testing.assert_array_equal(bind(call_of("Reverse", [x], [x]), "cpu")([x])[0], x[::-1])
     with pytest.raises(ExecutionError, match="a late failure"):
-        call_on_arrays(call_of("Reverse", [x[:1]], [x[:1]]), "cpu", [x[:1]])
+        bind(call_of("Reverse", [x[:1]], [x[:1]]), "cpu")([x[:1]])
 
 
 def test_state_lives_as_long_as_its_site_or_call(library):
@@ -98,13 +98,13 @@ def test_state_lives_as_long_as_its_site_or_call(library):
 
 def test_the_untyped_conventions(library):
     add = call_of("LegacyAdd", [ONE, ONE], [ONE], api_version=1)
-    assert call_on_arrays(add, "cpu", [ONE, TWO]) == [3]
+    assert bind(add, "cpu")([ONE, TWO]) == [3]
     divide = bind(call_of("LegacyDivide", [ONE, ONE], [ONE, ONE], api_version=2), "cpu")
     with pytest.raises(ExecutionError, match="a division by zero, told at some length"):
         divide([ONE, ONE * 0])
     assert divide([ONE, TWO]) == [0.5, 2]
     with pytest.raises(ExecutionError, match=r"failed: short$"):
-        call_on_arrays(call_of("LegacyEcho", [], [ONE], api_version=3, backend_config=b"short"), "cpu", [])
+        bind(call_of("LegacyEcho", [], [ONE], api_version=3, backend_config=b"short"), "cpu")([])
     with pytest.raises(InvalidArgumentError, match="registered as untyped"):
         bind(call_of("LegacyAdd", [ONE, ONE], [ONE]), "cpu")
 
@@ -115,6 +115,6 @@ def test_lapack_needs_no_registration():
     layouts = {"operand_layouts": (column_major,), "result_layouts": (column_major, (0,))}
     config = (("uplo", np.uint8(ord("L"))),)
     call = call_of("lapack_dpotrf_ffi", [matrices], [matrices, np.zeros(3, np.int32)], layouts, config=config)
-    result, info = call_on_arrays(call, "interpreter", [matrices])
+    result, info = bind(call, "interpreter")([matrices])
     np.testing.assert_allclose(np.tril(result.mT), factor, rtol=1e-12)
     assert not info.any()
