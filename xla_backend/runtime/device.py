@@ -75,10 +75,9 @@ def _signature(module: Module) -> list[list[Shape]]:
 
 
 def check_count(module: Module, count: int) -> None:
-    if count != len(module.entry.parameters):
-        raise InvalidArgumentError(
-            f"{module.name} takes {len(module.entry.parameters)} arguments, not {count}"
-        )
+    expected = len(module.entry.parameters)
+    if count != expected:
+        raise InvalidArgumentError(f"{module.name} takes {expected} arguments, not {count}")
 
 
 def check_arguments(module: Module, shapes: Sequence[Shape]) -> None:
@@ -108,9 +107,7 @@ class Device:
         self.compiler = compiler
         self.transfers = transfers
         self.stream = executor.stream_class(executor)
-        self._in_flight: collections.deque[tuple[Event, int]] = collections.deque(
-            maxlen=_MOST_CALLS_IN_FLIGHT
-        )
+        self._in_flight = collections.deque[tuple[Event, int]](maxlen=_MOST_CALLS_IN_FLIGHT)
         """The ends of the latest calls, each with `_result_bytes` as it was before the call."""
         self._result_bytes = 0
         self._results: weakref.WeakKeyDictionary[Executable, list[_Result]] = weakref.WeakKeyDictionary()

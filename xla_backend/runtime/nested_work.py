@@ -12,7 +12,7 @@ from stream_executor.stream import InlineStream, ThreadStream
 
 @functools.cache
 def _nested_stream(executor: StreamExecutor) -> Stream:
-    """The stream for nested work: a second queue if the driver has queues, or else this thread."""
+    """A second queue, as a driver's first would wait for itself; for a blocking driver, this thread."""
     is_blocking = executor.stream_class is ThreadStream
     return InlineStream(executor) if is_blocking else executor.stream_class(executor)
 

@@ -94,9 +94,8 @@ def bandwidth(device: Device, threads: int | None = None, array_bytes: int = LAR
         shapes = [Shape(element_type.S32), array.shape]
         condition = ops.trace(lambda trip, _: ops.compare(trip, "LT", trips), shapes)
         body = ops.trace(lambda *carries: [ops.elementwise("add", x, 1) for x in carries], shapes)
-        return ops.get_tuple_element(
-            ops.while_(condition, body, [ops.constant(0, element_type.S32), array]), 1
-        )
+        loop = ops.while_(condition, body, [ops.constant(0, element_type.S32), array])
+        return ops.get_tuple_element(loop, 1)
 
     seconds = _program_seconds(device, threads, updates, Shape(element_type.F32, (array_bytes // 4,)))
     return 2 * array_bytes * (trips + 1) / seconds

@@ -142,15 +142,9 @@ class Profile:
             {"name": _name(site), "args": {"source": site.instruction.location if site.instruction else ""}}
             for site in sites
         ]
+        common = {"ph": "X", "pid": 1, "tid": 1}
         slices = [
-            {
-                **described[site],
-                "ph": "X",
-                "pid": 1,
-                "tid": 1,
-                "ts": (start - origin) * 1e6,
-                "dur": (end - start) * 1e6,
-            }
+            {**described[site], **common, "ts": (start - origin) * 1e6, "dur": (end - start) * 1e6}
             for site, start, end in sorted(events, key=lambda event: (event[1], -event[2]))
         ]
         write_file(path, json.dumps({"traceEvents": slices, "displayTimeUnit": "ns"}).encode())
