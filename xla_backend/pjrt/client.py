@@ -11,6 +11,7 @@ from xla_backend.pjrt.native.records import MEMORY
 from xla_backend.pjrt.table import ApiObject, api_table
 from xla_backend.runtime.device import Device
 from xla_backend.runtime.registry import get_backend, get_devices
+from xla_backend.support.errors import InvalidArgumentError
 from xla_backend.support.version import VERSION
 
 if TYPE_CHECKING:  # MPI is optional.
@@ -118,3 +119,8 @@ class Client(ApiObject):
             TopologyDescription_Attributes=words(0, 0),
         )
         never_free(self)
+
+    def find_device(self, number: int) -> AnyDevice:
+        if not 0 <= number < len(self.devices):
+            raise InvalidArgumentError(f"{self.name} has {len(self.devices)} devices, so no device {number}")
+        return self.devices[number]

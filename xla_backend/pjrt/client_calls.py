@@ -6,7 +6,6 @@ import ctypes
 from typing import Any
 
 from xla_backend.pjrt import api
-from xla_backend.pjrt.client import AnyDevice, Client
 from xla_backend.pjrt.table import object_at
 from xla_backend.support.errors import InvalidArgumentError
 
@@ -18,14 +17,8 @@ def create(call: Any, interrupted: bool) -> None:
     call.client = api.NAMED_VALUE.structure.from_address(call.options).value
 
 
-def find_device(client: Client, number: int) -> AnyDevice:
-    if not 0 <= number < len(client.devices):
-        raise InvalidArgumentError(f"{client.name} has {len(client.devices)} devices, so no device {number}")
-    return client.devices[number]
-
-
 def lookup_device(call: Any, interrupted: bool) -> None:
-    call.device = find_device(object_at(call.client), call.id).address
+    call.device = object_at(call.client).find_device(call.id).address
 
 
 def lookup_own_device(call: Any, interrupted: bool) -> None:
@@ -38,7 +31,7 @@ def lookup_own_device(call: Any, interrupted: bool) -> None:
 
 def default_assignment(call: Any, interrupted: bool) -> None:
     count = min(call.replicas * call.partitions, call.size)
-    find_device(object_at(call.client), count - 1)
+    object_at(call.client).find_device(count - 1)
     (ctypes.c_int32 * count).from_address(call.assignment)[:] = range(count)
 
 

@@ -7,7 +7,6 @@ from collections.abc import Callable
 
 from stream_executor.host.system import available_threads
 from xla_backend.pjrt.client import Client, ClientDevice
-from xla_backend.pjrt.client_calls import find_device
 from xla_backend.runtime.device import Device
 from xla_backend.runtime.executable import Executable
 from xla_backend.support.errors import InvalidArgumentError
@@ -64,7 +63,7 @@ class DeviceSet:
             )
         if not len(set(ids)) == len(ids) == count:
             raise InvalidArgumentError(f"the program is for {count} different devices, not for {ids}")
-        self.devices = [find_device(client, id) for id in ids]
+        self.devices = [client.find_device(id) for id in ids]
         """The devices of all processes, in the order in which the program numbers them."""
         self.own_devices = [device for device in self.devices if isinstance(device, ClientDevice)]
         self.own_numbers = list(map(self.devices.index, self.own_devices))

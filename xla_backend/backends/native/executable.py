@@ -57,7 +57,7 @@ class NativeExecutable(Executable):
         self._target = target
         self._pool = shared_thread_pool(target.thread_count)
         self._calls = [_bind(call, platform) for call in code.custom_calls]
-        self._call_table = np.array([(call.function, call.data or 0) for call in self._calls], np.uintp)
+        self._call_table = np.array([(call.function(), call.data or 0) for call in self._calls], np.uintp)
         self._counters = np.zeros(0 if code.sites is None else FIRST_SITE + 2 * len(code.sites), np.int64)
         self._library = LoadedCode(code.objects, [code.entry], code.data)
         self._code = dataclasses.replace(code, data=self._library.data)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import abc
 import ctypes
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -20,15 +21,14 @@ from xla_backend.support.errors import ExecutionError, UnsupportedError
 _CALL = ctypes.CFUNCTYPE(ctypes.c_int32, *[ctypes.c_void_p] * 4)
 
 
-class BoundCall:
+class BoundCall(abc.ABC):
     """One call site. Its addresses are valid while it lives, and any number of threads may call it at once.
 
     A failing `function` returns non-zero and leaves a malloc'd message in the context's `error`.
     """
 
-    function: int
     data: int
-    """The two addresses of a `CUSTOM_CALL` entry, which each subclass provides."""
+    """The `data` of a `CUSTOM_CALL` entry."""
 
     def __init__(self, instruction: Instruction) -> None:
         self.instruction = instruction
@@ -40,6 +40,10 @@ class BoundCall:
         """Per array, the transposition that turns what is in memory into what the target expects."""
         self._kept: list[Any] = []
 
+    @abc.abstractmethod
+    def function(self) -> int:
+        """The `function` of a `CUSTOM_CALL` entry, which may have to be built first."""
+
     def __call__(self, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
         """Run on NumPy arrays, which stay as they are."""
         operands = [np.require(array, requirements=["C", "A"]) for array in arrays]
@@ -49,7 +53,8 @@ class BoundCall:
             operands[operand] = results[result]
         run = current_run()
         context = CONTEXT.structure(run_id=run.id, device_id=run.device_ordinal)
-        if _CALL(self.function)(self.data, _addresses(operands), _addresses(results), ctypes.byref(context)):
+        function = _CALL(self.function())
+        if function(self.data, _addresses(operands), _addresses(results), ctypes.byref(context)):
             raise ExecutionError(take_message(context.error))
         return results
 

@@ -70,15 +70,14 @@ class CollectiveCall(BoundCall):
 
         self._fallback = _QuietCall(self.instruction, lambda *arrays: self(arrays))
         source_bytes = sum(shape.byte_size for shape in self.operand_shapes)
-        fallback = self._fallback.function, self._fallback.data
+        fallback = self._fallback.function(), self._fallback.data
         return TeamSite(self._parts, source_bytes, self._purpose, self._explain, fallback)
 
-    @functools.cached_property
     def function(self) -> int:
         return self._site.function
 
-    @functools.cached_property
-    def data(self) -> int:
+    @property
+    def data(self) -> int:  # type: ignore[override]
         return self._site.data
 
     @contextlib.contextmanager

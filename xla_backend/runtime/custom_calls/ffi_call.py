@@ -55,7 +55,6 @@ class FfiCall(BoundCall):
             state_type_count=len(deleters),
             thread_count=_thread_count(),
         )
-        self.function = ffi_runtime().call
         self.data = self.keep(site)
         self._check_version(handlers[ffi.FfiStage.EXECUTE])
         if ffi.FfiStage.INSTANTIATE in handlers:
@@ -63,6 +62,9 @@ class FfiCall(BoundCall):
         if state.deleter:
             # At exit another thread may still be running with the state.
             weakref.finalize(self, _DELETER(state.deleter), state.value).atexit = False
+
+    def function(self) -> int:
+        return ffi_runtime().call
 
     def _keep_array(self, item_type: Any, items: Iterable[Any]) -> int:
         items = list(items)

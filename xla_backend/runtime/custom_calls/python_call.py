@@ -41,9 +41,25 @@ class PythonCall(BoundCall):
         enter = ctypes.cast(_enter, ctypes.c_void_p)
         self.data = self.keep(_SITE.structure(enter, id(self._reference), self.failure_prefix()))
 
-    @functools.cached_property
-    def function(self) -> int:
-        return _trampoline()
+    @staticmethod
+    @functools.cache
+    def function() -> int:
+        """The function that calls Python. A call counts as failed unless Python stores that it succeeded.
+
+        Ctrl-C can strike anywhere, and ctypes swallows a callback's exception and returns garbage.
+        """
+        builder = native.start_trampoline()
+        site, operands, results, context = builder.parameters
+        status = builder.local(I32, 1)
+        builder.store(builder.constant(1, I32), status)
+        CONTEXT.store(context, "error", 0)
+        arguments = _SITE.load(site, "call"), operands, results, context, status
+        builder.call_indirect(_SITE.load(site, "enter"), VOID, *arguments)
+        with builder.if_(builder.load(I32, status).ne(0) & CONTEXT.load(context, "error").eq(0)):
+            prefix = _SITE.load(site, "prefix")
+            native.report(context, prefix, native.text(builder, "Python was interrupted"))
+        builder.return_(builder.load(I32, status))
+        return native.load_for_good(builder.module).address("call")
 
     def __call__(self, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
         try:
@@ -128,22 +144,3 @@ def _view(address: int, shape: Shape) -> np.ndarray:
 def _enter(reference: Any, operands: Any, results: Any, context: int, status: Any) -> None:
     if reference().run_on_memory(operands, results, context):
         status[0] = 0
-
-
-@functools.cache
-def _trampoline() -> int:
-    """The function that calls Python. A call counts as failed unless Python stores that it succeeded.
-
-    Ctrl-C can strike anywhere, and ctypes swallows an exception that escapes a callback and returns garbage.
-    """
-    builder = native.start_trampoline()
-    site, operands, results, context = builder.parameters
-    status = builder.local(I32, 1)
-    builder.store(builder.constant(1, I32), status)
-    CONTEXT.store(context, "error", 0)
-    arguments = _SITE.load(site, "call"), operands, results, context, status
-    builder.call_indirect(_SITE.load(site, "enter"), VOID, *arguments)
-    with builder.if_(builder.load(I32, status).ne(0) & CONTEXT.load(context, "error").eq(0)):
-        native.report(context, _SITE.load(site, "prefix"), native.text(builder, "Python was interrupted"))
-    builder.return_(builder.load(I32, status))
-    return native.load_for_good(builder.module).address("call")

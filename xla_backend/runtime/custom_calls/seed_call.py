@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-import functools
 
 from codegen.ir import I64, POINTER
 from stream_executor.host.native import never_free, once
@@ -18,16 +17,12 @@ class SeedCall(BoundCall):
 
     data = ctypes.addressof(_next_seed)
 
-    @functools.cached_property
-    def function(self) -> int:
-        return _take_seed()
-
-
-@once
-def _take_seed() -> int:
-    builder = native.start_trampoline()
-    counter, _, results, _ = builder.parameters
-    seed = builder.atomic_update("add", counter, builder.constant(1, I64))
-    builder.store(seed, builder.load(POINTER, results))
-    builder.return_(0)
-    return native.load_for_good(builder.module).address("call")
+    @staticmethod
+    @once
+    def function() -> int:
+        builder = native.start_trampoline()
+        counter, _, results, _ = builder.parameters
+        seed = builder.atomic_update("add", counter, builder.constant(1, I64))
+        builder.store(seed, builder.load(POINTER, results))
+        builder.return_(0)
+        return native.load_for_good(builder.module).address("call")

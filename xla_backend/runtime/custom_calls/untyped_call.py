@@ -47,33 +47,32 @@ class UntypedCall(BoundCall):
             api_version=api_version,
             result_count=len(self.result_shapes),
         )
-        self.function = _trampoline()
         self.data = self.keep(site)
 
-
-@functools.cache
-def _trampoline() -> int:
-    builder = native.start_foreign_trampoline()
-    site, operands, results, context = builder.parameters
-    target, prefix = _SITE.load(site, "target"), _SITE.load(site, "prefix")
-    out = builder.variable(results)
-    with builder.if_(_SITE.load(site, "result_count").eq(1)):
-        out.set(builder.load(POINTER, results))
-    status = builder.local(I64, _STATUS.byte_size // 8)
-    fill(_STATUS, status, libcxx_failed=0, failed=0)
-    with builder.if_(_SITE.load(site, "api_version").eq(3)):
-        opaque = _SITE.load(site, "opaque"), _SITE.load(site, "opaque_length")
-        builder.call_indirect(target, VOID, out.value, operands, *opaque, status)
-    with builder.else_():
-        builder.call_indirect(target, VOID, out.value, operands, status)
-    with builder.if_(_STATUS.load(status, "failed").ne(0)):
-        message = _STATUS.load(status, "message")
-        native.report(context, prefix, message)
-        with builder.if_(message.ne(_STATUS.address(status, "short_message"))):
-            system.call(builder, "free", message)
-        builder.return_(1)
-    with builder.if_((_STATUS.load(status, "libcxx_failed") & 0xFF).ne(0)):
-        native.report(context, prefix, native.text(builder, "it set a failure status"))
-        builder.return_(1)
-    builder.return_(0)
-    return native.load_for_good(builder.module).address("call")
+    @staticmethod
+    @functools.cache
+    def function() -> int:
+        builder = native.start_foreign_trampoline()
+        site, operands, results, context = builder.parameters
+        target, prefix = _SITE.load(site, "target"), _SITE.load(site, "prefix")
+        out = builder.variable(results)
+        with builder.if_(_SITE.load(site, "result_count").eq(1)):
+            out.set(builder.load(POINTER, results))
+        status = builder.local(I64, _STATUS.byte_size // 8)
+        fill(_STATUS, status, libcxx_failed=0, failed=0)
+        with builder.if_(_SITE.load(site, "api_version").eq(3)):
+            opaque = _SITE.load(site, "opaque"), _SITE.load(site, "opaque_length")
+            builder.call_indirect(target, VOID, out.value, operands, *opaque, status)
+        with builder.else_():
+            builder.call_indirect(target, VOID, out.value, operands, status)
+        with builder.if_(_STATUS.load(status, "failed").ne(0)):
+            message = _STATUS.load(status, "message")
+            native.report(context, prefix, message)
+            with builder.if_(message.ne(_STATUS.address(status, "short_message"))):
+                system.call(builder, "free", message)
+            builder.return_(1)
+        with builder.if_((_STATUS.load(status, "libcxx_failed") & 0xFF).ne(0)):
+            native.report(context, prefix, native.text(builder, "it set a failure status"))
+            builder.return_(1)
+        builder.return_(0)
+        return native.load_for_good(builder.module).address("call")
