@@ -75,13 +75,14 @@ class Uses:
 
     def __init__(self, buffers: Sequence[int]) -> None:
         self._buffers, self._words = buffers, words(*buffers)
+        self._core = core()
 
     def __enter__(self) -> Uses:
         count = len(self._buffers)
         found = (ctypes.c_int64 * (2 * count))()
         self._begun = 0
         try:
-            self._begun = core().begin_uses(self._words, count, found)
+            self._begun = self._core.begin_uses(self._words, count, found)
             if self._begun < count:
                 raise InvalidArgumentError(f"argument {self._begun} has been deleted or donated")
             self.devices = found[count:]
@@ -96,7 +97,7 @@ class Uses:
         return self
 
     def __exit__(self, *_: object) -> None:
-        core().end_uses(self._words, self._begun)
+        self._core.end_uses(self._words, self._begun)
 
 
 class Core:

@@ -242,9 +242,9 @@ def _execute_donating(builder: Builder, arguments: Value) -> Value:
         with builder.if_(has_signal), holding_gil(builder):
             with builder.if_(call_c(builder, "PyErr_CheckSignals", I32).ne(0)):
                 exception.set(take_exception(builder))
-        error = call_c(builder, "execute", POINTER, arguments, exception.value.ne(0).convert(I64))
+        failure = call_c(builder, "execute", POINTER, arguments, exception.value.ne(0).convert(I64))
         raise_later(exception.value)
-    return error
+    return failure
 
 
 def load_execute_donating(symbols: Mapping[str, int]) -> int:
