@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from codegen.targets.grid import Grid
-from codegen.tensor.analysis import Body, reads
-from codegen.tensor.expression import Buffer, total_cost
+from codegen.tensor.analysis import Body, reads, total_cost
+from codegen.tensor.expression import Buffer
 from codegen.tensor.index import Axis, Index, Place
 
 

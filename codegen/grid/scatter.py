@@ -15,17 +15,8 @@ from codegen.grid.sort.request import SortRequest
 from codegen.grid.sweeps import GridSchedule, GridSweep, for_each
 from codegen.ir import I32, U32, U64, Builder, Value, Variable
 from codegen.targets.grid import Grid
-from codegen.tensor.analysis import Body, reads
-from codegen.tensor.expression import (
-    Apply,
-    Buffer,
-    Expression,
-    Placeholder,
-    Position,
-    scratch_for,
-    specialize,
-    total_cost,
-)
+from codegen.tensor.analysis import Body, reads, total_cost
+from codegen.tensor.expression import Apply, Buffer, Placeholder, Position, scratch_for, specialize
 from codegen.tensor.index import ZERO, Axis, Index, Place, delinearize, locate, volume
 from codegen.tensor.integers import ceil_divide, power_below
 from codegen.tensor.problems import Argsort, Scatter, Store
@@ -88,20 +79,17 @@ class _Runs:
         self.order = scratch_for(I32, scatter.rows * scatter.updates)
         self.targets = scratch_for(U32 if scatter.target_count < 2**31 else U64, self.order.size)
         self.bounds = scratch_for(I32, 2 * scatter.rows * scatter.most_runs)
+        self.key = Apply(self.targets.type, self._key_of, [scatter.problem.guard, Position(scatter.target)])
+        """What updates are sorted by. One that is skipped comes after all targets."""
 
     def schedule(self) -> GridSchedule:
         scatter = self.scatter
         finding = for_each(scatter.rows * scatter.most_runs, self._find, scatter.grid)
         return self._sort().then(GridSchedule([finding], [self.bounds]))
 
-    def _key(self) -> Expression:
-        """What updates are sorted by. One that is skipped comes after all targets."""
-        type = self.targets.type
-
-        def key(builder: Builder, values: Sequence[Value]) -> Value:
-            return builder.select(values[0], values[1].convert(type), self.scatter.target_count)
-
-        return Apply(type, key, [self.scatter.problem.guard, Position(self.scatter.target)])
+    def _key_of(self, builder: Builder, values: Sequence[Value]) -> Value:
+        applies, target = values
+        return builder.select(applies, target.convert(self.targets.type), self.scatter.target_count)
 
     def _sort(self) -> GridSchedule:
         scatter = self.scatter
@@ -109,7 +97,7 @@ class _Runs:
         problem = Argsort(
             axes=scatter.problem.batch,
             sorted=update,
-            keys=[self._key()],
+            keys=[self.key],
             precedes=None,
             count=scatter.updates,
             output=self.order,
@@ -168,7 +156,7 @@ class _GivenRuns(_Runs):
         return GridSchedule([])
 
     def _target_at(self, scope: GridScope, row: Index, rank: Index) -> Value:
-        return scope.evaluate([self._key()], self.scatter.place(row, ZERO, rank))[0]
+        return scope.evaluate([self.key], self.scatter.place(row, ZERO, rank))[0]
 
     def update_at(self, scope: GridScope, row: Index, rank: Value) -> Index:
         return scope.bind(rank, self.scatter.updates)

@@ -11,12 +11,12 @@ from collections.abc import Sequence
 import numpy as np
 
 from codegen.ir import POINTER, Builder, Data, Function, KernelModule, Type, Value
-from codegen.simd.loops import Blocking, share
+from codegen.simd.loops import Blocking, MovingView, share
 from codegen.simd.map import MapLoops
 from codegen.simd.sweeps import SimdSchedule, TaskSweep, tasks_for
 from codegen.targets.target import Target
 from codegen.tensor.analysis import Body, simplify_axes
-from codegen.tensor.expression import MovingView, Read, scratch_for
+from codegen.tensor.expression import Read, scratch_for
 from codegen.tensor.index import flatten, volume
 from codegen.tensor.problems import Fourier, Store
 from codegen.tensor.scope import Scope
@@ -133,8 +133,8 @@ def schedule_fourier(problem: Fourier, target: Target) -> SimdSchedule:
         pointers = [scope.pointers[half] for half in halves]
         with builder.loop(*share(scope, task, tasks, blocks.count), runs=True) as block:
             box, start, size = blocks.span(scope, block)
-            scope.move(first, start)
-            scope.move(last, start)
+            first.move(scope, start)
+            last.move(scope, start)
             if volume(axes) != blocks.count * lanes:
                 # Unused lanes would hold stale numbers, and subnormal ones are slow.
                 with builder.if_(size < lanes), builder.loop(0, 2 * lanes * length, lanes) as place:

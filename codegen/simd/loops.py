@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 from codegen.ir import Value
 from codegen.targets.costs.simd import SimdCosts
-from codegen.tensor.analysis import Body
-from codegen.tensor.expression import Choose, total_cost
+from codegen.tensor.analysis import Body, total_cost
+from codegen.tensor.expression import Buffer, Choose
 from codegen.tensor.index import Axis, Index, Place, compose, delinearize, lane_axis, locate, volume
 from codegen.tensor.integers import ceil_divide, round_up
 from codegen.tensor.scope import Scope
@@ -37,7 +37,7 @@ class Blocking:
 
     def __init__(self, axes: Sequence[Axis], limit: int, steps: Mapping[Axis, int] | None = None) -> None:
         steps = steps or {}
-        axes = axes or [Axis(1)]
+        self.axes = axes = axes or [Axis(1)]
         position = 0
         for axis in axes[:-1]:
             if axis in steps or volume(axes[position + 1 :]) <= limit:
@@ -83,6 +83,19 @@ class Blocking:
 
     def span(self, scope: Scope, block: Value) -> Span:
         return Span(self.box(scope, block), *self.bounds(scope, block))
+
+
+class MovingView(Buffer):
+    """A whole array, with no bounds, of which `scratch` holds one block at a time."""
+
+    def __init__(self, scratch: Buffer) -> None:
+        super().__init__(scratch.type, 1 << 62, is_stable=False)
+        self.scratch = scratch
+
+    def move(self, scope: Scope, first: Value) -> Value:
+        """Let the scratch hold the block that starts at offset `first`. Returns its address."""
+        scope.pointers[self] = scope.builder.offset(scope.pointers[self.scratch], -first, self.type)
+        return scope.pointers[self.scratch]
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from codegen.targets.target import Target
-from codegen.tensor.expression import Expression, Read, Step, specialize, total_cost
+from codegen.tensor.expression import Expression, Read, Step, specialize
 from codegen.tensor.index import ZERO, Axis, Index, Place, compose
 from codegen.tensor.problems import Store
 
@@ -53,6 +53,10 @@ class Body:
 def reads(steps: Sequence[Step]) -> list[tuple[Read, Index]]:
     """The reads among the steps, each with its offset at their place."""
     return [(node, indices[0]) for node, indices, _ in steps if isinstance(node, Read)]
+
+
+def total_cost(steps: Sequence[Step]) -> int:
+    return sum(node.cost for node, _, _ in steps)
 
 
 def steering_indices(offsets: Sequence[Index], at: Place) -> list[Index]:

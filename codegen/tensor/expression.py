@@ -82,14 +82,6 @@ def scratch_for(type: Type, size: int) -> Buffer:
     return Buffer(U8 if type is BOOL else type, size, is_stable=False)
 
 
-class MovingView(Buffer):
-    """A whole array, with no bounds, of which `scratch` holds one block at a time. See `Scope.move`."""
-
-    def __init__(self, scratch: Buffer) -> None:
-        super().__init__(scratch.type, 1 << 62, is_stable=False)
-        self.scratch = scratch
-
-
 def zero(type: Type) -> Expression:
     return Apply(type, lambda builder, _: builder.constant(0, type), cost=0)
 
@@ -156,7 +148,3 @@ def specialize(
         stack.extend(reversed(operands))
         stack.extend(sources)
     return steps
-
-
-def total_cost(steps: Iterable[Step]) -> int:
-    return sum(node.cost for node, _, _ in steps)

@@ -7,16 +7,7 @@ from typing import Any
 
 from codegen.ir import BOOL, I32, I64, Builder, Type, Value
 from codegen.tensor import lanes as lane_ops
-from codegen.tensor.expression import (
-    Apply,
-    Buffer,
-    Choose,
-    Expression,
-    MovingView,
-    Position,
-    Read,
-    specialize,
-)
+from codegen.tensor.expression import Apply, Buffer, Choose, Expression, Position, Read, specialize
 from codegen.tensor.index import ZERO, Atom, Axis, Index, Place
 from codegen.tensor.problems import Store
 
@@ -160,11 +151,6 @@ class Scope:
         computed = offset.sources()
         self.values.update(zip(computed, self.evaluate(list(computed.values()), at), strict=True))
         return self.builder.offset(self.pointers[buffer], self.value(offset), buffer.type)
-
-    def move(self, view: MovingView, first: Value) -> Value:
-        """Let a view's scratch hold the block that starts at offset `first`. Returns its address."""
-        self.pointers[view] = self.builder.offset(self.pointers[view.scratch], -first, view.type)
-        return self.pointers[view.scratch]
 
     def write(self, buffer: Buffer, offset: Index, value: Value) -> None:
         """Store a value, at an offset inside the buffer that differs between lanes. Booleans become bytes."""

@@ -14,14 +14,14 @@ import numpy as np
 from codegen.ir import I32, Data, KernelModule, Value
 from codegen.simd.convolution import staging
 from codegen.simd.convolution.microkernel import panel_function, panel_width
-from codegen.simd.loops import Blocking, Box, share
+from codegen.simd.loops import Blocking, Box, MovingView, share
 from codegen.simd.map import MapLoops
 from codegen.simd.reduce import schedule_reduce, split_product
 from codegen.simd.sweeps import SimdSchedule, TaskSweep, in_sequence, splits_for, tasks_for
 from codegen.targets.costs.simd import SimdCosts
 from codegen.targets.target import Target
 from codegen.tensor.convolution import Convolution, ResultPart
-from codegen.tensor.expression import Expression, MovingView, Read, scratch_for
+from codegen.tensor.expression import Expression, Read, scratch_for
 from codegen.tensor.index import ZERO, Axis, Index, Place, delinearize, flatten, volume
 from codegen.tensor.integers import ceil_divide
 from codegen.tensor.problems import Product
@@ -108,7 +108,7 @@ class _DirectScheduler:
             box = {**self.blocks.box(scope, block), **self.panels.box(scope, panel)}
             first_row, rows = self.blocks.bounds(scope, block)
             self._sum(scope, {**place, **_corner(scope, box)}, rows, panel)
-            scope.move(self.sums, first_row * self.width + panel * self.width)
+            self.sums.move(scope, first_row * self.width + panel * self.width)
             self.epilogue.emit(scope, box, place)
 
     def _sum(self, scope: Scope, corner: Place, rows: Value, panel: Value) -> None:
