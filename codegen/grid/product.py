@@ -5,20 +5,23 @@ Operands are expressions, so a convolution gathers its windows as it fills a til
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Sequence
 
 from codegen.grid.access import Accesses, spread
+from codegen.grid.map import schedule_map
 from codegen.grid.reduce import bounded_parts, schedule_parts, schedule_reduce
 from codegen.grid.scope import GridScope
 from codegen.grid.sweeps import GridSchedule, GridSweep
 from codegen.ir import Value
 from codegen.targets.grid import Grid
 from codegen.tensor.analysis import Body, simplify_axes
+from codegen.tensor.convolution import Convolution, ResultPart, parts
 from codegen.tensor.expression import Buffer, Expression
 from codegen.tensor.index import ZERO, Axis, Index, Place, delinearize, flatten, locate, volume
 from codegen.tensor.integers import ceil_divide, power_above
-from codegen.tensor.problems import Product, Store
+from codegen.tensor.problems import Map, Product, Store
 
 _DEEPEST_PART = 1 << 14
 """The most terms that one accumulator takes, which bounds its rounding error."""
@@ -234,3 +237,14 @@ def schedule_product(problem: Product, grid: Grid) -> GridSchedule:
         if scheduler.fits():
             return schedule_parts(problem.as_reduction(), scheduler.parts, scheduler.sweep, grid)
     return schedule_reduce(problem.as_reduction(), grid)
+
+
+def schedule_convolution(problem: Convolution, grid: Grid) -> GridSchedule:
+    """A DNN library's convolution, as a product over windows for each part of the result."""
+
+    def schedule_part(part: ResultPart) -> GridSchedule:
+        if part.weight is not None:
+            return schedule_product(problem.product(part), grid)
+        return schedule_map(Map(axes=part.axes, stores=problem.epilogue(part.result, problem.zero())), grid)
+
+    return functools.reduce(GridSchedule.then, map(schedule_part, parts(problem.geometry)))

@@ -5,9 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from codegen.grid.convolution import schedule_convolution
 from codegen.grid.map import schedule_map
-from codegen.grid.product import schedule_product
+from codegen.grid.product import schedule_convolution, schedule_product
 from codegen.grid.reduce import schedule_reduce
 from codegen.grid.rows import schedule_row_chain
 from codegen.grid.scan import schedule_scan

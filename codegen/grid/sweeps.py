@@ -8,15 +8,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
+from codegen.grid.scope import GridScope
 from codegen.targets.grid import Grid
 from codegen.tensor.expression import Buffer
 from codegen.tensor.index import Index
 from codegen.tensor.integers import ceil_divide
-
-if TYPE_CHECKING:
-    from codegen.grid.scope import GridScope
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,4 +1,4 @@
-"""Tiles of sums in registers, for products and direct convolutions, and a product's inner loops."""
+"""The inner loops of products and of direct convolutions, which keep a tile of sums in registers."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ CACHE_LINE = 64
 """The bytes in a line of the cache."""
 
 
-def most_rows(vectors: int, target: Target) -> int:
+def _most_rows(vectors: int, target: Target) -> int:
     """The rows of so many vectors that leave registers for a row of right factors and one left factor."""
     return min(target.costs.simd.most_tile_rows, (target.vector_registers - 1) // vectors - 1)
 
@@ -23,7 +23,7 @@ def odd_pitch(length: int, lanes: int) -> int:
     return (ceil_divide(length, lanes) | 1) * lanes
 
 
-class RegisterTile:
+class _RegisterTile:
     """`height` by `width` sums of a scalar type, which start at zero. `is_paired` is the `Product`'s."""
 
     def __init__(
@@ -93,7 +93,7 @@ def choose_tile(
     tiles = [
         (height, vectors * lanes)
         for vectors in range(costs.most_tile_vectors, 0, -1)
-        for height in range(most_rows(vectors, target), 0, -1)
+        for height in range(_most_rows(vectors, target), 0, -1)
     ]
     best = min(map(cycles, tiles))
     height, width = next(tile for tile in tiles if cycles(tile) <= costs.tile_tolerance * best)
@@ -118,7 +118,7 @@ def microkernel(
         lhs_rows = [builder.offset(lhs, lhs_pitch * number, type) for number in numbers]
         with builder.loop(0, tiles, runs=True) as tile:
             panel = builder.offset(rhs, tile * rhs_pitch, type)
-            sums = RegisterTile(builder, type, height, width, is_paired)
+            sums = _RegisterTile(builder, type, height, width, is_paired)
             with builder.loop(0, depth, runs=True) as term:
                 rhs_offset = term * rhs_step
                 if rhs_step * type.element_bytes > costs.longest_prefetched_stride:
@@ -127,4 +127,59 @@ def microkernel(
                 sums.add_products(lhs_rows, term * lhs_step, panel, rhs_offset)
             corner = builder.offset(result, tile * width, type)
             sums.store([(builder.offset(corner, result_pitch * x, type), 0) for x in numbers], accumulate)
+    return builder.function
+
+
+def panel_width(columns: int, type: Type, target: Target) -> int:
+    """How many columns a direct convolution's tile of registers holds."""
+    lanes = target.lanes(type.element_bytes)
+    vectors = ceil_divide(columns, lanes)
+    widest = target.costs.simd.most_tile_vectors
+    panels = ceil_divide(vectors, widest if target.vector_registers >= 32 else ceil_divide(widest, 2))
+    return min(columns, ceil_divide(vectors, panels) * lanes)
+
+
+def panel_function(module: KernelModule, type: Type, width: int, pitch: int) -> Function:
+    """A function that sums some terms for `rows` rows of a panel, `pitch` elements apart in `sums`.
+
+    `term_offsets` holds pairs (a, b). `sums[row, :]`, which has room for `most_tile_rows` more rows, becomes
+    the sum over the pairs of `source[row_offsets[row] + a] * weights[b:]`, plus what it held if
+    `accumulate` is not zero. Meanwhile the weights at `upcoming` are fetched into the cache. Tables give all
+    addresses, so one copy serves direct convolutions of every shape.
+    """
+    index, target = module.index_type, module.target
+    parameters = [POINTER, POINTER, index, POINTER, POINTER, index, POINTER, POINTER, I32]
+    builder = Builder(module, "convolve_panel", parameters)
+    source, row_offsets, rows, weights, term_offsets, terms, upcoming, sums, accumulate = builder.parameters
+    first_row, ahead = builder.variable(0), builder.variable(0)
+
+    def tile(height: int) -> None:
+        row = first_row.value
+        pointers = []
+        for number in range(height):
+            offset = builder.load(index, row_offsets, builder.minimum(row + number, rows - 1))
+            pointers.append(builder.offset(source, offset, type))
+        # Each tile fetches one cache line of every upcoming row of weights, until all are there.
+        line = ahead.value
+        fetched = builder.select(line < width * type.element_bytes, builder.offset(upcoming, line), weights)
+        result = builder.offset(sums, row * pitch, type)
+        totals = _RegisterTile(builder, type, height, width)
+        with builder.loop(0, terms * 2, 2) as pair:
+            source_offset = builder.load(index, term_offsets, pair)
+            weight_offset = builder.load(index, term_offsets, pair + 1)
+            builder.prefetch(fetched, weight_offset, type)
+            totals.add_products(pointers, source_offset, weights, weight_offset)
+        totals.store([(result, number * pitch) for number in range(height)], accumulate)
+        first_row.set(row + height)
+        ahead.set(line + CACHE_LINE)
+
+    # Tiles of two heights cover almost any number of rows exactly.
+    height = max(2, _most_rows(ceil_divide(width, target.lanes(type.element_bytes)), target))
+    with builder.forever():
+        remaining = rows - first_row.value
+        builder.break_if(remaining <= 0)
+        with builder.if_((remaining % height).eq(0)):
+            tile(height)
+        with builder.else_():
+            tile(height - 1)
     return builder.function

@@ -1,4 +1,4 @@
-"""The table of algorithms, and the heuristic that ranks them from sizes and a target alone."""
+"""The table of algorithms, the two short ones, and a heuristic that ranks all by sizes and target alone."""
 
 from __future__ import annotations
 
@@ -8,16 +8,17 @@ from collections.abc import Callable, Sequence
 
 from codegen.ir import Type
 from codegen.simd.convolution import staging
-from codegen.simd.convolution.depthwise import schedule_depthwise
 from codegen.simd.convolution.direct import schedule_direct, vectorizes_terms
 from codegen.simd.convolution.winograd import TILE, schedule_winograd
 from codegen.simd.map import schedule_stores
 from codegen.simd.product import schedule_product
+from codegen.simd.reduce import schedule_reduce
 from codegen.simd.sweeps import SimdSchedule, in_sequence
 from codegen.targets.costs.simd import SimdCosts
 from codegen.targets.target import Target
 from codegen.tensor.convolution import Convolution, Direction, Geometry, ResultPart, parts
-from codegen.tensor.index import by_stride, volume
+from codegen.tensor.expression import Apply, Expression, Read
+from codegen.tensor.index import ZERO, by_stride, locate, volume
 from codegen.tensor.integers import ceil_divide
 
 
@@ -32,10 +33,36 @@ def _schedule_implicit_gemm(
     return in_sequence(*schedules)
 
 
+def _unrolled_sum(problem: Convolution, part: ResultPart, weights: Read) -> Expression:
+    total = problem.zero()
+    for tap in range(volume(part.reduced)):
+        at = locate({}, part.reduced, ZERO + tap)
+        source = problem.padded_source(tuple(index.substitute(at) for index in part.source))
+        operands = [source, weights.at(at), total]
+        total = Apply(problem.type, lambda builder, values: builder.multiply_add(*values), operands)
+    return total
+
+
+def _schedule_depthwise(problem: Convolution, parts: Sequence[ResultPart], target: Target) -> SimdSchedule:
+    """For one channel in each group: a sum over the taps alone, with vectors across groups."""
+
+    def schedule_part(part: ResultPart) -> SimdSchedule:
+        product = problem.product(part)
+        axes = by_stride(part.axes, product.stores[0].offset)
+        if volume(part.reduced) > target.costs.simd.most_unrolled_taps:
+            return schedule_reduce(dataclasses.replace(product.as_reduction(), axes=axes), target)
+        others = [*part.reduced, *part.columns]
+        weights, packing = staging.contiguous_along(part.group, others, product.rhs, target)
+        product.total.define(_unrolled_sum(problem, part, weights))
+        return in_sequence(packing, schedule_stores(axes, product.stores, target))
+
+    return in_sequence(*map(schedule_part, parts))
+
+
 _ALGORITHMS: dict[str, Callable[[Convolution, Sequence[ResultPart], Target], SimdSchedule]] = {
     "implicit_gemm": _schedule_implicit_gemm,
     "direct": schedule_direct,
-    "depthwise": schedule_depthwise,
+    "depthwise": _schedule_depthwise,
     "winograd": schedule_winograd,
 }
 """The schedules, by name. The first two take any convolution. No bit depends on the number of threads."""
