@@ -74,8 +74,7 @@ class _ScanScheduler:
             at = locate(self.at, self.axes, row)
             prefix = Prefix(builder, self.types, problem.combine, self.trips if problem.rounds else 1)
             if starts:
-                pairs = zip(self.types, starts, strict=True)
-                prefix.block.set([scope.read_as(*pair, row * self.chunks + chunk - 1) for pair in pairs])
+                prefix.block.set(scope.read_each(self.types, starts, row * self.chunks + chunk - 1))
                 prefix.block.is_empty.set(scope.value(chunk).eq(0))
             with scope.loop(self.trips) as trip:
                 prefix.begin_trip()
@@ -93,8 +92,7 @@ class _ScanScheduler:
                         scope.run_lanes(Body(problem.stores), place, lane, given)
             if ends:
                 with scope.when(is_real & scope.is_below(member, 1)):
-                    for buffer, value in zip(ends, prefix.whole(prefix.block.values), strict=True):
-                        scope.write(buffer, row * self.chunks + chunk, value)
+                    scope.write_each(ends, row * self.chunks + chunk, prefix.whole(prefix.block.values))
 
         return GridSweep(ceil_divide(count * self.size, self.grid.group_size), emit)
 

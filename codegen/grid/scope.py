@@ -110,10 +110,6 @@ class GridScope(Scope):
         self.builder.barrier()
         self._shared_top = top
 
-    def read_as(self, type: Type, buffer: Buffer, offset: Index) -> Value:
-        """Read a value that was written to scratch."""
-        return self.read(buffer, offset).convert(type)
-
     def _load(self, buffer: Buffer, offset: Index, width: int) -> Value:
         since = self._since if buffer.is_stable else None
         type = buffer.type.with_lanes(width)

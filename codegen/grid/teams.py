@@ -6,13 +6,12 @@ group must come to these functions.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 from codegen.grid.scope import GridScope, aligned
 from codegen.ir import Type, Value
 from codegen.targets.grid import Grid
-from codegen.tensor.expression import Buffer
 from codegen.tensor.index import ZERO, Index
 from codegen.tensor.problems import Combine, add
 from codegen.tensor.totals import Variables, choose
@@ -37,17 +36,13 @@ def can_exchange(types: Iterable[Type], grid: Grid) -> bool:
     return sum(aligned(type.element_bytes * grid.group_size) for type in types) <= grid.shared_bytes
 
 
-def _publish(scope: GridScope, values: Sequence[Value]) -> list[Buffer]:
-    """Put every item's values into shared memory, for `_collect`."""
-    buffers = [scope.shared(value.type, scope.grid.group_size) for value in values]
-    for buffer, value in zip(buffers, values, strict=True):
-        scope.write(buffer, scope.item, value)
+def _publish(scope: GridScope, values: Sequence[Value]) -> Callable[[Index], list[Value]]:
+    """Put every item's values into shared memory. Returns a function that reads those of any item."""
+    types = [value.type for value in values]
+    buffers = [scope.shared(type, scope.grid.group_size) for type in types]
+    scope.write_each(buffers, scope.item, values)
     scope.builder.barrier()
-    return buffers
-
-
-def _collect(scope: GridScope, like: Sequence[Value], buffers: Sequence[Buffer], item: Index) -> list[Value]:
-    return [scope.read_as(value.type, buffer, item) for value, buffer in zip(like, buffers, strict=True)]
+    return lambda item: scope.read_each(types, buffers, item)
 
 
 def exchange(scope: GridScope, values: Sequence[Value], item: Value, reach: int) -> list[Value]:
@@ -56,7 +51,8 @@ def exchange(scope: GridScope, values: Sequence[Value], item: Value, reach: int)
     if reach <= subgroup_size:
         return [scope.builder.subgroup_shuffle(value, item & (subgroup_size - 1)) for value in values]
     with scope.borrowing_shared():
-        return _collect(scope, values, _publish(scope, values), scope.bind(item, scope.grid.group_size))
+        values_of = _publish(scope, values)
+        return values_of(scope.bind(item, scope.grid.group_size))
 
 
 def fold(scope: GridScope, teams: Teams, values: Sequence[Value], combine: Combine) -> Sequence[Value]:
@@ -73,10 +69,10 @@ def fold(scope: GridScope, teams: Teams, values: Sequence[Value], combine: Combi
         radix = min(end // distance, scope.grid.costs.grid.team_radix)
         first = scope.item // (distance * radix) * (distance * radix) + scope.item % distance
         with scope.borrowing_shared():
-            buffers = _publish(scope, values)
-            totals = Variables(_collect(scope, values, buffers, first))
+            values_of = _publish(scope, values)
+            totals = Variables(values_of(first))
             with scope.loop(radix - 1) as step:
-                later = _collect(scope, values, buffers, first + (step + 1) * distance)
+                later = values_of(first + (step + 1) * distance)
                 totals.set(combine(totals.values, later))
             values = totals.values
         distance *= radix
@@ -104,7 +100,7 @@ def sum_before(scope: GridScope, count: Value) -> Value:
     (upto,) = scan(scope, size, [count], add)
     total = upto - count
     with scope.borrowing_shared():
-        (buffer,) = _publish(scope, [upto])
+        sum_upto = _publish(scope, [upto])
         for end in range(size, group_size, size):
-            total += builder.select(builder.item >= end, scope.read(buffer, ZERO + (end - 1)), 0)
+            total += builder.select(builder.item >= end, sum_upto(ZERO + (end - 1))[0], 0)
     return total

@@ -15,7 +15,7 @@ from codegen.targets.target import Target
 from codegen.tensor import lanes as lane_ops
 from codegen.tensor.analysis import Body, simplify_axes
 from codegen.tensor.expression import Placeholder
-from codegen.tensor.index import Axis, Place, flatten, volume
+from codegen.tensor.index import Axis, flatten, volume
 from codegen.tensor.integers import ceil_divide
 from codegen.tensor.problems import MOST_RUNNING_TERMS, Product, Reduce, Store
 from codegen.tensor.scope import Scope
@@ -148,7 +148,7 @@ class _ReduceScheduler:
             if not is_streamed:
                 for point in walk(scope, self.kept_loops, self.body, at, box, unroll=False):
                     totals = self._fold(scope, point, blocks, span if blocks.count > 1 else None)
-                    _write(scope, partials, point.at, totals)
+                    scope.write_each(partials.buffers, partials.offset.substitute(point.at), totals)
                 return
             # Cross all the columns a few rows at a time, with the totals in memory.
             assert self.problem.combine
@@ -159,7 +159,8 @@ class _ReduceScheduler:
                     with builder.if_(block > span[0]):
                         earlier = scope.evaluate(partials.reads, point.at)
                         latest.set(self.problem.combine(earlier, latest.values))
-                    _write(scope, partials, point.at, (x.value for x in latest.variables))
+                    offset = partials.offset.substitute(point.at)
+                    scope.write_each(partials.buffers, offset, (x.value for x in latest.variables))
 
         first = SimdSchedule([TaskSweep(parts * kept_blocks.count, emit)])
         return in_sequence(first, _schedule_combination(partials, self.target))
@@ -185,11 +186,6 @@ class _ReduceScheduler:
         if parts > 1 or is_streamed or has_costly_stores:
             return self._two_sweeps(parts, is_streamed)
         return self.one_sweep()
-
-
-def _write(scope: Scope, partials: Partials, at: Place, totals: Iterable[Value]) -> None:
-    for buffer, value in zip(partials.buffers, totals, strict=True):
-        scope.write(buffer, partials.offset.substitute(at), value)
 
 
 def _schedule_combination(partials: Partials, target: Target) -> SimdSchedule:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from codegen.ir import BOOL, I32, I64, Builder, Type, Value
@@ -169,6 +169,14 @@ class Scope:
         value = builder.splat(value, len(offsets))
         for run in lane_ops.consecutive_runs(offsets):
             builder.store(builder.shuffle(value, run), pointer, base + offsets[run[0]])
+
+    def read_each(self, types: Sequence[Type], buffers: Sequence[Buffer], offset: Index) -> list[Value]:
+        """Read back values of some types, which lie at the same offset in a buffer of scratch each."""
+        return [self.read(buffer, offset).convert(type) for type, buffer in zip(types, buffers, strict=True)]
+
+    def write_each(self, buffers: Sequence[Buffer], offset: Index, values: Iterable[Value]) -> None:
+        for buffer, value in zip(buffers, values, strict=True):
+            self.write(buffer, offset, value)
 
     # Expressions
 

@@ -54,22 +54,13 @@ class _BitonicScheduler:
         is_greater = self.problem.precedes(right[:-1], left[:-1])
         return is_less.builder.select(is_less ^ is_greater, is_less, is_earlier)
 
-    def _read(self, scope: GridScope, arrays: Sequence[Buffer], offset: Index) -> list[Value]:
-        return [scope.read_as(type, array, offset) for type, array in zip(self.types, arrays, strict=True)]
-
-    def _write(
-        self, scope: GridScope, arrays: Sequence[Buffer], offset: Index, entry: Sequence[Value]
-    ) -> None:
-        for array, value in zip(arrays, entry, strict=True):
-            scope.write(array, offset, value)
-
     def _order(self, scope: GridScope, arrays: Sequence[Buffer], low: Value, high: Value) -> None:
         """One comparator: exchange two entries if they are out of order."""
         first, second = (scope.bind(offset, arrays[0].size) for offset in (low, high))
-        earlier, later = self._read(scope, arrays, first), self._read(scope, arrays, second)
+        earlier, later = (scope.read_each(self.types, arrays, offset) for offset in (first, second))
         with scope.builder.if_(self._precedes(later, earlier)):
-            self._write(scope, arrays, first, later)
-            self._write(scope, arrays, second, earlier)
+            scope.write_each(arrays, first, later)
+            scope.write_each(arrays, second, earlier)
 
     @contextmanager
     def _element(self, scope: GridScope, slot: Index) -> Iterator[tuple[Index, Index]]:
@@ -104,16 +95,16 @@ class _BitonicScheduler:
                 if is_first:
                     entry = self.request.entry(scope, row, column)
                 else:
-                    entry = self._read(scope, self.scratch, row * self.length + column)
-                self._write(scope, arrays, slot, entry)
+                    entry = scope.read_each(self.types, self.scratch, row * self.length + column)
+                scope.write_each(arrays, slot, entry)
             scope.builder.barrier()
             self._network(scope, arrays, is_first)
             with scope.share(self.capacity) as slot, self._element(scope, slot) as (row, column):
-                entry = self._read(scope, arrays, slot)
+                entry = scope.read_each(self.types, arrays, slot)
                 if is_last:
                     self.request.deliver(scope, row, column, entry)
                 else:
-                    self._write(scope, self.scratch, row * self.length + column, entry)
+                    scope.write_each(self.scratch, row * self.length + column, entry)
 
         return GridSweep(ceil_divide(self.rows * self.padded_length, self.capacity), emit)
 

@@ -170,8 +170,8 @@ class _RadixScheduler:
             if is_last:
                 self.request.deliver(scope, row, place, entry)
                 return
-            for array, value in zip(self.entries, entry, strict=True):
-                scope.write(array, self._copy_start(scope, round + 1) + row * padded_length + place, value)
+            start = self._copy_start(scope, round + 1) + row * padded_length
+            scope.write_each(self.entries, start + place, entry)
 
 
 def schedule_radix(request: SortRequest, grid: Grid) -> GridSchedule | None:
