@@ -10,8 +10,7 @@ from collections.abc import Mapping, Sequence
 
 from codegen.grid.access import Accesses, most_lanes, spread
 from codegen.grid.scope import GridScope
-from codegen.grid.sort import schedule_sort
-from codegen.grid.sort.request import SortRequest
+from codegen.grid.sort import SortRequest, schedule_sort
 from codegen.grid.sweeps import GridSchedule, GridSweep, for_each
 from codegen.ir import I32, U32, U64, Builder, Value, Variable
 from codegen.targets.grid import Grid
