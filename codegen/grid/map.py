@@ -21,10 +21,10 @@ def schedule_map(problem: Map, grid: Grid) -> GridSchedule:
     return GridSchedule([_transposing(body, axes, at, grid) or _direct(body, axes, at, grid)])
 
 
-def _runs(body: Body, axes: Sequence[Axis], at: Place, grid: Grid) -> tuple[Sequence[Axis], Place, Axis]:
-    """The axes to walk, and an item's lanes along the last.
+def _direct(body: Body, axes: Sequence[Axis], at: Place, grid: Grid) -> GridSweep:
+    """Each item takes one run of points along the last axis.
 
-    Lanes run on across the ends of rows that they do not divide, if nearly all memory does so too.
+    Runs go on across the ends of rows that they do not divide, if nearly all memory does so too.
     """
     accesses = Accesses(body, at, grid)
     most = most_lanes(volume(axes), grid)
@@ -35,13 +35,8 @@ def _runs(body: Body, axes: Sequence[Axis], at: Place, grid: Grid) -> tuple[Sequ
         flat_accesses = Accesses(body, flat_at, grid)
         enough = grid.costs.grid.contiguity_tolerance * accesses.contiguity(axes[-1])
         if flat_accesses.contiguity(flat) >= enough:
-            return [flat], flat_at, flat_accesses.lane([flat], most)
-    return axes, at, lane
-
-
-def _direct(body: Body, axes: Sequence[Axis], at: Place, grid: Grid) -> GridSweep:
-    """Each item takes one run of points."""
-    axes, at, lane = _runs(body, axes, at, grid)
+            axes, at = [flat], flat_at
+            lane = flat_accesses.lane(axes, most)
 
     def emit(scope: GridScope, position: Index) -> None:
         scope.run_lanes(body, locate(at, axes, spread(position, lane)), lane)
