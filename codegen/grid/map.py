@@ -10,7 +10,7 @@ from codegen.grid.sweeps import GridSchedule, GridSweep, for_each
 from codegen.targets.grid import Grid
 from codegen.tensor.analysis import Body, simplify_axes
 from codegen.tensor.expression import Read
-from codegen.tensor.index import Axis, Index, Place, compose, locate, volume
+from codegen.tensor.index import Axis, Index, Place, compose, delinearize, locate, volume
 from codegen.tensor.integers import ceil_divide
 from codegen.tensor.problems import Map
 
@@ -73,8 +73,7 @@ def _transposing(body: Body, axes: Sequence[Axis], at: Place, grid: Grid) -> Gri
     down, across = (ceil_divide(axis.extent, side) for axis in (row, column))
 
     def emit(scope: GridScope) -> None:
-        rest, tile_column = divmod(scope.group, across)
-        rest, tile_row = divmod(rest, down)
+        rest, tile_row, tile_column = delinearize(scope.group, [volume(others), down, across])
         outer = locate(at, others, rest)
         tiles = [scope.shared(node.type, side * pitch) for node in staged]
         with scope.share(side * side) as cell:

@@ -18,7 +18,7 @@ from codegen.ir import Value
 from codegen.targets.grid import Grid
 from codegen.tensor.analysis import Body, simplify_axes
 from codegen.tensor.convolution import Convolution, ResultPart, parts
-from codegen.tensor.expression import Buffer, Expression
+from codegen.tensor.expression import Buffer, Expression, zero
 from codegen.tensor.index import ZERO, Axis, Index, Place, delinearize, flatten, locate, volume
 from codegen.tensor.integers import ceil_divide, power_above
 from codegen.tensor.problems import Map, Product, Store
@@ -245,6 +245,7 @@ def schedule_convolution(problem: Convolution, grid: Grid) -> GridSchedule:
     def schedule_part(part: ResultPart) -> GridSchedule:
         if part.weight is not None:
             return schedule_product(problem.product(part), grid)
-        return schedule_map(Map(axes=part.axes, stores=problem.epilogue(part.result, problem.zero())), grid)
+        stores = problem.epilogue(part.result, zero(problem.type))
+        return schedule_map(Map(axes=part.axes, stores=stores), grid)
 
     return functools.reduce(GridSchedule.then, map(schedule_part, parts(problem.geometry)))

@@ -5,6 +5,7 @@ Few, long rows are cut into chunks, whose totals are scanned first.
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
 from collections.abc import Sequence
 
@@ -104,14 +105,8 @@ def schedule_scan(problem: Scan, grid: Grid) -> GridSchedule:
     row, chunk = Axis(scheduler.rows), Axis(scheduler.chunks)
     offset = row.index * scheduler.chunks + chunk.index
     ends, starts = ([scratch_for(type, offset.high + 1) for type in scheduler.types] for _ in range(2))
-    across_chunks = Scan(
-        axes=[row],
-        scanned=chunk,
-        inputs=[read_as(type, buffer, offset) for type, buffer in zip(scheduler.types, ends, strict=True)],
-        combine=problem.combine,
-        totals=problem.totals,
-        rounds=problem.rounds,
-        stores=[Store(buffer, offset, total) for buffer, total in zip(starts, problem.totals, strict=True)],
-    )
+    inputs = [read_as(type, buffer, offset) for type, buffer in zip(scheduler.types, ends, strict=True)]
+    stores = [Store(buffer, offset, total) for buffer, total in zip(starts, problem.totals, strict=True)]
+    across_chunks = dataclasses.replace(problem, axes=[row], scanned=chunk, inputs=inputs, stores=stores)
     first = GridSchedule([scheduler.sweep(ends=ends)], [*ends, *starts])
     return first.then(schedule_scan(across_chunks, grid)).then(GridSchedule([scheduler.sweep(starts=starts)]))

@@ -115,14 +115,14 @@ class GridScope(Scope):
         type = buffer.type.with_lanes(width)
         return self.builder.load(type, self.pointers[buffer], self.value(offset), since=since)
 
-    def _read(self, buffer: Buffer, offset: Index, is_ragged: bool) -> Value:
+    def read(self, buffer: Buffer, offset: Index, is_ragged: bool = True) -> Value:
         """Take neighbouring elements from one wide load, which the builder shares."""
         width = self._wide_reads.get(_run_key(buffer, offset), 1)
         lane = offset.constant % width
         start = offset - lane
         is_inside = start.low >= 0 and start.high + width <= buffer.size
         if width == 1 or (not is_inside and buffer.size % width):
-            return super()._read(buffer, offset, is_ragged)
+            return super().read(buffer, offset, is_ragged)
         if not is_inside:
             # An aligned run lies wholly inside the buffer or wholly outside, where any value will do.
             nearest = self.builder.minimum(self.builder.maximum(self.value(start), 0), buffer.size - width)
@@ -173,7 +173,7 @@ class GridScope(Scope):
         return [values[len(body.stores) : len(roots)] for values, _ in lanes]
 
     def _widen_reads(self, body: Body, at: Place, lane: Axis) -> None:
-        """Note the reads whose lanes are neighbours, for `_read`."""
+        """Note the reads whose lanes are neighbours, for `read`."""
         for node, offset in body.reads(at):
             if node.buffer.is_stable and offset.stride(lane) in (1, -1, 2):
                 start = offset.substitute({lane: ZERO})

@@ -24,14 +24,11 @@ Epilogue = Callable[[Point, Expression], Sequence[Store]]
 
 
 class Direction(enum.Enum):
-    """Which of the three arrays a convolution computes."""
+    """Which array a convolution computes: y from x and w, dx from dy and w, or dw from x and dy."""
 
-    FORWARD = "y from x and w"
-    BACKWARD_DATA = "dx from dy and w"
-    BACKWARD_FILTER = "dw from x and dy"
-
-
-_DIRECTIONS = {"y": Direction.FORWARD, "x": Direction.BACKWARD_DATA, "w": Direction.BACKWARD_FILTER}
+    FORWARD = "y"
+    BACKWARD_DATA = "x"
+    BACKWARD_FILTER = "w"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -79,7 +76,7 @@ class Geometry:
             for inputs, taps, outputs, stride, dilation, (low, _) in spatial
         )
         return Geometry(
-            direction=_DIRECTIONS[result],
+            direction=Direction(result),
             images=x[0],
             groups=groups,
             channels=w[1],
@@ -128,17 +125,14 @@ class Convolution:
     epilogue: Epilogue
     algorithm: str
 
-    def zero(self) -> Expression:
-        return zero(self.type)
-
     def padded_source(self, point: Point) -> Expression:
         """The source at a point, or zero outside it."""
         sizes = self.geometry.source_dimensions
         conditions = [x for at, size in zip(point, sizes, strict=True) for x in (at, size - 1 - at)]
         if any(condition.high < 0 for condition in conditions):
-            return self.zero()
+            return zero(self.type)
         undecided = [condition for condition in conditions if condition.low < 0]
-        return Choose(undecided, self.source(point), self.zero()) if undecided else self.source(point)
+        return Choose(undecided, self.source(point), zero(self.type)) if undecided else self.source(point)
 
     def product(self, part: ResultPart, source: Loader | None = None) -> Product:
         """A part as a matrix product. `source` stands in for `padded_source`."""

@@ -112,7 +112,7 @@ class Scope:
 
         return lane_ops.look_up(positions - varying.low, size, builder.target.lanes(type.element_bytes), load)
 
-    def _read(self, buffer: Buffer, offset: Index, is_ragged: bool) -> Value:
+    def read(self, buffer: Buffer, offset: Index, is_ragged: bool = True) -> Value:
         """Load by the cheapest means. If `is_ragged`, some lanes may be inside the buffer and others not."""
         builder = self.builder
         pointer = self.pointers[buffer]
@@ -141,9 +141,6 @@ class Scope:
         if len(offsets) == windows[0][1] and offsets == list(range(first, last + 1)):
             return load(*windows[0])
         return lane_ops.assemble(offsets, windows, load)
-
-    def read(self, buffer: Buffer, offset: Index) -> Value:
-        return self._read(buffer, offset, is_ragged=True)
 
     def address(self, buffer: Buffer, offset: Index, at: Place) -> Value:
         """Where an element is. The offset is the same in all lanes."""
@@ -195,7 +192,7 @@ class Scope:
             for index in indices:
                 self.values.update({axis: values[axis.source] for axis in index.axes() if axis.source})
             if isinstance(node, Read):
-                values[node] = self._read(node.buffer, indices[0], is_ragged)
+                values[node] = self.read(node.buffer, indices[0], is_ragged)
             elif isinstance(node, Position):
                 values[node] = self._sum(indices[0], self._narrowest(indices[0]))
             elif indices:

@@ -17,7 +17,7 @@ from codegen.simd.sweeps import SimdSchedule, in_sequence
 from codegen.targets.costs.simd import SimdCosts
 from codegen.targets.target import Target
 from codegen.tensor.convolution import Convolution, Direction, Geometry, ResultPart, parts
-from codegen.tensor.expression import Apply, Expression, Read
+from codegen.tensor.expression import Apply, Expression, Read, zero
 from codegen.tensor.index import ZERO, by_stride, locate, volume
 from codegen.tensor.integers import ceil_divide
 
@@ -34,7 +34,7 @@ def _schedule_implicit_gemm(
 
 
 def _unrolled_sum(problem: Convolution, part: ResultPart, weights: Read) -> Expression:
-    total = problem.zero()
+    total = zero(problem.type)
     for tap in range(volume(part.reduced)):
         at = locate({}, part.reduced, ZERO + tap)
         source = problem.padded_source(tuple(index.substitute(at) for index in part.source))
@@ -116,6 +116,6 @@ def schedule_convolution(problem: Convolution, target: Target) -> SimdSchedule:
         schedules.append(_ALGORITHMS[problem.algorithm](problem, with_terms, target))
     for part in every_part:
         if part.weight is None:
-            stores = problem.epilogue(part.result, problem.zero())
+            stores = problem.epilogue(part.result, zero(problem.type))
             schedules.append(schedule_stores(by_stride(part.axes, stores[0].offset), stores, target))
     return in_sequence(*schedules)

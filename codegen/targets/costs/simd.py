@@ -13,7 +13,7 @@ class SimdCosts(NamedTuple):
     most_tasks: int = 256
     """Work that is worth fewer tasks stays on one thread, and no work is cut into more."""
     task_growth: float = 0.7
-    """The number of tasks grows as this power of the work, so that the tasks grow too."""
+    """The number of tasks is a power of two that grows as this power of the work, so tasks grow too."""
     tasks_per_thread: int = 8
     """The most tasks for each thread, where the cuts do not affect the result."""
     scratch_stagger_lines: int = 4
