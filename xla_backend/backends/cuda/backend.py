@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 from codegen.llvm.grid_target import LlvmTarget
 from codegen.llvm.ptx import ptx_spelling, ptx_target
 from codegen.targets.target import Target
-from stream_executor.cuda.assembler import assemble, nearest_architecture
+from stream_executor.cuda.assembler import Binary, assemble, nearest_architecture
 from stream_executor.cuda.driver import OLDEST_ARCHITECTURE, CudaError
 from stream_executor.cuda.executor import CudaExecutor
 from stream_executor.cuda.kernels import GRID, MOST_KERNEL_ARGUMENTS
@@ -18,12 +18,12 @@ from stream_executor.cuda.stream import CudaStream
 from stream_executor.executor import StreamExecutor
 from stream_executor.stream import Stream
 from transfer import Literal, ShapedBuffer, TransferManager
-from xla_backend.backends.cuda.code import CODE_RECORDS, CudaCode
-from xla_backend.backends.cuda.executable import CudaExecutable, UnloadedExecutable
+from xla_backend.backends.cuda.executable import CudaCode, CudaExecutable, UnloadedExecutable
+from xla_backend.backends.cuda.library_calls import LIBRARY_RECORDS, is_library_call
 from xla_backend.backends.cuda.pipeline import early_passes, library_passes
 from xla_backend.backends.grid.capabilities import Capabilities
 from xla_backend.backends.grid.llvm_compiler import LlvmCompiler
-from xla_backend.backends.grid.program import KernelProgram
+from xla_backend.backends.grid.program import PROGRAM_RECORDS, Call, KernelProgram, nested_steps
 from xla_backend.hlo.ir import Module
 from xla_backend.passes.base import HloPass
 from xla_backend.runtime.executable import Executable
@@ -76,7 +76,7 @@ def _load(code: CudaCode, executor: Any, options: Options) -> Executable:
 class CudaCompiler(LlvmCompiler):
     """Compiles for NVIDIA GPUs. Until code is loaded, it asks an executor only for its architecture."""
 
-    code_records = CODE_RECORDS
+    code_records = CudaCode, Binary, *LIBRARY_RECORDS, *PROGRAM_RECORDS
 
     def capabilities(self, executor: StreamExecutor) -> Capabilities:
         return _CAPABILITIES
@@ -95,9 +95,6 @@ class CudaCompiler(LlvmCompiler):
 
     def library_passes(self, executor: StreamExecutor) -> Sequence[HloPass]:
         return library_passes(_COSTS)
-
-    def dnn_passes(self, executor: StreamExecutor) -> Sequence[HloPass]:
-        return ()
 
     def run_backend(self, module: Module, executor: StreamExecutor, options: Options) -> Executable:
         program = self.emit_program(module, executor, options)
@@ -131,7 +128,9 @@ class CudaCompiler(LlvmCompiler):
     def restore(self, signature: Module, code: Any, executor: StreamExecutor, options: Options) -> Executable:
         from xla_backend.runtime.call_registry import bind  # Lazy, to keep start-up short.
 
-        return _load(code.with_targets(lambda op: bind(op, self.platform)), executor, options)
+        calls = {x.site: x.instruction for x in nested_steps(code.program.steps) if isinstance(x, Call)}
+        targets = {site: bind(op, self.platform) for site, op in calls.items() if not is_library_call(op)}
+        return _load(code.with_targets(targets), executor, options)
 
 
 class CudaTransferManager(TransferManager):

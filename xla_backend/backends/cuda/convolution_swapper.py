@@ -44,7 +44,7 @@ class ConvolutionSwapper(RewritePass):
     opcodes = ("convolution",)
 
     def rewrite(self, instruction: Instruction) -> Instruction | None:
-        if instruction.opcode != "convolution" or not _is_transposed_filter_gradient(instruction):
+        if not _is_transposed_filter_gradient(instruction):
             return None
         attributes = instruction.attributes
         lhs, rhs = instruction.operands

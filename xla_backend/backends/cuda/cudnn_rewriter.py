@@ -73,8 +73,6 @@ class CudnnRewriter(RewritePass):
     opcodes = ("convolution_call",)
 
     def rewrite(self, instruction: Instruction) -> Instruction | None:
-        if instruction.opcode != "convolution_call":
-            return None
         layouts = _Layouts(instruction)
         config = layouts.config
         target = instruction.name

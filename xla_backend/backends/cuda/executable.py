@@ -1,15 +1,15 @@
-"""Executables for NVIDIA GPUs."""
+"""Executables for NVIDIA GPUs: code that can be saved, and the same once it is on a GPU."""
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import logging
-import threading
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 from codegen.targets.costs.libraries import LibraryCosts
-from stream_executor.cuda.assembler import needs_ptx
+from stream_executor.cuda.assembler import Binary, needs_ptx
 from stream_executor.cuda.driver import THREAD_STREAM
 from stream_executor.cuda.executor import CudaExecutor
 from stream_executor.cuda.graphs import RecordingError
@@ -19,13 +19,11 @@ from stream_executor.cuda.stream import CudaStream
 from stream_executor.memory import DeviceMemory
 from stream_executor.stream import Stream
 from transfer import ShapedBuffer
-from xla_backend.backends.cuda.code import CudaCode, nested_steps
-from xla_backend.backends.cuda.library_calls import DnnCall, LibraryCall, library_call_of
+from xla_backend.backends.cuda.library_calls import LibraryCall, is_library_call, library_call_of
 from xla_backend.backends.cuda.plans import FORWARD_COMPATIBILITY_IS_OFF, ConvolutionPlan, make_plans
 from xla_backend.backends.cuda.replay import Replay, own_workspace_bytes
 from xla_backend.backends.grid.executable import KernelExecutable
-from xla_backend.backends.grid.program import Branch, Call, DeviceStep, Kernel, Loop
-from xla_backend.hlo.ir import Instruction
+from xla_backend.backends.grid.program import Call, DeviceStep, Kernel, KernelProgram, nested_steps
 from xla_backend.runtime.executable import Executable
 from xla_backend.support.errors import UnsupportedError
 from xla_backend.support.options import Options
@@ -35,6 +33,21 @@ _RECORDING_ATTEMPTS = 3
 """A failure may pass: another thread that waits for the whole GPU spoils any recording."""
 _WORKSPACE = -1
 """The number of the temporary that libraries and graphs use, one after another, when the host steers."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class CudaCode:
+    """A program's steps, with its kernels assembled for one architecture."""
+
+    program: KernelProgram
+    architecture: int
+    binaries: Sequence[Binary]
+    algorithms: Mapping[LibraryCall, str] = field(default_factory=dict)
+    """The one picked for each convolution, if the code has been on a GPU."""
+
+    def with_targets(self, targets: Mapping[int, Any]) -> CudaCode:
+        """The same code, unprofiled, with other targets for its calls on the host."""
+        return replace(self, program=replace(self.program, targets=targets, sites=None))
 
 
 class UnloadedExecutable(Executable):
@@ -57,7 +70,7 @@ class UnloadedExecutable(Executable):
         return self.code.program.source if stage in ("kernel", "llvm") else Executable.text(self, stage)
 
     def machine_code(self) -> CudaCode:
-        return self.code.with_targets(lambda _: None)  # Targets belong to this process.
+        return self.code.with_targets({})
 
 
 class CudaExecutable(UnloadedExecutable, KernelExecutable):
@@ -77,14 +90,9 @@ class CudaExecutable(UnloadedExecutable, KernelExecutable):
         KernelExecutable.__init__(self, program, executor)
         group_sizes = {kernel.name: kernel.group_size for kernel in program.kernels}
         self._functions = load_kernels(code.binaries, group_sizes, executor.context, from_ptx)
-        self._plans = make_plans(code, executor, options)
-        algorithms = {
-            call: plan.algorithm
-            for call, plan in self._plans.items()
-            if isinstance(call, DnnCall) and isinstance(plan, ConvolutionPlan)
-        }
-        UnloadedExecutable.__init__(self, dataclasses.replace(code, algorithms=algorithms))
-        self._threads = threading.local()
+        self._plans = make_plans(program.steps, code.algorithms, executor, options)
+        algorithms = {call: x.algorithm for call, x in self._plans.items() if isinstance(x, ConvolutionPlan)}
+        UnloadedExecutable.__init__(self, replace(code, algorithms=algorithms))
         given_count = len(program.module.entry.parameters) + len(program.module.entry.results)
         self._entry_count = 1 + max([given_count, *program.constants, *program.temporaries])
         self._replay = functools.partial(
@@ -135,29 +143,20 @@ class CudaExecutable(UnloadedExecutable, KernelExecutable):
 
     # Step by step, on the calling thread's own stream
 
-    def _run_steps(self, table: dict[int, DeviceMemory]) -> None:
-        # A callback may run the same program on this thread, with another workspace.
-        outer = getattr(self._threads, "workspace", 0)
-        self._threads.workspace = table[_WORKSPACE].handle or 0
-        try:
-            KernelExecutable._run_steps(self, table)
-        finally:
-            self._threads.workspace = outer
-
     def launch(self, kernel: Kernel, arguments: Sequence[DeviceMemory]) -> None:
         with self.executor.context:
             addresses = [memory.handle or 0 for memory in arguments]
             self._functions[kernel.name].launch(THREAD_STREAM, kernel.group_count, addresses)
 
-    def run_native(
-        self, instruction: Instruction, operands: Sequence[ShapedBuffer], results: Sequence[ShapedBuffer]
-    ) -> None:
-        plan = self._plans[library_call_of(instruction)]
-        addresses = [buffer.memory.handle for buffer in (*operands, *results)]
-        with self.executor.context:
-            plan.launch(THREAD_STREAM, addresses, self._threads.workspace)
-
-    def run_whole(self, step: Loop | Branch, table: Mapping[int, DeviceMemory]) -> bool:
+    def run_whole(self, step: DeviceStep, table: Mapping[int, DeviceMemory]) -> bool:
+        workspace = table[_WORKSPACE].handle or 0
+        if isinstance(step, Call):
+            if not is_library_call(step.instruction):
+                return False
+            addresses = [table[number].handle for number in (*step.operands, *step.results)]
+            with self.executor.context:
+                self._plans[library_call_of(step.instruction)].launch(THREAD_STREAM, addresses, workspace)
+            return True
         if self._uses_graphs and id(step) not in self._parts:
             self._parts[id(step)] = None if _needs_host([step]) else self._replay([step], {}, {})
         part = self._parts[id(step)] if self._uses_graphs else None
@@ -166,7 +165,7 @@ class CudaExecutable(UnloadedExecutable, KernelExecutable):
         addresses = [(table[x].handle or 0) if x in table else 0 for x in range(self._entry_count)]
         try:
             with self.executor.context:
-                part.launch(THREAD_STREAM, addresses, self._threads.workspace)
+                part.launch(THREAD_STREAM, addresses, workspace)
         except RecordingError as error:
             self._note_failure(error)
             return False
@@ -178,9 +177,7 @@ class CudaExecutable(UnloadedExecutable, KernelExecutable):
 
 def _needs_host(steps: Sequence[DeviceStep]) -> bool:
     """Whether any of them is a call that no graph can hold."""
-
-    def waits(call: LibraryCall) -> bool:
-        return isinstance(call, Routine) and call.waits
-
-    calls = (step for step in nested_steps(steps) if isinstance(step, Call))
-    return any(call.target is not None or waits(library_call_of(call.instruction)) for call in calls)
+    calls = [step.instruction for step in nested_steps(steps) if isinstance(step, Call)]
+    if not all(map(is_library_call, calls)):
+        return True
+    return any(isinstance(call, Routine) and call.waits for call in map(library_call_of, calls))

@@ -46,8 +46,6 @@ class FftRewriter(RewritePass):
     opcodes = ("fft",)
 
     def rewrite(self, instruction: Instruction) -> Instruction | None:
-        if instruction.opcode != "fft":
-            return None
         kind = instruction.attributes.fft_type
         lengths = tuple(instruction.attributes.fft_length)
         batch = math.prod(instruction.dimensions[: -len(lengths)])

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from stream_executor import dnn
-from stream_executor.cuda.blas import Gemm
+from stream_executor.cuda.blas import Gemm, Matrix
 from stream_executor.cuda.fft import Transform
 from stream_executor.cuda.solver import Routine
 from transfer import Shape
@@ -26,6 +26,8 @@ class DnnCall:
 
 
 LibraryCall = Gemm | DnnCall | Transform | Routine
+_DNN_RECORDS = dnn.ActivationDescriptor, dnn.ConvolutionDescriptor, dnn.Operation, dnn.TensorDescriptor
+LIBRARY_RECORDS = Gemm, Matrix, DnnCall, Transform, Routine, *_DNN_RECORDS
 
 
 def call_library(

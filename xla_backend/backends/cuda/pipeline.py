@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
+
 from codegen.targets.costs import Costs
 from transfer.element_type import BF16, F16, F32, F64
 from xla_backend.backends.cuda.convolution_swapper import ConvolutionSwapper
 from xla_backend.backends.cuda.cudnn_rewriter import CudnnRewriter
 from xla_backend.backends.cuda.fft_rewriter import FftRewriter
 from xla_backend.backends.cuda.gemm_rewriter import GemmRewriter
-from xla_backend.backends.cuda.solver_rewriter import SolverRewriter
-from xla_backend.passes.base import HloPass, OnlyWith
+from xla_backend.hlo.ir import Instruction
+from xla_backend.passes.base import HloPass, OnlyWith, RewritePass
 from xla_backend.passes.convolutions import if_convolutions
 from xla_backend.passes.convolutions.fused_rewriter import FusedConvolutionRewriter
 from xla_backend.passes.convolutions.layout_assignment import (
@@ -18,7 +20,25 @@ from xla_backend.passes.convolutions.layout_assignment import (
 )
 from xla_backend.passes.convolutions.padding_legalization import ConvolutionPaddingLegalization
 from xla_backend.passes.convolutions.rewriter import ConvolutionRewriter
+from xla_backend.passes.expanders.expansion import is_linear_algebra
 from xla_backend.passes.standard import cleanup_passes
+
+
+@dataclass(frozen=True)
+class SolverRewriter(RewritePass):
+    """Expands factorisations and solves. To keep start-up short, it imports the algorithms on first use."""
+
+    opcodes = ("cholesky", "custom_call", "triangular_solve")
+
+    costs: Costs
+
+    def rewrite(self, instruction: Instruction) -> Instruction | None:
+        if not is_linear_algebra(instruction):
+            return None
+        from xla_backend.backends.cuda.factorisations import library_algorithms
+        from xla_backend.passes.expanders.linear_algebra_calls import expand
+
+        return expand(instruction, self.costs.passes, library_algorithms(self.costs))
 
 
 def early_passes(costs: Costs) -> list[HloPass]:

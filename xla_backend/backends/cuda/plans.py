@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cache
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -12,9 +12,8 @@ from stream_executor.cuda.blas import Blas, Gemm
 from stream_executor.cuda.executor import CudaExecutor
 from stream_executor.cuda.fft import Fft, Transform
 from stream_executor.cuda.solver import Routine, Solver
-from xla_backend.backends.cuda.code import CudaCode, nested_steps
-from xla_backend.backends.cuda.library_calls import DnnCall, LibraryCall, library_call_of
-from xla_backend.backends.grid.program import Call
+from xla_backend.backends.cuda.library_calls import DnnCall, LibraryCall, is_library_call, library_call_of
+from xla_backend.backends.grid.program import Call, DeviceStep, nested_steps
 from xla_backend.runtime.nested_work import nested_work
 from xla_backend.support.errors import UnsupportedError
 from xla_backend.support.options import Options
@@ -60,10 +59,9 @@ def _fastest_first(executor: CudaExecutor, operation: dnn.Operation) -> Sequence
     return [entry.algorithm for entry in timed if entry.time and entry.algorithm.startswith("cudnn:")]
 
 
-def _plan(call: LibraryCall, code: CudaCode, executor: CudaExecutor, options: Options) -> LibraryPlan:
+def _plan(call: LibraryCall, stored: str | None, executor: CudaExecutor, options: Options) -> LibraryPlan:
     if not isinstance(call, DnnCall):
         return _LIBRARIES[type(call)](executor.context).plan(call)
-    stored = code.algorithms.get(call)
     preferred: Sequence[str] = [stored] if stored else []
     if options.time_convolutions and not stored:
         preferred = _fastest_first(executor, call.operation)
@@ -77,7 +75,9 @@ def _plan(call: LibraryCall, code: CudaCode, executor: CudaExecutor, options: Op
     return plan
 
 
-def make_plans(code: CudaCode, executor: CudaExecutor, options: Options) -> dict[LibraryCall, LibraryPlan]:
-    steps = (x for x in nested_steps(code.program.steps) if isinstance(x, Call) and x.target is None)
-    calls = dict.fromkeys(library_call_of(step.instruction) for step in steps)
-    return {call: _plan(call, code, executor, options) for call in calls}
+def make_plans(
+    steps: Sequence[DeviceStep], engines: Mapping[LibraryCall, str], executor: CudaExecutor, options: Options
+) -> dict[LibraryCall, LibraryPlan]:
+    ops = (step.instruction for step in nested_steps(steps) if isinstance(step, Call))
+    calls = dict.fromkeys(map(library_call_of, filter(is_library_call, ops)))
+    return {call: _plan(call, engines.get(call), executor, options) for call in calls}

@@ -12,10 +12,9 @@ from codegen.tensor.integers import round_up
 from stream_executor.cuda.driver import ALIGNMENT, Context
 from stream_executor.cuda.graphs import Graph, Recording
 from stream_executor.cuda.kernels import LoadedKernel, places_in
-from xla_backend.backends.cuda.code import nested_steps
 from xla_backend.backends.cuda.library_calls import LibraryCall, library_call_of
 from xla_backend.backends.cuda.plans import LibraryPlan
-from xla_backend.backends.grid.program import Branch, Call, DeviceStep, Launch, Loop
+from xla_backend.backends.grid.program import Branch, Call, DeviceStep, Launch, Loop, nested_steps
 
 Action = Callable[[Any], object]
 """Launches on the `handle` of a `Recording` or, where there is no control flow, of a `_Direct` stream."""

@@ -75,14 +75,8 @@ class KernelCompiler(Compiler):
         return ()
 
     def library_passes(self, executor: StreamExecutor) -> Sequence[HloPass]:
-        """Internal. Passes for libraries, after expansion. Products and convolutions keep their types."""
+        """Internal. Passes in place of `DnnCalls`. Products and convolutions still have their own types."""
         return ()
-
-    def dnn_passes(self, executor: StreamExecutor) -> Sequence[HloPass]:
-        """Internal. Passes after simplification that hand convolutions to the executor's `DnnSupport`."""
-        from xla_backend.backends.grid.dnn_calls import DnnCalls
-
-        return [DnnCalls(executor, _grid(self.capabilities(executor)).costs.passes)]
 
     def widens_for_accuracy(self, executor: StreamExecutor) -> bool:
         return self.capabilities(executor).has_f64
@@ -92,9 +86,8 @@ class KernelCompiler(Compiler):
 
         capabilities = self.capabilities(executor)
         own = own_passes(self.passes(executor))
-        dnn = self.dnn_passes(executor)
         libraries = self.library_passes(executor)
-        passes = kernel_passes(capabilities, _grid(capabilities), own, dnn, options, libraries)
+        passes = kernel_passes(capabilities, _grid(capabilities), executor, own, libraries, options)
         return self.run_pipeline(passes, module, options)
 
     def run_backend(self, module: Module, executor: StreamExecutor, options: Options) -> Executable:
@@ -134,6 +127,7 @@ class KernelCompiler(Compiler):
             steps=planner.steps,
             constants=planner.memories.constants,
             temporaries=planner.memories.temporaries,
+            targets=planner.targets,
             sites=planner.sites if options.is_profiled else None,
         )
 

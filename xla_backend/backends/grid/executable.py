@@ -16,7 +16,7 @@ from transfer import Shape, ShapedBuffer
 from transfer.element_type import PRED, U32
 from transfer.layout import ROW_MAJOR
 from xla_backend.backends.grid.dnn_calls import DNN_OPCODE, run_dnn_call
-from xla_backend.backends.grid.program import Branch, Call, DeviceStep, Kernel, KernelProgram, Launch, Loop
+from xla_backend.backends.grid.program import Call, DeviceStep, Kernel, KernelProgram, Launch, Loop
 from xla_backend.hlo.ir import Instruction
 from xla_backend.runtime.executable import Executable, Site, Timings
 from xla_backend.support.errors import UnsupportedError
@@ -69,8 +69,8 @@ class KernelExecutable(Executable):
         """Launch one of the device's `native_ops`. Only a custom call's aliases share memory."""
         raise UnsupportedError(f"{type(self).__name__} lacks run_native, which {instruction!r} needs")
 
-    def run_whole(self, step: Loop | Branch, table: Mapping[int, DeviceMemory]) -> bool:
-        """Internal. Launch a loop or branch that the device can steer itself, and return whether it can."""
+    def run_whole(self, step: DeviceStep, table: Mapping[int, DeviceMemory]) -> bool:
+        """Internal. Launch a call, loop or branch that needs no host here, and return whether it did."""
         return False
 
     def reserve(self, stream: Stream) -> object:
@@ -91,16 +91,14 @@ class KernelExecutable(Executable):
         # A callback may call the program that it is part of, and some streams run on each caller's thread.
         while temporaries is None or not temporaries.in_use.acquire(blocking=False):
             temporaries = _Temporaries(self.executor, self._temporary_sizes)
+        table = dict(enumerate(given)) | self._constants | temporaries.memories
         try:
-            self._run_steps(dict(enumerate(given)) | self._constants | temporaries.memories)
+            _StepRunner(self, table).run(self.program.steps)
         finally:
-            temporaries.in_use.release()
-
-    def _run_steps(self, table: dict[int, DeviceMemory]) -> None:
-        try:
-            _StepRunner(self, table, self._stopwatch).run(self.program.steps)
-        finally:
-            self.synchronize()
+            try:
+                self.synchronize()
+            finally:
+                temporaries.in_use.release()
 
     def timings(self, reset: bool = False) -> Timings | None:
         watch = self._stopwatch
@@ -134,12 +132,10 @@ class _Stopwatch:
 class _StepRunner:
     """One run of an executable, which the host steers. `table` has its memories by number."""
 
-    def __init__(
-        self, executable: KernelExecutable, table: dict[int, DeviceMemory], stopwatch: _Stopwatch | None
-    ) -> None:
+    def __init__(self, executable: KernelExecutable, table: dict[int, DeviceMemory]) -> None:
         self.executable = executable
         self.table = table
-        self.stopwatch = stopwatch
+        self.stopwatch = executable._stopwatch
         self.executor = executable.executor
 
     def run(self, steps: Sequence[DeviceStep]) -> None:
@@ -149,10 +145,15 @@ class _StepRunner:
                 arguments = [self.table[number] for number in step.memories]
                 for kernel in step.kernels:
                     self.executable.launch(kernel, arguments)
+            elif self.executable.run_whole(step, self.table):
+                pass
             elif isinstance(step, Call):
                 self._call(step)
-            elif not self.executable.run_whole(step, self.table):
-                self._steer(step)
+            elif isinstance(step, Loop):
+                self._loop(step)
+            else:
+                # A negative index counts as huge, and so picks the last branch.
+                self.run(step.branches[min(self._scalar(step.index, Shape(U32)), len(step.branches) - 1)])
             if self.stopwatch:
                 self.executable.synchronize()
                 self.stopwatch.record(step.site, start, time.perf_counter())
@@ -177,13 +178,14 @@ class _StepRunner:
         op = step.instruction
         operands = list(map(self._buffer, step.operands, [operand.shape for operand in op.operands]))
         results = list(map(self._buffer, step.results, op.shape.tuple_shapes or [op.shape]))
+        target = self.executable.program.targets.get(step.site)
         if op.opcode == DNN_OPCODE:
             self.executable.synchronize()
             run_dnn_call(self.executor, op, [*operands, *results])
-        elif step.target is None:
+        elif target is None:
             self.executable.run_native(op, operands, results)
-        elif not step.target.run_on_device(self.executor, operands, results, self.executable.synchronize):
-            for array, buffer in zip(step.target(self._read(operands)), results, strict=True):
+        elif not target.run_on_device(self.executor, operands, results, self.executable.synchronize):
+            for array, buffer in zip(target(self._read(operands)), results, strict=True):
                 if array.size:
                     self.executor.copy_to_device(buffer.memory, ROW_MAJOR.pack(array))
 
@@ -200,11 +202,7 @@ class _StepRunner:
         for swap in step.swaps:
             table[swap.carry], table[swap.spare] = table[swap.spare], table[swap.carry]
 
-    def _steer(self, step: Loop | Branch) -> None:
-        if isinstance(step, Branch):
-            # A negative index counts as huge, and so picks the last branch.
-            self.run(step.branches[min(self._scalar(step.index, Shape(U32)), len(step.branches) - 1)])
-            return
+    def _loop(self, step: Loop) -> None:
         trips = 0
         while self._goes_on(step, trips):
             self.run(step.body)

@@ -5,7 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from codegen.targets.grid import Grid
+from stream_executor import StreamExecutor
 from xla_backend.backends.grid.capabilities import Capabilities
+from xla_backend.backends.grid.dnn_calls import DnnCalls
 from xla_backend.backends.grid.row_chaining import RowChaining
 from xla_backend.backends.grid.scatter_sorting import ScatterSorting
 from xla_backend.passes.base import HloPass
@@ -24,12 +26,12 @@ from xla_backend.support.options import Options
 def kernel_passes(
     capabilities: Capabilities,
     grid: Grid,
+    executor: StreamExecutor,
     own: Sequence[HloPass],
-    dnn: Sequence[HloPass],
+    libraries: Sequence[HloPass],
     options: Options,
-    libraries: Sequence[HloPass] = (),
 ) -> list[HloPass]:
-    """The passes for a grid, with the backend's `own`, its `dnn` passes and its `libraries` among them."""
+    """The passes for a grid, with the backend's `own` and those for its `libraries` among them."""
     costs = grid.costs.passes
     # Expansions make ops of their own, such as products, that the device may want too.
     native = [NativeOps(capabilities.native_ops)] if capabilities.native_ops or own else []
@@ -44,7 +46,7 @@ def kernel_passes(
         *libraries,
         *simplification_passes(costs),
         ScatterSorting(grid),
-        *dnn,
+        *([] if libraries else [DnnCalls(executor, costs)]),
         TripCounting(),
         Fusion(costs),
         Scheduler(),

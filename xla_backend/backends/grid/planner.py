@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Hashable, Iterator, Mapping, Sequence
+from typing import Any
 
 from codegen import ir
 from codegen.grid.rows import can_run
@@ -45,6 +46,7 @@ class LaunchPlanner:
         self.problems = KernelCache(lambda x: _lower(x, grid.costs.passes), copied_as=_as_words)
         self.kernels: list[Kernel] = []
         self.sites: list[Site] = []
+        self.targets: dict[int, Any] = {}
         self._known: dict[Hashable, tuple[list[Kernel], int]] = {}
         """The kernels of what is compiled already, and the scratch that they need."""
         self.steps = self._convert(plan.steps, None)
@@ -123,8 +125,9 @@ class LaunchPlanner:
         operands, results = (list(map(self.memories.use, slots)) for slots in (step.operands, step.results))
         call = step.instruction
         if call.opcode == "native_call":
-            return Call(site, call.attributes.native_op, operands, results, None)
-        return Call(site, call, operands, results, bind(call, self.platform))
+            return Call(site, call.attributes.native_op, operands, results)
+        self.targets[site] = bind(call, self.platform)
+        return Call(site, call, operands, results)
 
     def _new_builder(self, name: str, argument_count: int, group_count: int, group_size: int) -> GridBuilder:
         name = f"{name}_{len(self.kernels)}"

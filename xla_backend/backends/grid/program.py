@@ -6,7 +6,7 @@ A step's `site` is its number for the profiler.
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -42,13 +42,12 @@ class Launch:
 
 @dataclass(frozen=True)
 class Call:
-    """A native op, or with a `target` a custom call on the host."""
+    """A native op, or a custom call on the host if the program has a target for its site."""
 
     site: int
     instruction: Instruction
     operands: Sequence[int]
     results: Sequence[int]
-    target: BoundCall | None
 
 
 @dataclass(frozen=True)
@@ -82,6 +81,17 @@ class Branch:
 DeviceStep = Launch | Call | Loop | Branch
 
 
+def nested_steps(steps: Sequence[DeviceStep]) -> Iterator[DeviceStep]:
+    """Every step, those inside loops and branches included."""
+    for step in steps:
+        yield step
+        if isinstance(step, Loop):
+            yield from nested_steps([*step.condition, *step.body])
+        elif isinstance(step, Branch):
+            for branch in step.branches:
+                yield from nested_steps(branch)
+
+
 @dataclass(frozen=True, kw_only=True)
 class KernelProgram:
     """What a backend builds. Only `module`, `source` and `kernels` are public."""
@@ -94,6 +104,8 @@ class KernelProgram:
     constants: Mapping[int, np.ndarray]
     temporaries: Mapping[int, int]
     """Their sizes in bytes."""
+    targets: Mapping[int, BoundCall]
+    """By site, what serves each call on the host. They belong to this process."""
     sites: Sequence[Site] | None
     """What the steps stand for, if they are to be timed."""
 

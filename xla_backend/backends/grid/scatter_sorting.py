@@ -110,10 +110,7 @@ class ScatterSorting(HloPass):
     def run(self, module: Module) -> Module:
         if repeated := _repeated_sorts(module, self.grid):
             costs = self.grid.costs.passes
-            for step in (
-                _SortUpdates(self.grid, repeated),
-                LoopInvariantMotion(costs),
-                *cleanup_passes(costs),
-            ):
+            sorting = _SortUpdates(self.grid, repeated)
+            for step in (sorting, LoopInvariantMotion(costs), *cleanup_passes(costs)):
                 module = step.run(module)
         return module

@@ -18,7 +18,8 @@ from tests.support.cuda import absent_gpu, library_calls, optimized
 from tests.support.library_cases import CONVOLUTIONS, operands
 from tests.support.process import run_python
 from tests.support.programs import module_of, text_of
-from xla_backend.backends.grid.program import Call
+from xla_backend.backends.grid.program import Call, nested_steps
+from xla_backend.runtime.source import Source
 from xla_backend.saved import executables, machine_code
 from xla_backend.saved.codec import Codec
 from xla_backend.tools.cli import main
@@ -34,8 +35,6 @@ def program(x, w, bias):
 
 
 def calls_of(code):
-    from xla_backend.backends.cuda.code import nested_steps
-
     return [step for step in nested_steps(code.program.steps) if isinstance(step, Call)]
 
 
@@ -91,7 +90,31 @@ def test_restoring_binds_the_calls_on_the_host_inside_loops_and_branches():
     stored = machine_code.store(compiled, device, sections)
     restored = machine_code.restore(stored, sections, None, device, xb.Options())
     for executable in (compiled, restored):
-        assert [step.target([x])[0].tolist() for step in calls_of(executable.code)] == [[2, 2, 2]] * 3
+        targets = [executable.code.program.targets[step.site] for step in calls_of(executable.code)]
+        assert [target([x])[0].tolist() for target in targets] == [[2, 2, 2]] * 3
+
+
+def test_a_call_that_has_a_body_is_served_and_shown_the_same_after_restoring():
+    text = """
+    func.func @main(%x: tensor<3xf32>) -> tensor<3xf32> {
+      %y = stablehlo.custom_call @triple_with_body(%x) {called_computations = [@body]}
+        : (tensor<3xf32>) -> tensor<3xf32>
+      return %y : tensor<3xf32>
+    }
+    func.func private @body(%x: tensor<f32>) -> tensor<f32> {
+      %y = stablehlo.cosine %x : tensor<f32>
+      return %y : tensor<f32>
+    }
+    """
+    xb.register_custom_call("triple_with_body", lambda x: 3 * x)
+    device, source, sections = absent_gpu(), Source(content=text), []
+    compiled = source.compile(device, xb.Options())
+    stored = machine_code.store(compiled, device, sections)
+    restored = machine_code.restore(stored, sections, source, device, xb.Options())
+    for executable in (compiled, restored):
+        (target,) = executable.code.program.targets.values()
+        assert target([np.ones(3, np.float32)])[0].tolist() == [3, 3, 3]
+        assert "cosine" in executable.text("optimized")
 
 
 @pytest.mark.parametrize(
