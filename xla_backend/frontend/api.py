@@ -1,4 +1,4 @@
-"""Compiles and runs programs directly, with NumPy arrays in and out."""
+"""Compiles, saves, loads and runs programs directly, with NumPy arrays in and out."""
 
 from __future__ import annotations
 
@@ -7,19 +7,22 @@ import dataclasses
 import functools
 import os
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 from transfer import Literal, Shape
 from transfer.element_type import TOKEN
-from xla_backend.frontend import saving
+from xla_backend.frontend import stored_conventions
 from xla_backend.frontend.convention import Convention
 from xla_backend.frontend.programs import as_literal, read_program
 from xla_backend.runtime.device import Device, check_count
 from xla_backend.runtime.executable import Executable
 from xla_backend.runtime.registry import get_devices
 from xla_backend.runtime.source import Source
+from xla_backend.saved import container, executables, machine_code
 from xla_backend.saved.cache import compile_cached
-from xla_backend.support.errors import Error, ExecutionError, InvalidArgumentError
+from xla_backend.support.errors import Error, ExecutionError, InvalidArgumentError, UnsupportedError
+from xla_backend.support.files import write_file
 from xla_backend.support.options import Options, given_or_default
 from xla_backend.support.validation import as_path
 
@@ -86,7 +89,16 @@ class LoadedExecutable:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a file that `load` reads in any later release, on any machine."""
-        saving.save(path, self._source, self._convention, self._executable, self._device)
+        from xla_backend.importer.parsing import portable_artifact  # Loading MLIR is slow.
+
+        if machine_code.calls_python(self._executable):
+            name = self._executable.module.name
+            raise UnsupportedError(f"{name} cannot be saved, as it has a callback into Python")
+        content = portable_artifact(self._source.joined(), self._source.is_trusted)
+        portable = dataclasses.replace(self._source, content=content)
+        saved = executables.container_of(portable, self._executable, self._device)
+        saved.manifest["convention"] = stored_conventions.encode_convention(self._convention, saved.sections)
+        write_file(path, container.pack(saved))
 
 
 def compile(
@@ -122,4 +134,19 @@ def load(
     It is compiled again, with a warning in the log, unless its machine code is for this CPU and release.
     The file holds machine code, so load only what you would run.
     """
-    return LoadedExecutable(*saving.load(as_path("the file", path), platform, given_or_default(options)))
+    return load_file(as_path("the file", path), platform, given_or_default(options))
+
+
+def load_file(path: Path, platform: str | None, options: Options, is_flat: bool = False) -> LoadedExecutable:
+    """`load`. With `is_flat` the function's pytrees are left out, so their classes need not be known."""
+    saved = executables.read(path)
+    with container.reading_manifest(str(path)):
+        source = executables.source_of(saved)
+        platform = platform or saved.manifest["platform"]
+        stored = None if is_flat else saved.manifest["convention"]
+        convention = stored_conventions.decode_convention(stored, saved.sections)
+    device = get_devices(platform)[0]
+    executable = executables.executable_of(saved, str(path), device, options)
+    with container.reading_manifest(str(path)):
+        stored_conventions.check_convention(convention, executable.module)
+    return LoadedExecutable(source, convention, executable, device)

@@ -128,7 +128,7 @@ class TreeConvention(Convention):
     out_tree: Any
     result_kinds: Sequence[Any]
     kept: Sequence[int]
-    hidden: Sequence[Any] = ()
+    hidden: Sequence[Array] = ()
     """The constants that JAX turned into parameters."""
     dropped: Sequence[tuple[int, str, tuple[int, ...]]] = ()
     """The number, dtype and dimensions of each leaf that the module does not take, yet may depend on."""

@@ -147,10 +147,8 @@ def shape_of(number: int, example: Any) -> Shape:
 
 def without_static(source: Any, examples: Sequence[Any]) -> list[Any]:
     """The examples as the arguments of a call, which takes no static ones."""
-    static = {
-        position + len(examples) * (position < 0) for position in jax_functions.static_positions(source)
-    }
-    return [example for position, example in enumerate(examples) if position not in static]
+    static = set(jax_functions.static_positions(source))
+    return [x for position, x in enumerate(examples) if not static & {position, position - len(examples)}]
 
 
 def _dropped(leaves: Sequence[Any], kept: set[int]) -> list[tuple[int, str, tuple[int, ...]]]:

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from transfer import Shape
-from xla_backend.frontend.convention import FLOAT0, PLAIN, Convention, TreeConvention, physical
+from xla_backend.frontend.convention import FLOAT0, PLAIN, Convention, TreeConvention
 from xla_backend.hlo.ir import Module
 from xla_backend.runtime.jax_internals import jax_functions
 from xla_backend.saved.executables import decode_shape, encode_shape
@@ -70,8 +70,7 @@ def encode_convention(convention: Convention, sections: list[memoryview]) -> dic
     if not isinstance(convention, TreeConvention):
         return None
     constants = []
-    for constant in convention.hidden:
-        array = np.asarray(physical(constant, jax.typeof(constant).dtype))
+    for array in convention.hidden:
         constants.append({"shape": encode_shape(Shape.of(array)), "section": len(sections)})
         sections.append(array.ravel().view(np.uint8).data)
     return {
@@ -106,13 +105,12 @@ def check_convention(convention: Convention, module: Module) -> None:
     if not isinstance(convention, TreeConvention):
         return
     kinds, results = convention.result_kinds, module.entry.results
-    leaves = range(len(convention.hidden) + convention.in_tree.num_leaves)
+    leaves = range(convention.in_tree.num_leaves)
+    values = range(len(convention.hidden) + len(leaves))
     if not (
         len(convention.in_tree.children()) == 2
-        and all(type(number) is int and number in leaves for number in convention.kept)
-        and all(
-            type(x[0]) is int and x[0] in range(convention.in_tree.num_leaves) for x in convention.dropped
-        )
+        and all(type(number) is int and number in values for number in convention.kept)
+        and all(type(number) is int and number in leaves for number, _, _ in convention.dropped)
         and len(convention.kept) <= len(module.entry.parameters)
         and convention.out_tree.num_leaves == len(kinds) <= len(results)
     ):

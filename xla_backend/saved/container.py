@@ -9,15 +9,15 @@ import hashlib
 import json
 import os
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from xla_backend.support.errors import InvalidArgumentError, UnsupportedError
+from xla_backend.support.errors import Error, InvalidArgumentError, UnsupportedError
 
 MAGIC = b"\x89XBX\r\n\x1a\n"
 FORMAT_VERSION = 1
@@ -85,6 +85,17 @@ def read_image(descriptor: int) -> memoryview:
     return image
 
 
+@contextmanager
+def reading_manifest(name: str) -> Iterator[None]:
+    """Report whatever goes wrong inside as a fault of the file `name`."""
+    try:
+        yield
+    except Error:
+        raise
+    except (AttributeError, LookupError, RecursionError, TypeError, ValueError) as error:
+        raise InvalidArgumentError(f"{name} has a malformed manifest: {error!r}") from None
+
+
 def unpack(image: memoryview, name: str) -> Container:
     """Check a file's bytes, and return a container of views of them. Errors call the file `name`."""
     if image[: len(MAGIC)] != MAGIC:
@@ -102,13 +113,11 @@ def unpack(image: memoryview, name: str) -> Container:
         )
     position = _aligned(_HEADER_BYTES + manifest_bytes)
     sections = []
-    try:
+    with reading_manifest(name):
         manifest = json.loads(bytes(image[_HEADER_BYTES : _HEADER_BYTES + manifest_bytes]))
         for section_bytes in manifest["sections"]:
             sections.append(image[position : position + section_bytes])
             position += _aligned(section_bytes)
-    except (KeyError, RecursionError, TypeError, ValueError) as error:
-        raise InvalidArgumentError(f"{name} has a malformed manifest: {error!r}") from None
     if position != len(image):
         raise InvalidArgumentError(f"{name} has a malformed manifest: its sections do not fill the file")
     return Container(manifest, sections)

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,8 +14,8 @@ from xla_backend.runtime.executable import Executable
 from xla_backend.runtime.source import Source
 from xla_backend.saved import container, machine_code
 from xla_backend.saved.cache import compile_cached
-from xla_backend.saved.container import Container
-from xla_backend.support.errors import Error, InvalidArgumentError
+from xla_backend.saved.container import Container, reading_manifest
+from xla_backend.support.errors import InvalidArgumentError
 from xla_backend.support.options import Options
 from xla_backend.support.version import VERSION
 
@@ -81,17 +80,6 @@ def container_of(source: Source, executable: Executable, device: Device) -> Cont
         "machine_code": code,
     }
     return Container(manifest, sections)
-
-
-@contextlib.contextmanager
-def reading_manifest(name: str) -> Iterator[None]:
-    """Report whatever goes wrong inside as a fault of the file `name`."""
-    try:
-        yield
-    except Error:
-        raise
-    except (AttributeError, LookupError, RecursionError, TypeError, ValueError) as error:
-        raise InvalidArgumentError(f"{name} has a malformed manifest: {error!r}") from None
 
 
 def source_of(saved: Container) -> Source:

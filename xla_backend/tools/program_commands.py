@@ -12,8 +12,7 @@ from pathlib import Path
 import numpy as np
 
 from transfer import Shape
-from xla_backend.frontend import saving
-from xla_backend.frontend.api import LoadedExecutable, compile_for, load
+from xla_backend.frontend.api import LoadedExecutable, compile_for, load, load_file
 from xla_backend.frontend.programs import read_program
 from xla_backend.hlo.printer import print_module
 from xla_backend.runtime.registry import absent_device, get_devices
@@ -36,7 +35,7 @@ def _executable(
     """The file, loaded or compiled. Even a saved function takes and returns its module's flat arrays here."""
     options = given_or_default(options)
     if executables.is_saved(arguments.file):
-        return LoadedExecutable(*saving.load(arguments.file, arguments.platform, options, is_flat=True))
+        return load_file(arguments.file, arguments.platform, options, is_flat=True)
     device = get_devices(arguments.platform or "cpu")[0]
     return compile_for(device, arguments.file, as_examples(inputs), options, makes_up)
 

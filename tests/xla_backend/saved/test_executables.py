@@ -12,6 +12,7 @@ import pytest
 
 import xla_backend as xb
 from tests.support.aot.models import normal
+from tests.support.process import run_python
 from xla_backend.runtime.source import Source
 from xla_backend.saved import container, executables
 from xla_backend.tools import cli
@@ -237,3 +238,17 @@ def test_the_commands(tmp_path, monkeypatch, capsys):
     assert "thumbv7em-unknown-none-eabihf" in run("targets")
     assert " cortex-a53 " in run("targets arm64-linux")
     assert "did you mean" in run("targets wasm", status=1)
+
+
+def test_hoisted_64_bit_constants_are_saved_whole_once_those_types_are_off(tmp_path):
+    script = """
+import sys, jax, numpy as np, xla_backend as xb
+
+constant = np.arange(300.0) + 1e-9
+with jax.enable_x64():
+    executable = xb.compile(lambda x: x + constant, np.ones(300))
+executable.save(sys.argv[1])
+np.testing.assert_array_equal(xb.load(sys.argv[1])(np.zeros(300)), constant)
+"""
+    finished = run_python("-c", script, tmp_path / "sum.xbx", JAX_USE_SIMPLIFIED_JAXPR_CONSTANTS="1")
+    assert finished.returncode == 0, finished.stderr
