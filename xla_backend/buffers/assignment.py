@@ -6,23 +6,26 @@ of which it may overwrite, and slots in which it must leave its results.
 
 from __future__ import annotations
 
+import bisect
 import collections
+import heapq
 from collections.abc import Collection, Sequence
 
+from codegen.tensor.integers import round_up
 from transfer.shape import Shape
-from xla_backend.buffers.arena import lay_out
 from xla_backend.buffers.liveness import Array, Liveness
 from xla_backend.buffers.plan import BufferPlan, Case, Compute, Copy, Slot, Step, While
 from xla_backend.hlo import traits
 from xla_backend.hlo.ir import Computation, Instruction, Module
 
+_ALIGNMENT = 64
 _LOCAL_BUDGET = 16 << 10
 """The most bytes that a program keeps in local slots, which bounds its stack."""
 _NO_STEP = frozenset({*traits.VIEWS, "get_tuple_element", "optimization_barrier", "parameter"})
 
 
 class _Memory:
-    """The slots and the clock of a whole program."""
+    """The slots and the clock of a whole program, and in the end the arena that holds its temporaries."""
 
     def __init__(self) -> None:
         self.time = 0
@@ -45,6 +48,40 @@ class _Memory:
         for slot in slots:
             slot.end = self.time
         self.time += 1
+
+    def lay_out(self) -> int:
+        """Give each temporary, in order of time, the tightest hole that holds it. Return the bytes used."""
+        holes: list[tuple[int, int]] = []  # Start and stop, in order
+        in_use: list[tuple[int, int, int]] = []  # End of use, start and stop
+        top = 0
+        for slot in sorted(self.temporaries, key=lambda slot: slot.start):
+            while in_use and in_use[0][0] < slot.start:
+                _release(holes, *heapq.heappop(in_use)[1:])
+            size = round_up(slot.shape.byte_size, _ALIGNMENT)
+            fitting = [hole for hole in holes if hole[1] - hole[0] >= size]
+            if fitting:
+                hole = min(fitting, key=lambda hole: hole[1] - hole[0])
+                holes.remove(hole)
+                slot.place = hole[0]
+                _release(holes, hole[0] + size, hole[1])
+            else:
+                slot.place = holes.pop()[0] if holes and holes[-1][1] == top else top
+                top = slot.place + size
+            heapq.heappush(in_use, (slot.end, slot.place, slot.place + size))
+        return top
+
+
+def _release(holes: list[tuple[int, int]], start: int, stop: int) -> None:
+    """Add a hole, merged with its neighbours."""
+    if start == stop:
+        return
+    position = bisect.bisect(holes, (start, stop))
+    if position < len(holes) and holes[position][0] == stop:
+        stop = holes.pop(position)[1]
+    if position and holes[position - 1][1] == start:
+        position -= 1
+        start = holes.pop(position)[0]
+    holes.insert(position, (start, stop))
 
 
 class _Assigner:
@@ -235,4 +272,4 @@ def assign_buffers(module: Module) -> BufferPlan:
     for result, parameter in module.aliases.items():
         arguments[parameter] = results[result]
     steps = _Assigner(memory, entry, arguments, results, in_loop=False).finish()
-    return BufferPlan(steps, lay_out(memory.temporaries), arguments, results)
+    return BufferPlan(steps, memory.lay_out(), arguments, results)

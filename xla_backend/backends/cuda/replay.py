@@ -191,21 +191,17 @@ class Replay:
         copy_back = self._sequence([swap.copy_back for swap in step.swaps])
         repeats, group, rest = _unrolling(step, self._costs)
 
-        def swap() -> None:
-            for pair in step.swaps:
-                table[pair.carry], table[pair.spare] = table[pair.spare], table[pair.carry]
-
         def trips(recording: Recording, count: int) -> None:
             for _ in range(count):
                 body(recording)
-                swap()
+                step.swap_in(table)
 
         def run(recording: Recording) -> None:
             if repeats:
                 recording.repeat(repeats, table[counter], lambda inner: trips(inner, group))
             trips(recording, rest)
             if trip_count % 2:
-                swap()
+                step.swap_in(table)
                 copy_back(recording)
 
         return run

@@ -197,17 +197,12 @@ class _StepRunner:
             self.executable.synchronize()
         return trips < step.trip_count
 
-    def _swap(self, step: Loop) -> None:
-        table = self.table
-        for swap in step.swaps:
-            table[swap.carry], table[swap.spare] = table[swap.spare], table[swap.carry]
-
     def _loop(self, step: Loop) -> None:
         trips = 0
         while self._goes_on(step, trips):
             self.run(step.body)
-            self._swap(step)
+            step.swap_in(self.table)
             trips += 1
         if trips % 2:
-            self._swap(step)
+            step.swap_in(self.table)
             self.run([swap.copy_back for swap in step.swaps])

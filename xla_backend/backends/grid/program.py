@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -69,6 +69,11 @@ class Loop:
     predicate: int
     body: Sequence[DeviceStep]
     swaps: Sequence[Swap]
+
+    def swap_in(self, table: Any) -> None:
+        """Trade each carry for its spare, in a table of memories or of addresses."""
+        for swap in self.swaps:
+            table[swap.carry], table[swap.spare] = table[swap.spare], table[swap.carry]
 
 
 @dataclass(frozen=True)

@@ -14,8 +14,7 @@ from transfer import ShapedBuffer, TransferManager
 from xla_backend.backends.library import report
 from xla_backend.backends.library.placement import CPU, DEVICE, Placement, unshared, working_ops
 from xla_backend.backends.library.planner import PartPlanner
-from xla_backend.backends.library.sides import Side
-from xla_backend.backends.library.steps import Part, Placed, Steering, StepBlock
+from xla_backend.backends.library.steps import Part, Placed, Side, Steering, StepBlock
 from xla_backend.backends.native.compiler import NativeCompiler
 from xla_backend.hlo.ir import Module
 from xla_backend.runtime.executable import Executable, try_room

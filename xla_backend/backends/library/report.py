@@ -7,7 +7,7 @@ import logging
 from collections.abc import Iterator, Sequence
 
 from xla_backend.backends.library.placement import CPU, working_ops
-from xla_backend.backends.library.steps import Part, SideWork, Steering, StepBlock, Transfer
+from xla_backend.backends.library.steps import Part, Steering, StepBlock, Transfer
 from xla_backend.hlo import opcodes
 from xla_backend.hlo.ir import Instruction
 from xla_backend.support.errors import UnsupportedError
@@ -33,7 +33,7 @@ def refuse(platform: str, lacking: Sequence[Instruction], has_fallback: bool) ->
         )
 
 
-def _lines(step: SideWork | Steering) -> Iterator[str]:
+def _lines(step: Part | Transfer | Steering) -> Iterator[str]:
     if isinstance(step, Steering):
         yield f"the host steers {step.op!r}"
     elif isinstance(step, Part):

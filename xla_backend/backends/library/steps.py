@@ -2,19 +2,50 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from transfer import ShapedBuffer
-from xla_backend.backends.library.sides import Side
-from xla_backend.hlo.ir import Instruction
+from stream_executor import StreamExecutor
+from transfer import Literal, Shape, ShapedBuffer, TransferManager
+from xla_backend.hlo.ir import Instruction, Module
 from xla_backend.runtime.executable import Executable
+from xla_backend.runtime.nested_work import nested_work
 
 Placed = tuple[Instruction, str]
 """A value on one side."""
 Port = tuple[int, str]
 """A computation's parameter, by number, on one side."""
 Buffers = Mapping[Placed, ShapedBuffer]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Side:
+    """The device or the cpu, with what steps do there. Its methods block until their work has ended."""
+
+    name: str
+    executor: StreamExecutor
+    transfers: TransferManager
+    build: Callable[[Module], Executable]
+
+    def allocate(self, shape: Shape) -> ShapedBuffer:
+        return self.transfers.allocate(self.executor, shape)
+
+    def read(self, buffers: Sequence[ShapedBuffer]) -> list[Literal]:
+        with nested_work(self.executor) as stream:
+            finishers = [self.transfers.transfer_from_device(stream, buffer) for buffer in buffers]
+        return [finish() for finish in finishers]
+
+    def write(self, buffers: Sequence[ShapedBuffer], literals: Sequence[Literal]) -> None:
+        with nested_work(self.executor) as stream:
+            for buffer, literal in zip(buffers, literals, strict=True):
+                if buffer.shape.byte_size:
+                    self.transfers.transfer_to_device(stream, buffer, literal)
+
+    def copy(self, destinations: Sequence[ShapedBuffer], sources: Sequence[ShapedBuffer]) -> None:
+        with nested_work(self.executor) as stream:
+            for destination, source in zip(destinations, sources, strict=True):
+                if source.shape.byte_size:
+                    stream.copy_on_device(destination.memory, source.memory)
 
 
 @dataclass(frozen=True)
@@ -25,9 +56,6 @@ class SideWork:
     outputs: Sequence[Placed]
     side: Side
 
-    def fill(self, inputs: Sequence[ShapedBuffer], outputs: Sequence[ShapedBuffer]) -> None:
-        raise NotImplementedError
-
 
 @dataclass(frozen=True)
 class Part(SideWork):
@@ -37,7 +65,8 @@ class Part(SideWork):
     executable: Executable
 
     def fill(self, inputs: Sequence[ShapedBuffer], outputs: Sequence[ShapedBuffer]) -> None:
-        self.side.run(self.executable, inputs, outputs)
+        with nested_work(self.side.executor) as stream:
+            self.executable.execute(stream, inputs, outputs)
 
 
 @dataclass(frozen=True)
@@ -86,7 +115,7 @@ class StepBlock:
 
     parameters: dict[Placed, Port] = field(default_factory=dict)
     constants: dict[Placed, ShapedBuffer] = field(default_factory=dict)
-    steps: list[SideWork | Steering] = field(default_factory=list)
+    steps: list[Part | Transfer | Steering] = field(default_factory=list)
     results: list[Placed] = field(default_factory=list)
     dying: list[list[Placed]] = field(default_factory=list)
     """For each step, what no later one needs."""
@@ -106,7 +135,7 @@ class StepBlock:
                 del buffers[placed]
         return [buffers[placed] for placed in self.results]
 
-    def walk(self, depth: int = 0) -> Iterator[tuple[int, SideWork | Steering]]:
+    def walk(self, depth: int = 0) -> Iterator[tuple[int, Part | Transfer | Steering]]:
         """Each step with its depth, those of loops and branches too."""
         for step in self.steps:
             yield depth, step

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
 from dataclasses import dataclass
 
 from codegen.simd.convolution.direct import vectorizes_terms
@@ -41,24 +40,23 @@ class ConstantFilterFolding(ComputationPass):
     """Whether a filter of a narrow type is stored in the type of the sums."""
 
     def run_on(self, computation: Computation) -> Computation:
-        # Calls that share a filter go on sharing it.
-        return rewrite(computation, functools.partial(self._fold, functools.cache(_laid_out)))
+        lay_out = functools.cache(_laid_out)  # Calls that share a filter go on sharing it.
 
-    def _fold(
-        self, lay_out: Callable[[Instruction, tuple[int, ...]], Instruction], instruction: Instruction
-    ) -> Instruction | None:
-        if instruction.opcode != "convolution_call" or calls.roles(instruction)[1] != "w":
-            return None
-        data, w, *extras = instruction.operands
-        source = w
-        while source.opcode in _REARRANGEMENTS or (self.widens and source.opcode == "convert"):
-            source = source.operands[0]
-        if source.opcode != "constant":
-            return None
-        outputs, inputs, *taps = order = instruction.attributes.convolution.w_order
-        has_inputs_last = _has_inputs_last(instruction, self.costs)
-        permutation = (*taps, outputs, inputs) if has_inputs_last else (*taps, inputs, outputs)
-        if ops.transpose(w, permutation) is source:
-            return None
-        operands = [data, lay_out(w, permutation), *extras]
-        return calls.changed(instruction, operands, w_order=tuple(map(permutation.index, order)))
+        def fold(instruction: Instruction) -> Instruction | None:
+            if instruction.opcode != "convolution_call" or calls.roles(instruction)[1] != "w":
+                return None
+            data, w, *extras = instruction.operands
+            source = w
+            while source.opcode in _REARRANGEMENTS or (self.widens and source.opcode == "convert"):
+                source = source.operands[0]
+            if source.opcode != "constant":
+                return None
+            outputs, inputs, *taps = order = instruction.attributes.convolution.w_order
+            has_inputs_last = _has_inputs_last(instruction, self.costs)
+            permutation = (*taps, outputs, inputs) if has_inputs_last else (*taps, inputs, outputs)
+            if ops.transpose(w, permutation) is source:
+                return None
+            operands = [data, lay_out(w, permutation), *extras]
+            return calls.changed(instruction, operands, w_order=tuple(map(permutation.index, order)))
+
+        return rewrite(computation, fold)

@@ -24,20 +24,6 @@ from xla_backend.passes.standard import cleanup_passes, simplification_passes
 from xla_backend.passes.tiling.regions import RowTiling
 
 
-def _convolution_passes(target: Target, picker: AlgorithmPicker) -> list[HloPass]:
-    costs = target.costs.passes
-    return [
-        ConvolutionRewriter(costs),
-        ConvolutionPaddingLegalization(),
-        ConvolutionLayoutAssignment(costs),
-        # They cancel the transposes and reshapes that the passes above leave.
-        *cleanup_passes(costs, target.saves_memory),
-        ConstantFilterFolding(target.costs.simd, widens=not target.saves_memory),
-        FusedConvolutionRewriter(),
-        picker,
-    ]
-
-
 def cpu_passes(
     target: Target, is_freestanding: bool = False, picker: AlgorithmPicker | None = None
 ) -> list[HloPass]:
@@ -47,13 +33,23 @@ def cpu_passes(
     def calls_lapack(instruction: Instruction) -> bool:
         return not is_freestanding and prefers_lapack(instruction, costs)
 
+    convolutions = [
+        ConvolutionRewriter(costs),
+        ConvolutionPaddingLegalization(),
+        ConvolutionLayoutAssignment(costs),
+        # They cancel the transposes and reshapes that the passes above leave.
+        *cleanup_passes(costs, target.saves_memory),
+        ConstantFilterFolding(target.costs.simd, widens=not target.saves_memory),
+        FusedConvolutionRewriter(),
+        picker or AlgorithmPicker(target),
+    ]
     return [
         CallInliner(),
         *if_convolutions(PoolingGradientLayoutAssignment(costs)),
         Expansion(costs, keep=calls_lapack, has_dft=not target.saves_memory),
         *([ReinterpretExpander()] if is_freestanding or target.byte_order != "little" else []),
         *simplification_passes(costs, target.saves_memory),
-        *if_convolutions(*_convolution_passes(target, picker or AlgorithmPicker(target))),
+        *if_convolutions(*convolutions),
         RowTiling(costs, target.l2_bytes),
         Fusion(costs, saves_memory=target.saves_memory),
         Scheduler(),

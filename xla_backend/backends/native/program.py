@@ -99,8 +99,7 @@ class ProgramEmitter:
         if key not in self.module.shared:
             item_bytes = value.itemsize // (2 if value.dtype.kind == "c" else 1)
             items = value.ravel().view(f"u{item_bytes}")
-            digest = hashlib.sha256(items.data).digest() if self.is_freestanding else key
-            content = "content", item_bytes, digest
+            content = (item_bytes, hashlib.sha256(items.data).digest()) if self.is_freestanding else key
             if content not in self.module.shared:
                 self.module.shared[content] = self.module.add_data(items)
             self.module.shared[key] = self.module.shared[content]
