@@ -47,7 +47,7 @@ class CudaCode:
 
     def with_targets(self, targets: Mapping[int, Any]) -> CudaCode:
         """The same code, unprofiled, with other targets for its calls on the host."""
-        return replace(self, program=replace(self.program, targets=targets, sites=None))
+        return replace(self, program=replace(self.program, bound_calls=targets, sites=None))
 
 
 class UnloadedExecutable(Executable):

@@ -127,7 +127,7 @@ class KernelCompiler(Compiler):
             steps=planner.steps,
             constants=planner.memories.constants,
             temporaries=planner.memories.temporaries,
-            targets=planner.targets,
+            bound_calls=planner.bound_calls,
             sites=planner.sites if options.is_profiled else None,
         )
 

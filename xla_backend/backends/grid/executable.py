@@ -178,7 +178,7 @@ class _StepRunner:
         op = step.instruction
         operands = list(map(self._buffer, step.operands, [operand.shape for operand in op.operands]))
         results = list(map(self._buffer, step.results, op.shape.tuple_shapes or [op.shape]))
-        target = self.executable.program.targets.get(step.site)
+        target = self.executable.program.bound_calls.get(step.site)
         if op.opcode == DNN_OPCODE:
             self.executable.synchronize()
             run_dnn_call(self.executor, op, [*operands, *results])

@@ -46,7 +46,7 @@ class LaunchPlanner:
         self.problems = KernelCache(lambda x: _lower(x, grid.costs.passes), copied_as=_as_words)
         self.kernels: list[Kernel] = []
         self.sites: list[Site] = []
-        self.targets: dict[int, Any] = {}
+        self.bound_calls: dict[int, Any] = {}
         self._known: dict[Hashable, tuple[list[Kernel], int]] = {}
         """The kernels of what is compiled already, and the scratch that they need."""
         self.steps = self._convert(plan.steps, None)
@@ -126,7 +126,7 @@ class LaunchPlanner:
         call = step.instruction
         if call.opcode == "native_call":
             return Call(site, call.attributes.native_op, operands, results)
-        self.targets[site] = bind(call, self.platform)
+        self.bound_calls[site] = bind(call, self.platform)
         return Call(site, call, operands, results)
 
     def _new_builder(self, name: str, argument_count: int, group_count: int, group_size: int) -> GridBuilder:

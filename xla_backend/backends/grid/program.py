@@ -109,8 +109,8 @@ class KernelProgram:
     constants: Mapping[int, np.ndarray]
     temporaries: Mapping[int, int]
     """Their sizes in bytes."""
-    targets: Mapping[int, BoundCall]
-    """By site, what serves each call on the host. They belong to this process."""
+    bound_calls: Mapping[int, BoundCall]
+    """By site, the target of each call on the host. They belong to this process."""
     sites: Sequence[Site] | None
     """What the steps stand for, if they are to be timed."""
 

@@ -90,7 +90,7 @@ def test_restoring_binds_the_calls_on_the_host_inside_loops_and_branches():
     stored = machine_code.store(compiled, device, sections)
     restored = machine_code.restore(stored, sections, None, device, xb.Options())
     for executable in (compiled, restored):
-        targets = [executable.code.program.targets[step.site] for step in calls_of(executable.code)]
+        targets = [executable.code.program.bound_calls[step.site] for step in calls_of(executable.code)]
         assert [target([x])[0].tolist() for target in targets] == [[2, 2, 2]] * 3
 
 
@@ -112,7 +112,7 @@ def test_a_call_that_has_a_body_is_served_and_shown_the_same_after_restoring():
     stored = machine_code.store(compiled, device, sections)
     restored = machine_code.restore(stored, sections, source, device, xb.Options())
     for executable in (compiled, restored):
-        (target,) = executable.code.program.targets.values()
+        (target,) = executable.code.program.bound_calls.values()
         assert target([np.ones(3, np.float32)])[0].tolist() == [3, 3, 3]
         assert "cosine" in executable.text("optimized")
 
