@@ -6,7 +6,7 @@ import inspect
 from transfer.element_type import F32
 from transfer.shape import Shape
 from xla_backend.hlo import collective_calls, ops
-from xla_backend.hlo.attributes import Attributes, DotSide, dot_sides
+from xla_backend.hlo.attributes import Attributes, DotSide, Indexing, dot_sides
 from xla_backend.tools.testing.random_programs import generate
 
 FIELDS = set(Attributes.__annotations__)
@@ -50,3 +50,36 @@ def test_a_collective_is_stored_as_a_plain_tuple():
     assert type(call.attributes["collective"]) is tuple
     assert (call.name, call.attributes.collective.groups) == ("all-reduce", ((0, 1),))
     assert (operand.name, operand.attributes.collective) == ("parameter", None)
+
+
+class _OwnNames(Attributes):
+    """Each attribute's value is its name, in a tuple where it is a list of dimensions."""
+
+    def __missing__(self, name):
+        return (name,) if name.endswith("spatial_dimensions") else name
+
+
+def test_views_list_the_attributes_of_the_specification():
+    """The evaluator reads through these too, so comparing with it would not show a mix-up."""
+    attributes = _OwnNames()
+    assert attributes.slice_bounds == ("start_indices", "limit_indices", "strides")
+    assert attributes.pad_amounts == ("edge_padding_low", "edge_padding_high", "interior_padding")
+    assert attributes.gather_indexing == Indexing(
+        window="offset_dims",
+        dropped="collapsed_slice_dims",
+        index_map="start_index_map",
+        operand_batching="operand_batching_dims",
+        indices_batching="start_indices_batching_dims",
+    )
+    assert attributes.scatter_indexing == Indexing(
+        window="update_window_dims",
+        dropped="inserted_window_dims",
+        index_map="scatter_dims_to_operand_dims",
+        operand_batching="input_batching_dims",
+        indices_batching="scatter_indices_batching_dims",
+    )
+    assert attributes.convolution_orders == (
+        ("input_batch_dimension", "input_feature_dimension", "input_spatial_dimensions"),
+        ("kernel_output_feature_dimension", "kernel_input_feature_dimension", "kernel_spatial_dimensions"),
+        ("output_batch_dimension", "output_feature_dimension", "output_spatial_dimensions"),
+    )
