@@ -79,20 +79,14 @@ def instruction_cost(instruction: Instruction, touches_memory: bool = True) -> c
     is_transparent = instruction.opcode in CONTROL_FLOW and instruction.opcode != "tiled_call"
     if touches_memory and not is_transparent and instruction.opcode not in _FREE:
         total["bytes accessed"] += _bytes_accessed(instruction)
-    for nested in instruction.computations:
-        for name, amount in _cost(nested, touches_memory and is_transparent).items():
+    for inner in (x for nested in instruction.computations for x in nested.instructions):
+        for name, amount in instruction_cost(inner, touches_memory and is_transparent).items():
             total[name] += amount * _applications(instruction)
-    return total
-
-
-def _cost(computation: Computation, touches_memory: bool) -> collections.Counter[str]:
-    total: collections.Counter[str] = collections.Counter()
-    for instruction in computation.instructions:
-        total.update(instruction_cost(instruction, touches_memory))
     return total
 
 
 def estimate_cost(computation: Computation) -> dict[str, float]:
     """A program's work. A loop body or branch counts once, and a user's custom call only for its bytes."""
-    total = _cost(computation, touches_memory=True)
-    return {name: float(total[name]) for name in ("flops", "transcendentals", "bytes accessed")}
+    costs = list(map(instruction_cost, computation.instructions))
+    names = "flops", "transcendentals", "bytes accessed"
+    return {name: float(sum(cost[name] for cost in costs)) for name in names}

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import json
 import re
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
-from xla_backend.hlo.ir import ArrayAttribute, Computation, Instruction, Module
+from xla_backend.hlo.ir import ArrayAttribute, Computation, Module
 
 _MOST_ELEMENTS_SHOWN = 16
 _MOST_BYTES_SHOWN = 200
@@ -31,45 +32,34 @@ def print_module(module: Module) -> str:
         "result_memory_kinds": module.result_memory_kinds,
     }
     header = [f"HloModule {_format(module.name)}"] + [f"{k}={_format(v)}" for k, v in facts.items() if v]
-    printer = _Printer()
-    printer.add(module.entry, "ENTRY %main")
-    return "\n".join([", ".join(header) + "\n", *printer.blocks])
+    return "\n".join([", ".join(header) + "\n", *_blocks(module.entry, "ENTRY %main", {})])
 
 
-class _Printer:
-    """Collects the text of each computation in `blocks`, after those that it uses."""
-
-    def __init__(self) -> None:
-        self.blocks: list[str] = []
-        self._names: dict[Computation, str] = {}
-
-    def add(self, computation: Computation, title: str) -> None:
-        names = {x: f"%{x.opcode}.{number}" for number, x in enumerate(computation.instructions)}
-        lines = [f"{title} {{"]
-        for number, instruction in enumerate(computation.instructions):
-            operands = ", ".join(names.get(operand, "%?") for operand in instruction.operands)
-            attributes = dict(instruction.attributes)
-            if instruction.opcode == "parameter":
-                operands = str(number)
-            elif instruction.opcode == "constant":
-                operands = _format(attributes.pop("value"))
-            parts = [f"  {names[instruction]} = {instruction.shape} {instruction.opcode}({operands})"]
-            parts += [f"{name}={_format(value)}" for name, value in attributes.items()]
-            if instruction.computations:
-                parts.append(f"calls={{{','.join(self._callees(instruction))}}}")
-            if instruction.location:
-                parts.append(f"source={_format(instruction.location)}")
-            lines.append(", ".join(parts))
-        lines.append(f"  ROOT ({', '.join(names[result] for result in computation.results)})")
-        self.blocks.append("\n".join(lines) + "\n}\n")
-
-    def _callees(self, instruction: Instruction) -> list[str]:
+def _blocks(computation: Computation, title: str, titles: dict[Computation, str]) -> Iterator[str]:
+    """The text of a computation, after that of each which it uses and `titles` does not have yet."""
+    names = {x: f"%{x.opcode}.{number}" for number, x in enumerate(computation.instructions)}
+    lines = [f"{title} {{"]
+    for number, instruction in enumerate(computation.instructions):
         roles = _ROLES.get(instruction.opcode, (instruction.opcode,))
-        for position, computation in enumerate(instruction.computations):
-            if computation not in self._names:
-                self._names[computation] = f"%{roles[min(position, len(roles) - 1)]}_{len(self._names)}"
-                self.add(computation, self._names[computation])
-        return [self._names[computation] for computation in instruction.computations]
+        for position, callee in enumerate(instruction.computations):
+            if callee not in titles:
+                titles[callee] = f"%{roles[min(position, len(roles) - 1)]}_{len(titles)}"
+                yield from _blocks(callee, titles[callee], titles)
+        operands = ", ".join(names.get(operand, "%?") for operand in instruction.operands)
+        attributes = dict(instruction.attributes)
+        if instruction.opcode == "parameter":
+            operands = str(number)
+        elif instruction.opcode == "constant":
+            operands = _format(attributes.pop("value"))
+        parts = [f"  {names[instruction]} = {instruction.shape} {instruction.opcode}({operands})"]
+        parts += [f"{name}={_format(value)}" for name, value in attributes.items()]
+        if instruction.computations:
+            parts.append(f"calls={{{','.join(titles[callee] for callee in instruction.computations)}}}")
+        if instruction.location:
+            parts.append(f"source={_format(instruction.location)}")
+        lines.append(", ".join(parts))
+    lines.append(f"  ROOT ({', '.join(names[result] for result in computation.results)})")
+    yield "\n".join(lines) + "\n}\n"
 
 
 def _format(value: Any) -> str:

@@ -1,6 +1,7 @@
 """The meaning of each op, in NumPy. It is the reference for compiled code and shares nothing with it.
 
-To add an op, write a function under `@rule("opcode")` in the module of its family.
+To add an op, write a function under `@rule("opcode")` in the module of its family, or put a
+short one straight into `RULES`.
 """
 
 from xla_backend.hlo.evaluator import elementwise, indexing, movement, products, random_bits, reductions

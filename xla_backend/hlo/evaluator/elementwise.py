@@ -11,11 +11,9 @@ import ml_dtypes
 import numpy as np
 
 from transfer.element_type import F64, Kind
-from xla_backend.hlo.evaluator.interpreter import RULES, Rule, rule
+from xla_backend.hlo.evaluator.interpreter import RULES, Array, Rule, rule
 from xla_backend.hlo.evaluator.numbers import bits_of, convert, double, native, precise, total_order_key
 from xla_backend.hlo.ir import Instruction
-
-Array = np.ndarray
 
 COMPARISONS: dict[str, Any] = {
     "EQ": np.equal,
@@ -171,6 +169,10 @@ def _arithmetic(opcode: str, function: Callable[..., Any]) -> Rule:
 
 
 RULES.update({opcode: _arithmetic(opcode, function) for opcode, function in (_EXACT | _APPROXIMATE).items()})
+RULES["bitcast_convert"] = lambda op, operand: bits_of(operand).view(op.element_type.dtype)
+RULES["convert"] = lambda op, operand: convert(operand, op.element_type)
+RULES["popcnt"] = lambda op, operand: convert(np.bitwise_count(bits_of(operand)), op.element_type)
+RULES["select"] = lambda op, predicate, on_true, on_false: np.where(predicate, on_true, on_false)
 
 
 def _rational_fma(a: float, b: float, c: float) -> float:
@@ -215,11 +217,6 @@ def shift_right_arithmetic(instruction: Instruction, lhs: Array, rhs: Array) -> 
     return convert(at_top >> (64 - width + amount), instruction.element_type)
 
 
-@rule("popcnt")
-def popcnt(instruction: Instruction, operand: Array) -> Array:
-    return convert(np.bitwise_count(bits_of(operand)), instruction.element_type)
-
-
 @rule("count_leading_zeros")
 def count_leading_zeros(instruction: Instruction, operand: Array) -> Array:
     width = instruction.element_type.bits
@@ -233,21 +230,6 @@ def count_leading_zeros(instruction: Instruction, operand: Array) -> Array:
 def compare(instruction: Instruction, lhs: Array, rhs: Array) -> Array:
     key = total_order_key if instruction.attributes.total_order else native
     return _compare(instruction.attributes.comparison_direction, key(lhs), key(rhs))
-
-
-@rule("select")
-def select(instruction: Instruction, predicate: Array, on_true: Array, on_false: Array) -> Array:
-    return np.where(predicate, on_true, on_false)
-
-
-@rule("convert")
-def convert_elements(instruction: Instruction, operand: Array) -> Array:
-    return convert(operand, instruction.element_type)
-
-
-@rule("bitcast_convert")
-def bitcast_convert(instruction: Instruction, operand: Array) -> Array:
-    return bits_of(operand).view(instruction.element_type.dtype)
 
 
 @rule("reduce_precision")

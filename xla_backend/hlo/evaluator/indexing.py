@@ -7,12 +7,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from xla_backend.hlo.attributes import Indexing, split_scatter
-from xla_backend.hlo.evaluator.interpreter import Arrays, rule, vectorize
+from xla_backend.hlo.evaluator.interpreter import Array, Arrays, rule, vectorize
 from xla_backend.hlo.evaluator.movement import positions
 from xla_backend.hlo.evaluator.numbers import native
 from xla_backend.hlo.ir import Computation, Instruction
-
-Array = np.ndarray
 
 _FAR_OUTSIDE = 2**62
 
@@ -76,10 +74,9 @@ def scatter(instruction: Instruction, *operands: Array) -> Arrays:
     dimensions = inputs[0].shape
     if not inputs[0].size or not updates[0].size:
         return inputs
-    indexing = instruction.attributes.scatter_indexing
-    starts = _window_starts(
-        scatter_indices, len(dimensions), instruction.attributes.index_vector_dim, indexing
-    )
+    attributes = instruction.attributes
+    indexing = attributes.scatter_indexing
+    starts = _window_starts(scatter_indices, len(dimensions), attributes.index_vector_dim, indexing)
     inserted = indexing.dropped + indexing.operand_batching
     window = (updates[0].shape[axis] for axis in indexing.window)
     sizes = [1 if axis in inserted else next(window) for axis in range(len(dimensions))]

@@ -11,7 +11,8 @@ from xla_backend.hlo import convolution_calls, opcodes, ops
 from xla_backend.hlo.ir import Computation, Instruction
 from xla_backend.support.errors import InvalidArgumentError, UnsupportedError
 
-Arrays = Sequence[np.ndarray]
+Array = np.ndarray
+Arrays = Sequence[Array]
 CustomCall = Callable[[Instruction, list[np.ndarray]], Arrays]
 Rule = Callable[..., Any]
 """Takes the instruction and its operands' values. Returns an array, or a list for a tuple shape.
@@ -22,6 +23,8 @@ to one another, and does not read the instruction's dimensions: scalar bodies ru
 _RuleT = TypeVar("_RuleT", bound=Rule)
 
 RULES: dict[str, Rule] = {}
+RULES["get_tuple_element"] = lambda op, elements: elements[op.attributes.index]
+RULES["optimization_barrier"] = RULES["tuple"] = lambda op, *operands: operands
 
 
 def rule(*names: str) -> Callable[[_RuleT], _RuleT]:
@@ -160,13 +163,3 @@ def vectorize(body: Computation) -> Callable[..., list[np.ndarray]]:
         return results
 
     return on_arrays if _is_elementwise(body) else on_each_element
-
-
-@rule("get_tuple_element")
-def get_tuple_element(instruction: Instruction, operand: Arrays) -> np.ndarray:
-    return operand[instruction.attributes.index]
-
-
-@rule("optimization_barrier", "tuple")
-def optimization_barrier(instruction: Instruction, *operands: np.ndarray) -> Arrays:
-    return operands

@@ -6,11 +6,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from xla_backend.hlo.evaluator.interpreter import rule
+from xla_backend.hlo.evaluator.interpreter import RULES, Array, rule
 from xla_backend.hlo.evaluator.numbers import convert, native
 from xla_backend.hlo.ir import Instruction
-
-Array = np.ndarray
 
 
 def positions(dimensions: Sequence[int], axis: int) -> Array:
@@ -32,9 +30,12 @@ def padded(operand: Array, value: Array, padding: Sequence[tuple[int, int]], ste
     return result
 
 
-@rule("constant")
-def constant(instruction: Instruction) -> Array:
-    return instruction.attributes.value
+RULES["constant"] = lambda op: op.attributes.value
+RULES["concatenate"] = lambda op, *inputs: np.concatenate(inputs, op.attributes.dimension)
+RULES["reshape"] = lambda op, operand: operand.reshape(op.dimensions)
+RULES["reverse"] = lambda op, operand: np.flip(operand, op.attributes.dimensions)
+RULES["slice"] = lambda op, operand: operand[tuple(map(slice, *op.attributes.slice_bounds))]
+RULES["transpose"] = lambda op, operand: operand.transpose(op.attributes.permutation)
 
 
 @rule("iota")
@@ -57,35 +58,10 @@ def broadcast_in_dim(instruction: Instruction, operand: Array) -> Array:
     return np.broadcast_to(expanded, instruction.dimensions)
 
 
-@rule("reshape")
-def reshape(instruction: Instruction, operand: Array) -> Array:
-    return operand.reshape(instruction.dimensions)
-
-
-@rule("transpose")
-def transpose(instruction: Instruction, operand: Array) -> Array:
-    return operand.transpose(instruction.attributes.permutation)
-
-
-@rule("reverse")
-def reverse(instruction: Instruction, operand: Array) -> Array:
-    return np.flip(operand, instruction.attributes.dimensions)
-
-
-@rule("slice")
-def slice_(instruction: Instruction, operand: Array) -> Array:
-    return operand[tuple(map(slice, *instruction.attributes.slice_bounds))]
-
-
 @rule("pad")
 def pad(instruction: Instruction, operand: Array, padding_value: Array) -> Array:
     low, high, interior = instruction.attributes.pad_amounts
     return padded(operand, padding_value, list(zip(low, high, strict=True)), [gap + 1 for gap in interior])
-
-
-@rule("concatenate")
-def concatenate(instruction: Instruction, *inputs: Array) -> Array:
-    return np.concatenate(inputs, instruction.attributes.dimension)
 
 
 def _clamped_window(

@@ -9,13 +9,11 @@ import numpy as np
 
 from transfer.element_type import ElementType
 from xla_backend.hlo.attributes import DotSide, dot_sides
-from xla_backend.hlo.evaluator.interpreter import rule
+from xla_backend.hlo.evaluator.interpreter import Array, rule
 from xla_backend.hlo.evaluator.movement import padded
 from xla_backend.hlo.evaluator.numbers import convert, double, native
 from xla_backend.hlo.evaluator.reductions import windows_of
 from xla_backend.hlo.ir import Instruction
-
-Array = np.ndarray
 
 
 def _factor(operand: Array, result_type: ElementType) -> Array:

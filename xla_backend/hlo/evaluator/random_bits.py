@@ -10,11 +10,9 @@ import math
 import numpy as np
 
 from transfer.element_type import ELEMENT_TYPES
-from xla_backend.hlo.evaluator.interpreter import Arrays, rule
+from xla_backend.hlo.evaluator.interpreter import Array, Arrays, rule
 from xla_backend.hlo.evaluator.numbers import convert
 from xla_backend.hlo.ir import Instruction
-
-Array = np.ndarray
 
 _THREEFRY_ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
 _THREEFRY_PARITY = 0x1BD11BDA

@@ -12,13 +12,12 @@ import numpy as np
 from xla_backend.hlo.attributes import split_reduction
 from xla_backend.hlo.evaluator.grouping import Grouping, grouping_of
 from xla_backend.hlo.evaluator.indexing import combine_at
-from xla_backend.hlo.evaluator.interpreter import Arrays, rule, vectorize
+from xla_backend.hlo.evaluator.interpreter import Array, Arrays, rule, vectorize
 from xla_backend.hlo.evaluator.movement import padded
 from xla_backend.hlo.evaluator.numbers import convert, double, total_order_key
 from xla_backend.hlo.ir import Computation, Instruction
 from xla_backend.hlo.widening import accumulating_in_f32
 
-Array = np.ndarray
 Combine = Callable[..., Arrays]
 
 _LONGEST_SEQUENTIAL_FOLD = 32
