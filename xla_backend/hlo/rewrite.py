@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from transfer.shape import Shape
 from xla_backend.hlo import ops, traits
@@ -10,17 +10,17 @@ from xla_backend.hlo.ir import Computation, Instruction, post_order
 
 Rule = Callable[[Instruction], Instruction | None]
 """Returns a replacement of the same shape, or None to keep the instruction."""
+Nested = Callable[[Instruction], Iterable[Computation]]
+"""Gives the computations that an instruction is to have."""
 Copy = Callable[[Instruction, list[Instruction]], Instruction]
 """Builds what stands for an instruction, from what stands for its operands."""
 
 
-def rewrite(
-    computation: Computation, rule: Rule, nested: Callable[[Computation], Computation] | None = None
-) -> Computation:
+def rewrite(computation: Computation, rule: Rule, nested: Nested | None = None) -> Computation:
     """The computation with `rule` applied to each instruction, and again to whatever that builds.
 
-    The rule sees instructions whose operands are already rewritten, and whose computations went through
-    `nested`. New instructions take the place in the order, and the source line, of the one they replace.
+    The rule sees instructions whose operands are already rewritten, and whose computations are those that
+    `nested` gives. New instructions take the place in the order, and the source line, of those they replace.
     A computation that nothing changes is returned itself. A graph may be of any depth.
     """
     done: dict[Instruction, Instruction] = {parameter: parameter for parameter in computation.parameters}
@@ -30,7 +30,7 @@ def rewrite(
         operands = tuple([done[operand] for operand in instruction.operands])
         computations = instruction.computations
         if computations and nested:
-            computations = tuple(map(nested, computations))
+            computations = tuple(nested(instruction))
         if operands == instruction.operands and computations == instruction.computations:
             return instruction
         return instruction.with_operands(operands, computations)
@@ -61,6 +61,31 @@ def rewrite(
     if has_same_results and order == computation.instructions[len(computation.parameters) :]:
         return computation
     return Computation(computation.parameters, [done[result] for result in computation.results], order)
+
+
+def substitute(
+    computation: Computation,
+    replaced: Mapping[Instruction, Instruction],
+    parameters: Sequence[Instruction] | None = None,
+    order: Sequence[Instruction] | None = None,
+) -> Computation:
+    """A copy with values replaced, and other parameters or another order if given.
+
+    A replacement may be built on the computation's old values, which are replaced in turn.
+    """
+    parameters = computation.parameters if parameters is None else parameters
+    order = computation.instructions[len(computation.parameters) :] if order is None else order
+    copies = {parameter: parameter for parameter in parameters}
+    pending = [*order, *computation.results][::-1]
+    while pending:
+        x = pending[-1]
+        needed = [replaced[x]] if x in replaced else x.operands
+        if missing := [y for y in needed if y not in copies]:
+            pending += missing[::-1]
+        elif pending.pop() not in copies:
+            new = [copies[y] for y in needed]
+            copies[x] = new[0] if x in replaced else x.with_operands(new)
+    return Computation(parameters, [copies[x] for x in computation.results], copies.values())
 
 
 def append_new(order: dict[Instruction, None], roots: Iterable[Instruction], location: str) -> None:

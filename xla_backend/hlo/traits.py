@@ -21,7 +21,6 @@ _HEROES = frozenset(
 )
 _FREE_FORM_ATTRIBUTES = frozenset({"convolution_call", "custom_call"})
 _MONOIDS = frozenset({"add", "and", "maximum", "minimum", "multiply", "or", "xor"})
-_SELECTIONS = frozenset({"and", "compare", "maximum", "minimum", "not", "or", "parameter", "select"})
 _NEVER_ROUND = frozenset({"abs", "clamp", "maximum", "minimum", "negate", "select"})
 _LONGEST_UNROLLED_REDUCTION = 4
 _LONGEST_SMALL_REDUCTION = 8
@@ -135,15 +134,6 @@ def rounds(body: Computation) -> bool:
     """Whether a body computes new floats, as opposed to picking among those that it is given."""
     elementwise = (x for x in body.walk() if x.opcode in opcodes.ELEMENTWISE)
     return any(x.element_type.is_float and x.opcode not in _NEVER_ROUND for x in elementwise)
-
-
-def is_reorderable(body: Computation) -> bool:
-    """Whether a reduction's body is a known monoid or, as in argmax, only picks among its inputs.
-
-    StableHLO lets any body be reordered, but users expect the others to keep their operands' order.
-    """
-    is_selection = all(instruction.opcode in _SELECTIONS for instruction in body.instructions)
-    return monoids(body) is not None or (is_selection and len(body.results) > 1)
 
 
 def epochs(computation: Computation) -> dict[Instruction, int]:

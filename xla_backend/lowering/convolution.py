@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 from codegen.tensor.convolution import Convolution, Geometry, Loader
 from codegen.tensor.expression import Expression
@@ -13,12 +12,7 @@ from xla_backend.hlo import convolution_calls as calls
 from xla_backend.hlo import ops
 from xla_backend.hlo.ir import Instruction
 from xla_backend.lowering import elements, types
-from xla_backend.lowering.elements import Elements, Point
-
-
-def _arranged(values: Sequence[Any], order: Sequence[int]) -> tuple[Any, ...]:
-    """Value `i` goes to position `order[i]`."""
-    return tuple(values[order.index(axis)] for axis in range(len(order)))
+from xla_backend.lowering.elements import Elements, Point, arranged
 
 
 def geometry_of(call: Instruction) -> Geometry:
@@ -45,10 +39,10 @@ def call_problem(
     result = calls.finish(config, sums, call.operands[2:])
 
     def loader(operand: Instruction, order: Sequence[int]) -> Loader:
-        return lambda point: values.at(operand, _arranged(point, order))
+        return lambda point: values.at(operand, arranged(point, order))
 
     def epilogue(point: Point, total: Expression) -> Sequence[Store]:
-        point = _arranged(point, result_order)
+        point = arranged(point, result_order)
         return stores(point, Elements({**values.sources, sums: elements.fixed(total)}).at(result, point))
 
     source, weight = map(loader, call.operands, operand_orders)
@@ -83,12 +77,12 @@ def general_product(
     source = [image.index, channel.index]
     grouped, size = (0, image.extent) if attributes.batch_group_count > 1 else (1, channel.extent)
     source[grouped] += group.index * size
-    dilations = _arranged([1, 1, *attributes.lhs_dilation], input_order)
+    dilations = arranged([1, 1, *attributes.lhs_dilation], input_order)
     zero = elements.scalar(0, lhs.element_type)
-    left = values.run(elements.padded(lhs, _arranged([*source, *window], input_order), dilations, zero))
+    left = values.run(elements.padded(lhs, arranged([*source, *window], input_order), dilations, zero))
     output_feature = group.index * feature.extent + feature.index
-    right = values.at(rhs, _arranged([output_feature, channel.index, *(x.index for x in taps)], kernel_order))
-    rows = [axis for axis in _arranged([image, None, *places], output_order) if axis]
-    reduced = [axis for axis in _arranged([None, channel, *taps], input_order) if axis]
-    point = _arranged([image.index, output_feature, *(x.index for x in places)], output_order)
+    right = values.at(rhs, arranged([output_feature, channel.index, *(x.index for x in taps)], kernel_order))
+    rows = [axis for axis in arranged([image, None, *places], output_order) if axis]
+    reduced = [axis for axis in arranged([None, channel, *taps], input_order) if axis]
+    point = arranged([image.index, output_feature, *(x.index for x in places)], output_order)
     return [[group], rows, [feature], reduced], left, right, point

@@ -65,6 +65,11 @@ def _forward(instruction: Instruction, point: Sequence[Index]) -> Steps:
     return (yield instruction, tuple(point))
 
 
+def arranged(values: Sequence[Any], order: Sequence[int]) -> tuple[Any, ...]:
+    """Value `i` goes to position `order[i]`."""
+    return tuple(values[order.index(axis)] for axis in range(len(order)))
+
+
 def fixed(expression: Expression) -> Source:
     """A source that gives the same element at every point."""
     return lambda _: expression
@@ -96,17 +101,17 @@ def _literal(number: Any, element_type: ElementType) -> Expression:
     return Apply(type, lambda builder, _: types.constant(builder, number), cost=0)
 
 
-def clamped(start: Expression, element_type: ElementType, highest: int) -> Index:
-    """An integer of any type, moved into `0..highest`."""
+def clamped(start: Expression, element_type: ElementType, highest: int, is_exact: bool = True) -> Index:
+    """An integer of any type, moved into `0..highest`. Without `is_exact`, a negative one may go anywhere."""
     type = I32 if highest < 2**31 and element_type.bits <= 32 else I64
 
     def clamp(builder: Builder, values: Sequence[Value]) -> Value:
         value = types.widen(values[0], element_type)
-        if value.type.kind == "signed":
+        if is_exact and value.type.kind == "signed":
             return builder.minimum(builder.maximum(value.convert(type), 0), highest)
         return builder.minimum(value.convert(type.with_kind("unsigned")), highest).convert(type)
 
-    return Axis(highest + 1, Apply(type, clamp, [start], cost=2)).index
+    return Axis(highest + 1, Apply(type, clamp, [start], cost=2 if is_exact else 1)).index
 
 
 def padded(operand: Instruction, point: Sequence[Index], dilations: Sequence[int], fill: Expression) -> Steps:
@@ -189,8 +194,7 @@ def _reshape(instruction: Instruction, point: Point) -> Steps:
 
 
 def _transpose(instruction: Instruction, point: Point) -> Steps:
-    permutation = instruction.attributes.permutation
-    return _forward(instruction.operands[0], [point[permutation.index(axis)] for axis in range(len(point))])
+    return _forward(instruction.operands[0], arranged(point, instruction.attributes.permutation))
 
 
 def _reverse(instruction: Instruction, point: Point) -> Steps:
@@ -202,10 +206,8 @@ def _reverse(instruction: Instruction, point: Point) -> Steps:
 
 def _slice(instruction: Instruction, point: Point) -> Steps:
     starts, _, strides = instruction.attributes.slice_bounds
-    bounds = zip(point, starts, strides, strict=True)
-    return _forward(
-        instruction.operands[0], [position * stride + start for position, start, stride in bounds]
-    )
+    inner = [index * stride + start for index, start, stride in zip(point, starts, strides, strict=True)]
+    return _forward(instruction.operands[0], inner)
 
 
 def _pad(instruction: Instruction, point: Point) -> Steps:

@@ -7,7 +7,7 @@ import functools
 import operator
 from collections.abc import Callable, Sequence
 
-from codegen.ir import BOOL, I32, I64, U64, Builder, Value
+from codegen.ir import BOOL, I64, U64, Builder, Value
 from codegen.targets.costs.passes import PassCosts
 from codegen.tensor.expression import Apply, Buffer, Expression, Placeholder, Read, read_as
 from codegen.tensor.index import ZERO, Axis, Index, delinearize, flatten, linearize, volume
@@ -95,7 +95,8 @@ class FusionLowering:
         pairs = zip(self.computation.parameters, self.operands, strict=True)
         self.elements = Elements({x: functools.partial(_read, buffer, x.shape) for x, buffer in pairs})
         heroes = [instruction for instruction in self.computation.instructions if traits.is_hero(instruction)]
-        self.problem: Problem = _RULES[heroes[0].opcode](self, *heroes) if heroes else self._map()
+        lower = getattr(self, f"_lower_{heroes[0].opcode}") if heroes else self._map
+        self.problem: Problem = lower(*heroes)
 
     def _stores(self, position: Index, is_inner: bool = False) -> list[Store]:
         """Write the results at a row-major position, or those that have the shape of a reduction's input."""
@@ -194,7 +195,7 @@ class FusionLowering:
         start = identity if initial.element_type.is_float else int(identity)
         return elements.scalar(start, initial.element_type), result
 
-    def _reduce(self, *heroes: Instruction) -> Problem:
+    def _lower_reduce(self, *heroes: Instruction) -> Problem:
         first = heroes[0]
         dimensions = first.operands[0].dimensions
         kept = _axes(first.result_dimensions)
@@ -204,7 +205,7 @@ class FusionLowering:
         inner_stores = self._stores(linearize(point, dimensions), is_inner=True)
         return dataclasses.replace(self._fold(heroes, kept, reduced, inputs), inner_stores=inner_stores)
 
-    def _reduce_window(self, hero: Instruction) -> Problem:
+    def _lower_reduce_window(self, hero: Instruction) -> Problem:
         attributes = hero.attributes
         kept, window = _axes(hero.result_dimensions), _axes(attributes.window_dimensions)
         steps = attributes.window_strides, attributes.window_dilations, attributes.padding
@@ -232,7 +233,7 @@ class FusionLowering:
         self._supply(hero, totals)
         return Map(axes=kept, stores=self._stores(flatten(kept)))
 
-    def _cumulative(self, hero: Instruction) -> Problem:
+    def _lower_cumulative(self, hero: Instruction) -> Problem:
         dimensions = hero.operands[0].dimensions
         dimension = hero.attributes.dimension
         axes = _axes(dimensions)
@@ -253,7 +254,7 @@ class FusionLowering:
             rounds=traits.rounds(hero.computations[0]),
         )
 
-    def _dft(self, hero: Instruction) -> Problem:
+    def _lower_dft(self, hero: Instruction) -> Problem:
         outer, middle, source, inner = _axes(hero.operands[0].dimensions)
         result = Axis(hero.result_dimensions[1])
         totals = _placeholders(hero.shape.tuple_shapes)
@@ -268,7 +269,7 @@ class FusionLowering:
             stores=self._stores(flatten([outer, result, middle, inner])),
         )
 
-    def _argsort(self, hero: Instruction) -> Problem:
+    def _lower_argsort(self, hero: Instruction) -> Problem:
         axes = _axes(hero.operands[0].dimensions)
         comparator = elements.as_function(hero.computations[0]) if hero.computations else None
 
@@ -319,17 +320,15 @@ class FusionLowering:
             stores=stores,
         )
 
-    def _dot_general(self, hero: Instruction) -> Problem:
+    def _lower_dot_general(self, hero: Instruction) -> Problem:
         sides = dot_sides(hero)
         batch = _axes([hero.operands[0].dimensions[axis] for axis in sides[0].batching])
         reduced = _axes([hero.operands[0].dimensions[axis] for axis in sides[0].contracting])
         free, points = [], []
         for side, operand in zip(sides, hero.operands, strict=True):
             free.append(_axes([operand.dimensions[axis] for axis in side.free]))
-            axes = dict(
-                zip(side.batching + side.contracting + side.free, batch + reduced + free[-1], strict=True)
-            )
-            points.append(_point([axes[number] for number in range(operand.rank)]))
+            numbers = side.batching + side.contracting + side.free
+            points.append(elements.arranged(_point(batch + reduced + free[-1]), numbers))
         left, right = map(self.elements.at, hero.operands, points)
         product = self._product(hero, [batch, *free, reduced], left, right, _point(batch + free[0] + free[1]))
         return dataclasses.replace(product, in_pairs=self._in_pairs(product, hero, points))
@@ -349,10 +348,10 @@ class FusionLowering:
         lhs, rhs = map(pair, hero.operands, points)
         return dataclasses.replace(product, reduced=[half, *rest], lhs=lhs, rhs=rhs, is_paired=True)
 
-    def _convolution(self, hero: Instruction) -> Problem:
+    def _lower_convolution(self, hero: Instruction) -> Problem:
         return self._product(hero, *convolution.general_product(hero, self.elements))
 
-    def _convolution_call(self, hero: Instruction) -> Problem:
+    def _lower_convolution_call(self, hero: Instruction) -> Problem:
         def stores(point: Point, value: Expression) -> list[Store]:
             # An algorithm may ask several times, for different parts of the result.
             self.elements = Elements(self.elements.sources)
@@ -363,14 +362,14 @@ class FusionLowering:
 
     # Updates in place
 
-    def _dynamic_update_slice(self, hero: Instruction) -> Problem:
+    def _lower_dynamic_update_slice(self, hero: Instruction) -> Problem:
         update = hero.operands[1]
         axes = _axes(update.dimensions)
         starts = self.elements.run(elements.window_starts(hero, update.dimensions))
         offset = linearize(list(map(operator.add, _point(axes), starts)), hero.dimensions)
         return Map(axes=axes, stores=[Store(self.results[0], offset, self.elements.at(update, _point(axes)))])
 
-    def _scatter(self, hero: Instruction) -> Problem:
+    def _lower_scatter(self, hero: Instruction) -> Problem:
         indexing = hero.attributes.scatter_indexing
         vector_dimension = hero.attributes.index_vector_dim
         _, indices, updates = split_scatter(hero.operands)
@@ -383,14 +382,15 @@ class FusionLowering:
         point = [ZERO if axis in dropped else remaining.pop(0).index for axis in range(len(dimensions))]
         checks = []
         owner = None
-        # A lone update mostly sits beside reads at the same index, whose clamp it can share.
-        limited = _kept_within if volume(outer) > 1 else elements.clamped
+        # A lone update mostly sits beside reads at the same index, whose clamp it can share. Others are
+        # skipped where they lie outside, so that any index in range serves, which is cheaper.
+        is_exact = volume(outer) <= 1
         for component, axis in enumerate(indexing.index_map):
             place = elements.index_vector_point(indices, _point(outer), vector_dimension, component)
             start = self.elements.at(indices, place)
             highest = dimensions[axis] - 1 - point[axis].high
             checks.append(_is_within(start, indices.element_type, highest))
-            position = limited(start, indices.element_type, highest)
+            position = elements.clamped(start, indices.element_type, highest, is_exact)
             owner = position if owner is None and not point[axis].terms else owner
             point[axis] += position
         batch = [outer[axis - (axis > vector_dimension)] for axis in indexing.indices_batching]
@@ -421,17 +421,6 @@ def _is_within(start: Expression, element_type: ElementType, highest: int) -> Ex
         return types.widen(values[0], element_type).convert(I64).convert(U64) <= highest
 
     return Apply(BOOL, check, [start])
-
-
-def _kept_within(start: Expression, element_type: ElementType, highest: int) -> Index:
-    """The integer where it `_is_within`, and otherwise any in that range. It is cheaper than a clamp."""
-    type = I32 if highest < 2**31 and element_type.bits <= 32 else I64
-
-    def limit(builder: Builder, values: Sequence[Value]) -> Value:
-        unsigned = types.widen(values[0], element_type).convert(type.with_kind("unsigned"))
-        return builder.minimum(unsigned, highest).convert(type)
-
-    return Axis(highest + 1, Apply(type, limit, [start])).index
 
 
 def origin(value: Instruction) -> tuple[Instruction, int]:
@@ -470,17 +459,3 @@ def copy_problem(shape: Shape) -> tuple[Problem, list[Buffer]]:
     axis = Axis(flat.element_count)
     store = Store(destination, axis.index, Read(source, axis.index))
     return Map(axes=[axis], stores=[store]), [source, destination]
-
-
-_RULES: dict[str, Callable[..., Problem]] = {
-    "argsort": FusionLowering._argsort,
-    "convolution": FusionLowering._convolution,
-    "cumulative": FusionLowering._cumulative,
-    "convolution_call": FusionLowering._convolution_call,
-    "dft": FusionLowering._dft,
-    "dot_general": FusionLowering._dot_general,
-    "dynamic_update_slice": FusionLowering._dynamic_update_slice,
-    "reduce": FusionLowering._reduce,
-    "reduce_window": FusionLowering._reduce_window,
-    "scatter": FusionLowering._scatter,
-}

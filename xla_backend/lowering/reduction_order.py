@@ -11,16 +11,22 @@ from xla_backend.hlo import traits
 from xla_backend.hlo.ir import Computation
 from xla_backend.lowering import elements, types
 
-
-def _meets_its_partner(body: Computation, number: int) -> bool:
-    """Whether the body compares or joins the two values of an operand, rather than only passing one on."""
-    pair = {*body.parameters[number :: len(body.results)]}
-    return any({*x.operands} == pair for x in body.instructions)
+_SELECTIONS = frozenset({"and", "compare", "maximum", "minimum", "not", "or", "parameter", "select"})
 
 
 def may_reorder(body: Computation) -> bool:
-    """Whether a body may run out of order. Not if it picks a value unseen, which leaves ties to the order."""
-    return traits.is_reorderable(body) and all(_meets_its_partner(body, n) for n in range(len(body.results)))
+    """Whether a body may run out of order: it is a known monoid or, as in argmax, only picks among inputs.
+
+    StableHLO lets any body be reordered, but users expect the others to keep their operands' order. A body
+    must keep it too if it picks a value that it never compares or joins, which leaves ties to the order.
+    """
+    count = len(body.results)
+    if traits.monoids(body) is not None:
+        return True
+    if count == 1 or any(x.opcode not in _SELECTIONS for x in body.instructions):
+        return False
+    met = [{*x.operands} for x in body.instructions]
+    return all({*body.parameters[number::count]} in met for number in range(count))
 
 
 def joining_parts(body: Computation) -> Callable[[Sequence[Value]], list[Value]]:

@@ -108,11 +108,6 @@ def _dynamic_slice(instruction: Instruction) -> Instruction | None:
     return ops.slice_(instruction.operands[0], starts, limits)
 
 
-def _dynamic_update_slice(instruction: Instruction) -> Instruction | None:
-    update = instruction.operands[1]
-    return update if update.shape == instruction.shape else None
-
-
 def _constant_index_vector(instruction: Instruction, indices: Instruction) -> list[int] | None:
     """The only index vector of a gather or scatter, if it is a constant."""
     length = (*indices.dimensions, 1)[instruction.attributes.index_vector_dim]
@@ -234,7 +229,7 @@ _RULES: dict[str, Rule] = {
     "convert": lambda x: x.operands[0] if x.operands[0].shape == x.shape else None,
     "divide": _divide,
     "dynamic_slice": _dynamic_slice,
-    "dynamic_update_slice": _dynamic_update_slice,
+    "dynamic_update_slice": lambda x: x.operands[1] if x.operands[1].shape == x.shape else None,
     "gather": _gather,
     "reshape": _reshape,
     "scatter": _scatter,

@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Container
+from collections.abc import Container, Iterable
 from typing import ClassVar
 
 from xla_backend.hlo.ir import Computation, Instruction, Module
@@ -42,23 +42,15 @@ class ComputationPass(HloPass):
         return instruction.opcode in CONTROL_FLOW
 
     def run(self, module: Module) -> Module:
+        def nested(instruction: Instruction) -> Iterable[Computation]:
+            computations = instruction.computations
+            return map(visit, computations) if self.enters(instruction) else computations
+
         @functools.cache
         def visit(computation: Computation) -> Computation:
             if any(x.computations and self.enters(x) for x in computation.instructions):
-                computation = rewrite(computation, enter)
+                computation = rewrite(computation, lambda _: None, nested)
             return self.run_on(computation)
-
-        entered: set[Instruction] = set()
-
-        def enter(instruction: Instruction) -> Instruction | None:
-            if not instruction.computations or instruction in entered or not self.enters(instruction):
-                return None
-            computations = tuple(map(visit, instruction.computations))
-            if computations == instruction.computations:
-                return None
-            replacement = instruction.with_operands(instruction.operands, computations)
-            entered.add(replacement)
-            return replacement
 
         return _with_entry(module, visit(module.entry))
 
@@ -82,8 +74,9 @@ class RewritePass(HloPass):
 
         def visit(computation: Computation) -> Computation:
             if computation not in done:
-                applies = opcodes is None or any(x.opcode in opcodes for x in computation.walk())
-                result = rewrite(computation, rule, visit) if applies else computation
+                result = computation
+                if opcodes is None or any(x.opcode in opcodes for x in computation.walk()):
+                    result = rewrite(computation, rule, lambda x: map(visit, x.computations))
                 done[computation] = done[result] = result
             return done[computation]
 

@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 from codegen.targets.costs.passes import PassCosts
 from xla_backend.hlo import opcodes, ops, traits
 from xla_backend.hlo.ir import Computation, Instruction, post_order
-from xla_backend.hlo.rewrite import clone
+from xla_backend.hlo.rewrite import substitute
 from xla_backend.passes.base import RewritePass
 from xla_backend.passes.common_subexpression_elimination import CommonSubexpressionElimination
 
 _STAYS = opcodes.CONTROL_FLOW | opcodes.OPAQUE_CALLS | {"optimization_barrier", "parameter"}
 """Ops that may not end, may fail, or must not move. The loop might never have run them."""
+_UNIFORM = opcodes.ELEMENTWISE | {"broadcast_in_dim", "reshape"}
+"""Ops whose elements are all equal if those of each operand are."""
 _FREE = frozenset({"broadcast_in_dim", "constant", "iota", "reshape", "slice"})
 """Ops that cost nothing inside a kernel, and would cost memory outside."""
 
@@ -22,18 +23,6 @@ def _is_literal(operand: Instruction) -> bool:
     if operand.opcode == "iota" or traits.splat_value(operand) is not None:
         return True
     return operand.opcode == "constant" and traits.is_small(operand)
-
-
-def _rebuilt(
-    computation: Computation, parameters: Sequence[Instruction], known: dict[Instruction, Instruction]
-) -> Computation:
-    """The computation on other parameters, with the `known` instructions replaced."""
-    copies = dict(known)
-    for x in computation.instructions:
-        if x not in copies:
-            copies[x] = x if x.opcode == "parameter" else x.with_operands([copies[y] for y in x.operands])
-    order = [copies[x] for x in computation.instructions if x.opcode != "parameter"]
-    return Computation(parameters, [copies[result] for result in computation.results], order)
 
 
 def _sink_literals(instruction: Instruction, skipped: int, fixed: int) -> Instruction | None:
@@ -54,20 +43,9 @@ def _sink_literals(instruction: Instruction, skipped: int, fixed: int) -> Instru
     literals = {number: x for number, x in enumerate(operands) if number >= fixed and _is_literal(x)}
     rebuilt = []
     for body in computations:
-        copies = clone(Computation([], literals.values()), [])
-        known = {body.parameters[number]: copies[literal] for number, literal in literals.items()}
-        rebuilt.append(_rebuilt(body, [body.parameters[number] for number in kept], known))
+        sunk = {body.parameters[number]: literal for number, literal in literals.items()}
+        rebuilt.append(substitute(body, sunk, [body.parameters[number] for number in kept]))
     return instruction.with_operands([*instruction.operands[:skipped], *(operands[n] for n in kept)], rebuilt)
-
-
-def _uniform_values(body: Computation) -> set[Instruction]:
-    """The arrays that are computed from scalars alone, so that all their elements are equal."""
-    uniform: set[Instruction] = set()
-    for x in body.instructions:
-        keeps_uniform = x.opcode in opcodes.ELEMENTWISE or x.opcode in ("broadcast_in_dim", "reshape")
-        if keeps_uniform and all(operand in uniform or not operand.rank for operand in x.operands):
-            uniform.add(x)
-    return uniform
 
 
 def invariants(body: Computation) -> set[Instruction]:
@@ -84,12 +62,14 @@ def _worth_hoisting(body: Computation, costs: PassCosts) -> list[Instruction]:
     bytes_read = {parameter: parameter.shape.byte_size for parameter in body.parameters[len(body.results) :]}
     takes_work: set[Instruction] = set()
     unknown = set(bytes_read)
-    uniform = _uniform_values(body)
+    uniform: set[Instruction] = set()
     invariant = invariants(body)
     for x in body.instructions[len(body.parameters) :]:
         if x in invariant:
             largest_source = max((bytes_read[operand] for operand in x.operands), default=0)
             bytes_read[x] = size = x.shape.byte_size if x.opcode == "constant" else largest_source
+            if x.opcode in _UNIFORM and all(operand in uniform or not operand.rank for operand in x.operands):
+                uniform.add(x)
             if not unknown.isdisjoint(x.operands):
                 unknown.add(x)
             elif traits.is_small(x):
@@ -126,8 +106,8 @@ def _hoist(loop: Instruction, costs: PassCosts) -> Instruction | None:
         outside[x] = x.with_operands([outside[operand] for operand in x.operands])
     added = {x: ops.parameter(x.shape) for x in hoisted}
     unused = [ops.parameter(x.shape) for x in hoisted]
-    condition = _rebuilt(condition, [*condition.parameters, *unused], {})
-    body = _rebuilt(body, [*body.parameters, *added.values()], added)
+    condition = substitute(condition, {}, [*condition.parameters, *unused])
+    body = substitute(body, added, [*body.parameters, *added.values()])
     return loop.with_operands([*loop.operands, *(outside[x] for x in hoisted)], [condition, body])
 
 

@@ -27,51 +27,45 @@ def _ordered_bits(key: Instruction) -> Instruction:
     return ops.elementwise("xor", bits, top) if kind is Kind.SIGNED else bits
 
 
-class _KeyFinder:
-    """Recognises comparators that compare one function of each element, or several lexicographically."""
+def _keys(comparator: Computation) -> list[tuple[Instruction, bool]] | None:
+    """The functions of an element that it compares, lexicographically, and whether each descends."""
+    # Mirror images, which do the same to the left and to the right element, share a number.
+    numbers = {parameter: number // 2 for number, parameter in enumerate(comparator.parameters)}
+    sides = {parameter: {number % 2} for number, parameter in enumerate(comparator.parameters)}
+    known: dict[object, int] = {}
+    for x in comparator.instructions[len(comparator.parameters) :]:
+        form = x.opcode, x.shape, attribute_key(x), *[numbers[operand] for operand in x.operands]
+        numbers[x] = known.setdefault(form, -len(known) - 1)
+        sides[x] = set().union(*(sides[operand] for operand in x.operands))
 
-    def __init__(self, comparator: Computation) -> None:
-        self.comparator = comparator
-        # Mirror images, which do the same to the left and to the right element, share a number.
-        self.numbers = {parameter: number // 2 for number, parameter in enumerate(comparator.parameters)}
-        self.sides = {parameter: {number % 2} for number, parameter in enumerate(comparator.parameters)}
-        known: dict[object, int] = {}
-        for x in comparator.instructions[len(comparator.parameters) :]:
-            key = x.opcode, x.shape, attribute_key(x), *[self.numbers[operand] for operand in x.operands]
-            self.numbers[x] = known.setdefault(key, -len(known) - 1)
-            self.sides[x] = set().union(*(self.sides[operand] for operand in x.operands))
-
-    def _compared(self, x: Instruction, directions: Sequence[str]) -> Instruction | None:
+    def compared(x: Instruction, directions: Sequence[str]) -> Instruction | None:
         """The left element's key, if `x` compares it with the right one's."""
         if x.opcode != "compare" or x.attributes.comparison_direction not in directions:
             return None
         left, right = x.operands
         is_ordered = x.attributes.total_order or not left.element_type.is_float
-        is_mirrored = self.numbers[left] == self.numbers[right]
-        is_left_first = self.sides[left] == {0} and self.sides[right] == {1}
-        return left if is_ordered and is_mirrored and is_left_first else None
+        is_left_first = sides[left] == {0} and sides[right] == {1}
+        return left if is_ordered and is_left_first and numbers[left] == numbers[right] else None
 
-    def keys(self) -> list[tuple[Instruction, bool]] | None:
-        """Each key, and whether it descends."""
-        found = []
-        rest = self.comparator.results[0]
-        while True:
-            first, tie = rest.operands if rest.opcode == "or" else (rest, None)
-            key = self._compared(first, ("LT", "GT"))
-            if key is None:
-                return None
-            found.append((key, first.attributes.comparison_direction == "GT"))
-            if tie is None:
-                return found
-            if tie.opcode != "and" or self._compared(tie.operands[0], ("EQ",)) is not key:
-                return None
-            rest = tie.operands[1]
+    found = []
+    rest = comparator.results[0]
+    while True:
+        first, tie = rest.operands if rest.opcode == "or" else (rest, None)
+        key = compared(first, ("LT", "GT"))
+        if key is None:
+            return None
+        found.append((key, first.attributes.comparison_direction == "GT"))
+        if tie is None:
+            return found
+        if tie.opcode != "and" or compared(tie.operands[0], ("EQ",)) is not key:
+            return None
+        rest = tie.operands[1]
 
 
 def _order(rows: Sequence[Instruction], comparator: Computation) -> Instruction:
     """The argsort of the last dimension: by unsigned keys if they can be found, else by the comparator."""
     length = rows[0].dimensions[-1]
-    if found := _KeyFinder(comparator).keys():
+    if found := _keys(comparator):
         function = Computation(comparator.parameters[::2], [key for key, _ in found])
         if keys := inline_elementwise(function, rows):
             pairs = zip(map(_ordered_bits, keys), found, strict=True)

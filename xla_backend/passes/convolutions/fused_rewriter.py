@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
@@ -11,9 +10,9 @@ from typing import Any
 from xla_backend.hlo import convolution_calls as calls
 from xla_backend.hlo import opcodes, ops, traits
 from xla_backend.hlo.ir import Computation, Instruction
+from xla_backend.hlo.rewrite import substitute
 from xla_backend.passes.base import ComputationPass
 
-_FUSED = calls.BIAS_ACTIVATION_FORWARD
 _COMMUTATIVE = ("add", "maximum", "minimum", "multiply")
 _WITH_COEFFICIENT = ("clipped_relu", "elu", "swish")
 _LONGEST_ACTIVATION = 9
@@ -28,20 +27,6 @@ def _number(value: Instruction) -> float | None:
     if splat is None or not math.isfinite(splat) or (splat == 0 and math.copysign(1, splat) < 0):
         return None
     return float(splat)
-
-
-def _other_operand(instruction: Instruction | None, opcode: str, operand: Instruction) -> Instruction | None:
-    if instruction is None or instruction.opcode != opcode:
-        return None
-    others = [x for x in instruction.operands if x is not operand]
-    return others[0] if len(others) == 1 else None
-
-
-def _bias(addend: Instruction, feature: int) -> Instruction | None:
-    """The vector that the addend repeats at every place of every image."""
-    if addend.opcode != "broadcast_in_dim" or addend.attributes.broadcast_dimensions != (feature,):
-        return None
-    return addend.operands[0] if addend.operands[0].dimensions == (addend.dimensions[feature],) else None
 
 
 def _is_same(actual: Instruction, pattern: Instruction, x: Instruction) -> bool:
@@ -84,8 +69,11 @@ class EpilogueMatcher:
         return users if are_free and value not in self.results else []
 
     def _operand_beside(self, opcode: str) -> Instruction | None:
+        """The other operand of the only user of `value`, if that is such an op."""
         users = self._free_users(self.value)
-        return _other_operand(users[0], opcode, self.value) if len(users) == 1 else None
+        if len(users) != 1 or users[0].opcode != opcode:
+            return None
+        return next((x for x in users[0].operands if x is not self.value), None)
 
     def _take(self, **fields: Any) -> None:
         (self.value,) = self.users[self.value]
@@ -129,8 +117,13 @@ class EpilogueMatcher:
             self.fields |= best[1]
 
     def _take_bias(self, feature: int) -> list[Instruction]:
+        """Takes in the addition of a vector along the features, if that comes next, and gives the vector."""
         addend = self._operand_beside("add")
-        if addend is None or (bias := _bias(addend, feature)) is None:
+        if addend is None or addend.opcode != "broadcast_in_dim":
+            return []
+        (bias,) = addend.operands
+        mapping = addend.attributes.broadcast_dimensions
+        if mapping != (feature,) or bias.dimensions != (addend.dimensions[feature],):
             return []
         self._take(has_bias=True)
         return [bias]
@@ -180,20 +173,13 @@ class FusedConvolutionRewriter(ComputationPass):
         if not forward:
             return computation
         matcher = EpilogueMatcher(computation, {name: calls.ACTIVATIONS[name] for name in self.activations})
-        matches = {}
+        replaced = {}
         # Where two convolutions are added, the later one takes the earlier as its side input.
         for call in reversed(forward):
             if len(matcher.users[call]) == 1:
                 last, extras, fields = matcher.match(matcher.users[call][0])
                 if fields:
-                    matches[last] = call, extras, dataclasses.replace(call.attributes.convolution, **fields)
-        forms = {parameter: parameter for parameter in computation.parameters}
-        for instruction in computation.instructions[len(forms) :]:
-            if instruction in matches:
-                call, extras, config = matches[instruction]
-                operands = [forms[x] for x in (*call.operands, *extras)]
-                fused = call.changed(operands=operands, call_target_name=_FUSED, convolution=config)
-                forms[instruction] = ops.get_tuple_element(fused, 0)
-            else:
-                forms[instruction] = instruction.with_operands([forms[x] for x in instruction.operands])
-        return Computation(computation.parameters, [forms[x] for x in computation.results], forms.values())
+                    extended = calls.changed(call, [*call.operands, *extras], **fields)
+                    fused = extended.changed(call_target_name=calls.BIAS_ACTIVATION_FORWARD)
+                    replaced[last] = ops.get_tuple_element(fused, 0)
+        return substitute(computation, replaced)

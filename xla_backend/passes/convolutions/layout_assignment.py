@@ -83,10 +83,6 @@ class _Assignment:
         moved = calls.changed(call, operands, _permuted(call.result_dimensions, result), **orders)
         return moved if result == tuple(range(rank)) else self._move(call, moved, result)
 
-    def _follow(self, instruction: Instruction, permutation: Permutation) -> Instruction:
-        operands = [self._in_order(x, permutation) for x in instruction.operands]
-        return self._move(instruction, _permuted_op(instruction, operands, permutation), permutation)
-
     def _reduce(self, reduce: Instruction, permutation: Permutation) -> Instruction | None:
         """The reduction of transposed operands, if kept and reduced dimensions each keep their order."""
         reduced = reduce.attributes.dimensions
@@ -106,17 +102,14 @@ class _Assignment:
             if instruction.opcode == "get_tuple_element":
                 part = instruction.changed(value.shape.tuple_shapes[instruction.attributes.index], [value])
                 return self._move(instruction, part, permutation)
-            if instruction.opcode in _PER_DIMENSION and _keeps_rank(instruction):
-                return self._follow(instruction, permutation)
+            if instruction.opcode in _PER_DIMENSION:
+                operands = [self._in_order(x, permutation) for x in instruction.operands]
+                return self._move(instruction, _permuted_op(instruction, operands, permutation), permutation)
             if instruction.opcode == "reduce" and (reduce := self._reduce(instruction, permutation)):
                 return reduce
         if instruction.opcode == "parameter":
             return instruction
         return instruction.with_operands([self.plain[x] for x in instruction.operands])
-
-
-def _keeps_rank(instruction: Instruction) -> bool:
-    return instruction.shape.is_tuple or instruction.rank == max(x.rank for x in instruction.operands)
 
 
 @dataclass(frozen=True)
@@ -126,9 +119,8 @@ class ConvolutionLayoutAssignment(ComputationPass):
     costs: PassCosts
 
     def run_on(self, computation: Computation) -> Computation:
-        configs = (
-            x.attributes.convolution for x in computation.instructions if x.opcode == "convolution_call"
-        )
+        found = (x for x in computation.instructions if x.opcode == "convolution_call")
+        configs = (call.attributes.convolution for call in found)
         if all(x.x_order[1] == x.y_order[1] == len(x.x_order) - 1 for x in configs):
             return computation
         assignment = _Assignment(self.costs)

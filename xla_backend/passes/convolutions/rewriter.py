@@ -101,17 +101,16 @@ def _forward(convolution: Instruction) -> Instruction | None:
     return calls.make_call(calls.FORWARD, convolution.operands, convolution.dimensions, config)
 
 
-def _is_depthwise(convolution: Instruction) -> bool:
+def _is_thin(convolution: Instruction, call: Instruction, costs: PassCosts) -> bool:
+    """Whether it is depthwise, or joins one channel and a few."""
     attributes = convolution.attributes
     inputs = convolution.operands[0].dimensions[attributes.input_feature_dimension]
     outputs = convolution.dimensions[attributes.output_feature_dimension]
-    return 1 < attributes.feature_group_count == inputs == outputs
-
-
-def _has_few_channels(convolution: Instruction, call: Instruction, costs: PassCosts) -> bool:
-    """Whether it joins one channel and a few. A dilated input does not count: only a call skips zeros."""
+    if 1 < attributes.feature_group_count == inputs == outputs:
+        return True
     fewer, more = sorted(calls.sizes(call)[role][1] for role in "xy")
-    return fewer == 1 and more <= costs.most_thin_channels and max(convolution.attributes.lhs_dilation) == 1
+    # A dilated input does not count, because only a call skips its zeros.
+    return fewer == 1 and more <= costs.most_thin_channels and max(attributes.lhs_dilation) == 1
 
 
 @dataclass(frozen=True)
@@ -133,16 +132,11 @@ class ConvolutionRewriter(RewritePass):
         arrays = [instruction, *instruction.operands]
         if len({x.element_type for x in arrays}) > 1 or instruction.element_type not in self.types:
             return None
-        if flops_of(instruction) < 2 * self.fewest_terms:
+        if flops_of(instruction) < 2 * self.fewest_terms or not all(x.shape.element_count for x in arrays):
             return None
-        if not self.takes_thin and _is_depthwise(instruction):
-            return None
-        if not all(x.shape.element_count for x in arrays):
-            return None
-        call = (
-            _backward_input(instruction) or _backward_filter(instruction, self.costs) or _forward(instruction)
-        )
-        if call is None or (not self.takes_thin and _has_few_channels(instruction, call, self.costs)):
+        costs = self.costs
+        call = _backward_input(instruction) or _backward_filter(instruction, costs) or _forward(instruction)
+        if call is None or (not self.takes_thin and _is_thin(instruction, call, costs)):
             return None
         sizes = zip(calls.sizes(call)["x"][2:], call.attributes.convolution.padding, strict=True)
         if any(size + min(low, 0) + min(high, 0) <= 0 for size, (low, high) in sizes):

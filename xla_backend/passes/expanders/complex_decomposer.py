@@ -42,18 +42,15 @@ def _grouped(pieces: Iterable[Instruction], shapes: Iterable[Shape]) -> list[Pie
     return [[next(remaining) for _ in _piece_shapes(shape)] for shape in shapes]
 
 
-def _interleaved_shape(shape: Shape) -> Shape:
-    return Shape(shape.element_type.real_type, (*shape.dimensions, 2))
-
-
 def _split(whole: Instruction, shape: Shape) -> Pieces:
     """The parts of the bytes of `whole`, read as a complex shape."""
-    pairs = Array(ops.reinterpret(whole, _interleaved_shape(shape)))
+    pairs = Array(ops.reinterpret(whole, Shape(shape.element_type.real_type, (*shape.dimensions, 2))))
     return [pairs[..., 0].instruction, pairs[..., 1].instruction]
 
 
-def _joined(pieces: Pieces, shape: Shape) -> Instruction:
-    return ops.reinterpret(stack([Array(piece) for piece in pieces], -1).instruction, shape)
+def _interleaved(pieces: Pieces) -> Instruction:
+    """A real array with the bytes of the value."""
+    return pieces[0] if len(pieces) == 1 else stack(list(map(Array, pieces)), -1).instruction
 
 
 def _part_of_combiner(body: Computation, part: int) -> Computation | None:
@@ -154,7 +151,7 @@ class _Decomposition:
         if not value.element_type.is_complex:
             return self.pieces[value][0]
         if value not in self.wholes:
-            self.wholes[value] = _joined(self.pieces[value], value.shape)
+            self.wholes[value] = ops.reinterpret(_interleaved(self.pieces[value]), value.shape)
         return self.wholes[value]
 
     def _decompose(self, instruction: Instruction) -> Pieces:
@@ -174,8 +171,7 @@ class _Decomposition:
         if opcode in opcodes.MOVEMENT or opcode == "select":
             return [instruction.changed(part_shape, [x[part] for x in operands]) for part in (0, -1)]
         if opcode in ("reinterpret", "bitcast_convert"):
-            (pieces,) = operands
-            source = pieces[0] if len(pieces) == 1 else stack([*map(Array, pieces)], -1).instruction
+            source = _interleaved(*operands)
             return _split(source, shape) if _is_complex(shape) else [ops.reinterpret(source, shape)]
         if opcode in opcodes.ELEMENTWISE:
             return _elementwise(instruction, operands)

@@ -9,9 +9,7 @@ from dataclasses import dataclass
 
 from codegen.targets.costs.passes import PassCosts
 from xla_backend.hlo.ir import Instruction, Module
-from xla_backend.passes.base import HloPass, RewritePass
-
-Keep = Callable[[Instruction], bool]
+from xla_backend.passes.base import RewritePass
 
 # The module of this package whose `expand` takes each opcode, or each custom call's target.
 _LINEAR_ALGEBRA = "linear_algebra_calls"
@@ -72,8 +70,10 @@ class OpExpander(RewritePass):
     """Replaces each op outside the core by its algorithm, which may still use complex types."""
 
     costs: PassCosts
-    keep: Keep
+    keep: Callable[[Instruction], bool] = lambda _: False
+    """Whether an instruction stays as it is."""
     has_dft: bool = False
+    """Whether transforms may use the op `dft`."""
 
     def rewrite(self, instruction: Instruction) -> Instruction | None:
         name = _rule_name(instruction)
@@ -86,20 +86,13 @@ class OpExpander(RewritePass):
         return expand(instruction, self.costs) if is_tuned else expand(instruction)
 
 
-@dataclass(frozen=True)
-class Expansion(HloPass):
+class Expansion(OpExpander):
     """Leaves only core ops on real types, once calls are inlined. One scan tells what is needed.
 
     It removes cholesky, triangular_solve, fft, rng_bit_generator, select_and_scatter, real, imag, complex and
     the custom calls that have a portable algorithm, and turns prefix scans into `cumulative`. A complex array
     remains only in the entry's signature or at a custom call, where `reinterpret` joins it to its parts.
     """
-
-    costs: PassCosts
-    keep: Keep = lambda _: False
-    """Whether an instruction stays as it is."""
-    has_dft: bool = False
-    """Whether transforms may use the op `dft`."""
 
     def run(self, module: Module) -> Module:
         has_ops = has_complex = False
@@ -109,7 +102,7 @@ class Expansion(HloPass):
             if instruction.opcode in _OPCODE_RULES or instruction.opcode == "custom_call":
                 has_ops = has_ops or _rule_name(instruction) is not None
         if has_ops:
-            module = OpExpander(self.costs, self.keep, self.has_dft).run(module)
+            module = super().run(module)
         if has_complex:
             from xla_backend.passes.expanders.complex_decomposer import decompose_complex
 

@@ -158,16 +158,14 @@ def _gesdd(algorithms: Algorithms, options: Options, a: Array) -> list[Array | N
 _ROUTINES: dict[str | None, tuple[Algorithm, str]] = {
     "geqrf": (lambda algorithms, _, a: algorithms.qr(a), "nm"),
     "gesdd": (_gesdd, "nm"),
-    "gesvd": (_gesdd, "nm"),
     "getrf": (lambda algorithms, _, a: algorithms.lu(a), "nm"),
-    "heevd": (_syevd, "nn"),
     "orgqr": (lambda algorithms, _, a, taus: [algorithms.householder_product(a, taus)], "nm k"),
     "potrf": (_potrf, "nn"),
     "syevd": (_syevd, "nn"),
     "trsm": (_trsm, "mm nm"),
-    "ungqr": (lambda algorithms, _, a, taus: [algorithms.householder_product(a, taus)], "nm k"),
 }
 """Each routine's algorithm, with the signature of its operands as they are stored."""
+_ROUTINES |= {"gesvd": _ROUTINES["gesdd"], "heevd": _ROUTINES["syevd"], "ungqr": _ROUTINES["orgqr"]}
 
 
 def _expand_lapack(instruction: Instruction, algorithms: Algorithms) -> Instruction:

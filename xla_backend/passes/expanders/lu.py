@@ -2,14 +2,11 @@
 
 from __future__ import annotations
 
-import functools
-
 import numpy as np
 
 from codegen.targets.costs.passes import PassCosts
-from codegen.tensor.integers import round_up
 from transfer.element_type import S32
-from xla_backend.hlo.arrays import Array, Index, for_loop, full, iota, is_nan, where, window, with_window
+from xla_backend.hlo.arrays import Array, Index, full, iota, is_nan, where, window, with_window
 from xla_backend.passes.expanders import matrices
 from xla_backend.passes.expanders.matrices import COLUMNS, ROWS, column_numbers, row_numbers
 from xla_backend.passes.expanders.triangular_solve import solve_lower
@@ -20,18 +17,8 @@ def lu(a: Array, costs: PassCosts) -> tuple[Array, Array, Array]:
 
     Both count from 1.
     """
-    batch, rows, columns = a.shape
-    steps = min(rows, columns)
-    if steps <= costs.panel_columns:
-        factors, pivots, _ = _factor_panel(a, 0, costs)
-    else:
-        height, width, count = (round_up(size, costs.panel_columns) for size in (rows, columns, steps))
-        carries = [a.pad_to(height, width), full([batch, 1, count], 0, S32)]
-        factors, pivots = for_loop(
-            count // costs.panel_columns, functools.partial(_factor_block, costs), carries
-        )
-        factors = factors[:, :rows, :columns]
-    return factors, pivots[:, 0, :steps] + 1, matrices.first_true(matrices.diagonal(factors) == 0)
+    factors, pivots = matrices.by_panels(a, _factor_panel, _factor_block, S32, costs)
+    return factors, pivots + 1, matrices.first_true(matrices.diagonal(factors) == 0)
 
 
 def _factor_block(costs: PassCosts, block: Index, a: Array, pivots: Array) -> list[Array]:

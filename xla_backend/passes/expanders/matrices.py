@@ -7,13 +7,30 @@ Those of a wide one run on panels, and matrix products do the rest of the work.
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 
 from codegen.targets.costs.passes import PassCosts
-from transfer.element_type import S32
+from codegen.tensor.integers import round_up
+from transfer.element_type import S32, ElementType
 from xla_backend.hlo import ops
-from xla_backend.hlo.arrays import Array, Body, Index, apply, constant, for_loop, iota, where
+from xla_backend.hlo.arrays import Array, Body, Index, apply, constant, for_loop, full, iota, where
 
 ROWS, COLUMNS = 1, 2
+
+
+def by_panels(
+    a: Array, factor_panel: Body, factor_block: Body, element_type: ElementType, costs: PassCosts
+) -> tuple[Array, Array]:
+    """A factorisation that leaves its factors in `a`, and one number of `element_type` for each step."""
+    batch, rows, columns = a.shape
+    steps = min(rows, columns)
+    if steps <= costs.panel_columns:
+        factors, numbers, *_ = factor_panel(a, 0, costs)
+    else:
+        height, width, count = (round_up(size, costs.panel_columns) for size in (rows, columns, steps))
+        carries = [a.pad_to(height, width), full([batch, 1, count], 0, element_type)]
+        factors, numbers = for_loop(count // costs.panel_columns, partial(factor_block, costs), carries)
+    return factors[:, :rows, :columns], numbers[:, 0, :steps]
 
 
 def for_columns(

@@ -5,10 +5,8 @@ Reflector `j` is I - tau v v^H, where v is 0 above row `j`, 1 in it, and the pac
 
 from __future__ import annotations
 
-import functools
-
 from codegen.targets.costs.passes import PassCosts
-from codegen.tensor.integers import ceil_divide, round_up
+from codegen.tensor.integers import ceil_divide
 from xla_backend.hlo.arrays import Array, Index, copysign, for_loop, full, sqrt, where, window, with_window
 from xla_backend.passes.expanders import matrices
 from xla_backend.passes.expanders.matrices import COLUMNS, ROWS, column_numbers, row_numbers
@@ -17,17 +15,7 @@ from xla_backend.passes.expanders.triangular_solve import solve_lower
 
 def qr(a: Array, costs: PassCosts) -> tuple[Array, Array]:
     """As `geqrf`: R with the reflectors below it, and their factors tau."""
-    batch, rows, columns = a.shape
-    steps = min(rows, columns)
-    if steps <= costs.panel_columns:
-        packed, taus = _factor_panel(a, 0, costs)
-    else:
-        height, width, count = (round_up(size, costs.panel_columns) for size in (rows, columns, steps))
-        carries = [a.pad_to(height, width), full([batch, 1, count], 0, a.type)]
-        packed, taus = for_loop(
-            count // costs.panel_columns, functools.partial(_factor_block, costs), carries
-        )
-    return packed[:, :rows, :columns], taus[:, 0, :steps]
+    return matrices.by_panels(a, _factor_panel, _factor_block, a.type, costs)
 
 
 def householder_product(packed: Array, taus: Array, costs: PassCosts) -> Array:

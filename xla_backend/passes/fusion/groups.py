@@ -17,16 +17,13 @@ class Space:
 
     def __init__(self, group: FusionGroup) -> None:
         self.group = group
-        self._merged_into: Space | None = None
+        self.merged_into: Space | None = None
 
     def resolved(self) -> Space:
         space = self
-        while space._merged_into is not None:
-            space = space._merged_into
+        while space.merged_into is not None:
+            space = space.merged_into
         return space
-
-    def merge_into(self, other: Space) -> None:
-        self._merged_into = other
 
 
 class Use(NamedTuple):
@@ -76,8 +73,8 @@ class FusionGroup:
 
     def absorb(self, other: FusionGroup, is_inner: bool) -> None:
         """Take over another group's work; with `is_inner`, as work at each point of the inner space."""
-        other.space.merge_into(self.inner_space if is_inner else self.space)
-        other.inner_space.merge_into(self.inner_space)
+        other.space.merged_into = self.inner_space if is_inner else self.space
+        other.inner_space.merged_into = self.inner_space
         self.members |= other.members
         self.outputs |= {output: is_inner or was_inner for output, was_inner in other.outputs.items()}
         self.position = max(self.position, other.position)

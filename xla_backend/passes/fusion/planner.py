@@ -111,11 +111,8 @@ class _Planner:
     def _try_merge(self, earlier: FusionGroup, later: FusionGroup) -> None:
         if earlier is later or earlier.first_use <= later.position or earlier.epoch != later.epoch:
             return
-        output_count = len(earlier.outputs) + len(later.outputs)
-        if (
-            earlier.cost + later.cost > self.costs.most_kernel_work
-            or output_count > self.costs.most_kernel_outputs
-        ):
+        is_too_costly = earlier.cost + later.cost > self.costs.most_kernel_work
+        if is_too_costly or len(earlier.outputs) + len(later.outputs) > self.costs.most_kernel_outputs:
             return
         if earlier.hero and later.hero:
             if _can_share_loops(earlier.hero, later.hero):

@@ -85,10 +85,6 @@ def _reduce_axes(reduce: Instruction) -> list[AxisMap]:
     return [dict(enumerate(kept)) if operand.rank else {} for operand in reduce.operands]
 
 
-def _pad_axes(pad: Instruction) -> list[AxisMap]:
-    return _untouched(pad, lambda axis: any(amounts[axis] for amounts in pad.attributes.pad_amounts))
-
-
 _AXIS_MAPS: dict[str, Callable[[Instruction], list[AxisMap]]] = {
     **dict.fromkeys(opcodes.ELEMENTWISE, lambda x: _untouched(x, lambda _: False)),
     "argsort": lambda x: _untouched(x, lambda axis: axis == x.rank - 1),
@@ -96,7 +92,7 @@ _AXIS_MAPS: dict[str, Callable[[Instruction], list[AxisMap]]] = {
     "concatenate": lambda x: _untouched(x, lambda axis: axis == x.attributes.dimension),
     "cumulative": lambda x: _untouched(x, lambda axis: axis == x.attributes.dimension),
     "dot_general": _dot_axes,
-    "pad": _pad_axes,
+    "pad": lambda x: _untouched(x, lambda axis: any(amounts[axis] for amounts in x.attributes.pad_amounts)),
     "reduce": _reduce_axes,
     "reverse": lambda x: _untouched(x, lambda axis: axis in x.attributes.dimensions),
     "slice": lambda x: _untouched(x, lambda axis: x.dimensions[axis] != x.operands[0].dimensions[axis]),

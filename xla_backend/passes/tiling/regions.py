@@ -16,6 +16,7 @@ from codegen.targets.costs.passes import PassCosts
 from transfer.shape import Shape
 from xla_backend.hlo import ops, traits
 from xla_backend.hlo.ir import Computation, Instruction
+from xla_backend.hlo.rewrite import substitute
 from xla_backend.passes.base import ComputationPass
 from xla_backend.passes.tiling.cuts import Cut, Piece, cut_of, on_tile
 
@@ -182,24 +183,7 @@ class _Regions:
         places = {region[-1] for region in self.regions} & replaced.keys()
         staying = (x for x in computation.instructions if x not in members or x in places)
         roots = [x for x in staying if x.opcode not in _COPIED]
-        return _substitute(computation, replaced, roots)
-
-
-def _substitute(
-    computation: Computation, replaced: dict[Instruction, Instruction], order: Sequence[Instruction]
-) -> Computation:
-    """The computation with values replaced. A replacement's old operands may be replaced in turn."""
-    copies = {parameter: parameter for parameter in computation.parameters}
-    pending = [*order, *computation.results][::-1]
-    while pending:
-        x = pending[-1]
-        needed = [replaced[x]] if x in replaced else x.operands
-        if missing := [y for y in needed if y not in copies]:
-            pending += missing[::-1]
-        elif pending.pop() not in copies:
-            new = [copies[y] for y in needed]
-            copies[x] = new[0] if x in replaced else x.with_operands(new)
-    return Computation(computation.parameters, [copies[x] for x in computation.results], copies.values())
+        return substitute(computation, replaced, order=roots)
 
 
 @dataclass(frozen=True)
