@@ -27,7 +27,7 @@ from transfer.element_type import F32
 from xla_backend.hlo import collective_calls, ops
 from xla_backend.hlo.ir import Module
 from xla_backend.tools.testing.differential import Checker
-from xla_backend.tools.testing.random_programs import generate_long_fold
+from xla_backend.tools.testing.random_programs.long_folds import generate_long_fold
 
 LARGE = whole_numbers(300, 400)
 """Too large for a loop inside one kernel."""

@@ -12,7 +12,8 @@ from tests.support.guard_pages import SplitWorkspace, WholeWorkspace
 from xla_backend.backends.native import compiler
 from xla_backend.tools.testing.comparison import mismatch
 from xla_backend.tools.testing.differential import Checker
-from xla_backend.tools.testing.random_programs import generate, generate_twins
+from xla_backend.tools.testing.random_programs import generate
+from xla_backend.tools.testing.random_programs.twins import generate_twins
 
 
 def check_guarded(program, target):

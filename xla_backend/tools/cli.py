@@ -14,15 +14,56 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from xla_backend.support.errors import Error
+from xla_backend.aot.options import EXTRAS
+from xla_backend.support.errors import Error, InvalidArgumentError
 from xla_backend.support.version import VERSION
-from xla_backend.tools import aot_commands
+
+_UNITS = {"": 1, "K": 1 << 10, "M": 1 << 20, "G": 1 << 30}
+
+
+def _byte_count(text: str) -> int:
+    match = re.fullmatch(r"(\d+)([KMG]?)(?:I?B)?", text.upper())
+    if match is None:
+        raise argparse.ArgumentTypeError(f"{text!r} is no size such as 4096, 32K or 1M")
+    return int(match[1]) * _UNITS[match[2]]
+
+
+def _module_path(text: str) -> Path:
+    return Path("/dev/stdin" if text == "-" else text)
 
 
 def _on_program(arguments: argparse.Namespace) -> None:
     from xla_backend.tools.program_commands import COMMANDS
 
     COMMANDS[arguments.verb](arguments)
+
+
+def _targets(arguments: argparse.Namespace) -> None:
+    """Print the built-in targets, or the CPUs and features of one."""
+    from codegen.targets.host import host_target
+    from codegen.targets.table import TargetError, built_in_targets, find_target
+    from xla_backend.backends.cross_compiler import known_names
+
+    host = host_target()
+    if arguments.triple is None:
+        rows = [("host", host.cpu, "this machine"), ("c", "", "C99 source for any processor")]
+        rows += [(target.triple, target.cpu, target.features) for target in built_in_targets()]
+        for triple, cpu, note in rows:
+            print(f"{triple:<36}{cpu:<14}{note}".rstrip())
+        return
+    if arguments.triple == "c":
+        print("c has no CPUs or features: those are up to a C compiler")
+        return
+    try:
+        description = find_target(host.triple if arguments.triple == "host" else arguments.triple)
+        names = known_names(description)
+    except TargetError as error:
+        raise InvalidArgumentError(str(error)) from None
+    if not names["processor"]:
+        raise InvalidArgumentError(f"LLVM lists no CPU for {description.triple}")
+    print(description.triple)
+    print("CPUs:", *names["processor"])
+    print("features:", *names["feature"])
 
 
 def _devices(arguments: argparse.Namespace) -> None:
@@ -64,6 +105,26 @@ def _check(arguments: argparse.Namespace) -> None:
         raise Error(f"{arguments.platform} did not pass")
 
 
+def _add_aot_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add(
+        "files",
+        type=_module_path,
+        nargs="+",
+        metavar="FILE",
+        help="several become functions named after their stems",
+    )
+    add("--target", default="host", metavar="TRIPLE", help="see the command `targets` (default: host)")
+    add("--cpu", help="LLVM's name for the processor")
+    add("--features", default="", help="features to add or remove, as in --features=+avx2,-fma")
+    add("--name", default="model", help="that of the files, and the start of every symbol (default: model)")
+    add("--threads", type=int, default=1, help="above 1, also take the caller's parallel-for")
+    add("--optimize-size", action="store_true", help="prefer small code and little memory to speed")
+    add("--ram-limit", type=_byte_count, metavar="BYTES", help="fail if a call needs more, as in 32K")
+    add("--extra", choices=EXTRAS, action="append", default=[], help="more to write")
+    add("-o", "--output", type=Path, required=True, metavar="DIR")
+
+
 def _add_check_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add_list = functools.partial(add, nargs="+", action="extend", default=[])
@@ -84,7 +145,7 @@ def _parser() -> argparse.ArgumentParser:
     program = argparse.ArgumentParser(add_help=False)
     program.add_argument(
         "file",
-        type=aot_commands.module_path,
+        type=_module_path,
         metavar="FILE",
         help="StableHLO, HLO, an export or a saved executable; - for standard input",
     )
@@ -116,10 +177,10 @@ def _parser() -> argparse.ArgumentParser:
     save.add_argument("--arch", metavar="sm_80", help="the GPU to compile for, which need not be here")
     save.add_argument("-o", "--output", required=True, metavar="FILE.xbx")
     aot = commands.add_parser("aot", parents=[inputs], help="build an object and a header for any target")
-    aot_commands.add_build_arguments(aot)
+    _add_aot_arguments(aot)
     targets = commands.add_parser("targets", help="list the targets of `aot`, or one's CPUs and features")
     targets.add_argument("triple", nargs="?", metavar="TRIPLE")
-    targets.set_defaults(command=aot_commands.list_targets)
+    targets.set_defaults(command=_targets)
     commands.add_parser("devices", help="list the platforms and their devices").set_defaults(command=_devices)
     new = commands.add_parser("new", help="write the package of a new backend, with a working device")
     new.add_argument("name", metavar="NAME", help="of the platform, and of the folder to make here")

@@ -12,6 +12,7 @@ from pathlib import Path
 import numpy as np
 
 from transfer import Shape
+from xla_backend.aot.options import AotCompilationOptions
 from xla_backend.frontend.api import LoadedExecutable, compile_for, load, load_file
 from xla_backend.frontend.programs import read_program
 from xla_backend.hlo.printer import print_module
@@ -19,7 +20,6 @@ from xla_backend.runtime.registry import absent_device, get_devices
 from xla_backend.saved import executables
 from xla_backend.support.errors import InvalidArgumentError
 from xla_backend.support.options import Options, given_or_default
-from xla_backend.tools import aot_commands
 from xla_backend.tools.array_files import as_arguments, as_examples, read_arrays, write_arrays
 from xla_backend.tools.profiler import profile_runs, profiled
 
@@ -65,7 +65,28 @@ def _compile(arguments: argparse.Namespace) -> None:
 
 
 def _aot(arguments: argparse.Namespace) -> None:
-    aot_commands.build(arguments, as_examples(read_arrays(arguments.input)))
+    from xla_backend.aot.build import compile_ahead_of_time  # The other commands do without it.
+
+    examples = as_examples(read_arrays(arguments.input))
+    options = AotCompilationOptions(
+        triple=arguments.target,
+        cpu=arguments.cpu,
+        features=arguments.features,
+        name=arguments.name,
+        threads=arguments.threads,
+        optimize_size=arguments.optimize_size,
+        ram_limit=arguments.ram_limit,
+        extras=arguments.extra,
+    )
+    by_stem = {path.stem: path for path in arguments.files}
+    if len(by_stem) < len(arguments.files):
+        raise InvalidArgumentError("the files' stems name the functions, so they must differ")
+    if examples and len(by_stem) > 1:
+        raise InvalidArgumentError("--input sizes one file: size each with the command `compile` first")
+    subject = by_stem if len(by_stem) > 1 else arguments.files[0]
+    result = compile_ahead_of_time(subject, *examples, options=options)
+    result.write(arguments.output)
+    print(result)
 
 
 def _random_input(shape: Shape) -> np.ndarray:

@@ -14,7 +14,7 @@ from tests.support.long_folds import CASES, assert_near
 from tests.support.programs import module_of
 from xla_backend.lowering.fusion import FusionLowering
 from xla_backend.tools.testing.comparison import drift
-from xla_backend.tools.testing.random_programs import generate_long_fold
+from xla_backend.tools.testing.random_programs.long_folds import generate_long_fold
 
 GRIDS = {
     "few items": {"parallel_items": 4},

@@ -18,7 +18,8 @@ from xla_backend.runtime import registry
 from xla_backend.tools.fuzz import investigate, main
 from xla_backend.tools.testing.comparison import mismatch
 from xla_backend.tools.testing.differential import Checker
-from xla_backend.tools.testing.random_programs import generate, generate_long_fold
+from xla_backend.tools.testing.random_programs import generate
+from xla_backend.tools.testing.random_programs.long_folds import generate_long_fold
 
 
 @pytest.mark.parametrize("first_seed", [0, 20, 40])

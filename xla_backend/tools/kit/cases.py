@@ -30,7 +30,6 @@ class KitCase:
     probe: Probe | None = None
     build: Callable[..., Sample] | None = None
     """Makes the sample. For an op it also takes a limit on the dimensions."""
-    is_approximate: bool = False
 
     @property
     def name(self) -> str:
@@ -59,7 +58,7 @@ def _models(platform: str) -> Iterator[KitCase]:
     for name, model in MODELS.items():
         for element_type in model.types:
             build = functools.partial(model.sample, element_type, platform)
-            yield KitCase("models", name, element_type, build=build, is_approximate=model.is_approximate)
+            yield KitCase("models", name, element_type, build=build)
 
 
 def _known(given: Collection[str], known: Collection[str], what: str) -> set[str]:

@@ -14,13 +14,10 @@ from xla_backend.hlo import opcodes, ops
 from xla_backend.hlo.ir import Computation
 from xla_backend.support.options import Options
 from xla_backend.tools.kit.cases import KitCase
-from xla_backend.tools.kit.serving import run_probe
-from xla_backend.tools.kit.trials import UNSUPPORTED, run_trials
-from xla_backend.tools.kit.verdicts import Trial
+from xla_backend.tools.kit.serving import UNSUPPORTED, run_probe, run_samples
 from xla_backend.tools.kit.worker import HANG, LOSSES, Worker
 from xla_backend.tools.testing.differential import Failure
-from xla_backend.tools.testing.sample import Sample
-from xla_backend.tools.testing.shrinking import shrink
+from xla_backend.tools.testing.sample import Sample, shrink
 
 _LIMITS = (1, 2, 3, 5, 9, 17, 65, 257)
 _SHRINK_SECONDS = 20
@@ -33,7 +30,7 @@ class Outcome:
     case: KitCase
     was_run: bool = True
     failure: Failure | None = None
-    trials: Sequence[Trial] = ()
+    samples: Sequence[Sample] = ()
     """The smallest samples that fail in that way, when run as one module."""
     settings: Sequence[Any] = ()
     """For a probe, its smallest settings that do."""
@@ -81,8 +78,7 @@ class Investigator:
         """The outcome of each case in a batch, which is one probe or else samples."""
         if cases[0].probe is not None:
             return [self._noted(self._probe(cases[0]))]
-        trials = {x: Trial(sample=x.build(), is_approximate=x.is_approximate) for x in cases if x.build}
-        return self._settle(trials)
+        return self._settle({case: case.build() for case in cases if case.build})
 
     def _is_abandoned(self, case: KitCase) -> bool:
         return bool(self._abandoned & {case.name, case.row})
@@ -103,17 +99,17 @@ class Investigator:
                 return Outcome(case=case, failure=failure, settings=settings)
         return Outcome(case=case)
 
-    def _settle(self, trials: dict[KitCase, Trial]) -> list[Outcome]:
-        """Run the trials as one module, and then again in groups wherever that failed."""
-        skipped = [Outcome(case=case, was_run=False) for case in trials if self._is_abandoned(case)]
-        trials = {case: trial for case, trial in trials.items() if case not in [x.case for x in skipped]}
-        if not trials:
+    def _settle(self, samples: dict[KitCase, Sample]) -> list[Outcome]:
+        """Run the samples as one module, and then again in groups wherever that failed."""
+        skipped = [Outcome(case=case, was_run=False) for case in samples if self._is_abandoned(case)]
+        samples = {case: sample for case, sample in samples.items() if case not in [x.case for x in skipped]}
+        if not samples:
             return skipped
-        cases = list(trials)
-        answer = self._worker.call(run_trials, list(trials.values()), self._options)
+        cases = list(samples)
+        answer = self._worker.call(run_samples, list(samples.values()), self._options)
         if len(cases) == 1:
             failure = answer if isinstance(answer, Failure) else answer[0]
-            return [*skipped, self._noted(self._conclude(cases[0], trials[cases[0]], failure))]
+            return [*skipped, self._noted(self._conclude(cases[0], samples[cases[0]], failure))]
         if isinstance(answer, Failure):
             # Halving would wait for a hang once at each level.
             step = 1 if answer.kind == HANG else (len(cases) + 1) // 2
@@ -124,50 +120,49 @@ class Investigator:
             groups = [[case] for case, verdict in zip(cases, answer, strict=True) if verdict]
             failure = next(filter(None, answer), None)
             outcomes = [Outcome(case=case) for case in cases if [case] not in groups]
-        suspects = [x for group in groups for x in self._settle({case: trials[case] for case in group})]
+        suspects = [x for group in groups for x in self._settle({case: samples[case] for case in group})]
         is_explained = any(x.has_failed or not x.was_run for x in suspects)
         if failure is not None and failure.kind != UNSUPPORTED and not is_explained:
-            together = self._together(trials, failure)
+            together = self._together(samples, failure)
             suspects = [x for x in [*outcomes, *suspects] if x.case is not together.case]
             return [*skipped, *suspects, self._noted(together)]
         return [*skipped, *outcomes, *suspects]
 
-    def _repeat(self, trials: Sequence[Trial], failure: Failure) -> Failure | None:
+    def _repeat(self, samples: Sequence[Sample], failure: Failure) -> Failure | None:
         """How these fail, if it is in the same way."""
-        answer = self._worker.call(run_trials, trials, self._options)
+        answer = self._worker.call(run_samples, samples, self._options)
         verdicts = [answer] if isinstance(answer, Failure) else answer
         return next((x for x in verdicts if x is not None and x.kind == failure.kind), None)
 
-    def _together(self, trials: dict[KitCase, Trial], failure: Failure) -> Outcome:
+    def _together(self, samples: dict[KitCase, Sample], failure: Failure) -> Outcome:
         """The outcome of ops that fail only in company: those that it takes, as small as they can be."""
-        for case in list(trials) if failure.kind != HANG else []:
-            rest = {other: trial for other, trial in trials.items() if other is not case}
+        for case in list(samples) if failure.kind != HANG else []:
+            rest = {other: sample for other, sample in samples.items() if other is not case}
             if rest and (again := self._repeat(list(rest.values()), failure)):
-                trials, failure = rest, again
+                samples, failure = rest, again
         for limit in _LIMITS if failure.kind != HANG else ():
-            smaller = {case: Trial(sample=case.build(limit)) for case in trials if case.build}
+            smaller = {case: case.build(limit) for case in samples if case.build}
             if again := self._repeat(list(smaller.values()), failure):
-                trials, failure = smaller, again
+                samples, failure = smaller, again
                 break
-        names = ", ".join(dict.fromkeys(case.name for case in trials))
+        names = ", ".join(dict.fromkeys(case.name for case in samples))
         failure = Failure(failure.kind, f"not alone, but in one module of {names}: {failure.detail}")
-        return Outcome(case=next(iter(trials)), failure=failure, trials=list(trials.values()))
+        return Outcome(case=next(iter(samples)), failure=failure, samples=list(samples.values()))
 
-    def _conclude(self, case: KitCase, trial: Trial, failure: Failure | None) -> Outcome:
+    def _conclude(self, case: KitCase, sample: Sample, failure: Failure | None) -> Outcome:
         """The outcome of a case that has run alone, with its sample shrunk if it failed."""
         if failure is None or failure.kind == UNSUPPORTED:
             return Outcome(case=case, failure=failure)
-        smallest = Outcome(case=case, failure=failure, trials=[trial])
+        smallest = Outcome(case=case, failure=failure, samples=[sample])
 
-        def fails(sample: Sample) -> bool:
+        def fails(smaller: Sample) -> bool:
             nonlocal smallest
-            trials = [dataclasses.replace(trial, sample=sample)]
-            if again := self._repeat(trials, failure):
-                smallest = Outcome(case=case, failure=again, trials=trials)
+            if again := self._repeat([smaller], failure):
+                smallest = Outcome(case=case, failure=again, samples=[smaller])
             return again is not None
 
         if case.part == "ops":
-            any(map(fails, _smaller_samples(case, trial.sample, failure)))  # It stops at the first.
+            any(map(fails, _smaller_samples(case, sample, failure)))  # It stops at the first.
         elif failure.kind != HANG:  # Each step of a hang's shrinking would cost a timeout.
-            shrink(trial.sample, fails, _SHRINK_SECONDS)
+            shrink(sample, fails, _SHRINK_SECONDS)
         return smallest

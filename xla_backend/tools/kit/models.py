@@ -100,7 +100,8 @@ class Model:
             is_leaf=lambda x: isinstance(x, tuple),
         )
         jitted = jax.jit(self.function, keep_unused=True, donate_argnums=self.donated)
-        return Sample(read_program(jitted, arguments, platform).source.read(), jax.tree.leaves(arguments))
+        module = read_program(jitted, arguments, platform).source.read()
+        return Sample(module, jax.tree.leaves(arguments), is_approximate=self.is_approximate)
 
 
 _LAYERS = [[(20, 33), (33,)], [(33, 10), (10,)]]

@@ -9,9 +9,7 @@ from typing import Any
 
 from xla_backend.importer import import_module
 from xla_backend.support.options import Options
-from xla_backend.tools.kit.serving import open_devices, run_probe
-from xla_backend.tools.kit.trials import UNSUPPORTED, run_trials
-from xla_backend.tools.kit.verdicts import Trial
+from xla_backend.tools.kit.serving import UNSUPPORTED, open_devices, run_probe, run_samples
 from xla_backend.tools.testing.differential import Failure
 from xla_backend.tools.testing.sample import Sample
 
@@ -35,8 +33,7 @@ def programs(
     platform: str, sources: Sequence[Sequence[Any]], options: Options, *, is_approximate: bool, timeout: float
 ) -> None:
     """Run the programs as one module, print the verdict, and exit. Each is StableHLO, then arguments."""
-    trials = [
-        Trial(sample=Sample(import_module(text), arguments), is_approximate=is_approximate)
-        for text, *arguments in sources
+    samples = [
+        Sample(import_module(text), arrays, is_approximate=is_approximate) for text, *arrays in sources
     ]
-    _replay(platform, timeout, run_trials, trials, options)
+    _replay(platform, timeout, run_samples, samples, options)

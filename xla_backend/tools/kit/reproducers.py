@@ -16,7 +16,7 @@ from xla_backend.support.options import Options
 from xla_backend.tools.kit import probes
 from xla_backend.tools.kit.investigation import Outcome
 from xla_backend.tools.kit.report import headline
-from xla_backend.tools.kit.verdicts import Trial
+from xla_backend.tools.testing.sample import Sample
 
 _WIDTH = 110
 _PROGRAMS = """\
@@ -56,11 +56,11 @@ def _array(array: np.ndarray) -> str:
     )
 
 
-def _program(trial: Trial) -> str:
+def _program(sample: Sample) -> str:
     from xla_backend.tools.kit.stablehlo_text import print_stablehlo  # It loads MLIR, which is slow.
 
-    text = textwrap.indent(print_stablehlo(trial.sample.module), " " * 8)
-    arguments = map(_array, trial.sample.arguments)
+    text = textwrap.indent(print_stablehlo(sample.module), " " * 8)
+    arguments = map(_array, sample.arguments)
     return "\n".join(["    (", "        '''", text, "        ''',", *arguments, "    ),\n"])
 
 
@@ -90,9 +90,9 @@ def write_reproducer(folder: Path, outcome: Outcome, platform: str, options: Opt
         )
     else:
         body = _PROGRAMS.format(
-            programs="".join(map(_program, outcome.trials)),
+            programs="".join(map(_program, outcome.samples)),
             switches=", ".join(f"{name}=True" for name, value in vars(options).items() if value is True),
-            is_approximate=outcome.trials[0].is_approximate,
+            is_approximate=outcome.samples[0].is_approximate,
             timeout=timeout,
         )
     # The backend's own words stay a comment, whatever characters they hold.

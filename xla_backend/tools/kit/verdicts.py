@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 
 import ml_dtypes
 import numpy as np
@@ -39,15 +38,6 @@ _COMPLEX_GROWTH: dict[str, Callable[..., np.ndarray]] = {
     "power": lambda result, base, exponent: np.abs(exponent * np.log(base)),
 }
 """Both are defined through a logarithm. This is by how much their formulas magnify its rounding error."""
-
-
-@dataclass(frozen=True, kw_only=True)
-class Trial:
-    """A sample, and how strictly to judge its results."""
-
-    sample: Sample
-    is_approximate: bool = False
-    """Whether it is a model, whose floats need only be close. Else its one op decides, if it has one."""
 
 
 def _is_inexact(element_type: ElementType) -> bool:
@@ -100,10 +90,10 @@ def _only_op(entry: Computation) -> Instruction | None:
 
 
 def _right(
-    trial: Trial, actual: np.ndarray, expected: np.ndarray, arguments: Arrays, tolerances: Tolerances
+    sample: Sample, actual: np.ndarray, expected: np.ndarray, arguments: Arrays, tolerances: Tolerances
 ) -> np.ndarray:
-    """Which elements of one result are within the bound for the trial's kind of sample."""
-    entry = trial.sample.module.entry
+    """Which elements of one result are within the bound for this kind of sample."""
+    entry = sample.module.entry
     element_type = ElementType.from_dtype(expected.dtype)
     if not _is_inexact(element_type):
         return identical(actual, expected)
@@ -111,7 +101,7 @@ def _right(
     epsilon = _epsilon(element_type)
     bits = max(element_type.real_type.bits, 16)
     stated_ulps = max((tolerances.ulps.get(x.opcode, 0) for x in entry.walk()), default=0)
-    if trial.is_approximate or (op is None and stated_ulps):
+    if sample.is_approximate or (op is None and stated_ulps):
         has_product = any(x.opcode in _PRODUCTS for x in entry.walk())
         stated = stated_ulps * _epsilon(F32) + (_operand_error(tolerances) if has_product else 0)
         return _near(actual, expected, _MODEL_EPSILONS[bits] * epsilon + _MODEL_DEPTH * stated)
@@ -144,9 +134,9 @@ def reference(entry: Computation, arguments: Arrays) -> list[np.ndarray]:
     return evaluate(entry, arguments, lambda _, operands: [custom_call_target(*operands)])
 
 
-def judge(trial: Trial, results: Arrays, tolerances: Tolerances) -> Failure | None:
+def judge(sample: Sample, results: Arrays, tolerances: Tolerances) -> Failure | None:
     """The first wrong result. A device that flushes subnormals may do so to operands, results or neither."""
-    entry, arguments = trial.sample.module.entry, trial.sample.arguments
+    entry, arguments = sample.module.entry, sample.arguments
     op = _only_op(entry)
     shown = arguments if op is not None and op.opcode in opcodes.ELEMENTWISE else ()
     with np.errstate(all="ignore"):
@@ -158,7 +148,7 @@ def judge(trial: Trial, results: Arrays, tolerances: Tolerances) -> Failure | No
             if Shape.of(actual) != Shape.of(expected):
                 return Failure("wrong result", f"got {Shape.of(actual)}, expected {Shape.of(expected)}")
             for reading, wanted in zip(readings, references, strict=True):
-                is_right |= _right(trial, actual, wanted[number], reading, tolerances)
+                is_right |= _right(sample, actual, wanted[number], reading, tolerances)
                 if not tolerances.keeps_subnormals:
                     is_right |= identical(_flushed(actual), _flushed(wanted[number]))
             if not is_right.all():

@@ -12,7 +12,6 @@ from typing import Any
 from xla_backend.support.child_process import ChildLost, ChildProcess, ChildTimedOut
 from xla_backend.support.errors import ExecutionError
 from xla_backend.tools.kit import probes, serving
-from xla_backend.tools.kit.trials import RUN_ERROR
 from xla_backend.tools.testing.differential import Failure
 
 CRASH, HANG = "crash", "hang"
@@ -68,7 +67,7 @@ class Worker:
         """What `function(devices, *arguments)` returns there, or the `Failure` that ended it."""
         answer = self._ask(function, *arguments)
         # Some drivers refuse all work after one error, which must not count against later cases.
-        is_suspect = isinstance(answer, Failure) and answer.kind == RUN_ERROR
+        is_suspect = isinstance(answer, Failure) and answer.kind == serving.RUN_ERROR
         if is_suspect and self._ask(serving.run_probe, probes.order_of_copies, [1]) is not None:
             self.stop()
         return answer

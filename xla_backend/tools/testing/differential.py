@@ -45,10 +45,7 @@ class Failure:
 
 
 class _WrongAlone(Exception):
-    """One op, run by itself, gave a wrong result."""
-
-    def __init__(self, failure: Failure) -> None:
-        self.failure = failure
+    """One op, run by itself, gave a wrong result. The arguments are those of its `Failure`."""
 
 
 class Checker:
@@ -67,7 +64,7 @@ class Checker:
             expected = self.reference(module.entry, arguments, is_elementwise) if sample.exact is None else []
             results, kept = run_on(self._device, self._device.compile(module, self._options), arguments)
         except _WrongAlone as error:
-            return error.failure
+            return Failure(*error.args)
         except Exception as error:  # Whatever a backend raises on a valid program is a finding.
             frame = traceback.extract_tb(error.__traceback__)[-1]
             return Failure(f"{type(error).__name__} in {frame.name}", traceback.format_exc(-4))
@@ -93,7 +90,7 @@ class Checker:
             executable = self._compile_op(instruction.opcode, instruction.shape, shapes, attributes)
             (actual,), _ = run_on(self._device, executable, operands)
             if detail := mismatch(actual, expected, operands if has_bound else ()):
-                raise _WrongAlone(Failure(f"wrong {instruction.opcode}", f"{instruction!r} alone: {detail}"))
+                raise _WrongAlone(f"wrong {instruction.opcode}", f"{instruction!r} alone: {detail}")
             return actual
 
         interpreter = Interpreter(overrides=dict.fromkeys(opcodes.ELEMENTWISE, apply))

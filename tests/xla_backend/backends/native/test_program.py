@@ -19,7 +19,8 @@ from tests.support.process import run_python
 from tests.support.programs import module_of, run
 from tests.support.repository import ROOT
 from xla_backend.backends.native.program import emit_program
-from xla_backend.tools.testing.random_programs import generate, generate_twins
+from xla_backend.tools.testing.random_programs import generate
+from xla_backend.tools.testing.random_programs.twins import generate_twins
 
 X = np.linspace(-3, 3, 7 * 45, dtype=np.float32).reshape(7, 45)
 KERNELS = {"fused": lambda x: jnp.tanh(x) * jnp.exp(x[::-1]) + 1, "reduction": lambda x: (x * x).sum(1)}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -125,16 +126,12 @@ def only_f32(element_type: ElementType) -> bool:
     return element_type is F32
 
 
-def add(opcode: str, name: str, accepts: Accepts, build: Build) -> None:
+def add(opcode: str, name: str, accepts: Accepts, build: Build) -> Build:
     """Put a variant of an op in the catalog, for the types that it accepts."""
     VARIANTS.append(Variant(opcode=opcode, name=name, accepts=accepts, build=build))
+    return build
 
 
 def variant(opcode: str, name: str, accepts: Accepts) -> Callable[[Build], Build]:
     """`add` as a decorator."""
-
-    def register(build: Build) -> Build:
-        add(opcode, name, accepts, build)
-        return build
-
-    return register
+    return functools.partial(add, opcode, name, accepts)

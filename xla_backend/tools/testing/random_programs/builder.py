@@ -13,8 +13,9 @@ from transfer.element_type import ELEMENT_TYPES, F8E8M0FNU, F32, S32, ElementTyp
 from transfer.shape import Shape
 from xla_backend.hlo import ops
 from xla_backend.hlo.evaluator.numbers import convert
-from xla_backend.hlo.ir import Instruction
+from xla_backend.hlo.ir import Computation, Instruction, Module
 from xla_backend.tools.testing.random_programs.dice import TYPES_WITHOUT_NAN, Dice
+from xla_backend.tools.testing.sample import Sample
 
 Step = Callable[["SampleBuilder"], Instruction | Sequence[Instruction] | None]
 """Adds an op on the builder's values. It returns None if the operand that it drew does not suit it."""
@@ -58,8 +59,24 @@ class SampleBuilder:
                 self.values += made
                 count -= 1
 
-    def nested(self) -> SampleBuilder:
-        return SampleBuilder(self.dice, self.style, self)
+    def sample(self, name: str, results: Sequence[Instruction]) -> Sample:
+        """The finished entry as a sample, whose results at times take the memory of its parameters."""
+        aliases: dict[int, int] = {}
+        for number, result in enumerate(results if self.dice.chance(0.5) else ()):
+            size = result.shape.byte_size
+            fitting = [i for i, x in enumerate(self.parameters) if x.shape.byte_size == size]
+            if free := [i for i in fitting if i not in aliases.values()]:
+                aliases[number] = self.dice.choice(free)
+        entry = Computation(self.parameters, results)
+        donated = frozenset(aliases.values())
+        module = Module(name=name, entry=entry, aliases=aliases, donated_parameters=donated)
+        return Sample(module, self.arguments)
+
+    def nested(self, operands: Sequence[Instruction] = ()) -> SampleBuilder:
+        """The builder of a computation within this one, whose first values are parameters for these."""
+        inner = SampleBuilder(self.dice, self.style, self)
+        inner.values += map(inner.receive, operands)
+        return inner
 
     def receive(self, outer: Instruction) -> Instruction:
         """A new parameter for a value of the parent."""

@@ -22,11 +22,6 @@ def _several(builder: SampleBuilder) -> list[Instruction]:
     return values
 
 
-def _filled(inner: SampleBuilder, operands: list[Instruction]) -> SampleBuilder:
-    inner.values += [inner.receive(operand) for operand in operands]
-    return inner
-
-
 def _result(inner: SampleBuilder, like: Instruction) -> Instruction:
     """A result of the shape of the parameter `like`: any parameter, an update of it or a new value."""
     dice = inner.dice
@@ -48,7 +43,7 @@ def while_(builder: SampleBuilder) -> Instruction | None:
     step = dice.choice([1, 1, 2])
     end = start + trips * step - dice.randrange(step)
     first, limit = (builder.given(np.array(x, np.int32)) for x in (start, end))
-    inner = _filled(builder.nested(), [first, *_several(builder)])
+    inner = builder.nested([first, *_several(builder)])
     counter, *carries = inner.parameters
     inner.receive(limit)
     with_rows = [x for x in carries if x.rank and x.dimensions[0]]
@@ -67,7 +62,7 @@ def case(builder: SampleBuilder) -> Instruction | None:
         return None
     dice = builder.dice
     shared = _several(builder)
-    inners = [_filled(builder.nested(), shared) for _ in range(dice.choice([1, 2, 2, 3]))]
+    inners = [builder.nested(shared) for _ in range(dice.choice([1, 2, 2, 3]))]
     results = []
     for inner in inners:
         inner.grow(dice.between(0, 3))
@@ -87,7 +82,7 @@ def case(builder: SampleBuilder) -> Instruction | None:
 def call(builder: SampleBuilder) -> Instruction | None:
     if builder.depth >= _DEEPEST:
         return None
-    inner = _filled(builder.nested(), _several(builder))
+    inner = builder.nested(_several(builder))
     inner.grow(builder.dice.between(1, 3))
     results = [inner.pick() for _ in range(builder.dice.between(1, 2))]
     return ops.call(Computation(inner.parameters, results), inner.operands)

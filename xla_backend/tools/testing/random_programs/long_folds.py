@@ -16,9 +16,10 @@ from transfer.element_type import BF16, F16, F32, ElementType
 from transfer.shape import Shape
 from xla_backend.hlo import ops
 from xla_backend.hlo.arrays import Array, apply, maximum, sqrt, where
-from xla_backend.hlo.ir import Computation, Instruction
+from xla_backend.hlo.ir import Computation, Instruction, Module
 from xla_backend.tools.testing.random_programs.dice import Dice
 from xla_backend.tools.testing.random_programs.reductions import window_along
+from xla_backend.tools.testing.sample import Sample
 
 _MOST_ELEMENTS = 2_000_000
 _SCALE = 2.0**-8
@@ -94,8 +95,9 @@ def _windows(dice: Dice, monoid: _Monoid, x: Instruction, values: np.ndarray, ax
     return op, monoid.prefixes(windows, axis=-1)[..., -1]
 
 
-def long_fold(dice: Dice) -> tuple[Computation, np.ndarray, np.ndarray]:
-    """A computation of one op, its argument, and its exact result."""
+def generate_long_fold(seed: int) -> Sample:
+    """One long reduction or scan, whose terms do round."""
+    dice = Dice(seed)
     monoid = dice.choice(_MONOIDS)
     element_type = dice.choice([F32, F32, BF16, F16])
     dimensions = [dice.choice([1, 2, 3, 17, 70]) for _ in range(dice.between(0, 2))]
@@ -111,4 +113,4 @@ def long_fold(dice: Dice) -> tuple[Computation, np.ndarray, np.ndarray]:
     x = ops.parameter(Shape.of(argument))
     form = dice.weighted({_reduce: 3, _scan: 3, _windows: 1})
     op, exact = form(dice, monoid, x, argument.astype(np.float64), axis)
-    return Computation([x], ops.unpack(op)), argument, exact
+    return Sample(Module(name=f"seed_{seed}", entry=Computation([x], ops.unpack(op))), [argument], exact)

@@ -13,8 +13,9 @@ from transfer.element_type import S32
 from transfer.shape import Shape
 from xla_backend.hlo import ops
 from xla_backend.hlo.ir import Computation, Instruction
-from xla_backend.tools.testing.random_programs.builder import SampleBuilder
+from xla_backend.tools.testing.random_programs.builder import SampleBuilder, Style
 from xla_backend.tools.testing.random_programs.dice import Dice
+from xla_backend.tools.testing.sample import Sample
 
 Layer = Callable[[SampleBuilder, Dice, Instruction], Instruction]
 """Adds a layer, making every choice with the given dice, so that equal dice repeat it on another input."""
@@ -146,11 +147,12 @@ def _near(dice: Dice, dimensions: Sequence[int]) -> list[int]:
     return sizes
 
 
-def grow_twins(builder: SampleBuilder) -> list[Instruction]:
-    """The results of the twins, whose arrays have at least the style's limit of elements."""
-    dice = builder.dice
+def generate_twins(seed: int, element_count: int) -> Sample:
+    """Nearly equal stacks of layers, on arrays of at least so many elements."""
+    dice = Dice(seed)
+    builder = SampleBuilder(dice, Style([S32], element_count, {}))
     recipe = [(dice.weighted(_LAYERS), dice.getrandbits(32)) for _ in range(dice.between(2, 6))]
-    dimensions = _dimensions(dice, builder.style.element_limit)
+    dimensions = _dimensions(dice, element_count)
     trips = dice.choice([0, 0, 0, 2, 3])
     shown = [*dice.subset(range(len(recipe)), 0.2), len(recipe)]
     results = []
@@ -166,4 +168,4 @@ def grow_twins(builder: SampleBuilder) -> list[Instruction]:
         else:
             changed = dice.randrange(len(recipe))
             recipe[changed] = recipe[changed][0], dice.getrandbits(32)
-    return results
+    return builder.sample(f"seed_{seed}", results)
