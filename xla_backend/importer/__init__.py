@@ -48,11 +48,9 @@ def import_module(
     with parsing.borrowed_context(len(source)):
         mlir = parsing.parse(source, is_trusted, allows_elided=makes_up)
         if makes_up:
-            from xla_backend.importer import made_up
+            from xla_backend.importer.made_up import make_up
 
-            made_up.fill_elided_constants(mlir)
-            if argument_shapes is None:
-                made_up.size_by_bounds(mlir)
+            make_up(mlir, sizes_too=argument_shapes is None)
         specialization.choose_platform(mlir, platform_index, argument_shapes)
         try:
             if devices[1] > 1:

@@ -33,6 +33,10 @@ def read_integers(attribute: ir.Attribute) -> tuple[int, ...]:
     return tuple(map(int, items(attribute)))
 
 
+def pairs_of(flat: Sequence[int]) -> tuple[tuple[int, int], ...]:
+    return tuple(zip(flat[::2], flat[1::2], strict=True))
+
+
 def read_enum(attribute: ir.Attribute) -> str:
     """The case of an attribute that prints as `#stablehlo<kind CASE>` or `#stablehlo.kind<CASE>`."""
     return str(attribute).replace("<", " ").split()[-1].rstrip(">")

@@ -25,19 +25,12 @@ def read_constant(operation: ir.OpView, shape: Shape) -> np.ndarray:
         if isinstance(attribute, ir.DenseElementsAttr):
             view = np.asarray(memoryview(attribute))
             return np.array(view[(0,) * view.ndim] if attribute.is_splat else view, dtype)
-    data = np.frombuffer(_raw_elements(operation), np.uint8)
+    data = np.frombuffer(raw_elements(operation), np.uint8)
     if shape.element_type.bits < 8:
         data = data & np.uint8(2**shape.element_type.bits - 1)
     if data.size not in (dtype.itemsize, shape.byte_size):
         raise UnsupportedError("the constant's data is missing or has an unknown encoding")
     return data.copy().view(dtype).reshape(() if data.size == dtype.itemsize else shape.dimensions)
-
-
-def is_elided(operation: ir.OpView) -> bool:
-    """Whether a constant op names a resource that the module lacks."""
-    value = operation.attributes["value"]
-    is_resource = not isinstance(value, ir.DenseElementsAttr) and str(value).startswith("dense_resource")
-    return is_resource and not _raw_elements(operation)
 
 
 class _Cursor:
@@ -77,7 +70,7 @@ def _sections(bytecode: memoryview) -> dict[int, memoryview]:
     return sections
 
 
-def _raw_elements(operation: ir.OpView) -> memoryview:
+def raw_elements(operation: ir.OpView) -> memoryview:
     """The bytes of an op's one dense attribute, cut out of the op's bytecode."""
     # MLIR's writer may crash on anything less than a module.
     holder = ir.Module.create()

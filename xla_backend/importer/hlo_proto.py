@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from jaxlib import _hlo, _jax
 from jaxlib.mlir import ir
 
-from xla_backend.importer import proto_schema, text_proto
+from xla_backend.importer import text_proto
 from xla_backend.importer.bindings import signature_attributes
 from xla_backend.importer.types import DynamicShapeError, read_shape
 from xla_backend.support.errors import UnsupportedError
@@ -140,20 +140,12 @@ def _copy_donations(proto: bytes, module: ir.Module) -> None:
     main.attributes["arg_attrs"] = ir.ArrayAttr.get(list(map(ir.DictAttr.get, attributes)))
 
 
-def _binary_proto(text: str, type_name: str) -> bytes:
-    schema = proto_schema.xla_schema()
-    # This snapshot starts as a dump does. Its other fields hold the inputs, which are passed over.
-    for name in schema.messages[".xla.HloUnoptimizedSnapshot"]:
-        schema.messages[".xla.HloProto"].setdefault(name, None)
-    return text_proto.as_binary(text, type_name, schema)
-
-
 def _module_proto(source: str | bytes) -> bytes:
     if isinstance(source, str):
         first_field = text_proto.first_field(source)
         if first_field not in _MESSAGES_BY_FIRST_FIELD:
             return _hlo.hlo_module_from_text(source).as_serialized_hlo_module_proto()
-        source = _binary_proto(source, _MESSAGES_BY_FIRST_FIELD[first_field])
+        source = text_proto.as_binary(source, _MESSAGES_BY_FIRST_FIELD[first_field])
     # A module's first field is its name, which does not start as a message does.
     while (first := read_message(source, 1)).startswith(b"\n"):
         source = first

@@ -17,9 +17,12 @@ _logger = logging.getLogger("xla_backend")
 
 
 def _is_elided(operation: ir.Operation) -> bool:
+    """Whether the op stands for an elided constant of HLO, or names a resource that the module lacks."""
     if operation.name == "stablehlo.custom_call":
         return operation.attributes["call_target_name"].value == ELIDED_TARGET
-    return operation.name in ("stablehlo.constant", "sdy.constant") and constants.is_elided(operation)
+    value = operation.attributes["value"]
+    is_resource = not isinstance(value, ir.DenseElementsAttr) and str(value).startswith("dense_resource")
+    return is_resource and not constants.raw_elements(operation)
 
 
 def _random_value(type: ir.Type, random: np.random.Generator) -> ir.Value:
@@ -39,17 +42,16 @@ def _random_value(type: ir.Type, random: np.random.Generator) -> ir.Value:
     return ir.Operation.create("stablehlo.constant", [type], attributes={"value": attribute}).result
 
 
-def fill_elided_constants(module: ir.Module) -> None:
-    elided = list(filter(_is_elided, operations_of(module)))
+def make_up(module: ir.Module, sizes_too: bool) -> None:
+    """Give values to the elided constants, and with `sizes_too` give each bounded dimension its bound."""
+    candidates = operations_of(module, "stablehlo.custom_call", "stablehlo.constant", "sdy.constant")
+    elided = list(filter(_is_elided, candidates))
     random = np.random.default_rng(0)
     for operation in elided:
         with ir.InsertionPoint(operation), operation.location:
             replace_results(operation, [_random_value(result.type, random) for result in operation.results])
     if elided:
         _logger.warning("the values of elided constants are made up, %d in all", len(elided))
-
-
-def size_by_bounds(module: ir.Module) -> None:
-    if bounds.has_bounds(module):
+    if sizes_too and bounds.has_bounds(module):
         bounds.remove_bounds(module, fills=True)
         _logger.warning("the sizes of bounded dimensions are made up: each is its bound")

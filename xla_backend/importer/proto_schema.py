@@ -96,4 +96,7 @@ def xla_schema() -> Schema:
     schema = Schema()
     for file in map(_file_descriptor, _FILES):
         _add_types(schema, ".xla", read_messages(file, _FILE_MESSAGES), read_messages(file, _FILE_ENUMS))
+    # In text this snapshot starts as a dump does. Its other fields hold the inputs, which are passed over.
+    for name in schema.messages[".xla.HloUnoptimizedSnapshot"]:
+        schema.messages[".xla.HloProto"].setdefault(name, None)
     return schema

@@ -248,10 +248,6 @@ class Op:
     def integers(self, name: str, default: tuple[int, ...] = ()) -> tuple[int, ...]:
         return self.decode(name, read_integers) or default
 
-    def padding(self, rank: int) -> tuple[tuple[int, int], ...]:
-        flat = self.integers("padding", (0, 0) * rank)
-        return tuple(zip(flat[::2], flat[1::2], strict=True))
-
     def enum(self, name: str, default: str = "") -> str:
         return self.decode(name, read_enum, default)
 

@@ -5,16 +5,19 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Sequence
 
+from jaxlib import _jax
 from jaxlib.mlir import ir
 
 from transfer.shape import Shape
 from xla_backend.importer import bindings, bounds, chlo, parsing
 from xla_backend.importer.bindings import entry_function, items, only_block, reporting, signature_attributes
-from xla_backend.importer.refinement import refine
 from xla_backend.importer.rules import RULES
 from xla_backend.importer.scope import Importer
 from xla_backend.importer.types import SPELLINGS, read_element_type
 from xla_backend.support.errors import InvalidArgumentError, UnsupportedError
+
+_HIDES = "xb.hides_constant"
+"""The attribute of a barrier that stands only during the refinement."""
 
 
 def _is_dynamic(mlir_type: ir.Type) -> bool:
@@ -99,6 +102,30 @@ def _check_assertions(module: ir.Module, function: ir.OpView) -> None:
     """
     with contextlib.suppress(UnsupportedError, chlo.NeedsChloExpansion):
         Importer(module, RULES, (1, 1)).function(function.attributes["sym_name"].value)
+
+
+def refine(module: ir.Module, settles_sizes: bool) -> ir.Module:
+    """The refined module. The given one is used up. To settle sizes is also to check shape assertions.
+
+    MLIR's refinement of shapes also inlines every call. It evaluates ops on constants too, and not always
+    rightly: it loses the sign of a zero, and clamps booleans as signed numbers. So it sees no constants but
+    the integers from which it has to work out sizes.
+    """
+    mark = {_HIDES: ir.UnitAttr.get()}
+    for constant in bindings.operations_of(module, "stablehlo.constant"):
+        if not (settles_sizes and isinstance(constant.result.type.element_type, ir.IntegerType)):
+            bindings.pass_through(constant.result, "stablehlo.optimization_barrier", mark)
+    bytecode = _jax.mlir.refine_polymorphic_shapes(
+        bindings.bytecode_of(module),
+        enable_shape_assertions=settles_sizes,
+        validate_static_shapes=settles_sizes,
+        enable_shardy=True,
+    )
+    refined = ir.Module.parse(bytecode)
+    for operation in bindings.operations_of(refined):
+        if _HIDES in operation.attributes:
+            bindings.replace_results(operation, [operation.operands[0]])
+    return refined
 
 
 def specialize(module: ir.Module, shapes: Sequence[Shape] | None) -> ir.Module:

@@ -1,4 +1,4 @@
-"""Turns the text form of a protocol buffer into its binary form. A mistake is a `ValueError`."""
+"""Turns the text form of one of XLA's protos into its binary form. A mistake is a `ValueError`."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import re
 
 import numpy as np
 
-from xla_backend.importer.proto_schema import Field, FieldType, Schema
+from xla_backend.importer.proto_schema import Field, FieldType, xla_schema
 from xla_backend.support.protobuf import fixed_field, integer_field, message_field
 
 _TOKEN = re.compile(
@@ -42,8 +42,8 @@ def _number_field(field: Field, token: str) -> bytes:
 class _Parser:
     """Encodes the text as it reads it. A field of None stands for one whose values are passed over."""
 
-    def __init__(self, text: str, schema: Schema) -> None:
-        self._schema = schema
+    def __init__(self, text: str) -> None:
+        self._schema = xla_schema()
         self._matches = _TOKEN.finditer(text)
         self._match = next(self._matches)
         self._taken = self._match
@@ -120,5 +120,5 @@ def first_field(text: str) -> str:
     return next(_TOKEN.finditer(text))[1]
 
 
-def as_binary(text: str, type_name: str, schema: Schema) -> bytes:
-    return _Parser(text, schema).message(type_name)
+def as_binary(text: str, type_name: str) -> bytes:
+    return _Parser(text).message(type_name)

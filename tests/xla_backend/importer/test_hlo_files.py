@@ -7,7 +7,7 @@ from jaxlib import _hlo
 import xla_backend as xb
 from tests.support.aot.host import call_object
 from tests.support.programs import run
-from xla_backend.importer import import_module, proto_schema, text_proto
+from xla_backend.importer import import_module, text_proto
 from xla_backend.support.protobuf import message_field
 
 X = np.float32([1, 2])
@@ -57,7 +57,7 @@ def test_a_proto_in_text_form(wrapper):
 )
 def test_a_mistake_in_a_text_proto_is_named(text, message):
     with pytest.raises(ValueError, match=message):
-        text_proto.as_binary(text, ".xla.HloModuleProto", proto_schema.xla_schema())
+        text_proto.as_binary(text, ".xla.HloModuleProto")
 
 
 def test_block_comments_may_come_first_and_hold_anything():

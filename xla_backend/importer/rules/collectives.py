@@ -74,11 +74,13 @@ def _joining_places(op: Op) -> np.ndarray:
     return _grid(op)[:, None, :] if _has_channel(op) else _grid(op)[:, :, None]
 
 
-def _groups(op: Op, places: np.ndarray) -> Rows:
+def _groups(op: Op, places: np.ndarray, may_be_uneven: bool = False) -> Rows:
     """The op's groups of devices, which must hold every device once."""
     groups = _devices(op, _rows(op, "replica_groups") or [list(range(len(places)))], places)
     if sorted(itertools.chain(*groups)) != list(range(places.size)):
         raise InvalidArgumentError(f"its groups {groups} do not hold each of {places.size} devices once")
+    if not may_be_uneven and len(set(map(len, groups))) > 1:
+        raise InvalidArgumentError(f"its groups {groups} differ in size")
     return groups
 
 
@@ -90,28 +92,22 @@ def _on_each(exchange: Callable[[Op, Instruction], Instruction]) -> Rule:
     ]
 
 
-def _even_groups(op: Op, places: np.ndarray) -> Rows:
-    groups = _groups(op, places)
-    if len(set(map(len, groups))) > 1:
-        raise InvalidArgumentError(f"its groups {groups} differ in size")
-    return groups
-
-
 def _all_gather(op: Op, operand: Instruction) -> Instruction:
-    return exchanges.all_gather(operand, _even_groups(op, _joining_places(op)), op.value("all_gather_dim"))
+    return exchanges.all_gather(operand, _groups(op, _joining_places(op)), op.value("all_gather_dim"))
 
 
 def _all_reduce(op: Op, operand: Instruction) -> Instruction:
-    return exchanges.all_reduce(operand, _groups(op, _joining_places(op)), scalar_body(op))
+    groups = _groups(op, _joining_places(op), may_be_uneven=True)
+    return exchanges.all_reduce(operand, groups, scalar_body(op))
 
 
 def _reduce_scatter(op: Op, operand: Instruction) -> Instruction:
-    groups = _even_groups(op, _joining_places(op))
+    groups = _groups(op, _joining_places(op))
     return exchanges.reduce_scatter(operand, groups, op.value("scatter_dimension"), scalar_body(op))
 
 
 def _all_to_all(op: Op, operand: Instruction) -> Instruction:
-    groups = _even_groups(op, _crossing_places(op))
+    groups = _groups(op, _crossing_places(op))
     return exchanges.all_to_all(operand, groups, op.value("split_dimension"), op.value("concat_dimension"))
 
 
@@ -128,7 +124,7 @@ def _broadcast(op: Op, operand: Instruction) -> Instruction:
 
 
 def _reduce_to_root(op: Op, operand: Instruction) -> Instruction:
-    if any(len(group) > 1 for group in _groups(op, _joining_places(op))):
+    if any(len(group) > 1 for group in _groups(op, _joining_places(op), may_be_uneven=True)):
         raise UnsupportedError("this op is not supported on several devices")
     return operand
 

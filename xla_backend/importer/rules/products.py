@@ -10,7 +10,7 @@ from jaxlib.mlir.dialects import stablehlo
 
 from xla_backend.hlo import ops
 from xla_backend.hlo.ir import Instruction
-from xla_backend.importer.bindings import items, read_enum
+from xla_backend.importer.bindings import items, pairs_of, read_enum
 from xla_backend.importer.scope import Op, Rule, checked
 from xla_backend.importer.types import read_element_type
 
@@ -67,12 +67,12 @@ def _convolution_numbers(attribute: ir.Attribute) -> dict[str, Any]:
     return {name: value if isinstance(value, int) else tuple(value) for name, value in values.items()}
 
 
-def _convolution(op: Op, padding: Sequence[tuple[int, int]]) -> Instruction:
+def _convolution(op: Op, flat_padding: Sequence[int]) -> Instruction:
     lhs, rhs = op.operands[:2]
     ones = (1,) * (lhs.rank - 2)
     attributes = {
         **{name: op.integers(name, ones) for name in ("window_strides", "lhs_dilation", "rhs_dilation")},
-        "padding": tuple(padding),
+        "padding": pairs_of(flat_padding),
         **op.decode("dimension_numbers", _convolution_numbers),
         "feature_group_count": op.value("feature_group_count"),
         "batch_group_count": op.value("batch_group_count"),
@@ -81,11 +81,6 @@ def _convolution(op: Op, padding: Sequence[tuple[int, int]]) -> Instruction:
     reversal = zip(attributes["kernel_spatial_dimensions"], op.integers("window_reversal"), strict=False)
     rhs = ops.reverse(rhs, [axis for axis, is_reversed in reversal if is_reversed])
     return ops.convolution(lhs, rhs, attributes, op.shape.element_type)
-
-
-def _dynamic_conv(op: Op) -> Instruction:
-    flat = op.known_integers(2)
-    return _convolution(op, list(zip(flat[::2], flat[1::2], strict=True)))
 
 
 def _rng_bit_generator(op: Op) -> Instruction:
@@ -99,10 +94,10 @@ def _triangular_solve(op: Op) -> Instruction:
 
 RULES: dict[str, Rule] = {
     "cholesky": lambda op: ops.cholesky(op.operands[0], op.value("lower", False)),
-    "convolution": lambda op: _convolution(op, op.padding(op.shape.rank - 2)),
+    "convolution": lambda op: _convolution(op, op.integers("padding", (0, 0) * (op.shape.rank - 2))),
     "dot": _dot,
     "dot_general": _dot_general,
-    "dynamic_conv": checked(_dynamic_conv),
+    "dynamic_conv": checked(lambda op: _convolution(op, op.known_integers(2))),
     "fft": lambda op: ops.fft(op.operands[0], op.enum("fft_type"), op.integers("fft_length")),
     "rng_bit_generator": checked(_rng_bit_generator),
     "triangular_solve": _triangular_solve,

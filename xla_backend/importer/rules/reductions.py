@@ -12,6 +12,7 @@ from transfer.shape import Shape
 from xla_backend.hlo import opcodes, ops
 from xla_backend.hlo.ir import Computation, Instruction
 from xla_backend.hlo.rewrite import inline
+from xla_backend.importer.bindings import pairs_of
 from xla_backend.importer.scope import Op, Rule, ValueScope, flatten, known_value
 from xla_backend.support.errors import UnsupportedError
 
@@ -57,7 +58,7 @@ def _reduce(op: Op) -> Instruction:
 def _window(op: Op, *names: str) -> dict[str, Any]:
     rank = op.operands[0].rank
     window: dict[str, Any] = {name: op.integers(name, (1,) * rank) for name in names}
-    return window | {"padding": op.padding(rank)}
+    return window | {"padding": pairs_of(op.integers("padding", (0, 0) * rank))}
 
 
 def _reduce_window(op: Op) -> Instruction:

@@ -5,10 +5,10 @@ from __future__ import annotations
 from jaxlib.mlir import ir
 
 from xla_backend.importer import bindings, chlo
-from xla_backend.importer.refinement import refine
 from xla_backend.importer.sharding import repairs
 from xla_backend.importer.sharding.guards import check_splits, restrict_rules
 from xla_backend.importer.sharding.mesh import Meshes
+from xla_backend.importer.specialization import refine
 from xla_backend.support.errors import UnsupportedError
 
 _FAILURE = "a pass failed"

@@ -17,21 +17,8 @@ from xla_backend.hlo.evaluator.numbers import bits_of, convert, double
 from xla_backend.hlo.ir import Instruction
 from xla_backend.hlo.verifier import verify_instruction
 from xla_backend.support.errors import InternalError
-from xla_backend.tools.kit.catalog.operands import (
-    Operands,
-    add,
-    every,
-    only_f32,
-    usual,
-    variant,
-    without_nans,
-)
-from xla_backend.tools.testing.random_programs.dice import (
-    ALL_TYPES,
-    TYPES_WITHOUT_NAN,
-    extremes_of,
-    has_arithmetic,
-)
+from xla_backend.tools.kit.catalog.operands import Operands, add, every, only_f32, usual, variant
+from xla_backend.tools.testing.random_programs import dice
 
 _DIMENSIONS = (9, 131)
 """Just past a multiple of any tile or vector."""
@@ -50,7 +37,7 @@ def _corners(element_type: ElementType, arity: int) -> np.ndarray:
         parts = np.array([0, 1, -2.5])
         return convert(np.add.outer(parts, 1j * parts).ravel(), element_type)
     halves = convert(np.array([1.5, -1.5, 2.5, -2.5, 2, 3]), element_type)
-    return np.concatenate([extremes_of(element_type), halves])
+    return np.concatenate([dice.extremes_of(element_type), halves])
 
 
 def _columns(make: Operands, arity: int, dimensions: Sequence[int] = _DIMENSIONS) -> list[np.ndarray]:
@@ -76,12 +63,12 @@ def _is_defined(opcode: str, element_type: ElementType) -> bool:
 
 def _arithmetic(opcode: str, dimensions: Sequence[int], make: Operands) -> Instruction:
     columns = _columns(make, opcodes.arity(opcode), dimensions)
-    if not has_arithmetic(make.type):
+    if not dice.has_arithmetic(make.type):
         wide = [double(column) for column in columns]
         (result,) = evaluate(ops.trace(partial(ops.elementwise, opcode), map(Shape.of, wide)), wide)
         # The type has no NaN or else no zero, so a result that would be or underflow to one is open.
         is_tiny = np.abs(result) < np.finfo(np.float32).tiny
-        is_open = np.isnan(result) if make.type in TYPES_WITHOUT_NAN else is_tiny
+        is_open = np.isnan(result) if make.type in dice.TYPES_WITHOUT_NAN else is_tiny
         columns = [np.where(is_open, np.ones((), x.dtype), x) for x in columns]
     return ops.elementwise(opcode, *map(make.given, columns))
 
@@ -106,7 +93,7 @@ for _direction in sorted(COMPARISONS.keys() - {"EQ", "LT"}):
 
 @variant("compare", "total order", lambda x: x.is_float)
 def _compare_in_total_order(make: Operands) -> Instruction:
-    lhs, rhs = (make.given(without_nans(column)) for column in _columns(make, 2))
+    lhs, rhs = (make.given(dice.ones_for_nans(column)) for column in _columns(make, 2))
     return ops.compare(lhs, "LT", rhs, total_order=True)
 
 
@@ -126,11 +113,13 @@ def _convert(target: ElementType, make: Operands) -> Instruction:
     """Besides the usual values, those at and beside the target's limits and its ties."""
     (column,) = _columns(make, 1)
     if target is not PRED and make.type is not PRED and not make.type.is_complex and column.size > 1000:
-        values = np.concatenate([extremes_of(target.real_type), make.assortment(target.real_type, 60)])
+        values = np.concatenate([dice.extremes_of(target.real_type), make.assortment(target.real_type, 60)])
         value, above, _ = np.split(double(_with_neighbours(values)), 3)
         hard = _with_neighbours(convert(np.concatenate([value, (value + above) / 2]), make.type))
         column.ravel()[-hard.size :] = hard
-    return ops.convert(make.given(without_nans(column) if target in TYPES_WITHOUT_NAN else column), target)
+    if target in dice.TYPES_WITHOUT_NAN:
+        column = dice.ones_for_nans(column)
+    return ops.convert(make.given(column), target)
 
 
 def _converts_to(target: ElementType, source: ElementType) -> bool:
@@ -147,7 +136,7 @@ def _bitcasts_to(target: ElementType, source: ElementType) -> bool:
     return source is not target and is_alike and Kind.UNSIGNED in (source.kind, target.kind)
 
 
-for _target in ALL_TYPES:
+for _target in dice.ALL_TYPES:
     add("convert", f"to {_target}", partial(_converts_to, _target), partial(_convert, _target))
     add("bitcast_convert", f"to {_target}", partial(_bitcasts_to, _target), partial(_bitcast, _target))
 

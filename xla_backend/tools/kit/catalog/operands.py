@@ -12,9 +12,9 @@ import numpy as np
 from transfer.element_type import BF16, F32, PRED, S32, ElementType
 from transfer.shape import Shape
 from xla_backend.hlo import ops
-from xla_backend.hlo.evaluator.numbers import convert, native
+from xla_backend.hlo.evaluator.numbers import convert
 from xla_backend.hlo.ir import Computation, Instruction, Module
-from xla_backend.tools.testing.random_programs.dice import Dice, extremes_of
+from xla_backend.tools.testing.random_programs.dice import Dice, extremes_of, ones_for_nans
 from xla_backend.tools.testing.sample import Sample
 
 Build = Callable[["Operands"], Instruction | Sequence[Instruction]]
@@ -61,7 +61,7 @@ class Operands:
 
     def numbers(self, *dimensions: int) -> Instruction:
         """Anything but NaNs, whose order and bits are unspecified."""
-        return self.given(without_nans(self.array(*dimensions)))
+        return self.given(ones_for_nans(self.array(*dimensions)))
 
     def summands(self, *dimensions: int) -> Instruction:
         """Values whose f32 sums are exact in any order, and never a negative zero."""
@@ -84,10 +84,6 @@ class Operands:
     def indices(self, dimensions: Sequence[int], largest: int) -> Instruction:
         """Indices that are mostly from 0 to `largest`, and now and then outside on either side."""
         return self.given(np.asarray(self.random.integers(-1, largest + 3, dimensions), np.int32))
-
-
-def without_nans(array: np.ndarray) -> np.ndarray:
-    return np.where(np.isnan(native(array)), np.ones((), array.dtype), array)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -12,7 +12,7 @@ import numpy as np
 
 from transfer.element_type import ELEMENT_TYPES, F32, PRED, S32, ElementType
 from transfer.shape import Shape
-from xla_backend.hlo.evaluator.numbers import convert
+from xla_backend.hlo.evaluator.numbers import convert, native
 
 T = TypeVar("T")
 
@@ -115,3 +115,7 @@ def extremes_of(element_type: ElementType) -> np.ndarray:
     floats = [0, 0.5, 1, float(info.max), float(info.smallest_normal), float(info.smallest_subnormal), np.inf]
     nans = [] if element_type in TYPES_WITHOUT_NAN else [np.nan]
     return convert(np.array(floats + [-x for x in floats] + nans), element_type)
+
+
+def ones_for_nans(array: np.ndarray) -> np.ndarray:
+    return np.where(np.isnan(native(array)), np.ones((), array.dtype), array)
