@@ -2,7 +2,8 @@
 
 from transfer.element_type import ElementType
 from transfer.layout import Layout
-from transfer.manager import Literal, ShapedBuffer, TransferManager
+from transfer.literal import Literal
+from transfer.manager import ShapedBuffer, TransferManager
 from transfer.shape import Shape
 
 __all__ = ["ElementType", "Layout", "Literal", "Shape", "ShapedBuffer", "TransferManager"]

@@ -11,8 +11,9 @@ from typing import Any
 
 from stream_executor.cuda.driver import ContextExecutor, Status, check, cu, new_event, new_stream
 from stream_executor.cuda.staging import Staging
+from stream_executor.event import Event
 from stream_executor.memory import DeviceMemory
-from stream_executor.stream import Bytes, Event, ThreadStream
+from stream_executor.stream import Bytes, ThreadStream
 
 _POLLING_SECONDS = 50e-6
 """Work that ends this soon on an idle GPU is waited for, which costs less than waking the thread."""

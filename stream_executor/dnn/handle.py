@@ -18,12 +18,12 @@ from stream_executor.dnn.descriptors import Operation
 from stream_executor.dnn.errors import (
     DnnError,
     NotSupportedError,
-    logger,
     real_number,
     require,
     require_choice,
     require_type,
 )
+from stream_executor.dnn.log import logger
 from stream_executor.dnn.support import AlgorithmResult
 from stream_executor.memory import DeviceMemory
 from stream_executor.stream import InlineStream, Stream

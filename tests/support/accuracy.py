@@ -5,7 +5,7 @@ import math
 import mpmath
 import numpy as np
 
-from codegen.math import exponential, power, trigonometric
+from codegen.math import exponential, logarithm, power, trigonometric
 
 
 def _erf(x):
@@ -24,8 +24,8 @@ def _erf(x):
 FUNCTIONS = {
     "exp": (exponential.exp, np.exp),
     "expm1": (exponential.expm1, np.expm1),
-    "log": (exponential.log, np.log),
-    "log1p": (exponential.log1p, np.log1p),
+    "log": (logarithm.log, np.log),
+    "log1p": (logarithm.log1p, np.log1p),
     "logistic": (exponential.logistic, lambda x: np.exp(np.minimum(x, 0)) / (1 + np.exp(-np.abs(x)))),
     "tanh": (exponential.tanh, np.tanh),
     "erf": (exponential.erf, _erf),

@@ -14,7 +14,7 @@ from xla_backend.buffers.plan import Compute, Copy, Step
 from xla_backend.hlo import traits
 from xla_backend.hlo.ir import Instruction
 from xla_backend.lowering.fusion import FusionLowering, copy_problem
-from xla_backend.runtime.executable import Site
+from xla_backend.runtime.timings import Site
 
 KernelSubject = Instruction | Shape
 """What a kernel does: it computes an instruction, or copies an array of a shape."""

@@ -7,7 +7,7 @@ import operator
 from collections.abc import Callable, Sequence
 
 from codegen.ir import Value
-from codegen.math import exponential, fused, power, rounding, trigonometric
+from codegen.math import exponential, fused, logarithm, power, rounding, trigonometric
 from codegen.math.primitives import copy_sign, select, to_bits
 from transfer.element_type import ElementType, Kind
 from xla_backend.hlo.ir import Instruction
@@ -68,8 +68,8 @@ _FLOAT: dict[str, Rule] = {
     "fma": fused.fma,
     "imag": lambda x: x.builder.constant(0, x.type),
     "is_finite": lambda x: abs(x) < math.inf,
-    "log": exponential.log,
-    "log_plus_one": exponential.log1p,
+    "log": logarithm.log,
+    "log_plus_one": logarithm.log1p,
     "logistic": exponential.logistic,
     "power": power.power,
     "real": lambda x: x,

@@ -1,41 +1,17 @@
-"""The base class of compiled programs, and the timings that a profiled one reports on any platform."""
+"""The base class of compiled programs."""
 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from types import MappingProxyType
 from typing import Any
 
 from stream_executor import Stream, StreamExecutor
 from transfer import ShapedBuffer
-from xla_backend.hlo.ir import Instruction, Module
+from xla_backend.hlo.ir import Module
+from xla_backend.runtime.timings import Timings
 from xla_backend.support.errors import UnsupportedError
-
-
-@dataclass(frozen=True, kw_only=True)
-class Site:
-    """A place in a profiled program that runs a kernel, a call, a copy or a loop."""
-
-    instruction: Instruction | None
-    """None for a copy."""
-    copied_bytes: int = 0
-    parent: int | None = None
-    """The number of the loop's site that this one lies in."""
-    is_timed: bool = True
-    """Whether it has a clock of its own. If not, its time is part of the loop's own."""
-
-
-@dataclass(frozen=True, kw_only=True)
-class Timings:
-    """The calls and seconds of each site, over all runs so far. A loop's time includes its body's."""
-
-    sites: Sequence[Site]
-    calls: Sequence[int]
-    seconds: Sequence[float]
-    events: Sequence[tuple[int, float, float]]
-    """Some or all of the calls: the site's number, and the start and end in seconds."""
 
 
 def try_room(executor: StreamExecutor, byte_count: int) -> None:

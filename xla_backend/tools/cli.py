@@ -49,7 +49,7 @@ def _targets(arguments: argparse.Namespace) -> None:
         rows = [("host", host.cpu, "this machine"), ("c", "", "C99 source for any processor")]
         rows += [(target.triple, target.cpu, target.features) for target in built_in_targets()]
         for triple, cpu, note in rows:
-            print(f"{triple:<36}{cpu:<14}{note}".rstrip())
+            print(f"{triple:<35} {cpu:<15} {note}".rstrip())
         return
     if arguments.triple == "c":
         print("c has no CPUs or features: those are up to a C compiler")

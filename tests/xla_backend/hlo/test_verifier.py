@@ -5,7 +5,8 @@ from transfer.shape import Shape
 from xla_backend.hlo import opcodes, ops
 from xla_backend.hlo.evaluator.interpreter import RULES
 from xla_backend.hlo.ir import Computation, Instruction, Module
-from xla_backend.hlo.verifier import CHECKS, verify, verify_instruction
+from xla_backend.hlo.op_checks import CHECKS
+from xla_backend.hlo.verifier import verify, verify_instruction
 from xla_backend.support.errors import InternalError
 from xla_backend.tools.testing.random_programs import generate
 

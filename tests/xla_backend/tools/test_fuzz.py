@@ -9,8 +9,8 @@ from codegen.targets.costs import CPU_COSTS
 from xla_backend.backends import interpreter
 from xla_backend.hlo import ops
 from xla_backend.hlo.evaluator import grouping
+from xla_backend.hlo.op_checks import CHECKS
 from xla_backend.hlo.printer import print_module
-from xla_backend.hlo.verifier import CHECKS
 from xla_backend.importer.rules import RULES
 from xla_backend.passes.base import RewritePass
 from xla_backend.passes.expanders.expansion import Expansion

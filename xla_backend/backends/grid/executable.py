@@ -18,7 +18,8 @@ from transfer.layout import ROW_MAJOR
 from xla_backend.backends.grid.dnn_calls import DNN_OPCODE, run_dnn_call
 from xla_backend.backends.grid.program import Call, DeviceStep, Kernel, KernelProgram, Launch, Loop
 from xla_backend.hlo.ir import Instruction
-from xla_backend.runtime.executable import Executable, Site, Timings
+from xla_backend.runtime.executable import Executable
+from xla_backend.runtime.timings import Site, Timings
 from xla_backend.support.errors import UnsupportedError
 
 _MOST_EVENTS = 100_000

@@ -27,7 +27,7 @@ from xla_backend.buffers.assignment import assign_buffers
 from xla_backend.buffers.plan import Case, Compute, Copy, Slot, Step, While, all_steps
 from xla_backend.hlo.ir import Instruction, Module
 from xla_backend.hlo.opcodes import OPAQUE_CALLS
-from xla_backend.runtime.executable import Site
+from xla_backend.runtime.timings import Site
 from xla_backend.support.errors import UnsupportedError
 
 

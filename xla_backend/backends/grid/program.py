@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from xla_backend.hlo.ir import Instruction, Module
-from xla_backend.runtime.executable import Site
+from xla_backend.runtime.timings import Site
 
 if TYPE_CHECKING:  # Starting a platform loads nothing of custom calls.
     from xla_backend.runtime.custom_calls.bound_call import BoundCall

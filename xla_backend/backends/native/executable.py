@@ -21,7 +21,8 @@ from stream_executor.host import system
 from stream_executor.runs import current_run
 from transfer import ShapedBuffer
 from xla_backend.hlo.ir import Instruction, Module
-from xla_backend.runtime.executable import Executable, Site, Timings
+from xla_backend.runtime.executable import Executable
+from xla_backend.runtime.timings import Site, Timings
 from xla_backend.support.errors import ExecutionError
 
 

@@ -28,7 +28,7 @@ from xla_backend.buffers.plan import Compute, Step, all_steps
 from xla_backend.hlo import traits
 from xla_backend.hlo.cost_analysis import flops_of
 from xla_backend.hlo.ir import Instruction, Module
-from xla_backend.runtime.executable import Site
+from xla_backend.runtime.timings import Site
 from xla_backend.support.compile_times import stage
 
 _ENTRY_PARAMETERS = [POINTER] * 4

@@ -11,7 +11,8 @@ from dataclasses import dataclass
 from xla_backend.hlo.cost_analysis import instruction_cost
 from xla_backend.hlo.ir import Instruction
 from xla_backend.hlo.traits import is_hero
-from xla_backend.runtime.executable import Executable, Site, Timings
+from xla_backend.runtime.executable import Executable
+from xla_backend.runtime.timings import Site, Timings
 from xla_backend.support.files import write_file
 
 _UNINFORMATIVE = frozenset(

@@ -24,7 +24,8 @@ from xla_backend.tools.testing.differential import Checker, Failure
 from xla_backend.tools.testing.random_programs import generate
 from xla_backend.tools.testing.random_programs.long_folds import generate_long_fold
 from xla_backend.tools.testing.random_programs.twins import generate_twins
-from xla_backend.tools.testing.sample import Sample, shrink
+from xla_backend.tools.testing.sample import Sample
+from xla_backend.tools.testing.shrinking import shrink
 
 _SECONDS_UNTIL_HUNG = 120
 _SEEDS_PER_LONG_FOLD = 10

@@ -17,7 +17,8 @@ from xla_backend.tools.kit.cases import KitCase
 from xla_backend.tools.kit.serving import UNSUPPORTED, run_probe, run_samples
 from xla_backend.tools.kit.worker import HANG, LOSSES, Worker
 from xla_backend.tools.testing.differential import Failure
-from xla_backend.tools.testing.sample import Sample, shrink
+from xla_backend.tools.testing.sample import Sample
+from xla_backend.tools.testing.shrinking import shrink
 
 _LIMITS = (1, 2, 3, 5, 9, 17, 65, 257)
 _SHRINK_SECONDS = 20

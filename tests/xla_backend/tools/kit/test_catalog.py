@@ -4,7 +4,8 @@ import pytest
 from jaxlib.mlir.dialects import stablehlo
 
 from transfer.element_type import F32
-from xla_backend.hlo.verifier import CHECKS, verify
+from xla_backend.hlo.op_checks import CHECKS
+from xla_backend.hlo.verifier import verify
 from xla_backend.importer import import_module
 from xla_backend.importer.rules import RULES
 from xla_backend.tools.kit.catalog import VARIANTS
