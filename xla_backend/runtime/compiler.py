@@ -1,4 +1,7 @@
-"""The base class of compilers, which turn HLO into an executable."""
+"""The base class of compilers, which turn HLO into an executable.
+
+Passes and the printer are imported at their first use, so that starting JAX does not load them.
+"""
 
 from __future__ import annotations
 
@@ -7,20 +10,20 @@ import os
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from stream_executor import StreamExecutor
 from transfer import TransferManager
 from xla_backend.hlo.ir import Module
-from xla_backend.passes.base import HloPass
-from xla_backend.passes.pipeline import Pipeline
-from xla_backend.passes.result_accuracy import ResultAccuracy, asks_for_accuracy
 from xla_backend.runtime.executable import Executable
 from xla_backend.runtime.tolerances import Tolerances
 from xla_backend.support.errors import InvalidArgumentError, UnsupportedError
 from xla_backend.support.files import file_stem
 from xla_backend.support.options import Options
 from xla_backend.support.validation import require
+
+if TYPE_CHECKING:
+    from xla_backend.passes.base import HloPass
 
 _dump_numbers = itertools.count()
 
@@ -58,6 +61,8 @@ class Compiler(ABC):
 
     def optimized_module(self, module: Module, executor: StreamExecutor, options: Options) -> Module:
         """Internal. Run the passes, after meeting each `result_accuracy` so that no backend sees one."""
+        from xla_backend.passes.result_accuracy import ResultAccuracy, asks_for_accuracy
+
         if asks_for_accuracy(module):
             accuracy = ResultAccuracy(self.widens_for_accuracy(executor), self.tolerances(executor).ulps)
             module = accuracy.run(module)
@@ -90,6 +95,8 @@ class Compiler(ABC):
     @staticmethod
     def run_pipeline(passes: Sequence[HloPass], module: Module, options: Options) -> Module:
         """Internal. Run passes in order, verifying and dumping between them as the options say."""
+        from xla_backend.passes.pipeline import Pipeline
+
         dump = None if options.dump_dir is None else _Dumper(Path(options.dump_dir), module)
         return Pipeline(passes, verify=options.verify, after_pass=dump).run(module)
 
@@ -104,7 +111,7 @@ class _Dumper:
         self("input", module)
 
     def __call__(self, name: str, module: Module) -> None:
-        from xla_backend.hlo.printer import print_module  # Few processes print, so start-up skips it.
+        from xla_backend.hlo.printer import print_module
 
         if module is self._last:
             return

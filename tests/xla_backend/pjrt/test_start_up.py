@@ -20,7 +20,7 @@ assert not {"jax", "numpy", "llvmlite"} & sys.modules.keys()
 import jax, pytest
 assert jax.default_backend() == "cpu" and not jax.config.jax_platforms
 assert jax.devices("xb_cpu")[0].platform == "xb_cpu"
-assert not {"xla_backend.importer", "xla_backend.lowering", "xla_backend.pjrt.core"} & sys.modules.keys()
+assert not {f"xla_backend.{x}" for x in ("importer", "lowering", "passes", "pjrt.core")} & sys.modules.keys()
 with pytest.raises(RuntimeError, match="only when JAX_PLATFORMS names it"):
     jax.devices("xb_interpreter")
 """)
