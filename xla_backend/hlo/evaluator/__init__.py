@@ -1,4 +1,4 @@
-"""The meaning of each op, in NumPy. It is the reference for compiled code and shares nothing with it.
+"""The meaning of each op, in NumPy. It is the reference for compiled code, and uses no code generator.
 
 To add an op, write a function under `@rule("opcode")` in the module of its family, or put a
 short one straight into `RULES`.
