@@ -4,6 +4,7 @@ import os
 import runpy
 import signal
 import sys
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -12,9 +13,7 @@ from jax import P, lax
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh
 
-from tests.support.repository import ROOT
-
-EXAMPLE = runpy.run_path(ROOT / "examples" / "data_parallel.py")
+EXAMPLE = runpy.run_path(Path(__file__).parents[2] / "examples" / "data_parallel.py")
 FAILURES = (jax.errors.JaxRuntimeError, ValueError)
 
 
