@@ -46,4 +46,4 @@ class _Unfilled(np.random.Generator):
         super().__init__(np.random.PCG64(0))
 
     def standard_normal(self, size=None, dtype=np.float64):
-        return np.ones(size or (), dtype)
+        return np.broadcast_to(np.ones((), dtype), size or ())

@@ -8,7 +8,7 @@ import xla_backend as xb
 from codegen.ir.printer import print_kernels
 from codegen.llvm.emitter import emit_llvm
 from codegen.llvm.machine_code import emit_assembly
-from codegen.targets.host import describe_cpu
+from tests.support.hosts import HOSTS
 from tests.support.repository import ROOT
 from xla_backend.backends.native.pipeline import cpu_passes
 from xla_backend.backends.native.program import emit_program
@@ -16,12 +16,11 @@ from xla_backend.hlo.printer import print_module
 from xla_backend.importer import import_module
 
 BLOCKS = dict(re.findall(r"```(\w+)\n(.*?)```", (ROOT / "docs" / "walkthrough.md").read_text(), re.DOTALL))
-FEATURES = "+sse4.1,+avx2,+fma,+f16c,+avx512f,+avx512bw,+avx512dq,+avx512vl"
 
 
 @pytest.fixture(scope="module")
 def stages():
-    target = describe_cpu("x86_64-unknown-linux-gnu", "icelake-server", FEATURES)
+    target = HOSTS["avx512"]
     module = import_module(BLOCKS["mlir"])
     optimized = xb.Compiler.run_pipeline(cpu_passes(target), module, xb.Options())
     kernels = emit_program(optimized, target).kernels
