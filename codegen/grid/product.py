@@ -233,7 +233,7 @@ def schedule_product(problem: Product, grid: Grid) -> GridSchedule:
     is_thin = min(volume(problem.rows), volume(problem.columns)) < costs.shortest_product_side
     is_small = volume([*problem.axes, *problem.reduced]) < costs.fewest_product_terms
     if not is_thin and not is_small and grid.group_size in costs.product_group_sizes:
-        scheduler = _ProductScheduler(problem, grid)
+        scheduler = _ProductScheduler(problem.widened(), grid)
         if scheduler.fits():
             return schedule_parts(problem.as_reduction(), scheduler.parts, scheduler.sweep, grid)
     return schedule_reduce(problem.as_reduction(), grid)

@@ -287,6 +287,13 @@ class ArithmeticBuilder:
         """
         return self.pure("exponent_instruction", operands[0].type, operands, name)
 
+    def spelled(self, text: str, type: Type, **operands: Value) -> Value:
+        """Run LLVM instructions that a target's record spells, and give their `%result` unless it is void.
+
+        The text refers to each operand as `%name`, without its type. Its other names are its own.
+        """
+        return self.emit("spelled", type, tuple(operands.values()), (text, tuple(operands)))
+
     def pair_products(self, left: Value, right: Value) -> Value:
         """In each 32-bit lane, the product of the signed low halves plus that of the high halves.
 

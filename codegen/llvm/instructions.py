@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable
 
 from codegen.ir.nodes import Data, Function, Value
@@ -10,6 +11,7 @@ from codegen.llvm import spelling
 from codegen.llvm.spelling import type_name, type_suffix
 from codegen.targets.target import Target
 
+_LOCAL_NAME = re.compile(r"%([a-z]\w*)")
 _MOST_SEPARATE_LOADS = 64
 """How many scalar loads may replace gathers in one function. Its main loop comes first, and so gets them."""
 
@@ -187,6 +189,13 @@ class InstructionEmitter:
             arguments.append("i32 4")  # The current rounding mode.
         intrinsic = f"x86.avx512.mask.{name}.{'ps' if type.bits == 32 else 'pd'}.{width}"
         return self._call_llvm(type, intrinsic, ", ".join(arguments))
+
+    def emit_spelled(self, value: Value) -> str:
+        text, keys = value.attribute
+        names = dict(zip(keys, map(self.name, value.operands), strict=True))
+        prefix = f"%s{len(self.lines)}."
+        self.lines.append(_LOCAL_NAME.sub(lambda match: names.get(match[1], prefix + match[1]), text))
+        return f"{prefix}result"
 
     def emit_pair_products(self, value: Value) -> str:
         halves = f"<{2 * value.type.lanes} x i16>"

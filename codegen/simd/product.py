@@ -253,7 +253,7 @@ class _ProductScheduler:
         rhs_pitch = self.rhs.column_stride
 
         def multiply(first: Value | int, width: int, tiles: Value | int) -> None:
-            form = self.type, self.tile_rows, width, *steps, self.problem.is_paired
+            form = self.type, self.tile_rows, width, *steps, False
             builder.call(
                 builder.module.once(microkernel, *form),
                 *(lhs, self.lhs.row_stride),
@@ -290,14 +290,13 @@ def _oriented(problem: Product, target: Target) -> Product:
 
 
 def schedule_product(problem: Product, target: Target) -> SimdSchedule:
+    problem = problem.widened()
     if target.saves_memory or not _suits_tiles(problem, target):
         in_memory_order = by_stride(problem.axes, problem.stores[0].offset)
         return schedule_reduce(replace(problem.as_reduction(), axes=in_memory_order), target)
     for thin in (problem, problem.transposed()):
         if is_thin(thin, target):
             return schedule_thin_product(thin, target)
-    if problem.in_pairs and target.has_pair_products and target.vector_bytes:
-        problem = problem.in_pairs
     scheduler = _ProductScheduler(_oriented(problem, target), target)
     sweep = TaskSweep(scheduler.tasks, scheduler.emit)
     return in_sequence(SimdSchedule([sweep], private=scheduler.private), scheduler.combination)

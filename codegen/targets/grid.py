@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from codegen.targets.costs import GPU_COSTS, Costs
+from codegen.targets.units import MatrixUnit
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -18,4 +19,6 @@ class Grid:
     parallel_items: int
     """About how many work items keep the machine busy."""
     has_cheap_barriers: bool = True
+    matrix_units: tuple[MatrixUnit, ...] = ()
+    """Those that the items of a subgroup drive together."""
     costs: Costs = GPU_COSTS

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from codegen.targets.costs import CPU_COSTS, Costs
+from codegen.targets.units import MatrixUnit
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,6 +34,8 @@ class Target:
     """Whether `round_to_bfloat`, from an f32 to the bits of the nearest bf16 as an f32, is an instruction."""
     has_exponent_instructions: bool = False
     """Whether floats split into exponent and mantissa, and scale by a power of two, in one instruction."""
+    matrix_units: tuple[MatrixUnit, ...] = ()
+    """Those beside the plain multiply-add, which every target has."""
     has_pair_products: bool = False
     """Whether one instruction multiplies the 16-bit halves of two words, and adds both products."""
     permuted_bits: tuple[int, ...] = ()

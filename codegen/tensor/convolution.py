@@ -13,6 +13,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from codegen.ir import Type
+from codegen.targets.units import WIDE, Formats
+from codegen.tensor import factors
 from codegen.tensor.expression import Choose, Expression, Placeholder, zero
 from codegen.tensor.index import Axis, Index
 from codegen.tensor.problems import Product, Store
@@ -116,23 +118,41 @@ class ResultPart:
 
 @dataclass(frozen=True, kw_only=True)
 class Convolution:
-    """The problem of a convolution. Its loaders give the sums' type, and are only used inside arrays."""
+    """The problem of a convolution. Its loaders are only used inside arrays."""
 
     geometry: Geometry
     type: Type
+    """That of the sums."""
     source: Loader
     weight: Loader
     epilogue: Epilogue
     algorithm: str
+    formats: Formats = WIDE
+    """How the loaders give their elements."""
+    keeps_subnormals: bool = False
+
+    @property
+    def source_type(self) -> Type:
+        return factors.held_as(self.formats[0], self.type)
+
+    def widened(self) -> Convolution:
+        """The same convolution, with loaders that give the type of the sums."""
+        return replace(
+            self,
+            source=lambda point: factors.widened(self.source(point), self.formats[0], self.type),
+            weight=lambda point: factors.widened(self.weight(point), self.formats[1], self.type),
+            formats=WIDE,
+        )
 
     def padded_source(self, point: Point) -> Expression:
         """The source at a point, or zero outside it."""
         sizes = self.geometry.source_dimensions
         conditions = [x for at, size in zip(point, sizes, strict=True) for x in (at, size - 1 - at)]
         if any(condition.high < 0 for condition in conditions):
-            return zero(self.type)
+            return zero(self.source_type)
         undecided = [condition for condition in conditions if condition.low < 0]
-        return Choose(undecided, self.source(point), zero(self.type)) if undecided else self.source(point)
+        element = self.source(point)
+        return Choose(undecided, element, zero(self.source_type)) if undecided else element
 
     def product(self, part: ResultPart, source: Loader | None = None) -> Product:
         """A part as a matrix product. `source` stands in for `padded_source`."""
@@ -147,6 +167,8 @@ class Convolution:
             rhs=self.weight(part.weight),
             total=total,
             stores=self.epilogue(part.result, total),
+            formats=self.formats,
+            keeps_subnormals=self.keeps_subnormals,
         )
 
 

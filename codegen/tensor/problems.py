@@ -11,6 +11,8 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, TypeAlias
 
 from codegen.ir import Value
+from codegen.targets.units import WIDE, Formats
+from codegen.tensor import factors
 from codegen.tensor.expression import Buffer, Expression, Placeholder, zero
 from codegen.tensor.index import Axis, Index
 
@@ -84,23 +86,30 @@ class Product:
     rhs: Expression
     total: Placeholder
     stores: Sequence[Store]
-    is_paired: bool = False
-    """Whether `lhs` and `rhs` each hold the factors of two terms, as the signed halves of a word."""
-    in_pairs: Product | None = None
-    """The same product in that form, if it has one. A schedule may take either."""
+    formats: Formats = WIDE
+    """How `lhs` and `rhs` are held."""
+    keeps_subnormals: bool = False
+    """Whether the sum must not treat a subnormal factor or total as zero."""
 
     @property
     def axes(self) -> list[Axis]:
         """The axes of the result."""
         return [*self.batch, *self.rows, *self.columns]
 
+    def widened(self) -> Product:
+        """The same product, with both operands in the type of the sums."""
+        lhs = factors.widened(self.lhs, self.formats[0], self.total.type)
+        rhs = factors.widened(self.rhs, self.formats[1], self.total.type)
+        return replace(self, lhs=lhs, rhs=rhs, formats=WIDE)
+
     def as_reduction(self) -> Reduce:
+        wide = self.widened()
         return Reduce(
             axes=self.axes,
             reduced=self.reduced,
-            inputs=[self.lhs, self.rhs],
+            inputs=[wide.lhs, wide.rhs],
             initial=[zero(self.total.type)],
-            accumulate=lambda totals, factors: [totals[0].builder.multiply_add(*factors, *totals)],
+            accumulate=lambda totals, pair: [totals[0].builder.multiply_add(*pair, *totals)],
             combine=add,
             totals=[self.total],
             stores=self.stores,
@@ -108,7 +117,10 @@ class Product:
 
     def transposed(self) -> Product:
         """The same sums, with the two operands' roles exchanged."""
-        return replace(self, rows=self.columns, columns=self.rows, lhs=self.rhs, rhs=self.lhs)
+        formats = self.formats[1], self.formats[0]
+        return replace(
+            self, rows=self.columns, columns=self.rows, lhs=self.rhs, rhs=self.lhs, formats=formats
+        )
 
 
 @dataclass(frozen=True, kw_only=True)

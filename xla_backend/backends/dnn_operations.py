@@ -11,14 +11,14 @@ from xla_backend.hlo.ir import Instruction
 
 
 def operation_of(call: Instruction) -> dnn.Operation:
-    """The call's convolution without its epilogue, which costs every algorithm the same."""
+    """The call's convolution in its result's type. The epilogue costs every algorithm the same."""
     config = call.attributes.convolution
     tensors: dict[str, Any] = {}
     shapes = call.operands[0].shape, call.operands[1].shape, call.shape.tuple_shapes[0]
     for role, shape in zip(calls.roles(call), shapes, strict=True):
         strides = row_major_strides(shape.dimensions)
         tensors[role] = dnn.TensorDescriptor(
-            dtype=shape.element_type.dtype,
+            dtype=calls.result_type(call).dtype,
             dimensions=calls.sizes(call)[role],
             strides=[strides[axis] for axis in config.order(role)],
         )

@@ -1,6 +1,7 @@
 """The op `convolution_call`: XLA's four custom calls into a DNN library, and what each means in plain HLO.
 
-Every call describes the forward convolution y = x * w. It has one result, of its operands' type.
+Every call describes the forward convolution y = x * w. Its result has the type of its operands, or of
+their sums once accumulation is widened.
 """
 
 from __future__ import annotations
@@ -11,6 +12,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from transfer.element_type import ElementType
 from transfer.shape import Shape
 from xla_backend.hlo import ops
 from xla_backend.hlo.ir import Instruction
@@ -63,11 +65,10 @@ class ConvolutionConfig:
 
 
 def make_call(
-    target: str, operands: Sequence[Instruction], dimensions: Sequence[int], config: ConvolutionConfig
+    target: str, operands: Sequence[Instruction], result: Shape, config: ConvolutionConfig
 ) -> Instruction:
-    shape = Shape.tuple_of([Shape(operands[0].element_type, tuple(dimensions))])
     attributes = {"call_target_name": target, "convolution": config}
-    return Instruction("convolution_call", shape, operands, attributes)
+    return Instruction("convolution_call", Shape.tuple_of([result]), operands, attributes)
 
 
 def changed(
@@ -78,8 +79,12 @@ def changed(
 ) -> Instruction:
     """The call on other operands, with a result of other dimensions, or with other fields in its config."""
     config = dataclasses.replace(call.attributes.convolution, **fields)
-    result = make_call(call.name, operands or call.operands, dimensions or call.result_dimensions, config)
-    return result.changed(location=call.location)
+    result = Shape(result_type(call), tuple(dimensions or call.result_dimensions))
+    return make_call(call.name, operands or call.operands, result, config).changed(location=call.location)
+
+
+def result_type(call: Instruction) -> ElementType:
+    return call.shape.tuple_shapes[0].element_type
 
 
 def roles(call: Instruction) -> str:
@@ -160,20 +165,21 @@ def finish(config: ConvolutionConfig, y: Instruction, extras: Sequence[Instructi
 
 
 def _convolution(
-    config: ConvolutionConfig,
+    call: Instruction,
     lhs: Instruction,
     rhs: Instruction,
     orders: Sequence[Sequence[int]],
     **attributes: Any,
 ) -> Instruction:
     """A `convolution` whose input, kernel and output have these orders. Steps and groups default to 1."""
+    config = call.attributes.convolution
     ones = (1,) * len(config.strides)
     defaults: dict[str, Any] = dict.fromkeys(("window_strides", "lhs_dilation", "rhs_dilation"), ones)
     defaults |= {"feature_group_count": 1, "batch_group_count": 1, "precision": config.precision}
     for (array, names), order in zip(_DIMENSION_NAMES.items(), orders, strict=True):
         defaults |= {f"{array}_{name}_dimension": axis for name, axis in zip(names, order, strict=False)}
         defaults[f"{array}_spatial_dimensions"] = tuple(order[2:])
-    return ops.convolution(lhs, rhs, defaults | attributes)
+    return ops.convolution(lhs, rhs, defaults | attributes, result_type(call))
 
 
 def swapped(order: Sequence[int]) -> tuple[int, ...]:
@@ -198,7 +204,7 @@ def decompose(call: Instruction, operands: Sequence[Instruction]) -> Instruction
     if call.name == BACKWARD_INPUT:
         kernel = second if config.is_flipped else ops.reverse(second, sorted(w_order[2:]))
         return _convolution(
-            config,
+            call,
             first,
             regrouped(kernel, w_order[0], w_order[1], config.groups),
             [y_order, swapped(w_order), x_order],
@@ -210,7 +216,7 @@ def decompose(call: Instruction, operands: Sequence[Instruction]) -> Instruction
     flipped = sorted(w_order[2:]) if config.is_flipped else ()
     if call.name == BACKWARD_FILTER:
         gradient = _convolution(
-            config,
+            call,
             first,
             second,
             [swapped(x_order), swapped(y_order), swapped(w_order)],
@@ -221,7 +227,7 @@ def decompose(call: Instruction, operands: Sequence[Instruction]) -> Instruction
         )
         return ops.reverse(gradient, flipped)
     y = _convolution(
-        config,
+        call,
         first,
         ops.reverse(second, flipped),
         [x_order, w_order, y_order],

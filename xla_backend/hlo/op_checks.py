@@ -425,7 +425,7 @@ def _convolution_call(x: Instruction, *operands: Instruction) -> None:
     config = x.attributes.convolution
     size = convolution_calls.sizes(x)
     (shape,) = x.shape.tuple_shapes
-    _same([shape.element_type, *(operand.element_type for operand in operands)], "the element types")
+    _same([shape.element_type, *(extra.element_type for extra in operands[2:])], "the element types")
     places = convolution_calls.output_places(x, config.padding)
     _same([size["y"], (size["x"][0], size["w"][0], *places)], "the dimensions of y and of x * w")
     _same([size["x"][1], size["w"][1] * config.groups], "the channels of x and w")

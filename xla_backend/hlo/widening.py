@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Collection
 
-from transfer.element_type import F32, ElementType
+import ml_dtypes
+
+from transfer.element_type import F32, ElementType, Kind
 from transfer.shape import Shape
 from xla_backend.hlo import ops, traits
 from xla_backend.hlo.ir import Computation, Instruction, map_arrays
@@ -39,3 +42,31 @@ def accumulating_in_f32(body: Computation) -> Computation:
     """The body by which a reduction or scan accumulates: this one, unless it rounds narrow totals."""
     narrow = {x.element_type for x in body.results if x.element_type.is_float and x.element_type.bits < 32}
     return with_wide_floats(body, narrow, F32) if narrow and traits.rounds(body) else body
+
+
+def _largest_integers(type: ElementType) -> tuple[int, int]:
+    """The ends of the range in which a real type has every integer."""
+    if type.is_float:
+        limit = min(2 << ml_dtypes.finfo(type.dtype).nmant, int(ml_dtypes.finfo(type.dtype).max))
+        return -limit, limit
+    if type.kind is Kind.SIGNED:
+        return -(1 << type.bits - 1), (1 << type.bits - 1) - 1
+    return 0, (1 << type.bits) - 1
+
+
+@functools.cache
+def holds(wide: ElementType, narrow: ElementType) -> bool:
+    """Whether every value of `narrow` is one of `wide` too. Floats below 16 bits hold only their own."""
+    if wide is narrow:
+        return True
+    if wide.is_complex or narrow.is_complex or wide.kind is Kind.BOOL or (wide.is_float and wide.bits < 16):
+        return False
+    if not narrow.is_float:
+        (lowest, highest), (low, high) = map(_largest_integers, (wide, narrow))
+        return lowest <= low and high <= highest
+    if not wide.is_float:
+        return False
+    outer, inner = (ml_dtypes.finfo(type.dtype) for type in (wide, narrow))
+    has_range = float(outer.max) >= float(inner.max)
+    is_as_fine = outer.nmant >= inner.nmant and outer.minexp - outer.nmant <= inner.minexp - inner.nmant
+    return has_range and is_as_fine

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import math
 
-from codegen.ir import BOOL, I32, Value
+from codegen.ir import BOOL, F32, I32, U16, Value
 from codegen.math.narrow_floats import FloatFormat, round_off
 from codegen.math.primitives import copy_sign, layout, select, to_bits
-from transfer.element_type import ElementType, Kind
+from transfer.element_type import BF16, ElementType, Kind
+from xla_backend.hlo.widening import holds
 from xla_backend.lowering.types import NARROW_FLOATS, compute_type, narrow, register_type, widen
 
 
@@ -26,6 +27,8 @@ def convert(value: Value, source: ElementType, result: ElementType) -> Value:
     if source is result:
         return value
     x = widen(value, source)
+    if result is BF16 and holds(result, source):
+        return (to_bits(x.convert(F32)) >> 16).convert(U16)
     return narrow(_saturate(x, result) if source.is_float and result.is_integer else x, result)
 
 

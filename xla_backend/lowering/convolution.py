@@ -13,6 +13,7 @@ from xla_backend.hlo import ops
 from xla_backend.hlo.ir import Instruction
 from xla_backend.lowering import elements, types
 from xla_backend.lowering.elements import Elements, Point, arranged
+from xla_backend.lowering.products import Terms, formats_of
 
 
 def geometry_of(call: Instruction) -> Geometry:
@@ -53,13 +54,13 @@ def call_problem(
         weight=weight,
         epilogue=epilogue,
         algorithm=config.algorithm or "implicit_gemm",
+        formats=formats_of(call),
+        keeps_subnormals=config.precision == "HIGHEST",
     )
 
 
-def general_product(
-    hero: Instruction, values: Elements
-) -> tuple[list[list[Axis]], Expression, Expression, Point]:
-    """A `convolution`'s batch, row, column and reduced axes, its two factors, and its result's point."""
+def general_terms(hero: Instruction, values: Elements) -> Terms:
+    """A `convolution` as a product over its windows."""
     attributes = hero.attributes
     lhs, rhs = hero.operands
     group = Axis(attributes.feature_group_count * attributes.batch_group_count)
@@ -85,4 +86,4 @@ def general_product(
     rows = [axis for axis in arranged([image, None, *places], output_order) if axis]
     reduced = [axis for axis in arranged([None, channel, *taps], input_order) if axis]
     point = arranged([image.index, output_feature, *(x.index for x in places)], output_order)
-    return [[group], rows, [feature], reduced], left, right, point
+    return Terms([group], rows, [feature], reduced, left, right, point)

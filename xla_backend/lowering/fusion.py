@@ -25,13 +25,13 @@ from codegen.tensor.problems import (
     Scatter,
     Store,
 )
-from transfer.element_type import PRED, S16, S32, U32, ElementType
+from transfer.element_type import PRED, ElementType
 from transfer.shape import Shape
 from xla_backend.hlo import opcodes, traits
-from xla_backend.hlo.attributes import dot_sides, split_reduction, split_scatter
+from xla_backend.hlo.attributes import split_reduction, split_scatter
 from xla_backend.hlo.evaluator.grouping import Grouping, grouping_of
 from xla_backend.hlo.ir import Computation, Instruction
-from xla_backend.lowering import convolution, elements, reduction_order, types
+from xla_backend.lowering import convolution, elements, products, reduction_order, types
 from xla_backend.lowering.elements import Elements, Point
 from xla_backend.lowering.elementwise import elementwise_cost
 
@@ -57,14 +57,6 @@ def _read(buffer: Buffer, shape: Shape, point: Sequence[Index]) -> Expression:
 
 def _placeholders(shapes: Sequence[Shape]) -> list[Placeholder]:
     return [Placeholder(types.register_type(shape.element_type)) for shape in shapes]
-
-
-def _is_half_word(value: Instruction) -> bool:
-    """Whether this is a 32-bit integer that was widened from a type whose values fit 16 signed bits."""
-    if value.opcode != "convert" or value.element_type not in (S32, U32):
-        return False
-    source = value.operands[0].element_type
-    return source is S16 or (source.is_integer and source.bits <= 8)
 
 
 def _side_by_side(
@@ -296,60 +288,27 @@ class FusionLowering:
             position = linearize(after, [dimensions[axis] for axis in permutation])
         return position
 
-    def _product(
-        self,
-        hero: Instruction,
-        groups: Sequence[Sequence[Axis]],
-        lhs: Expression,
-        rhs: Expression,
-        point: Sequence[Index],
-    ) -> Product:
-        """A product over batch, row, column and reduced `groups` of axes. `point` is in the hero's result."""
+    def _product(self, hero: Instruction, terms: products.Terms) -> Product:
         (total,) = _placeholders([hero.shape])
         self._supply(hero, [total])
-        batch, rows, columns, reduced = groups
-        stores = self._stores(self._transposed(linearize(point, hero.dimensions)))
         return Product(
-            batch=batch,
-            rows=rows,
-            columns=columns,
-            reduced=reduced,
-            lhs=lhs,
-            rhs=rhs,
+            batch=terms.batch,
+            rows=terms.rows,
+            columns=terms.columns,
+            reduced=terms.reduced,
+            lhs=terms.lhs,
+            rhs=terms.rhs,
             total=total,
-            stores=stores,
+            stores=self._stores(self._transposed(linearize(terms.result, hero.dimensions))),
+            formats=products.formats_of(hero),
+            keeps_subnormals=hero.attributes.precision == "HIGHEST",
         )
 
     def _lower_dot_general(self, hero: Instruction) -> Problem:
-        sides = dot_sides(hero)
-        batch = _axes([hero.operands[0].dimensions[axis] for axis in sides[0].batching])
-        reduced = _axes([hero.operands[0].dimensions[axis] for axis in sides[0].contracting])
-        free, points = [], []
-        for side, operand in zip(sides, hero.operands, strict=True):
-            free.append(_axes([operand.dimensions[axis] for axis in side.free]))
-            numbers = side.batching + side.contracting + side.free
-            points.append(elements.arranged(_point(batch + reduced + free[-1]), numbers))
-        left, right = map(self.elements.at, hero.operands, points)
-        product = self._product(hero, [batch, *free, reduced], left, right, _point(batch + free[0] + free[1]))
-        return dataclasses.replace(product, in_pairs=self._in_pairs(product, hero, points))
-
-    def _in_pairs(self, product: Product, hero: Instruction, points: Sequence[Point]) -> Product | None:
-        """Pairs each term of the sum's first half with one of the second, which keeps every stride."""
-        if not all(map(_is_half_word, hero.operands)) or not product.reduced or product.reduced[0].extent % 2:
-            return None
-        whole, *rest = product.reduced
-        half = Axis(whole.extent // 2)
-
-        def pair(operand: Instruction, point: Point) -> Expression:
-            places = [{whole: half.index + start} for start in (0, half.extent)]
-            halves = [self.elements.at(operand, [x.substitute(at) for x in point]) for at in places]
-            return Apply(halves[0].type, lambda _, x: (x[0] & 0xFFFF) | (x[1] << 16), halves, cost=2)
-
-        lhs, rhs = map(pair, hero.operands, points)
-        return dataclasses.replace(product, reduced=[half, *rest], lhs=lhs, rhs=rhs, is_paired=True)
+        return self._product(hero, products.dot_terms(hero, self.elements))
 
     def _lower_convolution(self, hero: Instruction) -> Problem:
-        return self._product(hero, *convolution.general_product(hero, self.elements))
+        return self._product(hero, convolution.general_terms(hero, self.elements))
 
     def _lower_convolution_call(self, hero: Instruction) -> Problem:
         def stores(point: Point, value: Expression) -> list[Store]:

@@ -4,16 +4,20 @@ from __future__ import annotations
 
 import itertools
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from codegen.targets.costs.passes import PassCosts
-from transfer.element_type import F32, F64, PRED, S32, S64, ElementType
+from transfer.element_type import BF16, F16, F32, F64, PRED, S8, S16, S32, S64, U8, U32, ElementType
 from transfer.shape import Shape
 from xla_backend.hlo import ops, traits
 from xla_backend.hlo.attributes import dot_sides
 from xla_backend.hlo.ir import Instruction
-from xla_backend.hlo.widening import accumulating_in_f32
+from xla_backend.hlo.widening import accumulating_in_f32, holds
 from xla_backend.passes.base import RewritePass
+
+_NARROW_FACTORS = {F32: (BF16, F16), S32: (S8, U8, S16), U32: (S8, U8, S16)}
+"""The types that a product's operands may keep, best first, by the type of its sums."""
 
 
 def _accumulator(types: list[ElementType]) -> ElementType:
@@ -25,6 +29,36 @@ def _accumulator(types: list[ElementType]) -> ElementType:
     return types[0] if types[0].bits == wide.bits else wide
 
 
+def _before_widening(value: Instruction) -> Instruction:
+    """The same numbers as they were before any exact conversions, even if they were rearranged since."""
+    if value.opcode not in ("convert", "reshape", "transpose"):
+        return value
+    (operand,) = value.operands
+    if value.opcode == "convert":
+        return _before_widening(operand) if holds(value.element_type, operand.element_type) else value
+    source = _before_widening(operand)
+    return (
+        value if source is operand else value.changed(Shape(source.element_type, value.dimensions), [source])
+    )
+
+
+def _factors(operands: Sequence[Instruction], sums: ElementType) -> list[Instruction]:
+    """The operands in the narrowest types that schedules take for such sums."""
+    sources = list(map(_before_widening, operands))
+    narrow = _NARROW_FACTORS.get(sums, ())
+    choices = [[type for type in narrow if holds(type, source.element_type)] for source in sources]
+    shared = [type for type in choices[0] if type in choices[1]]
+    factors = []
+    for operand, source, types in zip(operands, sources, choices, strict=True):
+        if source.element_type in types:
+            factors.append(source)
+        elif types and all(choices):
+            factors.append(ops.convert(source, (shared or types)[0]))
+        else:
+            factors.append(ops.convert(operand, sums))
+    return factors
+
+
 def _widen_product(instruction: Instruction) -> Instruction | None:
     result_type = instruction.element_type
     operands = instruction.operands
@@ -32,10 +66,11 @@ def _widen_product(instruction: Instruction) -> Instruction | None:
         # A float operand of an integer product is converted first, as XLA does.
         operands = tuple(ops.convert(x, result_type) if x.element_type.is_float else x for x in operands)
     wide = _accumulator([result_type, *(operand.element_type for operand in operands)])
-    if all(value.element_type is wide for value in (instruction, *instruction.operands)):
+    factors = _factors(operands, wide)
+    given, wanted = ([x.element_type for x in values] for values in (instruction.operands, factors))
+    if result_type is wide and given == wanted:
         return None
-    widened = [ops.convert(operand, wide) for operand in operands]
-    product = instruction.changed(Shape(wide, instruction.dimensions), widened)
+    product = instruction.changed(Shape(wide, instruction.dimensions), factors)
     return ops.compare(product, "NE", 0) if result_type is PRED else ops.convert(product, result_type)
 
 
@@ -64,13 +99,15 @@ def _as_sum_of_products(dot: Instruction, costs: PassCosts) -> Instruction | Non
         places = {axis: place for place, axis in enumerate(side.batching)}
         places |= dict(zip(side.contracting, reduced, strict=True))
         mapping = [places[axis] if axis in places else next(free) for axis in range(operand.rank)]
-        factors.append(ops.broadcast(operand, (*dot.dimensions, *terms), mapping))
+        factors.append(
+            ops.broadcast(ops.convert(operand, dot.element_type), (*dot.dimensions, *terms), mapping)
+        )
     return ops.reduce_with("add", ops.elementwise("multiply", *factors), 0, reduced)
 
 
 @dataclass(frozen=True)
 class AccumulationWidening(RewritePass):
-    """Afterwards a product's three types are one, of at least 32 bits, and no narrow float total rounds."""
+    """Afterwards sums have at least 32 bits. A product's operands have that type, or a narrow one above."""
 
     opcodes = ("convolution", "cumulative", "dot_general", "reduce", "reduce_window")
 

@@ -113,7 +113,7 @@ def schedule_convolution(problem: Convolution, target: Target) -> SimdSchedule:
     every_part = parts(problem.geometry)
     schedules = []
     if with_terms := [part for part in every_part if part.weight is not None]:
-        schedules.append(_ALGORITHMS[problem.algorithm](problem, with_terms, target))
+        schedules.append(_ALGORITHMS[problem.algorithm](problem.widened(), with_terms, target))
     for part in every_part:
         if part.weight is None:
             stores = problem.epilogue(part.result, zero(problem.type))

@@ -55,7 +55,9 @@ def library_passes(costs: Costs) -> list[HloPass]:
     fewest_terms = costs.libraries.fewest_convolution_terms
     convolutions = [
         ConvolutionSwapper(),
-        ConvolutionRewriter(costs.passes, (BF16, F16, F32, F64), fewest_terms, takes_thin=False),
+        ConvolutionRewriter(
+            costs.passes, (BF16, F16, F32, F64), fewest_terms, takes_thin=False, takes_narrow=False
+        ),
         ConvolutionPaddingLegalization(even_for_gradients=True),
         ConvolutionLayoutAssignment(costs.passes),
         *cleanup_passes(costs.passes),

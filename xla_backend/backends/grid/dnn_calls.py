@@ -31,14 +31,16 @@ class _AlgorithmChoice(RewritePass):
     support: dnn.DnnSupport
 
     def rewrite(self, call: Instruction) -> Instruction | None:
-        if call.operands[0].element_type.is_float:
+        sums = calls.result_type(call)
+        if sums.is_float:
+            operands = [ops.convert(operand, sums) for operand in call.operands]
             operation = operation_of(call)
             is_full_precision = call.attributes.convolution.precision != "DEFAULT"
             for entry in self.support.algorithms(operation):
                 is_plain = entry.is_deterministic and entry.notes <= {"tensor_core"}
                 if is_plain and (entry.math_type == "fma" or not is_full_precision):
                     attributes = {"operation": operation, "algorithm": entry.algorithm}
-                    return Instruction(DNN_OPCODE, call.shape, call.operands, attributes)
+                    return Instruction(DNN_OPCODE, call.shape, operands, attributes)
         return ops.make_tuple([calls.decompose(call, call.operands)])
 
 

@@ -60,7 +60,7 @@ class AlgorithmPicker(RewritePass):
         if instruction.opcode != "convolution_call" or instruction.attributes.convolution.algorithm:
             return None
         config = instruction.attributes.convolution
-        element_type = instruction.operands[0].element_type
+        element_type = calls.result_type(instruction)
         excluded = [] if self.allows_winograd and config.precision == "DEFAULT" else ["winograd"]
         if self.is_timed and element_type.is_float:
             from xla_backend.backends.dnn_operations import operation_of

@@ -46,7 +46,7 @@ class ConstantFilterFolding(ComputationPass):
             if instruction.opcode != "convolution_call" or calls.roles(instruction)[1] != "w":
                 return None
             data, w, *extras = instruction.operands
-            source = w
+            w = source = ops.convert(w, calls.result_type(instruction)) if self.widens else w
             while source.opcode in _REARRANGEMENTS or (self.widens and source.opcode == "convert"):
                 source = source.operands[0]
             if source.opcode != "constant":

@@ -167,7 +167,7 @@ class FusedConvolutionRewriter(ComputationPass):
             for x in computation.instructions
             if x.opcode == "convolution_call"
             and x.name == calls.FORWARD
-            and x.operands[0].element_type.is_float
+            and calls.result_type(x).is_float
             and (self.fuses_groups or x.attributes.convolution.groups == 1)
         ]
         if not forward:

@@ -47,7 +47,7 @@ def _backward_input(convolution: Instruction) -> Instruction | None:
         precision=attributes.precision,
     )
     w = calls.regrouped(original or kernel, kernel_order[0], kernel_order[1], config.groups)
-    return calls.make_call(calls.BACKWARD_INPUT, [gradient, w], convolution.dimensions, config)
+    return calls.make_call(calls.BACKWARD_INPUT, [gradient, w], convolution.shape, config)
 
 
 def _backward_filter(convolution: Instruction, costs: PassCosts) -> Instruction | None:
@@ -80,7 +80,7 @@ def _backward_filter(convolution: Instruction, costs: PassCosts) -> Instruction 
         groups=attributes.batch_group_count,
         precision=attributes.precision,
     )
-    return calls.make_call(calls.BACKWARD_FILTER, [x, gradient], convolution.dimensions, config)
+    return calls.make_call(calls.BACKWARD_FILTER, [x, gradient], convolution.shape, config)
 
 
 def _forward(convolution: Instruction) -> Instruction | None:
@@ -98,7 +98,7 @@ def _forward(convolution: Instruction) -> Instruction | None:
         groups=attributes.feature_group_count,
         precision=attributes.precision,
     )
-    return calls.make_call(calls.FORWARD, convolution.operands, convolution.dimensions, config)
+    return calls.make_call(calls.FORWARD, convolution.operands, convolution.shape, config)
 
 
 def _is_thin(convolution: Instruction, call: Instruction, costs: PassCosts) -> bool:
@@ -125,12 +125,15 @@ class ConvolutionRewriter(RewritePass):
     """A convolution with fewer multiplications stays too."""
     takes_thin: bool = True
     """Whether to rewrite depthwise ones, and those between one channel and a few."""
+    takes_narrow: bool = True
+    """Whether the operands may have other types than the result."""
 
     def rewrite(self, instruction: Instruction) -> Instruction | None:
         if not 3 <= instruction.rank <= 5:
             return None
         arrays = [instruction, *instruction.operands]
-        if len({x.element_type for x in arrays}) > 1 or instruction.element_type not in self.types:
+        is_mixed = len({x.element_type for x in arrays}) > 1
+        if (is_mixed and not self.takes_narrow) or instruction.element_type not in self.types:
             return None
         if flops_of(instruction) < 2 * self.fewest_terms or not all(x.shape.element_count for x in arrays):
             return None

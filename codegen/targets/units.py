@@ -1,0 +1,95 @@
+"""Matrix units: the instructions that multiply small matrices, described as data for the schedules."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Literal, NamedTuple
+
+Format = Literal["s8", "u8", "s16", "bf16", "f16", "wide"]
+"""How the elements of a product's operand are held. `wide` is the type of the sums."""
+Formats = tuple[Format, Format]
+"""Those of the left and the right operand."""
+WIDE: Formats = ("wide", "wide")
+
+_HELD_BY: dict[Format, tuple[Format, ...]] = {"s8": ("s16",), "u8": ("s16",)}
+"""The other narrow formats that hold every value of a format."""
+_OTHER_SIGN: dict[Format, Format] = {"s8": "u8", "u8": "s8"}
+
+
+class TileRegisters(NamedTuple):
+    """A unit's own numbered registers, which go to and from memory and are no values of a kernel.
+
+    The texts are LLVM instructions, with `%tile` for a register's number and `%pitch` for the bytes between
+    the rows at `%address`.
+    """
+
+    registers: int
+    configuration: bytes
+    set_up: str
+    """It runs on a thread before the others, with the configuration at `%address`."""
+    release: str
+    clear: str
+    load: str
+    stream: str
+    """A load of what will not be needed again soon."""
+    store: str
+    permission: str = ""
+    """The name of what the process must first get from the operating system."""
+
+
+class MatrixUnit(NamedTuple):
+    """An instruction that adds a `rows` by `terms` matrix times a `terms` by `columns` one to their sums."""
+
+    name: str
+    sums: Literal["i32", "f32", "i64", "f64"]
+    instructions: tuple[tuple[Formats, str], ...]
+    """The formats that it takes, each with LLVM instructions that make `%result` from `%sums`, `%lhs` and
+    `%rhs`. Narrow operands come as 32-bit words. With no text it is the kernel IR's own multiply-add."""
+    rows: int
+    columns: int
+    terms: int
+    group: int
+    """How many terms of one column are neighbours in the right operand, before the next column's."""
+    cycles: float
+    """The time between two such instructions on one core."""
+    keeps_subnormals: bool = True
+    tiles: TileRegisters | None = None
+    """Where operands and sums are, unless in ordinary registers."""
+
+    @property
+    def speed(self) -> float:
+        """The multiply-adds in a cycle."""
+        return self.rows * self.columns * self.terms / self.cycles
+
+
+class UnitUse(NamedTuple):
+    """A unit, and the formats to which a product's operands are brought for it."""
+
+    unit: MatrixUnit
+    formats: Formats
+    flips_sign: bool = False
+    """Whether the left operand's bytes are moved by 128 into the other signedness. The sums then start from
+    minus the product of what zeros become."""
+
+    @property
+    def instruction(self) -> str:
+        return dict(self.unit.instructions)[self.formats]
+
+
+def _use(unit: MatrixUnit, formats: Formats) -> UnitUse | None:
+    """The cheapest exact way to multiply these formats on a unit, if there is one."""
+    taken: Mapping[Formats, str] = dict(unit.instructions)
+    lefts, rights = ((format, *_HELD_BY.get(format, ())) for format in formats)
+    for pair in ((left, right) for left in lefts for right in rights):
+        if pair in taken:
+            return UnitUse(unit, pair)
+    flipped = _OTHER_SIGN.get(formats[0], formats[0]), formats[1]
+    return UnitUse(unit, flipped, flips_sign=True) if flipped in taken else None
+
+
+def uses_of(
+    units: Sequence[MatrixUnit], sums: str, formats: Formats, keeps_subnormals: bool = False
+) -> list[UnitUse]:
+    """The ways in which any of the units can compute a product, in the units' order."""
+    fitting = (x for x in units if x.sums == sums and (x.keeps_subnormals or not keeps_subnormals))
+    return [use for unit in fitting if (use := _use(unit, formats))]

@@ -1,0 +1,33 @@
+"""The operands of products, which stay in their narrow formats until a schedule knows what it needs."""
+
+from __future__ import annotations
+
+from codegen.ir import I8, I16, U8, U16, Type, Value
+from codegen.math import narrow_floats
+from codegen.targets.units import Format
+from codegen.tensor.expression import Apply, Expression
+
+_CODES: dict[Format, Type] = {"s8": I8, "u8": U8, "s16": I16, "bf16": U16, "f16": U16}
+_FLOATS = {"bf16": narrow_floats.BFLOAT, "f16": narrow_floats.HALF}
+
+
+def held_as(format: Format, sums: Type) -> Type:
+    """The type in which kernels hold an operand of this format."""
+    return _CODES.get(format, sums)
+
+
+def sums_name(sums: Type) -> str:
+    """The type of a product's sums as a `MatrixUnit` names it. Integers wrap alike whatever their sign."""
+    return f"{'f' if sums.is_float else 'i'}{sums.bits}"
+
+
+def widen(code: Value, format: Format, type: Type) -> Value:
+    """The same number in a type that holds all of the format's."""
+    return (narrow_floats.decode(code, _FLOATS[format]) if format in _FLOATS else code).convert(type)
+
+
+def widened(factor: Expression, format: Format, type: Type) -> Expression:
+    """As `widen`, for an expression."""
+    if factor.type is type:
+        return factor
+    return Apply(type, lambda _, values: widen(values[0], format, type), [factor])

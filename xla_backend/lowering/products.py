@@ -1,0 +1,49 @@
+"""States products as problems, with their operands in the types that they have in the program."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from codegen.targets.units import Format, Formats
+from codegen.tensor.expression import Expression
+from codegen.tensor.index import Axis, Index
+from transfer.element_type import BF16, F16, S8, S16, U8, ElementType
+from xla_backend.hlo.attributes import dot_sides
+from xla_backend.hlo.ir import Instruction
+from xla_backend.lowering.elements import Elements, arranged
+
+_FORMATS: dict[ElementType, Format] = {S8: "s8", U8: "u8", S16: "s16", BF16: "bf16", F16: "f16"}
+
+
+class Terms(NamedTuple):
+    """What a product sums, and the point of its result that gets the sum."""
+
+    batch: Sequence[Axis]
+    rows: Sequence[Axis]
+    columns: Sequence[Axis]
+    reduced: Sequence[Axis]
+    lhs: Expression
+    rhs: Expression
+    result: Sequence[Index]
+
+
+def formats_of(product: Instruction) -> Formats:
+    """The formats of the first two operands of a product or convolution whose accumulation is widened."""
+    lhs, rhs = (_FORMATS.get(operand.element_type, "wide") for operand in product.operands[:2])
+    return lhs, rhs
+
+
+def dot_terms(dot: Instruction, values: Elements) -> Terms:
+    sides = dot_sides(dot)
+    sizes = dot.operands[0].dimensions
+    batch = [Axis(sizes[axis]) for axis in sides[0].batching]
+    reduced = [Axis(sizes[axis]) for axis in sides[0].contracting]
+    free, factors = [], []
+    for side, operand in zip(sides, dot.operands, strict=True):
+        free.append([Axis(operand.dimensions[axis]) for axis in side.free])
+        point = [axis.index for axis in batch + reduced + free[-1]]
+        factors.append(values.at(operand, arranged(point, side.batching + side.contracting + side.free)))
+    rows, columns = free
+    lhs, rhs = factors
+    return Terms(batch, rows, columns, reduced, lhs, rhs, [axis.index for axis in batch + rows + columns])
