@@ -11,6 +11,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
+from codegen.ir import mxcsr
 from codegen.ir.arithmetic import ArithmeticBuilder, known
 from codegen.ir.nodes import Block, Data, Function, KernelModule, Operand, Value, Variable
 from codegen.ir.types import BOOL, POINTER, U8, VOID, Type
@@ -114,6 +115,31 @@ class Builder(ArithmeticBuilder):
             raise TypeError("else_ must directly follow if_")
         with self._nested(is_loop=False) as branch.attribute[1]:
             yield
+
+    @contextmanager
+    def flushing_subnormals(self) -> Iterator[None]:
+        """The code built inside may take subnormal operands and results for zeros, where that is faster.
+
+        Build only the multiplications and sums of a product inside, or calls of functions that hold nothing
+        else: an elementwise op there would lose its subnormals. Loads, stores, shuffles and work on integers
+        are safe. The code must not return, break out, or hand work to another thread.
+
+        Arithmetic stays on the side where it was built. Values and variables may cross in both directions,
+        and the mode is put back as it was. Entering and leaving take about 10 ns, or less when nested.
+        """
+        if not self.target.has_slow_subnormals:
+            yield
+            return
+        # LLVM orders arithmetic freely within a basic block, so each switch gets a branch of its own.
+        mode = mxcsr.read(self)
+        must_switch = (mode & mxcsr.FLUSHING).ne(mxcsr.FLUSHING)
+        with self.if_(must_switch):
+            mxcsr.write(mode | mxcsr.FLUSHING)
+        with self._nested(is_loop=False) as body:
+            yield
+        self.block.instructions += body.instructions
+        with self.if_(must_switch):
+            mxcsr.write(mode)
 
     def return_(self, value: Operand | None = None) -> None:
         self.emit("return", VOID, () if value is None else (self.coerce(value, self.function.result_type),))

@@ -58,6 +58,11 @@ class Target:
     def architecture(self) -> str:
         return self.triple.partition("-")[0]
 
+    @property
+    def has_slow_subnormals(self) -> bool:
+        """Whether a multiplication may take a hundred times as long if it meets a subnormal."""
+        return self.architecture == "x86_64"
+
     def offers(self, op: Literal["fma", "minimum", "rounding", "sqrt"], bits: int) -> bool:
         """Whether kernels may use the op on floats of this width. `minimum` stands for maximum too."""
         is_known = self.has_fma if op == "fma" else op != "rounding" or self.has_rounding

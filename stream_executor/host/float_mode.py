@@ -9,14 +9,13 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from codegen.ir import I64, POINTER, U32, U64, VOID, Builder, KernelModule, Value
+from codegen.ir import I64, POINTER, U32, U64, VOID, Builder, KernelModule, Value, mxcsr
 from codegen.llvm.jit import load_module
 from codegen.targets.host import host_target
 from stream_executor.host import system
 from stream_executor.host.native import call_c, once
 
 _ARM = ("aarch64", "arm64")
-_DEFAULT_MXCSR = 0x1F80
 
 
 def _read(builder: Builder) -> Value:
@@ -24,11 +23,9 @@ def _read(builder: Builder) -> Value:
     if builder.target.architecture in _ARM:
         return call_c(builder, "llvm.aarch64.get.fpcr", I64)
     if builder.target.architecture == "x86_64":
-        saved = builder.local(U64, 1)
-        call_c(builder, "llvm.x86.sse.stmxcsr", VOID, saved)
-    else:
-        saved = builder.local(U64, system.OPAQUE_WORDS)
-        system.call(builder, "fegetenv", saved)
+        return mxcsr.read(builder)
+    saved = builder.local(U64, system.OPAQUE_WORDS)
+    system.call(builder, "fegetenv", saved)
     return saved
 
 
@@ -36,7 +33,7 @@ def _write(builder: Builder, mode: Value) -> None:
     if builder.target.architecture in _ARM:
         call_c(builder, "llvm.aarch64.set.fpcr", VOID, mode)
     elif builder.target.architecture == "x86_64":
-        call_c(builder, "llvm.x86.sse.ldmxcsr", VOID, mode)
+        mxcsr.write(mode)
     else:
         system.call(builder, "fesetenv", mode)
 
@@ -45,8 +42,7 @@ def set_default_float_mode(builder: Builder) -> None:
     if builder.target.architecture in _ARM:
         mode = builder.constant(0, I64)
     elif builder.target.architecture == "x86_64":
-        mode = builder.local(U32, 1)
-        builder.store(builder.constant(_DEFAULT_MXCSR, U32), mode)
+        mode = builder.constant(mxcsr.DEFAULT, U32)
     else:
         mode = builder.constant(system.DEFAULT_FLOAT_ENVIRONMENT, POINTER)
     _write(builder, mode)
