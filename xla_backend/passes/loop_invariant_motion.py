@@ -17,6 +17,8 @@ _UNIFORM = opcodes.ELEMENTWISE | {"broadcast_in_dim", "reshape"}
 """Ops whose elements are all equal if those of each operand are."""
 _FREE = frozenset({"broadcast_in_dim", "constant", "iota", "reshape", "slice"})
 """Ops that cost nothing inside a kernel, and would cost memory outside."""
+_UNPACKING = frozenset({"and", "shift_left", "shift_right_arithmetic", "shift_right_logical"})
+"""With a uniform operand these take a field from each word, and so need only a part of what they read."""
 
 
 def _is_literal(operand: Instruction) -> bool:
@@ -67,6 +69,8 @@ def _worth_hoisting(body: Computation, costs: PassCosts) -> list[Instruction]:
     for x in body.instructions[len(body.parameters) :]:
         if x in invariant:
             largest_source = max((bytes_read[operand] for operand in x.operands), default=0)
+            if x.opcode in _UNPACKING and not uniform.isdisjoint(x.operands):
+                largest_source //= 2
             bytes_read[x] = size = x.shape.byte_size if x.opcode == "constant" else largest_source
             if x.opcode in _UNIFORM and all(operand in uniform or not operand.rank for operand in x.operands):
                 uniform.add(x)

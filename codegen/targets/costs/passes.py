@@ -75,6 +75,10 @@ class PassCosts(NamedTuple):
     """So little work is repeated in each kernel that needs it, rather than stored."""
     cheap_work_when_small: int = 12
     """The same, for an array that fits in registers."""
+    most_thin_rows: int = 16
+    """A product with so few rows on one side is bound by reading the other, which it does once."""
+    most_decoding_work: int = 64
+    """So much work on that other side, such as dequantising, is done as it is read and never stored."""
     most_kernel_work: int = 1200
     """The work at which a kernel stops growing."""
     most_kernel_outputs: int = 8

@@ -10,6 +10,7 @@ from codegen.targets.costs.passes import PassCosts
 from transfer.shape import Shape
 from xla_backend.hlo import convolution_calls, opcodes, ops, traits
 from xla_backend.hlo.ir import Computation, Instruction
+from xla_backend.passes.fusion import work
 
 
 class Space:
@@ -41,6 +42,8 @@ class Use(NamedTuple):
     """Whether an element would be computed more than once."""
     is_load: bool = False
     """Whether only ops that are free in a load may be inlined."""
+    is_decoding: bool = False
+    """Whether this is the large side of a thin product, whose time goes into the bytes that it reads."""
     regroupings: int = 0
     """How many reshapes on the way split or merge the dimensions of a changed index."""
 
@@ -164,10 +167,10 @@ def operand_use(user: Instruction, number: int, use: Use, costs: PassCosts) -> U
         # Indices are computed once per window, since that work leaves the loop over the window.
         is_load = number == 0 and (use.is_load or not costs.storing or not _reads_once(user, costs))
         return use._replace(is_load=is_load, is_repeated=use.is_repeated and number == 0)
-    return use._replace(is_repeated=use.is_repeated or opcode == "broadcast_in_dim")
+    return use._replace(is_repeated=True, is_decoding=False) if opcode == "broadcast_in_dim" else use
 
 
-def hero_operand_use(hero: Instruction, number: int, group: FusionGroup) -> Use:
+def hero_operand_use(hero: Instruction, number: int, group: FusionGroup, costs: PassCosts) -> Use:
     """How the kernel around a hero reaches one of that hero's operands."""
     operand = hero.operands[number]
     path = ((hero, number),)
@@ -176,6 +179,8 @@ def hero_operand_use(hero: Instruction, number: int, group: FusionGroup) -> Use:
     if hero.opcode == "reduce":
         return Use(group.inner_space)
     if hero.opcode == "dot_general":
+        if work.decodes_as_it_reads(hero, number, costs):
+            return Use(group.space, path, is_decoding=True)
         contracting = hero.attributes.lhs_contracting_dimensions
         depth = math.prod(hero.operands[0].dimensions[axis] for axis in contracting)
         return Use(group.space, path, is_load=operand.shape.element_count < hero.shape.element_count * depth)

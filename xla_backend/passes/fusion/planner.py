@@ -139,7 +139,7 @@ class _Planner:
         """Has a kernel compute the node for one use, and so reach its operands."""
         self._add_member(node, use.group)
         use.group.cost += max(work.own_cost(node), 1) * use.copies
-        if self.has_cheap_memory and work.interleaves_costly_pieces(node, self.costs):
+        if self.has_cheap_memory and not use.is_decoding and work.interleaves_costly_pieces(node, self.costs):
             use = use._replace(is_load=True)
         for number, operand in enumerate(node.operands):
             self.uses[operand].append(operand_use(node, number, use, self.costs))
@@ -197,6 +197,7 @@ class _Planner:
         is_worthwhile = (
             repeats < 1
             or work.own_cost(node) == 0
+            or all(use.is_decoding for use in uses)
             or cone.is_cheap(values[0], self.costs, self.costs.storing // repeats)
             or (self.saves_memory and cone.only_decodes(values[0]))
         )
@@ -249,7 +250,7 @@ class _Planner:
             if number in traits.in_place_operands(hero) or self._reads_own_target(hero, operand):
                 self._store(operand, group.position)
             else:
-                use = hero_operand_use(hero, number, group)
+                use = hero_operand_use(hero, number, group, self.costs)
                 if self.has_cheap_memory and work.scatters_costly_elements(hero, operand, self.costs):
                     use = use._replace(is_load=True)
                 self.uses[operand].append(use)

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 from codegen.targets.costs.passes import PassCosts
 from xla_backend.hlo import opcodes, traits
+from xla_backend.hlo.attributes import dot_sides
 from xla_backend.hlo.ir import Computation, Instruction
 from xla_backend.lowering.elementwise import elementwise_cost
 
@@ -78,6 +79,33 @@ def _elementwise_work(values: Sequence[Instruction], costs: PassCosts) -> int:
             cost += own_cost(value)
             cone += [operand for operand in dict.fromkeys(value.operands) if operand not in cone]
     return cost
+
+
+def decodes_as_it_reads(dot: Instruction, number: int, costs: PassCosts) -> bool:
+    """Whether a product should compute an operand from the arrays behind it, as from quantised weights.
+
+    So it should if the other side has few rows, and those arrays are about as compact as the operand.
+    """
+    sides = zip(dot.operands, dot_sides(dot), strict=True)
+    lengths = [math.prod(operand.dimensions[axis] for axis in side.free) for operand, side in sides]
+    if not lengths[1 - number] <= costs.most_thin_rows < lengths[number]:
+        return False
+    factor = dot.operands[number]
+    count = factor.shape.element_count
+    cone = [factor]
+    cost = bytes_read = 0
+    for value in itertools.islice(cone, costs.most_costed_producers):
+        if has_epilogue(producer(value)):
+            return False
+        if value.opcode == "broadcast_in_dim" or not is_inlinable(value):
+            source = value.operands[0] if value.opcode == "broadcast_in_dim" else value
+            bytes_read += min(source.shape.element_count, count) * source.element_type.byte_size
+        else:
+            cost += own_cost(value)
+            sources = (x for x in dict.fromkeys(value.operands) if not traits.is_small(x))
+            cone += [source for source in sources if source not in cone]
+    # Storing the operand would move its bytes twice more.
+    return cost <= costs.most_decoding_work and bytes_read <= 2 * factor.shape.byte_size
 
 
 def producer(value: Instruction) -> Instruction:
