@@ -37,6 +37,28 @@ class TileRegisters(NamedTuple):
     """The name of what the process must first get from the operating system."""
 
 
+class FragmentLayout(NamedTuple):
+    """Where the elements of a matrix lie among the items of a subgroup. An item's share is a fragment.
+
+    Each bit of an item's number, and of an element's number in its fragment, adds a step to the element's two
+    coordinates. The lowest bit comes first. A step is a power of two in one coordinate, or is none.
+    """
+
+    items: tuple[tuple[int, int], ...]
+    elements: tuple[tuple[int, int], ...] = ()
+
+
+class FragmentLayouts(NamedTuple):
+    """Those of a unit that the items of a subgroup drive together."""
+
+    lhs: FragmentLayout
+    """By row and term."""
+    rhs: FragmentLayout
+    """By column and term."""
+    sums: FragmentLayout
+    """By row and column."""
+
+
 class MatrixUnit(NamedTuple):
     """An instruction that adds a `rows` by `terms` matrix times a `terms` by `columns` one to their sums."""
 
@@ -55,6 +77,8 @@ class MatrixUnit(NamedTuple):
     keeps_subnormals: bool = True
     tiles: TileRegisters | None = None
     """Where operands and sums are, unless in ordinary registers."""
+    fragments: FragmentLayouts | None = None
+    """On a grid, which elements each item gives to the instruction and gets from it."""
 
     @property
     def speed(self) -> float:
