@@ -116,3 +116,33 @@ def test_equal_tiles_of_unequal_operands_get_their_own_kernels():
 def test_columns_are_not_tiled():
     module = check(lambda x: x - x.max(0), np.float32(whole_numbers(20, 900)), target=TARGETS["small caches"])
     assert all(x.opcode != "tiled_call" for x in module.entry.instructions)
+
+
+def requantized(x, y):
+    sums = jnp.matmul(x, y, preferred_element_type=np.int32)
+    return jnp.clip((sums >> 2) + (sums & 1) * (sums < 0), -128, 127).astype(np.int8)
+
+
+def shared_widening(x, y):
+    wide = jnp.tanh(x.astype(np.float32) * 100).astype(np.int8).astype(np.float32) * 3
+    return wide.sum(0), wide.max(1)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, y: (requantized(x, y).astype(np.int32) - 3).sum(0),
+        lambda x, y: requantized(x, y).astype(np.float32)[::2, ::2] / 4,
+        lambda x, y: requantized(x, y) + requantized(y, x),
+        lambda x, y: ((wide := requantized(x, y).astype(np.int32) - 3).sum(0), wide.max(1)),
+        shared_widening,
+    ],
+)
+def test_the_narrowest_value_of_a_chain_is_the_one_that_is_stored(function):
+    kernels = kernels_of(check(function, X.astype(np.int8), Y.astype(np.int8)).entry)
+    assert max(shape.byte_size for kernel in kernels for shape in kernel.result_shapes) == X.size
+
+
+def test_a_narrow_value_is_not_stored_if_its_consumer_can_be_the_epilogue():
+    optimized = check(lambda x, y: requantized(x, y).astype(np.float32).T / 4, *np.int8([X, Y]))
+    assert len(kernels_of(optimized.entry)) == 1

@@ -3,7 +3,8 @@
 An instruction is inlined into the kernels that use it if that repeats little work. Otherwise it is stored:
 as one more output of the first kernel that needs it, where that kernel visits each of its elements once,
 or by a kernel of its own. Independent kernels that read the same array point by point are merged. A hero
-takes over the kernel that consumes it, which becomes its epilogue.
+takes over the kernel that consumes it, which becomes its epilogue. Where some value of a chain must be
+stored, it is the narrowest.
 """
 
 from __future__ import annotations
@@ -19,7 +20,7 @@ from xla_backend.hlo import ops, traits
 from xla_backend.hlo.ir import Computation, Instruction
 from xla_backend.lowering.reduction_order import may_reorder
 from xla_backend.passes.base import ComputationPass
-from xla_backend.passes.fusion import work
+from xla_backend.passes.fusion import narrowing, work
 from xla_backend.passes.fusion.groups import FusionGroup, Use, hero_operand_use, operand_use
 
 _SOURCES = ("broadcast_in_dim", "constant", "iota", "reshape")
@@ -48,6 +49,9 @@ class _Planner:
         self.has_cheap_memory = not (saves_memory or costs.storing)
         self.cones = work.estimate_cones(computation, costs)
         self.positions = {instruction: number for number, instruction in enumerate(computation.instructions)}
+        self.narrowest = narrowing.narrowest_epilogues(computation, self.positions, costs)
+        self.awaiting_hero: set[FusionGroup] = set()
+        """The kernels that compute one of those values, and so can be the epilogue of no other hero."""
         self.groups: list[FusionGroup] = []
         self.uses: dict[Instruction, list[Use]] = collections.defaultdict(list)
         """How the kernels so far reach each value."""
@@ -172,6 +176,8 @@ class _Planner:
             return False
         if self.saves_memory and self.cones[node].only_decodes(self._values(node)[0]):
             return True
+        if (self.saves_memory or not use.is_load) and narrowing.widens_cheaply(node, self.costs):
+            return True
         if is_large and use.is_repeated and node.opcode in ("concatenate", "gather", "transpose"):
             return False
         if use.is_load:
@@ -200,7 +206,11 @@ class _Planner:
             or all(use.is_decoding for use in uses)
             or cone.is_cheap(values[0], self.costs, self.costs.storing // repeats)
             or (self.saves_memory and cone.only_decodes(values[0]))
+            or narrowing.widens_cheaply(node, self.costs)
         )
+        if node in self.narrowest and not self._awaits_hero(node, uses):
+            self._inline(node, Use(self._new_group(node, values).space))
+            return
         if not is_stored and is_worthwhile and all(self._accepts(node, use) for use in uses):
             for use in uses:
                 self._inline(node, use)
@@ -212,6 +222,18 @@ class _Planner:
         else:
             self._add_outputs(values, host)
         self._inline(node, host)
+
+    def _awaits_hero(self, narrowest: Instruction, uses: Sequence[Use]) -> bool:
+        """Whether the kernel that needs a hero's narrowest value can become that hero's epilogue.
+
+        If it cannot, computing the value there would have the hero store its own, wider results.
+        """
+        hero = self.narrowest[narrowest]
+        host = self._host([narrowest], uses)
+        if host is None or host.group in self.awaiting_hero or not self._takes_over(hero, [narrowest], host):
+            return False
+        self.awaiting_hero.add(host.group)
+        return True
 
     def _host(self, values: Sequence[Instruction], uses: Sequence[Use]) -> Use | None:
         """The one use by the first kernel that needs the values, if it runs before all others need them."""
