@@ -283,9 +283,11 @@ class ArithmeticBuilder:
         """Work on the exponents of floats that exactly fill a register, if `has_exponent_instructions`.
 
         scale: x * 2^floor(y). exponent: floor(log2(|x|)). mantissa: x over the power of two that brings it
-        into [3/4, 3/2); 1 for zeros and infinity, and NaN below zero.
+        into [3/4, 3/2); 1 for zeros and infinity, and NaN below zero. integer: the nearest signed integer
+        of the same width, if there is one.
         """
-        return self.pure("exponent_instruction", operands[0].type, operands, name)
+        type = operands[0].type.with_kind("signed" if name == "integer" else "float")
+        return self.pure("exponent_instruction", type, operands, name)
 
     def spelled(self, text: str, type: Type, **operands: Value) -> Value:
         """Run LLVM instructions that a target's record spells, and give their `%result` unless it is void.

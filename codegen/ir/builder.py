@@ -118,7 +118,7 @@ class Builder(ArithmeticBuilder):
 
     @contextmanager
     def flushing_subnormals(self) -> Iterator[None]:
-        """The code built inside may take subnormal operands and results for zeros, where that is faster.
+        """The code built inside may take subnormal operands and results for zeros, and on x86-64 does.
 
         Build only the multiplications and sums of a product inside, or calls of functions that hold nothing
         else: an elementwise op there would lose its subnormals. Loads, stores, shuffles and work on integers
@@ -127,7 +127,7 @@ class Builder(ArithmeticBuilder):
         Arithmetic stays on the side where it was built. Values and variables may cross in both directions,
         and the mode is put back as it was. Entering and leaving take about 10 ns, or less when nested.
         """
-        if not self.target.has_slow_subnormals:
+        if self.target.architecture != "x86_64":
             yield
             return
         # LLVM orders arithmetic freely within a basic block, so each switch gets a branch of its own.

@@ -182,12 +182,13 @@ class InstructionEmitter:
     def emit_exponent_instruction(self, value: Value) -> str:
         type = value.type
         width = type.bits * type.lanes
-        name, immediates = spelling.EXPONENT_INSTRUCTIONS[value.attribute]
+        names, immediates = spelling.EXPONENT_INSTRUCTIONS[value.attribute]
+        unused = f"{type_name(type)} zeroinitializer"
         all_lanes = f"i{max(type.lanes, 8)} -1"
-        arguments = [*map(self.typed, value.operands), *immediates, self.typed(value.operands[0]), all_lanes]
+        arguments = [*map(self.typed, value.operands), *immediates, unused, all_lanes]
         if width == 512:
             arguments.append("i32 4")  # The current rounding mode.
-        intrinsic = f"x86.avx512.mask.{name}.{'ps' if type.bits == 32 else 'pd'}.{width}"
+        intrinsic = f"x86.avx512.mask.{names[type.bits]}.{width}"
         return self._call_llvm(type, intrinsic, ", ".join(arguments))
 
     def emit_spelled(self, value: Value) -> str:

@@ -41,11 +41,15 @@ for _kind in ("signed", "unsigned"):
     INTRINSICS[_kind] |= {"population_count": "ctpop", "count_leading_zeros": "ctlz"}
 
 EXPONENT_INSTRUCTIONS = {
-    "scale": ("scalef", ()),
-    "exponent": ("getexp", ()),
-    "mantissa": ("getmant", ("i32 15",)),
+    "scale": ({32: "scalef.ps", 64: "scalef.pd"}, ()),
+    "exponent": ({32: "getexp.ps", 64: "getexp.pd"}, ()),
+    "mantissa": ({32: "getmant.ps", 64: "getmant.pd"}, ("i32 15",)),
+    "integer": ({32: "cvtps2dq", 64: "cvtpd2qq"}, ()),
 }
-"""AVX-512's names and immediate operands. 15 asks for the interval [3/4, 3/2), and for NaN below zero."""
+"""AVX-512's names by the width of a lane, and immediate operands.
+
+15 asks for the interval [3/4, 3/2), and for NaN below zero.
+"""
 
 PAIR_PRODUCTS = {4: "sse2.pmadd.wd", 8: "avx2.pmadd.wd", 16: "avx512.pmaddw.d.512"}
 """x86's intrinsics, by the lanes of the result."""

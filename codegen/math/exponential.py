@@ -19,6 +19,7 @@ from codegen.math.primitives import (
     polynomial,
     power_of_two,
     scale,
+    scale_offset,
     select,
     split_constant,
 )
@@ -37,15 +38,12 @@ def _reduce(x: Value, offset: int) -> tuple[Value, Value, Value]:
 
 
 def clamp_exponent(x: Value) -> Value:
-    """Limits an argument of exp to what `scale` takes.
-
-    The lower limit is far past the subnormal results, which some processors are slow to produce.
-    """
+    """Limits an argument of exp to what `scale` takes."""
     return clamp(x, by_width(x, -170, -1400), by_width(x, 89, 710))
 
 
 def exp(x: Value) -> Value:
-    r, n, bits = _reduce(clamp_exponent(x), 2 * layout(x).bias)
+    r, n, bits = _reduce(clamp_exponent(x), scale_offset(x))
     quotient = polynomial(r, (1, *coefficients.EXP[x.type.bits]))
     return scale(multiply_add(quotient, r, 1), n, bits)
 

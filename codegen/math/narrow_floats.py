@@ -101,16 +101,23 @@ def _is_bfloat(x: Value) -> bool:
     return is_rounded or _has_constant(bits, "shift_left", 16) or _has_constant(bits, "and", _UPPER_HALF)
 
 
+def encode_bfloat_result(x: Value) -> Value:
+    """The code of a sum, product or quotient of bfloats, on x86-64 or AArch64.
+
+    These processors make a NaN from an operand's payload or from none, so rounding cannot carry out of it.
+    """
+    return (round_off(to_bits(x), 16) >> 16).convert(U16)
+
+
 def _encode_bfloat(x: Value) -> Value:
     if x.builder.target.has_bfloat_rounding and not _is_bfloat(x):
         return (x.builder.pure("round_to_bfloat", U32, (x,)) >> 16).convert(U16)
     bits = to_bits(x)
-    # These processors make a NaN from an operand's payload or from none, so rounding cannot carry out of it.
     has_plain_nan = x.builder.target.architecture in ("x86_64", "aarch64", "arm64")
     of_bfloats = has_plain_nan and all(map(_is_bfloat, x.operands))
     if of_bfloats and x.op in ("add", "subtract", "multiply", "divide"):
-        bits = round_off(bits, 16)
-    elif not (_is_bfloat(x) or (of_bfloats and x.op in ("minimum", "maximum"))):
+        return encode_bfloat_result(x)
+    if not (_is_bfloat(x) or (of_bfloats and x.op in ("minimum", "maximum"))):
         bits = select(x.ne(x), bits | _QUIET_NAN, round_off(bits, 16))
     return (bits >> 16).convert(U16)
 

@@ -26,6 +26,7 @@ from codegen.math.primitives import (
     replace_rare,
     same_lanes,
     scale,
+    scale_offset,
     select,
     split_exponent,
     to_bits,
@@ -68,7 +69,7 @@ def _extended_log(x: Value) -> tuple[Value, Value]:
 def _extended_exp(high: Value, low: Value) -> Value:
     """exp(high + low), so near to correctly rounded that a representable power comes out exact."""
     ln2, ln2_low = LN2_PIECES[high.type.bits]
-    n, bits = nearest_multiple(high, LOG2_E, 2 * layout(high).bias)
+    n, bits = nearest_multiple(high, LOG2_E, scale_offset(high))
     r_high, r_low = multiply_add(n, -ln2, high), multiply_add(n, -ln2_low, low)
     r = r_high + r_low
     leading, leading_low = exact_sum(1, r_high)

@@ -190,12 +190,43 @@ def power_of_two(biased_exponent: Value) -> Value:
     return from_bits(biased_exponent << layout(biased_exponent).mantissa_bits)
 
 
-def scale(x: Value, n: Value, twice_biased: Value) -> Value:
-    """x * 2^n for x near 1, rounded once. The low bits of `twice_biased` hold n + 2 * bias, above 1."""
-    if x.builder.target.has_exponent_instructions:
+def scale_offset(x: Value) -> int:
+    """What `scale` wants added to its exponent. It is even, and so does not change how a tie rounds."""
+    return layout(x).bias - 1 if x.builder.target.has_slow_subnormals else 2 * layout(x).bias
+
+
+def scale(x: Value, n: Value, offset_bits: Value) -> Value:
+    """x * 2^n for a positive x near 1, rounded once. The low bits of `offset_bits` hold n + `scale_offset`.
+
+    n lies between 3 - 2 * bias and bias + 1. Where subnormals are slow, only integer instructions see them.
+    """
+    target = x.builder.target
+    if target.has_slow_subnormals:
+        return _scale_in_steps(x, n) if target.has_exponent_instructions else _scale_raised(x, n, offset_bits)
+    if target.has_exponent_instructions:
         return _exponent_instruction("scale", x, n)
-    half = twice_biased >> 1
-    return x * power_of_two(half) * power_of_two(twice_biased - half)
+    half = offset_bits >> 1
+    return x * power_of_two(half) * power_of_two(offset_bits - half)
+
+
+def _scale_in_steps(x: Value, n: Value) -> Value:
+    """Below twice the smallest normal number, a float's bits count the steps between subnormals."""
+    fields = layout(x)
+    is_tiny = n <= 1 - fields.bias
+    scaled = _exponent_instruction(
+        "scale", x, select(is_tiny, n + (fields.bias - 1 + fields.mantissa_bits), n)
+    )
+    return from_bits(select(is_tiny, to_bits(_exponent_instruction("integer", scaled)), to_bits(scaled)))
+
+
+def _scale_raised(x: Value, n: Value, offset_bits: Value) -> Value:
+    """Scales to half of the result, and doubles that. For a negative n, both are 2^bias times too large.
+
+    A half that is then below 1 stands for a subnormal. Adding 1 in place of itself rounds it as one.
+    """
+    lift = select(n < 0, x.builder.constant(1, x.type), 0)
+    half = x * from_bits(to_bits(power_of_two(offset_bits)) + to_bits(lift))
+    return from_bits(to_bits(half + select(half > lift, half, lift)) - to_bits(lift))
 
 
 def _split_normal(x: Value) -> tuple[Value, Value]:

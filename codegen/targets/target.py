@@ -61,7 +61,7 @@ class Target:
     @property
     def has_slow_subnormals(self) -> bool:
         """Whether a multiplication may take a hundred times as long if it meets a subnormal."""
-        return self.architecture == "x86_64"
+        return self.architecture == "x86_64" and not self.cpu.startswith("znver")
 
     def offers(self, op: Literal["fma", "minimum", "rounding", "sqrt"], bits: int) -> bool:
         """Whether kernels may use the op on floats of this width. `minimum` stands for maximum too."""

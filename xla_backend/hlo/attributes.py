@@ -78,6 +78,8 @@ class Attributes(dict[str, Any]):
     total_order: bool = False
     exponent_bits: int
     mantissa_bits: int
+    tiny_operands: Integers = ()
+    """The operands of an f32 or bf16 `multiply` or `divide` on x86-64 that are likely to be subnormal."""
 
     # Data movement
     broadcast_dimensions: Integers

@@ -7,9 +7,18 @@ import operator
 from collections.abc import Callable, Sequence
 
 from codegen.ir import Value
-from codegen.math import exponential, fused, logarithm, power, rounding, trigonometric
+from codegen.math import (
+    exponential,
+    fused,
+    logarithm,
+    narrow_floats,
+    power,
+    rounding,
+    subnormals,
+    trigonometric,
+)
 from codegen.math.primitives import copy_sign, select, to_bits
-from transfer.element_type import ElementType, Kind
+from transfer.element_type import BF16, ElementType, Kind
 from xla_backend.hlo.ir import Instruction
 from xla_backend.lowering import conversions, integers
 from xla_backend.lowering.types import NARROW_FLOATS, low_bits, narrow, widen
@@ -143,7 +152,11 @@ def lower_elementwise(instruction: Instruction, operands: Sequence[Value]) -> Va
         rule = fused.narrow_fma
     if rule is None:
         raise UnsupportedError(f"no kernel computes {instruction!r}")
-    return narrow(rule(*[widen(operand, type) for operand in operands]), instruction.element_type)
+    widened = [widen(operand, type) for operand in operands]
+    if suspects := instruction.attributes.tiny_operands:
+        result = subnormals.apply_to_tiny(opcode, widened, suspects)
+        return narrow_floats.encode_bfloat_result(result) if type is BF16 else result
+    return narrow(rule(*widened), instruction.element_type)
 
 
 _FLOAT_COSTS = {

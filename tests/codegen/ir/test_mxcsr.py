@@ -6,7 +6,7 @@ from codegen.ir import F32, I64, POINTER, U32, Builder, KernelModule, mxcsr
 from codegen.llvm.jit import load_module
 from codegen.targets.host import host_target
 
-needs_x86 = pytest.mark.skipif(not host_target().has_slow_subnormals, reason="only x86-64 flushes")
+needs_x86 = pytest.mark.skipif(host_target().architecture != "x86_64", reason="only x86-64 flushes")
 SMALL = np.float32(2.0**-70)
 SUBNORMAL = np.float32(2.0**-140)
 

@@ -6,7 +6,7 @@ from codegen.targets.target import Target
 from xla_backend.backends.native.algorithm_picker import AlgorithmPicker
 from xla_backend.backends.native.filter_folding import ConstantFilterFolding
 from xla_backend.hlo.ir import Instruction
-from xla_backend.passes.base import HloPass
+from xla_backend.passes.base import HloPass, OnlyWith
 from xla_backend.passes.call_inliner import CallInliner
 from xla_backend.passes.convolutions import if_convolutions
 from xla_backend.passes.convolutions.fused_rewriter import FusedConvolutionRewriter
@@ -22,6 +22,7 @@ from xla_backend.passes.reinterpret_expander import ReinterpretExpander
 from xla_backend.passes.scheduler import Scheduler
 from xla_backend.passes.standard import cleanup_passes, simplification_passes
 from xla_backend.passes.tiling.regions import RowTiling
+from xla_backend.passes.tiny_operand_marking import TinyOperandMarking
 
 
 def cpu_passes(
@@ -33,6 +34,7 @@ def cpu_passes(
     def calls_lapack(instruction: Instruction) -> bool:
         return not is_freestanding and prefers_lapack(instruction, costs)
 
+    avoids_subnormals = target.has_slow_subnormals and not target.saves_code
     convolutions = [
         ConvolutionRewriter(costs),
         ConvolutionPaddingLegalization(),
@@ -50,6 +52,7 @@ def cpu_passes(
         *([ReinterpretExpander()] if is_freestanding or target.byte_order != "little" else []),
         *simplification_passes(costs, target.saves_memory),
         *if_convolutions(*convolutions),
+        *([OnlyWith(("exponential",), TinyOperandMarking())] if avoids_subnormals else []),
         RowTiling(costs, target.l2_bytes),
         Fusion(costs, saves_memory=target.saves_memory),
         Scheduler(),
