@@ -295,13 +295,3 @@ class ArithmeticBuilder:
         The text refers to each operand as `%name`, without its type. Its other names are its own.
         """
         return self.emit("spelled", type, tuple(operands.values()), (text, tuple(operands)))
-
-    def pair_products(self, left: Value, right: Value) -> Value:
-        """In each 32-bit lane, the product of the signed low halves plus that of the high halves.
-
-        The target must have `has_pair_products`, and the vectors must fit a register.
-        """
-        lanes = max(left.type.lanes, right.type.lanes)
-        padded = [lane % lanes for lane in range(max(4, 1 << (lanes - 1).bit_length()))]
-        left, right = (self.shuffle(self.splat(x, lanes), padded) for x in (left, right))
-        return self.shuffle(self.pure("pair_products", left.type, (left, right)), range(lanes))

@@ -198,12 +198,6 @@ class InstructionEmitter:
         self.lines.append(_LOCAL_NAME.sub(lambda match: names.get(match[1], prefix + match[1]), text))
         return f"{prefix}result"
 
-    def emit_pair_products(self, value: Value) -> str:
-        halves = f"<{2 * value.type.lanes} x i16>"
-        left, right = (self.define(f"bitcast {self.typed(x)} to {halves}") for x in value.operands)
-        intrinsic = f"x86.{spelling.PAIR_PRODUCTS[value.type.lanes]}"
-        return self._call_llvm(value.type, intrinsic, f"{halves} {left}, {halves} {right}")
-
     # Lanes
 
     def emit_splat(self, value: Value) -> str:

@@ -51,8 +51,6 @@ EXPONENT_INSTRUCTIONS = {
 15 asks for the interval [3/4, 3/2), and for NaN below zero.
 """
 
-PAIR_PRODUCTS = {4: "sse2.pmadd.wd", 8: "avx2.pmadd.wd", 16: "avx512.pmaddw.d.512"}
-"""x86's intrinsics, by the lanes of the result."""
 PERMUTES = {"v8i32": "avx2.permd", "v16i32": "avx512.permvar.si.512", "v8i64": "avx512.permvar.di.512"}
 
 ATOMIC_UPDATES = {"add": "add", "and": "and", "or": "or", "exchange": "xchg"}

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 
 from codegen.ir import Value
 from codegen.targets.target import Target
+from codegen.targets.units import MatrixUnit
 from codegen.tensor.expression import Buffer
 from codegen.tensor.scope import Scope
 
@@ -34,6 +35,8 @@ class SimdSchedule:
     shared: Sequence[Buffer] = ()
     private: Sequence[Buffer] = ()
     """Scratch of which each worker has its own, and which keeps nothing between tasks."""
+    unit: MatrixUnit | None = None
+    """What it multiplies on, if it is a product in tiles."""
 
 
 def in_sequence(*schedules: SimdSchedule) -> SimdSchedule:
@@ -41,6 +44,7 @@ def in_sequence(*schedules: SimdSchedule) -> SimdSchedule:
         [sweep for schedule in schedules for sweep in schedule.sweeps],
         [buffer for schedule in schedules for buffer in schedule.shared],
         [buffer for schedule in schedules for buffer in schedule.private],
+        next((schedule.unit for schedule in schedules if schedule.unit), None),
     )
 
 

@@ -36,8 +36,6 @@ class Target:
     """Whether floats split into exponent and mantissa, and scale by a power of two, in one instruction."""
     matrix_units: tuple[MatrixUnit, ...] = ()
     """Those beside the plain multiply-add, which every target has."""
-    has_pair_products: bool = False
-    """Whether one instruction multiplies the 16-bit halves of two words, and adds both products."""
     permuted_bits: tuple[int, ...] = ()
     """The element widths for which one instruction picks any lanes of a register, by numbers in another."""
     has_slow_gather: bool = False

@@ -63,7 +63,8 @@ class MatrixUnit(NamedTuple):
     """An instruction that adds a `rows` by `terms` matrix times a `terms` by `columns` one to their sums."""
 
     name: str
-    sums: Literal["i32", "f32", "i64", "f64"]
+    sums: str
+    """Their type, such as `i32` or `f32`."""
     instructions: tuple[tuple[Formats, str], ...]
     """The formats that it takes, each with LLVM instructions that make `%result` from `%sums`, `%lhs` and
     `%rhs`. Narrow operands come as 32-bit words. With no text it is the kernel IR's own multiply-add."""
@@ -108,7 +109,7 @@ def _use(unit: MatrixUnit, formats: Formats) -> UnitUse | None:
         if pair in taken:
             return UnitUse(unit, pair)
     flipped = _OTHER_SIGN.get(formats[0], formats[0]), formats[1]
-    return UnitUse(unit, flipped, flips_sign=True) if flipped in taken else None
+    return UnitUse(unit, flipped, flips_sign=True) if flipped in taken and not unit.tiles else None
 
 
 def uses_of(

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from codegen.ir import BOOL, I32, U8, Builder, Type, Value
-from codegen.tensor.index import Index, Place
+from codegen.tensor.index import Axis, Index, Place
 
 
 @dataclass(eq=False)
@@ -75,6 +75,25 @@ class Read(Expression):
 
     def at(self, place: Place) -> Read:
         return Read(self.buffer, self.offset.substitute(place))
+
+
+class PackedRead(Read):
+    """An element of a right operand that was packed beforehand, as [panel, cell, column, term in the cell].
+
+    Terms past the last are zeros, and the last panel has all its columns.
+    """
+
+    __slots__ = ("column", "dimensions", "start", "term")
+
+    def __init__(
+        self, read: Read, start: Index, term: Index, column: Index, dimensions: Sequence[int]
+    ) -> None:
+        super().__init__(read.buffer, read.offset)
+        self.start = start
+        """Where the matrix begins in the buffer."""
+        self.term = term
+        self.column = column
+        self.dimensions = dimensions
 
 
 def scratch_for(type: Type, size: int) -> Buffer:
@@ -148,3 +167,23 @@ def specialize(
         stack.extend(reversed(operands))
         stack.extend(sources)
     return steps
+
+
+def substituted(root: Expression, at: Place) -> Expression:
+    """A copy of the expression with `at` substituted, so that one kernel can use it at several places."""
+    copies: dict[Expression, Expression] = {}
+    computed: dict[Axis, Index] = {}
+    for node, indices, operands in specialize([root], at):
+        for axis, source in (pair for index in indices for pair in index.sources().items()):
+            computed.setdefault(axis, Axis(axis.extent, copies[source]).index)
+        indices = [index.substitute(computed) for index in indices]
+        operands = [copies[operand] for operand in operands]
+        if isinstance(node, Apply):
+            copies[node] = Apply(node.type, node.function, operands, node.cost)
+        elif isinstance(node, Read):
+            copies[node] = Read(node.buffer, indices[0])
+        elif isinstance(node, Position):
+            copies[node] = Position(indices[0])
+        else:
+            copies[node] = Choose(indices, *operands) if indices else operands[0]
+    return copies[root]

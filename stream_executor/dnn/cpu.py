@@ -12,15 +12,22 @@ import numpy as np
 from codegen.ir import I32, POINTER, VOID, Builder, KernelModule
 from codegen.llvm.jit import LoadedCode, load_module
 from codegen.simd.context import CONTEXT, Status
-from codegen.simd.convolution.algorithms import rank_algorithms
+from codegen.simd.convolution.algorithms import rank_algorithms, unit_of
 from codegen.simd.schedule import KernelCode, schedule
-from codegen.targets.host import host_target
 from stream_executor.cpu.executor import HostExecutor
 from stream_executor.dnn.descriptors import Operation
 from stream_executor.dnn.errors import require
-from stream_executor.dnn.problems import Statement, geometry_of, scalars_of, sum_type
+from stream_executor.dnn.problems import (
+    Statement,
+    formats_of,
+    geometry_of,
+    keeps_subnormals,
+    scalars_of,
+    sum_type,
+)
 from stream_executor.dnn.support import AlgorithmResult, DnnSupport
 from stream_executor.host.launch import PROGRAM, launcher
+from stream_executor.host.processor import usable_target
 from stream_executor.host.thread_pool import shared_thread_pool
 from stream_executor.memory import DeviceMemory
 from stream_executor.stream import Stream
@@ -36,7 +43,7 @@ class HostDnnSupport(DnnSupport):
 
     def __init__(self, thread_count: int | None = None) -> None:
         self._pool = shared_thread_pool(thread_count)
-        self._target = dataclasses.replace(host_target(), thread_count=self._pool.thread_count)
+        self._target = dataclasses.replace(usable_target(), thread_count=self._pool.thread_count)
         self._ranked = functools.lru_cache(_CACHED_KERNELS)(self._rank)
         self._compiled = functools.lru_cache(_CACHED_KERNELS)(self._compile)
 
@@ -63,7 +70,9 @@ class HostDnnSupport(DnnSupport):
         if operation.convolution:
             data = operation.tensors["x" if operation.destination == "x" else "y"]
             type = sum_type(operation.tensors["w"].dtype)
-            names = rank_algorithms(geometry_of(operation), type, data.strides[1] == 1, self._target)
+            geometry = geometry_of(operation)
+            use = unit_of(geometry, type, formats_of(operation), keeps_subnormals(operation), self._target)
+            names = rank_algorithms(geometry, type, use, data.strides[1] == 1, self._target)
         return tuple(self._describe(operation, name) for name in names)
 
     def algorithms(self, operation: Operation) -> Sequence[AlgorithmResult]:

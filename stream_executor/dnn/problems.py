@@ -10,6 +10,7 @@ import numpy as np
 from codegen.ir import F32, F64, I8, I32, U16, Type, Value
 from codegen.math import exponential, narrow_floats
 from codegen.math.rounding import round_nearest_even
+from codegen.targets.units import Format, Formats
 from codegen.tensor.convolution import Convolution, Geometry, Point
 from codegen.tensor.expression import Apply, Buffer, Expression, Placeholder, Read, zero
 from codegen.tensor.index import ZERO, Axis, Index, by_stride, weighted_sum
@@ -18,6 +19,7 @@ from stream_executor.dnn.descriptors import ActivationDescriptor, Operation
 
 STORAGE_TYPES = {"float32": F32, "float64": F64, "float16": U16, "bfloat16": U16, "int8": I8}
 _NARROW_FLOATS = {"float16": narrow_floats.HALF, "bfloat16": narrow_floats.BFLOAT}
+_FORMATS: dict[str, Format] = {"float16": "f16", "bfloat16": "bf16", "int8": "s8"}
 _ACTIVATION_COST = 12
 
 
@@ -72,6 +74,16 @@ def geometry_of(operation: Operation) -> Geometry:
         groups=convolution.groups,
         is_flipped=convolution.mode == "convolution",
     )
+
+
+def formats_of(operation: Operation) -> Formats:
+    """How a convolution's two operands are held."""
+    source, weight, *_ = (_FORMATS.get(x.dtype.name, "wide") for x in operation.tensors.values())
+    return source, weight
+
+
+def keeps_subnormals(operation: Operation) -> bool:
+    return operation.convolution is not None and operation.convolution.math_type == "fma"
 
 
 def scalars_of(operation: Operation, alpha: float, beta: float) -> np.ndarray[Any, Any]:
@@ -148,10 +160,12 @@ class Statement:
         return Convolution(
             geometry=geometry_of(self.operation),
             type=type,
-            source=lambda point: self._load(source, point, type),
-            weight=lambda point: self._load(weight, point, type),
+            source=lambda point: Read(self.buffers[source], self._offset(source, point)),
+            weight=lambda point: Read(self.buffers[weight], self._offset(weight, point)),
             epilogue=self._stores,
             algorithm=algorithm,
+            formats=formats_of(self.operation),
+            keeps_subnormals=keeps_subnormals(self.operation),
         )
 
     def _pointwise(self, source: str) -> Problem:

@@ -112,6 +112,17 @@ def ask_for_huge_pages(start: Value, byte_count: Value) -> None:
         call(start.builder, "madvise", start, byte_count, mmap.MADV_HUGEPAGE)
 
 
+# Processors
+
+_PERMISSION_REQUESTS = {"amx": (158, 0x1023, 18)}
+"""System calls of Linux on x86-64. This is `arch_prctl(ARCH_REQ_XCOMP_PERM, XFEATURE_XTILEDATA)`."""
+
+
+def obtain_permission(name: str) -> bool:
+    """Ask to use a matrix unit's registers, in all threads and for good. Returns whether that is granted."""
+    return sys.platform == "linux" and _libc.syscall(*map(ctypes.c_long, _PERMISSION_REQUESTS[name])) == 0
+
+
 # Time
 
 

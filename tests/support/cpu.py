@@ -4,21 +4,27 @@ import dataclasses
 
 import numpy as np
 
-from codegen.targets.host import host_target
+from codegen.targets.cpu_units import units_with
+from stream_executor.host.processor import usable_target
 from tests.support.guard_pages import WholeWorkspace, run_guarded
 from tests.support.programs import module_of, run
 from xla_backend.backends.native.pipeline import cpu_passes
 from xla_backend.buffers.verifier import verify_buffers
 from xla_backend.passes.pipeline import Pipeline
 
-HOST = dataclasses.replace(host_target(), thread_count=2)
+HOST = dataclasses.replace(usable_target(), thread_count=2)
 
 
 def _narrowed(vector_bytes, **changes):
     width = min(vector_bytes, HOST.vector_bytes)
     permuted_bits = HOST.permuted_bits[:1] if width == 32 else ()
     return dataclasses.replace(
-        HOST, vector_bytes=width, has_exponent_instructions=False, permuted_bits=permuted_bits, **changes
+        HOST,
+        vector_bytes=width,
+        has_exponent_instructions=False,
+        permuted_bits=permuted_bits,
+        matrix_units=units_with(HOST.architecture, width, ()),
+        **changes,
     )
 
 

@@ -19,7 +19,7 @@ from xla_backend.tools.testing.random_programs.twins import generate_twins
 def check_guarded(program, target):
     module = optimize(program.module, target)
     # The reference takes approximate ops from the backend, and their last bit depends on the target.
-    with mock.patch.object(compiler, "host_target", lambda: target):
+    with mock.patch.object(compiler, "usable_target", lambda: target):
         expected = Checker("cpu").reference(program.module.entry, program.arguments)
     for workspace in (WholeWorkspace, SplitWorkspace):
         results = execute(module, program.arguments, target, workspace)

@@ -38,8 +38,9 @@ _MOST_WEIGHT_BYTES = 2**31 - 2**26
 _LINKER_SYMBOLS = frozenset({".TOC.", "_GLOBAL_OFFSET_TABLE_"})
 
 
-def _optimize(function: AotFunction, target: Target) -> Module:
-    passes = [ResultAccuracy(may_widen=True, stated_ulps={}), *cpu_passes(target, is_freestanding=True)]
+def _optimize(function: AotFunction, target: Target, is_alone: bool) -> Module:
+    passes = cpu_passes(target, is_freestanding=True, shares_constants=not is_alone)
+    passes.insert(0, ResultAccuracy(may_widen=True, stated_ulps={}))
     module = Compiler.run_pipeline(passes, function.module, Options.from_environment())
     check_element_counts(module, target)
     return module
@@ -68,13 +69,14 @@ class _Build:
     ) -> None:
         target = dataclasses.replace(
             target,
+            matrix_units=tuple(unit for unit in target.matrix_units if not unit.tiles),
             thread_count=options.threads,
             saves_code=options.optimize_size,
             saves_memory=target.saves_memory or options.optimize_size,
         )
         self.functions = functions
         self.options = options
-        modules = [_optimize(function, target) for function in functions]
+        modules = [_optimize(function, target, is_alone=len(functions) == 1) for function in functions]
         self.programs = emit_freestanding_programs(modules, target)
         _check_freestanding([call for program in self.programs for call in program.custom_calls])
         self.kernels = self.programs[0].kernels

@@ -9,6 +9,7 @@ import dataclasses
 import functools
 import re
 
+from codegen.targets.cpu_units import Offer, offers_for
 from codegen.targets.table import TargetDescription, TargetError
 from codegen.targets.target import Target
 from xla_backend.backends.cross_compiler import cross_compile, module_header
@@ -84,6 +85,17 @@ def _check_layout(description: TargetDescription) -> None:
                 )
 
 
+def _has_unit(description: TargetDescription, offer: Offer) -> bool:
+    """Whether LLVM can compile a unit's first instruction. It aborts on one that the CPU lacks."""
+    if not offer.features:
+        return True
+    try:
+        _assembly(description, {"unit": offer.sample})
+    except TargetError:
+        return False
+    return True
+
+
 @functools.lru_cache(64)
 def probe_target(description: TargetDescription) -> Target:
     """What the described CPU can do. It raises `TargetError` if LLVM refuses the CPU or its features."""
@@ -119,6 +131,9 @@ def probe_target(description: TargetDescription) -> Target:
         ),
         saves_memory=description.firmware,
     )
+    offers = offers_for(target.architecture, target.vector_bytes)
+    units = tuple(offer.unit for offer in offers if _has_unit(description, offer))
+    target = dataclasses.replace(target, matrix_units=units)
     if target.architecture == "x86_64" and target.vector_bytes == 64:
         return dataclasses.replace(target, vector_registers=32, has_exponent_instructions=True)
     return target

@@ -164,6 +164,14 @@ def _transpose(x: Instruction, operand: Instruction) -> Instruction:
     return ops.transpose(operand, x.attributes.permutation)
 
 
+@check("unpack_panels")
+def _unpack_panels(x: Instruction, packed: Instruction) -> Instruction:
+    _, panels, cells, width, group = packed.dimensions
+    _, terms, columns = x.dimensions
+    require(terms <= cells * group and columns <= panels * width, "its operand is too small")
+    return ops.unpack_panels(packed, terms, columns)
+
+
 @check("reverse")
 def _reverse(x: Instruction, operand: Instruction) -> Instruction:
     _axes(x.attributes.dimensions, operand.rank)

@@ -61,7 +61,7 @@ ELEMENTWISE = (
 
 MOVEMENT = frozenset(
     {"broadcast_in_dim", "concatenate", "pad", "reshape", "reverse", "slice", "transpose"}
-    | {"dynamic_slice", "dynamic_update_slice", "gather"}
+    | {"dynamic_slice", "dynamic_update_slice", "gather", "unpack_panels"}
 )
 """Ops whose elements are all copies of their operands', from places that are fixed or else computed."""
 

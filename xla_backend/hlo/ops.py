@@ -451,6 +451,14 @@ def dot_general(
     return Instruction("dot_general", shape, (lhs, rhs), attributes)
 
 
+def unpack_panels(packed: Instruction, terms: int, columns: int) -> Instruction:
+    """Matrices [batch, term, column], from their form for a matrix unit, in which they are padded with zeros.
+
+    That is [batch, panel, cell, column in the panel, term in the cell].
+    """
+    return _array("unpack_panels", [packed], (packed.dimensions[0], terms, columns))
+
+
 def convolution(
     lhs: Instruction, rhs: Instruction, attributes: Mapping[str, Any], element_type: ElementType | None = None
 ) -> Instruction:

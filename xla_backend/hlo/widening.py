@@ -70,3 +70,16 @@ def holds(wide: ElementType, narrow: ElementType) -> bool:
     has_range = float(outer.max) >= float(inner.max)
     is_as_fine = outer.nmant >= inner.nmant and outer.minexp - outer.nmant <= inner.minexp - inner.nmant
     return has_range and is_as_fine
+
+
+def before_widening(value: Instruction) -> Instruction:
+    """The same numbers as they were before any exact conversions, even if they were rearranged since."""
+    if value.opcode not in ("convert", "reshape", "transpose"):
+        return value
+    (operand,) = value.operands
+    if value.opcode == "convert":
+        return before_widening(operand) if holds(value.element_type, operand.element_type) else value
+    source = before_widening(operand)
+    return (
+        value if source is operand else value.changed(Shape(source.element_type, value.dimensions), [source])
+    )

@@ -13,7 +13,7 @@ from xla_backend.hlo import ops
 from xla_backend.hlo.ir import Instruction
 from xla_backend.lowering import elements, types
 from xla_backend.lowering.elements import Elements, Point, arranged
-from xla_backend.lowering.products import Terms, formats_of
+from xla_backend.lowering.products import Terms, formats_of, keeps_subnormals
 
 
 def geometry_of(call: Instruction) -> Geometry:
@@ -55,7 +55,7 @@ def call_problem(
         epilogue=epilogue,
         algorithm=config.algorithm or "implicit_gemm",
         formats=formats_of(call),
-        keeps_subnormals=config.precision == "HIGHEST",
+        keeps_subnormals=keeps_subnormals(call),
     )
 
 

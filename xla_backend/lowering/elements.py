@@ -6,11 +6,12 @@ A rule is a generator. It yields an operand and an index into it, and is sent th
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Callable, Generator, Mapping, Sequence
 from typing import Any, TypeVar
 
 from codegen.ir import BOOL, I32, I64, Builder, Value
-from codegen.tensor.expression import Apply, Choose, Expression, Placeholder, Position
+from codegen.tensor.expression import Apply, Choose, Expression, PackedRead, Placeholder, Position, Read
 from codegen.tensor.index import ZERO, Axis, Index, delinearize, linearize
 from codegen.tensor.scope import Scope
 from transfer.element_type import PRED, S32, S64, ElementType
@@ -197,6 +198,17 @@ def _transpose(instruction: Instruction, point: Point) -> Steps:
     return _forward(instruction.operands[0], arranged(point, instruction.attributes.permutation))
 
 
+def _unpack_panels(instruction: Instruction, point: Point) -> Steps:
+    (packed,) = instruction.operands
+    _, *dimensions = packed.dimensions
+    batch, term, column = point
+    panel, lane = divmod(column, dimensions[2])
+    cell, member = divmod(term, dimensions[3])
+    read = yield packed, (batch, panel, cell, lane, member)
+    start = batch * math.prod(dimensions)
+    return PackedRead(read, start, term, column, dimensions) if isinstance(read, Read) else read
+
+
 def _reverse(instruction: Instruction, point: Point) -> Steps:
     inner = list(point)
     for axis in instruction.attributes.dimensions:
@@ -354,4 +366,5 @@ _RULES: dict[str, Callable[[Instruction, Point], Steps]] = {
     "reverse": _reverse,
     "slice": _slice,
     "transpose": _transpose,
+    "unpack_panels": _unpack_panels,
 }

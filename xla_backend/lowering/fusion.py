@@ -301,7 +301,7 @@ class FusionLowering:
             total=total,
             stores=self._stores(self._transposed(linearize(terms.result, hero.dimensions))),
             formats=products.formats_of(hero),
-            keeps_subnormals=hero.attributes.precision == "HIGHEST",
+            keeps_subnormals=products.keeps_subnormals(hero),
         )
 
     def _lower_dot_general(self, hero: Instruction) -> Problem:

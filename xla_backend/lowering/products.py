@@ -13,7 +13,9 @@ from xla_backend.hlo.attributes import dot_sides
 from xla_backend.hlo.ir import Instruction
 from xla_backend.lowering.elements import Elements, arranged
 
-_FORMATS: dict[ElementType, Format] = {S8: "s8", U8: "u8", S16: "s16", BF16: "bf16", F16: "f16"}
+ELEMENT_TYPES: dict[Format, ElementType] = {"s8": S8, "u8": U8, "s16": S16, "bf16": BF16, "f16": F16}
+"""That of each narrow format."""
+_FORMATS = {element_type: format for format, element_type in ELEMENT_TYPES.items()}
 
 
 class Terms(NamedTuple):
@@ -32,6 +34,14 @@ def formats_of(product: Instruction) -> Formats:
     """The formats of the first two operands of a product or convolution whose accumulation is widened."""
     lhs, rhs = (_FORMATS.get(operand.element_type, "wide") for operand in product.operands[:2])
     return lhs, rhs
+
+
+def keeps_subnormals(product: Instruction) -> bool:
+    """Whether a product or convolution asks for the precision at which no subnormal counts as zero."""
+    attributes = product.attributes
+    return (
+        attributes.convolution if product.opcode == "convolution_call" else attributes
+    ).precision == "HIGHEST"
 
 
 def dot_terms(dot: Instruction, values: Elements) -> Terms:

@@ -13,7 +13,7 @@ from transfer.shape import Shape
 from xla_backend.hlo import ops, traits
 from xla_backend.hlo.attributes import dot_sides
 from xla_backend.hlo.ir import Instruction
-from xla_backend.hlo.widening import accumulating_in_f32, holds
+from xla_backend.hlo.widening import accumulating_in_f32, before_widening, holds
 from xla_backend.passes.base import RewritePass
 
 _NARROW_FACTORS = {F32: (BF16, F16), S32: (S8, U8, S16), U32: (S8, U8, S16)}
@@ -29,22 +29,9 @@ def _accumulator(types: list[ElementType]) -> ElementType:
     return types[0] if types[0].bits == wide.bits else wide
 
 
-def _before_widening(value: Instruction) -> Instruction:
-    """The same numbers as they were before any exact conversions, even if they were rearranged since."""
-    if value.opcode not in ("convert", "reshape", "transpose"):
-        return value
-    (operand,) = value.operands
-    if value.opcode == "convert":
-        return _before_widening(operand) if holds(value.element_type, operand.element_type) else value
-    source = _before_widening(operand)
-    return (
-        value if source is operand else value.changed(Shape(source.element_type, value.dimensions), [source])
-    )
-
-
 def _factors(operands: Sequence[Instruction], sums: ElementType) -> list[Instruction]:
     """The operands in the narrowest types that schedules take for such sums."""
-    sources = list(map(_before_widening, operands))
+    sources = list(map(before_widening, operands))
     narrow = _NARROW_FACTORS.get(sums, ())
     choices = [[type for type in narrow if holds(type, source.element_type)] for source in sources]
     shared = [type for type in choices[0] if type in choices[1]]

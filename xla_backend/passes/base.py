@@ -26,7 +26,7 @@ class HloPass(ABC):
         """Return the transformed module, or `module` itself if nothing changed."""
 
 
-def _with_entry(module: Module, entry: Computation) -> Module:
+def with_entry(module: Module, entry: Computation) -> Module:
     return module if entry is module.entry else dataclasses.replace(module, entry=entry)
 
 
@@ -52,7 +52,7 @@ class ComputationPass(HloPass):
                 computation = rewrite(computation, lambda _: None, nested)
             return self.run_on(computation)
 
-        return _with_entry(module, visit(module.entry))
+        return with_entry(module, visit(module.entry))
 
 
 class RewritePass(HloPass):
@@ -80,7 +80,7 @@ class RewritePass(HloPass):
                 done[computation] = done[result] = result
             return done[computation]
 
-        return _with_entry(module, visit(module.entry))
+        return with_entry(module, visit(module.entry))
 
 
 @dataclasses.dataclass(frozen=True)

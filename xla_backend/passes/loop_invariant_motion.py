@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from codegen.targets.costs.passes import PassCosts
@@ -97,6 +98,35 @@ def _worth_hoisting(body: Computation, costs: PassCosts) -> list[Instruction]:
     return [x for x in body.instructions if x in hoisted and not x.shape.is_tuple]
 
 
+def computed_outside(call: Instruction, hoisted: Sequence[Instruction]) -> Instruction:
+    """A loop or tiled call with some invariant values of its body computed before it, as further operands."""
+    *others, body = call.computations
+    pairs = zip(body.parameters, call.operands, strict=True)
+    needed = set(post_order(hoisted, ()))
+    outside = {x: ops.reshape(operand, x.dimensions) for x, operand in pairs if x in needed}
+    for x in post_order(hoisted, outside):
+        outside[x] = x.with_operands([outside[operand] for operand in x.operands])
+    added = {x: ops.parameter(x.shape) for x in hoisted}
+    others = [substitute(x, {}, [*x.parameters, *(ops.parameter(y.shape) for y in hoisted)]) for x in others]
+    body = substitute(body, added, [*body.parameters, *added.values()])
+    call = call.with_operands([*call.operands, *(outside[x] for x in hoisted)], [*others, body])
+    if call.opcode == "tiled_call":
+        return call.changed(repeats=(*call.attributes.repeats, *[1] * len(hoisted)))
+    return call
+
+
+def without_unused_operands(call: Instruction) -> Instruction:
+    """A loop or tiled call that takes only what it reads."""
+    if call.opcode == "while":
+        return _sink_literals(call, skipped=0, fixed=len(call.result_shapes)) or call
+    (body,) = call.computations
+    users = body.users()
+    kept = [number for number, x in enumerate(body.parameters) if users[x] or x in body.results]
+    body = substitute(body, {}, [body.parameters[number] for number in kept])
+    repeats = tuple(call.attributes.repeats[number] for number in kept)
+    return call.changed(None, [call.operands[number] for number in kept], [body], repeats=repeats)
+
+
 def _hoist(loop: Instruction, costs: PassCosts) -> Instruction | None:
     """The loop with the values that are worth hoisting computed before it, as further invariant operands."""
     condition, body = loop.computations
@@ -104,15 +134,9 @@ def _hoist(loop: Instruction, costs: PassCosts) -> Instruction | None:
         return None
     # As parameters, twins could no longer be told to be equal.
     body = CommonSubexpressionElimination().run_on(body)
-    hoisted = _worth_hoisting(body, costs)
-    outside = dict(zip(body.parameters, loop.operands, strict=True))
-    for x in post_order(hoisted, outside):
-        outside[x] = x.with_operands([outside[operand] for operand in x.operands])
-    added = {x: ops.parameter(x.shape) for x in hoisted}
-    unused = [ops.parameter(x.shape) for x in hoisted]
-    condition = substitute(condition, {}, [*condition.parameters, *unused])
-    body = substitute(body, added, [*body.parameters, *added.values()])
-    return loop.with_operands([*loop.operands, *(outside[x] for x in hoisted)], [condition, body])
+    return computed_outside(
+        loop.with_operands(loop.operands, [condition, body]), _worth_hoisting(body, costs)
+    )
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ from xla_backend.passes.convolutions.pooling_gradient import PoolingGradientRewr
 from xla_backend.passes.empty_array_elimination import EmptyArrayElimination
 from xla_backend.passes.loop_invariant_motion import LoopInvariantMotion
 from xla_backend.passes.sort_rewriter import SortRewriter
+from xla_backend.passes.zero_points import ZeroPointExtraction
 
 
 def cleanup_passes(costs: PassCosts, saves_memory: bool = False) -> list[HloPass]:
@@ -23,6 +24,7 @@ def simplification_passes(costs: PassCosts, saves_memory: bool = False) -> list[
         EmptyArrayElimination(),
         SortRewriter(),
         PoolingGradientRewriter(),
+        ZeroPointExtraction(costs),
         AccumulationWidening(costs),
         LoopInvariantMotion(costs, hoists=not saves_memory),
         *cleanup_passes(costs, saves_memory),

@@ -14,23 +14,32 @@ from codegen.simd.map import schedule_stores
 from codegen.simd.product import schedule_product
 from codegen.simd.reduce import schedule_reduce
 from codegen.simd.sweeps import SimdSchedule, in_sequence
+from codegen.simd.unit_choice import choose_unit
 from codegen.targets.costs.simd import SimdCosts
 from codegen.targets.target import Target
-from codegen.tensor.convolution import Convolution, Direction, Geometry, ResultPart, parts
+from codegen.targets.units import WIDE, Formats, UnitUse
+from codegen.tensor.convolution import Convolution, Direction, Geometry, Loader, ResultPart, parts
 from codegen.tensor.expression import Apply, Expression, Read, zero
 from codegen.tensor.index import ZERO, by_stride, locate, volume
 from codegen.tensor.integers import ceil_divide
 
 
 def _schedule_implicit_gemm(
-    problem: Convolution, parts: Sequence[ResultPart], target: Target
+    problem: Convolution, parts: Sequence[ResultPart], target: Target, source: Loader | None = None
 ) -> SimdSchedule:
     """A matrix product that packs patches a strip at a time."""
     schedules = []
-    for product in map(problem.product, parts):
+    for part in parts:
+        product = problem.product(part, source)
         rows, reduced = (staging.in_memory_order(x, product.lhs) for x in (product.rows, product.reduced))
         schedules.append(schedule_product(dataclasses.replace(product, rows=rows, reduced=reduced), target))
     return in_sequence(*schedules)
+
+
+def _schedule_padded_gemm(problem: Convolution, parts: Sequence[ResultPart], target: Target) -> SimdSchedule:
+    """The same from a padded copy with its channels last, in which a row of a patch is one run of memory."""
+    source, padding = staging.source_of_parts(problem, parts, target)
+    return in_sequence(padding, _schedule_implicit_gemm(problem, parts, target, source))
 
 
 def _unrolled_sum(problem: Convolution, part: ResultPart, weights: Read) -> Expression:
@@ -61,11 +70,14 @@ def _schedule_depthwise(problem: Convolution, parts: Sequence[ResultPart], targe
 
 _ALGORITHMS: dict[str, Callable[[Convolution, Sequence[ResultPart], Target], SimdSchedule]] = {
     "implicit_gemm": _schedule_implicit_gemm,
+    "padded_gemm": _schedule_padded_gemm,
     "direct": schedule_direct,
     "depthwise": _schedule_depthwise,
     "winograd": schedule_winograd,
 }
-"""The schedules, by name. The first two take any convolution. No bit depends on the number of threads."""
+"""The schedules, by name. The first three take any convolution. No bit depends on the number of threads."""
+_ON_MATRIX_UNITS = ("implicit_gemm", "padded_gemm")
+"""Those that take narrow operands as they are."""
 
 
 def _winograd_applies(geometry: Geometry, type: Type) -> bool:
@@ -87,10 +99,27 @@ def _is_mostly_padding(geometry: Geometry, part: ResultPart, costs: SimdCosts) -
     return padded > costs.most_padding_growth * (math.prod(geometry.source_dimensions) + patches)
 
 
-def rank_algorithms(geometry: Geometry, type: Type, is_channels_last: bool, target: Target) -> list[str]:
-    """The algorithms that apply, likely fastest first. `is_channels_last` describes the data's layout."""
+def _main_part(geometry: Geometry) -> ResultPart:
+    return max(parts(geometry), key=lambda part: (part.weight is not None, volume(part.reduced)))
+
+
+def unit_of(
+    geometry: Geometry, type: Type, formats: Formats, keeps_subnormals: bool, target: Target
+) -> UnitUse:
+    """The unit on which the convolution would run as a matrix product."""
+    part = _main_part(geometry)
+    terms = [axis.extent for axis in part.reduced]
+    return choose_unit(
+        volume(part.rows), volume(part.columns), terms, type, formats, keeps_subnormals, target
+    )
+
+
+def rank_algorithms(
+    geometry: Geometry, type: Type, use: UnitUse, is_channels_last: bool, target: Target
+) -> list[str]:
+    """The algorithms that apply, likely fastest first. `use` is that of `unit_of`."""
     costs = target.costs.simd
-    part = max(parts(geometry), key=lambda part: (part.weight is not None, volume(part.reduced)))
+    part = _main_part(geometry)
     columns = part.columns[-1].extent
     is_narrow = 2 * columns < target.lanes(type.element_bytes)
     # A matrix product can also run its vectors along places or phases, and a thin one along the sum.
@@ -101,11 +130,16 @@ def rank_algorithms(geometry: Geometry, type: Type, is_channels_last: bool, targ
     suits_direct = is_windowed and vectorizes_terms(columns, part.reduced[-1].extent, costs)
     if ((is_thin or has_better_vectors) and not suits_direct) or _is_mostly_padding(geometry, part, costs):
         ranked.reverse()
+    elif use.formats != WIDE and not suits_direct and not target.saves_memory:
+        has_windows = any(window.taps > 1 for window in geometry.windows)
+        ranked = ["padded_gemm", "implicit_gemm", "direct"] if has_windows else ["implicit_gemm", "direct"]
     is_backward_data = geometry.direction is Direction.BACKWARD_DATA
     if (geometry.features if is_backward_data else geometry.channels) == 1:
         ranked.insert(0 if is_narrow or is_thin else 2, "depthwise")
     if _winograd_applies(geometry, type):
-        ranked.insert(0 if _winograd_pays(geometry, costs) else len(ranked), "winograd")
+        ranked.insert(
+            0 if _winograd_pays(geometry, costs) and use.formats == WIDE else len(ranked), "winograd"
+        )
     return ranked
 
 
@@ -113,7 +147,8 @@ def schedule_convolution(problem: Convolution, target: Target) -> SimdSchedule:
     every_part = parts(problem.geometry)
     schedules = []
     if with_terms := [part for part in every_part if part.weight is not None]:
-        schedules.append(_ALGORITHMS[problem.algorithm](problem.widened(), with_terms, target))
+        taken = problem if problem.algorithm in _ON_MATRIX_UNITS else problem.widened()
+        schedules.append(_ALGORITHMS[problem.algorithm](taken, with_terms, target))
     for part in every_part:
         if part.weight is None:
             stores = problem.epilogue(part.result, zero(problem.type))

@@ -170,7 +170,5 @@ def _schedule_part(problem: Product, target: Target) -> SimdSchedule:
 
 
 def schedule_direct(problem: Convolution, parts: Sequence[ResultPart], target: Target) -> SimdSchedule:
-    places = zip(*(part.source[2:] for part in parts), strict=True)
-    ranges = [range(min(x.low for x in used), max(x.high for x in used) + 1) for used in places]
-    source, padding = staging.padded_source(problem, ranges, target)
+    source, padding = staging.source_of_parts(problem, parts, target)
     return in_sequence(padding, *(_schedule_part(problem.product(part, source), target) for part in parts))

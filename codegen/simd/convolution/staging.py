@@ -13,7 +13,7 @@ from codegen.simd.microkernel import odd_pitch
 from codegen.simd.sweeps import SimdSchedule, TaskSweep, tasks_for
 from codegen.targets.target import Target
 from codegen.tensor.analysis import Body
-from codegen.tensor.convolution import Convolution, Loader, Point
+from codegen.tensor.convolution import Convolution, Loader, Point, ResultPart
 from codegen.tensor.expression import Expression, Read, scratch_for
 from codegen.tensor.index import ZERO, Axis, Index, by_stride, delinearize, flatten, linearize, volume
 from codegen.tensor.problems import Store
@@ -84,7 +84,7 @@ def padded_source(
     """
     if _is_usable_in_place(problem, ranges, target):
         return problem.source, SimdSchedule()
-    type = problem.type
+    type = problem.source_type
     images, channels, *sizes = problem.geometry.source_dimensions
     extents = [images, *map(len, ranges), channels]
     lines = math.prod(extents[:-2])
@@ -127,3 +127,12 @@ def padded_source(
                     builder.call(clear, builder.offset(start, line_size - after, type), after)
 
     return lambda point: Read(staged, offset_of(point)), SimdSchedule([TaskSweep(tasks, emit)], [staged])
+
+
+def source_of_parts(
+    problem: Convolution, parts: Sequence[ResultPart], target: Target
+) -> tuple[Loader, SimdSchedule]:
+    """As `padded_source`, over all that these parts read."""
+    places = zip(*(part.source[2:] for part in parts), strict=True)
+    ranges = [range(min(x.low for x in used), max(x.high for x in used) + 1) for used in places]
+    return padded_source(problem, ranges, target)

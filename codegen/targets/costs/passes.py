@@ -37,6 +37,8 @@ class PassCosts(NamedTuple):
     # Simplification
     most_folded_elements: int = 1 << 10
     """The size of the largest constant that is computed at compile time."""
+    fewest_uses_of_term_sums: int = 8
+    """A zero point leaves a product if so many rows share the sums of the other operand that this takes."""
     most_unrolled_terms: int = 2
     """A product with so few terms in each sum becomes a multiplication and a reduction, which fuse."""
     most_unrolled_terms_when_small: int = 8

@@ -101,6 +101,12 @@ class SimdCosts(NamedTuple):
     """What the processor can issue."""
     multiply_add_cycles: int = 4
     """The latency of a multiply-add."""
+    integer_multiply_add_cycles: float = 1.5
+    """The time between two multiply-adds of vectors of integers."""
+    tile_set_up_cycles: int = 300
+    """What it takes to begin and end the use of a unit's own registers."""
+    sign_flip_rows: int = 3
+    """The rows of a product that correcting for a flipped sign is worth."""
     l2_vector_cycles: float = 1.5
     """The cycles in which one vector of the right operand streams in from L2."""
     load_slack_cycles: float = 0.5
@@ -136,6 +142,8 @@ class SimdCosts(NamedTuple):
     """Rows that lie at most this many vectors apart need no packing or padding to share the cache."""
     few_product_rows: int = 16
     """So few rows use each element of the right operand too seldom to repay packing it."""
+    most_packed_growth: float = 1.25
+    """Weights are packed beforehand only if padding and widening make them at most so much larger."""
     in_place_cost: int = 4
     packing_cost: int = 14
     """The multiply-adds that an operand's element is worth, if it is used in place and if it is packed."""

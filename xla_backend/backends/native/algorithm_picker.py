@@ -13,12 +13,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from codegen.simd.convolution.algorithms import rank_algorithms
+from codegen.simd.convolution.algorithms import rank_algorithms, unit_of
 from codegen.targets.target import Target
+from codegen.targets.units import WIDE, UnitUse
 from xla_backend.hlo import convolution_calls as calls
 from xla_backend.hlo.ir import Instruction
 from xla_backend.lowering import types
 from xla_backend.lowering.convolution import geometry_of
+from xla_backend.lowering.products import formats_of, keeps_subnormals
 from xla_backend.passes.base import RewritePass
 from xla_backend.support.files import private_folder, write_privately
 
@@ -45,6 +47,12 @@ def _fastest(operation: Operation, excluded: tuple[str, ...], folder: Path | Non
     return fastest
 
 
+def unit_of_call(call: Instruction, target: Target) -> UnitUse:
+    """The unit on which a convolution call would run as a matrix product."""
+    sums = types.register_type(calls.result_type(call))
+    return unit_of(geometry_of(call), sums, formats_of(call), keeps_subnormals(call), target)
+
+
 @dataclass(frozen=True)
 class AlgorithmPicker(RewritePass):
     """Gives an algorithm to each convolution call that has none."""
@@ -53,7 +61,7 @@ class AlgorithmPicker(RewritePass):
     allows_winograd: bool = False
     """Even then, a convolution that asks for more than the default precision does without."""
     is_timed: bool = False
-    """Whether to time the candidates on this machine. Integer convolutions always go by the heuristic."""
+    """Whether to time the candidates on this machine. Integers and matrix units go by the heuristic."""
     cache_dir: Path | str | None = None
 
     def rewrite(self, instruction: Instruction) -> Instruction | None:
@@ -62,7 +70,10 @@ class AlgorithmPicker(RewritePass):
         config = instruction.attributes.convolution
         element_type = calls.result_type(instruction)
         excluded = [] if self.allows_winograd and config.precision == "DEFAULT" else ["winograd"]
-        if self.is_timed and element_type.is_float:
+        type = types.register_type(element_type)
+        geometry = geometry_of(instruction)
+        use = unit_of_call(instruction, self.target)
+        if self.is_timed and element_type.is_float and use.formats == WIDE:
             from xla_backend.backends.dnn_operations import operation_of
 
             folder = Path(self.cache_dir) if self.cache_dir else None
@@ -70,9 +81,8 @@ class AlgorithmPicker(RewritePass):
             return calls.changed(instruction, algorithm=fastest)
         data = "x" if instruction.name == calls.BACKWARD_INPUT else "y"
         is_channels_last = config.order(data)[1] == len(config.x_order) - 1
-        type = types.register_type(element_type)
         if self.target.saves_memory and instruction.operands[1].opcode not in ("constant", "parameter"):
             # It would decode the whole filter into the workspace.
             excluded.append("direct")
-        ranked = rank_algorithms(geometry_of(instruction), type, is_channels_last, self.target)
+        ranked = rank_algorithms(geometry, type, use, is_channels_last, self.target)
         return calls.changed(instruction, algorithm=next(x for x in ranked if x not in excluded))

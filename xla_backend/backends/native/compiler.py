@@ -5,9 +5,9 @@ from __future__ import annotations
 import dataclasses
 from typing import Any
 
-from codegen.targets.host import host_target
 from codegen.targets.target import Target
 from stream_executor import StreamExecutor
+from stream_executor.host.processor import usable_target
 from xla_backend.backends.native.executable import MachineCode, NativeExecutable
 from xla_backend.hlo.ir import Module
 from xla_backend.runtime.compiler import Compiler
@@ -18,7 +18,7 @@ from xla_backend.support.options import Options
 def _threaded_target(options: Options) -> Target:
     from stream_executor.host.thread_pool import shared_thread_pool
 
-    return dataclasses.replace(host_target(), thread_count=shared_thread_pool(options.threads).thread_count)
+    return dataclasses.replace(usable_target(), thread_count=shared_thread_pool(options.threads).thread_count)
 
 
 class NativeCompiler(Compiler):
@@ -30,7 +30,7 @@ class NativeCompiler(Compiler):
         from xla_backend.backends.native.algorithm_picker import AlgorithmPicker
         from xla_backend.backends.native.pipeline import cpu_passes
 
-        target = host_target()
+        target = usable_target()
         picker = AlgorithmPicker(target, options.winograd, options.time_convolutions, options.cache_dir)
         return self.run_pipeline(cpu_passes(target, picker=picker), module, options)
 
@@ -56,8 +56,10 @@ class NativeCompiler(Compiler):
         return NativeExecutable(module, code, target, executor.ordinal, self.platform)
 
     def describe_device(self, executor: StreamExecutor) -> dict[str, str]:
-        target = host_target()
-        return {"triple": target.triple, "cpu": target.cpu, "features": target.features}
+        target = usable_target()
+        described = {"triple": target.triple, "cpu": target.cpu, "features": target.features}
+        permissions = {unit.tiles.permission for unit in target.matrix_units if unit.tiles}
+        return described | dict.fromkeys(permissions, "permitted")
 
     def restore(self, signature: Module, code: Any, executor: StreamExecutor, options: Options) -> Executable:
         target = _threaded_target(options)

@@ -7,6 +7,9 @@ from dataclasses import dataclass
 
 from codegen.simd.convolution.direct import vectorizes_terms
 from codegen.targets.costs.simd import SimdCosts
+from codegen.targets.target import Target
+from codegen.targets.units import WIDE
+from xla_backend.backends.native.algorithm_picker import unit_of_call
 from xla_backend.hlo import convolution_calls as calls
 from xla_backend.hlo import ops
 from xla_backend.hlo.ir import Computation, Instruction
@@ -35,9 +38,9 @@ def _laid_out(w: Instruction, permutation: tuple[int, ...]) -> Instruction:
 class ConstantFilterFolding(ComputationPass):
     """Stores each constant filter so that the dimension along which the CPU's vectors run comes last."""
 
-    costs: SimdCosts
+    target: Target
     widens: bool = True
-    """Whether a filter of a narrow type is stored in the type of the sums."""
+    """Whether a filter of a narrow type is stored in the type of the sums, unless a unit takes it."""
 
     def run_on(self, computation: Computation) -> Computation:
         lay_out = functools.cache(_laid_out)  # Calls that share a filter go on sharing it.
@@ -46,13 +49,14 @@ class ConstantFilterFolding(ComputationPass):
             if instruction.opcode != "convolution_call" or calls.roles(instruction)[1] != "w":
                 return None
             data, w, *extras = instruction.operands
-            w = source = ops.convert(w, calls.result_type(instruction)) if self.widens else w
+            widens = self.widens and unit_of_call(instruction, self.target).formats == WIDE
+            w = source = ops.convert(w, calls.result_type(instruction)) if widens else w
             while source.opcode in _REARRANGEMENTS or (self.widens and source.opcode == "convert"):
                 source = source.operands[0]
             if source.opcode != "constant":
                 return None
             outputs, inputs, *taps = order = instruction.attributes.convolution.w_order
-            has_inputs_last = _has_inputs_last(instruction, self.costs)
+            has_inputs_last = _has_inputs_last(instruction, self.target.costs.simd)
             permutation = (*taps, outputs, inputs) if has_inputs_last else (*taps, inputs, outputs)
             if ops.transpose(w, permutation) is source:
                 return None

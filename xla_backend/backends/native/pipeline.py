@@ -5,6 +5,7 @@ from __future__ import annotations
 from codegen.targets.target import Target
 from xla_backend.backends.native.algorithm_picker import AlgorithmPicker
 from xla_backend.backends.native.filter_folding import ConstantFilterFolding
+from xla_backend.backends.native.weight_packing import WeightPacking
 from xla_backend.hlo.ir import Instruction
 from xla_backend.passes.base import HloPass, OnlyWith
 from xla_backend.passes.call_inliner import CallInliner
@@ -26,9 +27,15 @@ from xla_backend.passes.tiny_operand_marking import TinyOperandMarking
 
 
 def cpu_passes(
-    target: Target, is_freestanding: bool = False, picker: AlgorithmPicker | None = None
+    target: Target,
+    is_freestanding: bool = False,
+    picker: AlgorithmPicker | None = None,
+    shares_constants: bool = False,
 ) -> list[HloPass]:
-    """The passes for a target. A freestanding program has no LAPACK, and its memory may be less aligned."""
+    """The passes for a target. A freestanding program has no LAPACK, and its memory may be less aligned.
+
+    One that `shares_constants` with others leaves them as they are, so that they are stored once.
+    """
     costs = target.costs.passes
 
     def calls_lapack(instruction: Instruction) -> bool:
@@ -41,7 +48,7 @@ def cpu_passes(
         ConvolutionLayoutAssignment(costs),
         # They cancel the transposes and reshapes that the passes above leave.
         *cleanup_passes(costs, target.saves_memory),
-        ConstantFilterFolding(target.costs.simd, widens=not target.saves_memory),
+        ConstantFilterFolding(target, widens=not target.saves_memory),
         FusedConvolutionRewriter(),
         picker or AlgorithmPicker(target),
     ]
@@ -54,6 +61,7 @@ def cpu_passes(
         *if_convolutions(*convolutions),
         *([OnlyWith(("exponential",), TinyOperandMarking())] if avoids_subnormals else []),
         RowTiling(costs, target.l2_bytes),
+        *([] if target.saves_memory else [WeightPacking(target, packs_constants=not shares_constants)]),
         Fusion(costs, saves_memory=target.saves_memory),
         Scheduler(),
     ]

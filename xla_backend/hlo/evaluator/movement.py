@@ -84,3 +84,10 @@ def dynamic_update_slice(instruction: Instruction, operand: Array, update: Array
     result = operand.copy()
     result[_clamped_window(operand, starts, update.shape)] = update
     return result
+
+
+@rule("unpack_panels")
+def unpack_panels(instruction: Instruction, packed: Array) -> Array:
+    batch, panels, cells, width, group = packed.shape
+    _, terms, columns = instruction.dimensions
+    return packed.transpose(0, 2, 4, 1, 3).reshape(batch, cells * group, panels * width)[:, :terms, :columns]

@@ -190,7 +190,7 @@ def hero_operand_use(hero: Instruction, number: int, group: FusionGroup, costs: 
         return Use(group.space, path, is_repeated=is_windowed and number == 0, is_load=True)
     if hero.opcode == "convolution_call":
         # The side input is read once, and so is x by algorithms that copy it. The bias is broadcast.
-        is_copied = hero.attributes.convolution.algorithm in ("direct", "winograd")
+        is_copied = hero.attributes.convolution.algorithm in ("direct", "padded_gemm", "winograd")
         is_windowed = math.prod(convolution_calls.sizes(hero)["w"][2:]) > 1 and not is_copied
         is_repeated = operand.rank == 1 or (number == 0 and is_windowed)
         return Use(group.space, path, is_repeated=is_repeated, is_load=number < 2)

@@ -10,6 +10,7 @@ from jax import lax
 
 from codegen.ir import F32
 from codegen.simd.convolution.algorithms import rank_algorithms
+from codegen.simd.unit_choice import multiply_add
 from tests.support.aot.machines import MACHINES
 from tests.support.cpu import HOST, TARGETS, check, execute, optimize, whole_numbers
 from tests.support.programs import module_of, run
@@ -34,7 +35,10 @@ class Forced(AlgorithmPicker):
         is_open = (
             instruction.opcode == "convolution_call" and not instruction.attributes.convolution.algorithm
         )
-        if is_open and self.algorithm in rank_algorithms(geometry_of(instruction), F32, True, self.target):
+        use = multiply_add(F32, self.target)
+        if is_open and self.algorithm in rank_algorithms(
+            geometry_of(instruction), F32, use, True, self.target
+        ):
             return calls.changed(instruction, algorithm=self.algorithm)
         return super().rewrite(instruction)
 

@@ -1,0 +1,308 @@
+"""Brings blocks of a product's operands into the form that its matrix unit reads.
+
+The left operand is rows of terms. The right one is rows of cells, a cell being one column's group of terms.
+An operand that already lies so is used where it is. Packing evaluates any expression, so transposes,
+padding and conversions cost no pass of their own.
+"""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import NamedTuple, TypeVar
+
+from codegen.ir import Builder, Type, Value
+from codegen.simd.loops import Blocking, MovingView, Span
+from codegen.simd.map import MapLoops
+from codegen.simd.microkernel import odd_pitch
+from codegen.simd.unit_choice import cell_type
+from codegen.targets.target import Target
+from codegen.targets.units import UnitUse
+from codegen.tensor import factors
+from codegen.tensor.analysis import Body, simplify_axes, steering_indices
+from codegen.tensor.expression import (
+    Apply,
+    Buffer,
+    Choose,
+    Expression,
+    PackedRead,
+    Read,
+    scratch_for,
+    substituted,
+    zero,
+)
+from codegen.tensor.index import ZERO, Axis, Index, Place, compose, flatten, locate, volume
+from codegen.tensor.integers import round_up
+from codegen.tensor.problems import Product, Store
+from codegen.tensor.scope import Scope
+
+T = TypeVar("T")
+
+FLIPPED_ZERO = 0x80
+"""A byte's sign bit, and so what a zero becomes in the other signedness."""
+
+
+class InPlace(NamedTuple):
+    """A matrix that is used where it lies in a buffer."""
+
+    buffer: Buffer
+    offset: Index
+    row_stride: int
+    column_stride: int
+
+
+class Staged(NamedTuple):
+    """A matrix that passes through scratch a block at a time. `loops` pack it, or are the epilogue."""
+
+    view: MovingView
+    loops: MapLoops
+    row_stride: int
+    column_stride: int
+    """If columns are packed tile by tile, this is the distance between tiles, per column of a tile."""
+
+
+def as_matrix(node: Expression, rows: Sequence[Axis], columns: Sequence[Axis], at: Place) -> InPlace | None:
+    """A node as a matrix, if it is a read that stays in its buffer and has constant strides."""
+    if not isinstance(node, Read):
+        return None
+    placed = node.offset.substitute(at)
+    steering = steering_indices([placed], at)
+    strides = []
+    for axes in (rows, columns):
+        stride = placed.stride(axes[-1])
+        if stride is None or any(index.stride(axis) != 0 for index in steering for axis in axes):
+            return None
+        position = flatten(axes)
+        if any(placed.stride(axis) != stride * position.terms[axis] for axis in position.axes()):
+            return None
+        strides.append(stride)
+    return InPlace(node.buffer, placed, *strides) if node.buffer.holds(placed) else None
+
+
+def packed_rhs(problem: Product) -> PackedRead | None:
+    """The right operand, if it was packed beforehand for just these terms and columns."""
+    rhs = problem.rhs
+    whole = flatten(problem.reduced), flatten(problem.columns)
+    return rhs if isinstance(rhs, PackedRead) and (rhs.term, rhs.column) == whole else None
+
+
+def _join_cell(cell: Type, _: Builder, codes: Sequence[Value]) -> Value:
+    """The first code is the lowest, as in the memory of every processor that has a unit."""
+    unsigned = [code.convert(code.type.with_kind("unsigned")) for code in codes]
+    parts = (code.convert(cell) << number * code.type.bits for number, code in enumerate(unsigned))
+    return functools.reduce(operator.or_, parts)
+
+
+class Operands:
+    """A `problem` with simple axes, whose terms and operands are as a unit takes them.
+
+    Each run of terms is padded with zeros to whole instructions. The stores and operands are to be read `at`.
+    """
+
+    def __init__(self, problem: Product, use: UnitUse, target: Target) -> None:
+        self.use = use
+        self.target = target
+        self.cell = cell_type(use, problem.total.type)
+        self.prepacked = packed_rhs(problem)
+        if self.prepacked and not self._suits(self.prepacked):
+            self.prepacked = None
+        problem = self._simplified(problem)
+        *outer, last = problem.reduced
+        terms = last if last.extent % use.unit.terms == 0 else Axis(round_up(last.extent, use.unit.terms))
+        self.at: Place = self.at if terms is last else compose(self.at, {last: terms.index})
+
+        def prepared(side: int) -> Expression:
+            type = factors.held_as(use.formats[side], problem.total.type)
+            factor = factors.widened((problem.lhs, problem.rhs)[side], problem.formats[side], type)
+            return factor if terms is last else Choose([last.high - terms.index], factor, zero(type))
+
+        lhs = prepared(0)
+        if use.flips_sign:
+            lhs = Apply(lhs.type, lambda _, codes: codes[0] ^ FLIPPED_ZERO, [lhs])
+        self.problem = replace(
+            problem, reduced=[*outer, terms], lhs=lhs, rhs=prepared(1), formats=use.formats
+        )
+        self._cells = terms if use.unit.group == 1 else Axis(terms.extent // use.unit.group)
+        self._aliases: dict[Buffer, Buffer] = {}
+        """The buffer of which each view in cells is one."""
+        self._rhs_by_column: Staged | None = None
+        self.lhs_in_place = self._lhs_in_place()
+        self.rhs_in_place = self._rhs_in_place()
+
+    def _suits(self, read: PackedRead) -> bool:
+        unit = self.use.unit
+        _, cells, columns, group = read.dimensions
+        has_layout = (columns, group) == (unit.columns, unit.group) and cells * group % unit.terms == 0
+        return has_layout and read.type.bits * group == self.cell.bits
+
+    def _simplified(self, problem: Product) -> Product:
+        operands = [problem.lhs] if self.prepacked else [problem.lhs, problem.rhs]
+        indices = Body(problem.stores, operands).indices({})
+        indices += [self.prepacked.start] if self.prepacked else []
+        groups = [problem.batch, problem.rows, problem.columns, problem.reduced]
+        (batch, rows, columns, reduced), self.at = simplify_axes(groups, indices)
+        if self.prepacked and len(reduced) > 1 and reduced[-1].extent % self.use.unit.terms:
+            # Its terms are padded at their end alone, so they must be one run.
+            run = Axis(volume(problem.reduced))
+            at = locate({}, problem.reduced, run.index)
+            groups[-1] = [run]
+            (batch, rows, columns, reduced), then = simplify_axes(
+                groups, [x.substitute(at) for x in indices], [run]
+            )
+            self.at = compose(at, then)
+        return replace(problem, batch=batch, rows=rows, columns=columns, reduced=reduced)
+
+    # What is used in place
+
+    def _fits_cache(self, term_stride: int) -> bool:
+        return (
+            abs(term_stride) * volume(self.problem.reduced) * self.cell.element_bytes <= self.target.l1_bytes
+        )
+
+    def _lhs_in_place(self) -> InPlace | None:
+        unit = self.use.unit
+        lhs = as_matrix(self.problem.lhs, self.problem.rows, self.problem.reduced, self.at)
+        if not lhs or unit.tiles or lhs.row_stride % unit.group:
+            return None
+        return (
+            lhs
+            if lhs.column_stride == 1 or (unit.group == 1 and self._fits_cache(lhs.column_stride))
+            else None
+        )
+
+    def _rhs_in_place(self) -> InPlace | None:
+        """Its strides count cells."""
+        problem, costs, unit = self.problem, self.target.costs.simd, self.use.unit
+        if self.prepacked:
+            _, cells, columns, _ = self.prepacked.dimensions
+            return InPlace(self.prepacked.buffer, self.prepacked.start, columns, cells)
+        rhs = as_matrix(problem.rhs, problem.reduced, problem.columns, self.at)
+        if not rhs or rhs.column_stride != 1 or self.use.instruction:
+            return None
+        is_compact = 0 < rhs.row_stride <= costs.compact_row_vectors * unit.columns
+        has_few_rows = volume(problem.rows) <= costs.few_product_rows
+        return rhs if is_compact or has_few_rows or self._fits_cache(rhs.row_stride) else None
+
+    # What goes through scratch
+
+    def choose_blocks(
+        self, strips: Blocking, depths: Blocking, panels: Blocking, tile: tuple[int, int]
+    ) -> None:
+        """Settle `lhs`, `rhs` and their `scratch`, for such blocks and register tiles."""
+        self._depths = depths
+        problem = self.problem
+        height = round_up(strips.size, tile[0]) if self.use.unit.tiles else strips.size
+        self.lhs = self.lhs_in_place or self._in_rows(problem.lhs, problem.rows, strips, height)
+        self.rhs = self.rhs_in_place or self._in_panels(panels, tile[1])
+        matrices = self.lhs, self._rhs_by_column, self.rhs
+        self.scratch = [x.view.scratch for x in matrices if isinstance(x, Staged)]
+        self.fragment_pitch = self.use.unit.columns * (self.rhs.column_stride if self.prepacked else 1)
+        """The cells between the right operand's fragments along a row of a tile."""
+
+    def _in_rows(self, operand: Expression, rows: Sequence[Axis], blocks: Blocking, height: int) -> Staged:
+        """An operand packed as rows of terms."""
+        depths = self._depths
+        pitch = odd_pitch(
+            depths.size, max(self.target.lanes(operand.type.element_bytes), self.use.unit.group)
+        )
+        view = MovingView(scratch_for(operand.type, height * pitch))
+        store = Store(view, flatten(rows) * pitch + flatten(depths.axes), operand)
+        granules = blocks.granules | depths.granules
+        return Staged(
+            view, MapLoops([*rows, *depths.axes], [store], self.target, self.at, granules), pitch, 1
+        )
+
+    def _term(self, member: int) -> Place:
+        """Where one of a cell's terms is."""
+        last = self.problem.reduced[-1]
+        return compose(self.at, {last: self._cells.index * self.use.unit.group + member})
+
+    def _as_cells(self, node: Expression) -> Expression | None:
+        """A read of whole cells, if the node is a read whose cells are aligned runs."""
+        group = self.use.unit.group
+        if not isinstance(node, Read) or node.offset.sources():
+            return None
+        first = node.offset.substitute(self._term(0))
+        is_run = node.offset.substitute(self.at).stride(self.problem.reduced[-1]) == 1
+        if not is_run or first % group != ZERO or not node.buffer.holds(first + (group - 1)):
+            return None
+        view = Buffer(self.cell, node.buffer.size // group, node.buffer.is_stable)
+        self._aliases[view] = node.buffer
+        return Read(view, first // group)
+
+    def _rhs_cell(self, panels: Blocking) -> Expression:
+        """A cell of the right operand."""
+        problem, group = self.problem, self.use.unit.group
+        if group == 1:
+            return problem.rhs
+        if whole := self._as_cells(problem.rhs):
+            return whole
+        offsets = [offset for _, offset in Body(values=[problem.rhs]).reads(self.at)]
+        if offsets and all(offset.stride(problem.columns[-1]) not in (0, 1) for offset in offsets[:1]):
+            # Vectors along the columns would gather, so the terms are first laid out for a transpose.
+            self._rhs_by_column = self._in_rows(problem.rhs, problem.columns, panels, panels.size)
+            view, _, pitch, _ = self._rhs_by_column
+            whole = self._as_cells(Read(view, flatten(problem.columns) * pitch + flatten(problem.reduced)))
+            assert whole
+            return whole
+        members = [substituted(problem.rhs, self._term(member)) for member in range(group)]
+        return Apply(self.cell, functools.partial(_join_cell, self.cell), members, cost=2 * group)
+
+    def _in_panels(self, panels: Blocking, width: int) -> Staged:
+        """The right operand packed as rows of cells, tile by tile if its columns allow."""
+        problem, unit = self.problem, self.use.unit
+        cells = [*problem.reduced[:-1], self._cells]
+        cell, column = flatten(cells), flatten(problem.columns)
+        depth = self._depths.size // unit.group
+        if len(problem.columns) == 1:
+            strides = width, depth
+            offset = (column // width * depth + cell) * width + column % width
+        else:
+            strides = odd_pitch(panels.size, unit.columns), 1
+            offset = cell * strides[0] + column
+        view = MovingView(scratch_for(self.cell, depth * max(strides[0], round_up(panels.size, width))))
+        store = Store(view, offset, self._rhs_cell(panels))
+        granules = self._in_cells(self._depths.granules, operator.floordiv) | panels.granules
+        return Staged(
+            view, MapLoops([*cells, *problem.columns], [store], self.target, self.at, granules), *strides
+        )
+
+    def _in_cells(self, by_axis: Mapping[Axis, T], divide: Callable[[T, int], T]) -> dict[Axis, T]:
+        """A mapping of the reduced axes, with cells in place of the last one's terms."""
+        converted = dict(by_axis)
+        last = self.problem.reduced[-1]
+        if last in converted and last is not self._cells:
+            converted[self._cells] = divide(converted.pop(last), self.use.unit.group)
+        return converted
+
+    # Code
+
+    def block(
+        self, scope: Scope, matrix: InPlace | Staged, at: Place, rows: Span, columns: Span, type: Type
+    ) -> Value:
+        """The address of a block of a matrix whose strides count `type`. It is packed first if need be."""
+        corner = rows.start * matrix.row_stride + columns.start * matrix.column_stride
+        if isinstance(matrix, Staged):
+            packed = matrix.view.move(scope, corner)
+            matrix.loops.emit(scope, {**rows.box, **columns.box}, at)
+            return packed
+        origin = dict.fromkeys([*self.problem.rows, *self.problem.columns, *self.problem.reduced], ZERO)
+        first = scope.address(matrix.buffer, matrix.offset, compose(self.at, {**origin, **at}))
+        return scope.builder.offset(first, corner, type)
+
+    def lhs_block(self, scope: Scope, at: Place, rows: Span, terms: Span) -> Value:
+        return self.block(scope, self.lhs, at, rows, terms, self.problem.lhs.type)
+
+    def rhs_block(self, scope: Scope, at: Place, terms: Span, columns: Span) -> Value:
+        if self._rhs_by_column:
+            self.block(scope, self._rhs_by_column, at, columns, terms, self.problem.rhs.type)
+        scope.pointers.update({view: scope.pointers[buffer] for view, buffer in self._aliases.items()})
+        group = self.use.unit.group
+        box = self._in_cells(
+            terms.box, lambda ends, n: (ends[0] // n, None if ends[1] is None else ends[1] // n)
+        )
+        return self.block(
+            scope, self.rhs, at, Span(box, terms.start // group, terms.size // group), columns, self.cell
+        )
