@@ -20,7 +20,17 @@ from codegen.targets.grid import Grid
 from codegen.tensor.convolution import Convolution
 from codegen.tensor.expression import Buffer
 from codegen.tensor.index import volume
-from codegen.tensor.problems import Argsort, Map, Problem, Product, Reduce, RowChain, Scan, Scatter
+from codegen.tensor.problems import (
+    Argsort,
+    Map,
+    Problem,
+    Product,
+    RaggedProduct,
+    Reduce,
+    RowChain,
+    Scan,
+    Scatter,
+)
 
 _LONGEST_OFFSET = 1 << 30
 """The most bytes by which a pointer moves at once. Any index type holds it."""
@@ -30,6 +40,7 @@ _SCHEDULES: dict[type, Callable[[Any, Grid], GridSchedule]] = {
     Convolution: schedule_convolution,
     Map: schedule_map,
     Product: schedule_product,
+    RaggedProduct: lambda problem, grid: schedule_reduce(problem.as_reduction(), grid),
     Reduce: schedule_reduce,
     RowChain: schedule_row_chain,
     Scan: schedule_scan,
@@ -40,6 +51,7 @@ _POINT_COUNTS: dict[type, Callable[[Any], int]] = {
     Argsort: lambda x: volume([*x.axes, x.sorted]) * x.sorted.high.bit_length() ** 2 // 4 + 1,
     Map: lambda x: volume(x.axes),
     Product: lambda x: volume([*x.axes, *x.reduced]),
+    RaggedProduct: lambda x: point_count(x.as_reduction()),
     Reduce: lambda x: volume([*x.axes, *x.reduced]),
     RowChain: lambda x: x.rows * x.columns,
     Scan: lambda x: volume([*x.axes, x.scanned]),

@@ -20,7 +20,17 @@ from codegen.targets.target import Target
 from codegen.tensor.convolution import Convolution
 from codegen.tensor.expression import Buffer
 from codegen.tensor.integers import round_up
-from codegen.tensor.problems import Argsort, Fourier, Map, Problem, Product, Reduce, Scan, Scatter
+from codegen.tensor.problems import (
+    Argsort,
+    Fourier,
+    Map,
+    Problem,
+    Product,
+    RaggedProduct,
+    Reduce,
+    Scan,
+    Scatter,
+)
 from codegen.tensor.scope import Scope
 
 _PAGE_BYTES = 4096
@@ -31,6 +41,7 @@ _SCHEDULES: dict[type, Callable[[Any, Target], SimdSchedule]] = {
     Fourier: schedule_fourier,
     Map: schedule_map,
     Product: schedule_product,
+    RaggedProduct: lambda problem, target: schedule_reduce(problem.as_reduction(), target),
     Reduce: schedule_reduce,
     Scan: schedule_scan,
     Scatter: schedule_scatter,

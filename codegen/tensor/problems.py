@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, TypeAlias
 from codegen.ir import Value
 from codegen.targets.units import WIDE, Formats
 from codegen.tensor import factors
-from codegen.tensor.expression import Buffer, Expression, Placeholder, zero
+from codegen.tensor.expression import Buffer, Choose, Expression, Placeholder, zero
 from codegen.tensor.index import Axis, Index
 
 if TYPE_CHECKING:
@@ -123,6 +123,51 @@ class Product:
         )
 
 
+@dataclass(frozen=True)
+class Groups:
+    """Runs of positions along the axis `ragged`: one for each point of `axis`, from `start` up to `stop`.
+
+    Both are computed values in `0..ragged.extent`, which depend on `axis` and the batch. The first group
+    starts at zero, and each other where the one before stops. Mostly they ascend, but a group that stops
+    before it starts is empty, and later ones may then overlap earlier ones.
+    """
+
+    axis: Axis
+    ragged: Axis
+    start: Index
+    stop: Index
+
+    def masked(self, factor: Expression) -> Expression:
+        """The factor inside the group, and zero outside."""
+        position = self.ragged.index
+        return Choose([position - self.start, self.stop - 1 - position], factor, zero(factor.type))
+
+
+@dataclass(frozen=True)
+class RaggedProduct:
+    """A product in which a term counts only if it, or its row, lies in a group.
+
+    `product` has one axis each of rows, columns and terms. If the terms are ragged, the groups' axis is its
+    first batch axis. If the rows are, `rhs` depends on the groups' axis, which is none of the product's: a
+    row's total is the sum over the groups that hold it, which is zero if none does. The stores are done at
+    every point all the same. A factor outside a group must not reach its sums, even as a NaN.
+    """
+
+    product: Product
+    groups: Groups
+
+    @property
+    def has_ragged_rows(self) -> bool:
+        return self.groups.ragged not in self.product.reduced
+
+    def as_reduction(self) -> Reduce:
+        """The plain way, which does every group's work at every position."""
+        product, groups = self.product, self.groups
+        reduced = [groups.axis, *product.reduced] if self.has_ragged_rows else product.reduced
+        lhs, rhs = groups.masked(product.lhs), groups.masked(product.rhs)
+        return replace(product, reduced=reduced, lhs=lhs, rhs=rhs).as_reduction()
+
+
 @dataclass(frozen=True, kw_only=True)
 class Scatter:
     """Updates at computed places, made for each point of `ordered` in row-major order.
@@ -188,7 +233,9 @@ class Fourier:
     stores: Sequence[Store]
 
 
-Problem: TypeAlias = "Fourier | Map | Reduce | Product | Scatter | Scan | Argsort | Convolution"
+Problem: TypeAlias = (
+    "Fourier | Map | Reduce | Product | RaggedProduct | Scatter | Scan | Argsort | Convolution"
+)
 
 
 @dataclass(frozen=True, kw_only=True)

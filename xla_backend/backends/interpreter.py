@@ -90,6 +90,8 @@ class InterpreterExecutable(Executable):
 
 
 class InterpreterCompiler(Compiler):
+    knows_ragged_dot = True
+
     def run_hlo_passes(self, module: Module, executor: StreamExecutor, options: Options) -> Module:
         """Leave the ops as they are imported, which keeps the reference independent of the passes.
 

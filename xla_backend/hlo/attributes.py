@@ -123,6 +123,7 @@ class Attributes(dict[str, Any]):
     rhs_batching_dimensions: Integers
     lhs_contracting_dimensions: Integers
     rhs_contracting_dimensions: Integers
+    ragged: str
     lhs_dilation: Integers
     rhs_dilation: Integers
     feature_group_count: int

@@ -28,6 +28,8 @@ def flops_of(instruction: Instruction) -> int:
     if opcode == "dot_general":
         contracted = attributes.lhs_contracting_dimensions
         return 2 * count * math.prod(operands[0].dimensions[axis] for axis in contracted)
+    if opcode == "ragged_dot":  # As if each row or term were in one group.
+        return 2 * operands[0].shape.element_count * instruction.dimensions[-1]
     if opcode == "dft":
         return round(5 * operands[0].shape.element_count * math.log2(operands[0].dimensions[2]))
     if opcode == "convolution":

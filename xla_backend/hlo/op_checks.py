@@ -337,6 +337,18 @@ def _dot_general(x: Instruction, lhs: Instruction, rhs: Instruction) -> Instruct
     return ops.dot_general(lhs, rhs, contracting, (left.batching, right.batching), x.element_type)
 
 
+@check("ragged_dot")
+def _ragged_dot(x: Instruction, lhs: Instruction, rhs: Instruction, ends: Instruction) -> Instruction:
+    ragged = x.attributes.ragged
+    require(ragged in ("rows", "terms"), "neither the rows nor the terms are ragged")
+    require(ends.element_type.kind in _INTEGER, "the groups' ends are not integers")
+    require(ends.rank and lhs.dimensions[:-2] == ends.dimensions[:-1], "the batch dimensions differ")
+    _same([lhs.rank, ends.rank + 1], "the ranks of the left operand and of the groups")
+    stack = ends.dimensions if ragged == "rows" else ends.dimensions[:-1]
+    _same([rhs.dimensions[:-1], (*stack, lhs.dimensions[-1])], "the sizes of paired dimensions")
+    return ops.ragged_dot(lhs, rhs, ends, ragged, x.element_type)
+
+
 @check("convolution")
 def _convolution(x: Instruction, lhs: Instruction, rhs: Instruction) -> Instruction:
     attributes = x.attributes

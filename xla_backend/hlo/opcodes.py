@@ -65,6 +65,9 @@ MOVEMENT = frozenset(
 )
 """Ops whose elements are all copies of their operands', from places that are fixed or else computed."""
 
+PRODUCTS = frozenset({"convolution", "convolution_call", "dot_general", "ragged_dot"})
+"""Ops that sum products of the elements of their first two operands."""
+
 CONTROL_FLOW = frozenset({"call", "case", "tiled_call", "while"})
 """Ops whose computations run on whole arrays; those of other ops combine or compare scalars."""
 

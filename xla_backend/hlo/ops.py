@@ -459,6 +459,28 @@ def unpack_panels(packed: Instruction, terms: int, columns: int) -> Instruction:
     return _array("unpack_panels", [packed], (packed.dimensions[0], terms, columns))
 
 
+def ragged_dot(
+    lhs: Instruction,
+    rhs: Instruction,
+    ends: Instruction,
+    ragged: str,
+    element_type: ElementType | None = None,
+    precision: str = "DEFAULT",
+) -> Instruction:
+    """Products of stacks of matrices, in which the `ragged` "rows" or "terms" belong to groups.
+
+    With "rows", [..., m, k] by [..., groups, k, n] gives [..., m, n]: each row is multiplied by its group's
+    matrix. With "terms", [..., m, k] by [..., k, n] gives [groups, ..., m, n]: each group sums its own terms.
+
+    `ends` is [..., groups], of an integer type. A group runs from the end of the one before, or from zero, up
+    to its own end. Any numbers are valid: a row in no group gives zeros, and one in several gives their sum.
+    """
+    *batch, rows, _ = lhs.dimensions
+    groups = ends.dimensions[-1:] if ragged == "terms" else ()
+    shape = Shape(element_type or lhs.element_type, (*groups, *batch, rows, rhs.dimensions[-1]))
+    return Instruction("ragged_dot", shape, (lhs, rhs, ends), {"ragged": ragged, "precision": precision})
+
+
 def convolution(
     lhs: Instruction, rhs: Instruction, attributes: Mapping[str, Any], element_type: ElementType | None = None
 ) -> Instruction:

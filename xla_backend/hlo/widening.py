@@ -7,7 +7,7 @@ from collections.abc import Collection
 
 import ml_dtypes
 
-from transfer.element_type import F32, ElementType, Kind
+from transfer.element_type import F32, S32, S64, ElementType, Kind
 from transfer.shape import Shape
 from xla_backend.hlo import ops, traits
 from xla_backend.hlo.ir import Computation, Instruction, map_arrays
@@ -44,7 +44,7 @@ def accumulating_in_f32(body: Computation) -> Computation:
     return with_wide_floats(body, narrow, F32) if narrow and traits.rounds(body) else body
 
 
-def _largest_integers(type: ElementType) -> tuple[int, int]:
+def largest_integers(type: ElementType) -> tuple[int, int]:
     """The ends of the range in which a real type has every integer."""
     if type.is_float:
         limit = min(2 << ml_dtypes.finfo(type.dtype).nmant, int(ml_dtypes.finfo(type.dtype).max))
@@ -52,6 +52,13 @@ def _largest_integers(type: ElementType) -> tuple[int, int]:
     if type.kind is Kind.SIGNED:
         return -(1 << type.bits - 1), (1 << type.bits - 1) - 1
     return 0, (1 << type.bits) - 1
+
+
+def counting_to(count: int, type: ElementType) -> ElementType:
+    """An integer type that holds the count and all the values of this one: itself, if it can."""
+    if count <= largest_integers(type)[1]:
+        return type
+    return S32 if count <= largest_integers(S32)[1] else S64
 
 
 @functools.cache
@@ -62,7 +69,7 @@ def holds(wide: ElementType, narrow: ElementType) -> bool:
     if wide.is_complex or narrow.is_complex or wide.kind is Kind.BOOL or (wide.is_float and wide.bits < 16):
         return False
     if not narrow.is_float:
-        (lowest, highest), (low, high) = map(_largest_integers, (wide, narrow))
+        (lowest, highest), (low, high) = map(largest_integers, (wide, narrow))
         return lowest <= low and high <= highest
     if not wide.is_float:
         return False

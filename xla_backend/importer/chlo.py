@@ -6,8 +6,9 @@ from jaxlib.mlir import ir
 
 from xla_backend.importer.bindings import operations_of, replace_op, run_passes
 
-_KEPT = {"chlo.erf": "mhlo.erf", "chlo.top_k": "mhlo.topk"}
+_KEPT = {"chlo.erf": "mhlo.erf", "chlo.ragged_dot": "mhlo.ragged_dot", "chlo.top_k": "mhlo.topk"}
 """The ops that we have ourselves, and the custom calls that hide them from MLIR's expansion."""
+_KEPT_ATTRIBUTES = ("composite_attributes", "precision_config", "ragged_dot_dimension_numbers")
 TARGETS = {f"mhlo.{x}": f"chlo.{x}" for x in ("acos", "acosh", "asin", "asinh", "atanh", "cosh", "sinh")}
 """The custom calls that stand for other ops in a portable artifact."""
 
@@ -30,7 +31,12 @@ def hide_kept_ops(module: ir.Module) -> None:
         is_composite = operation.name == "stablehlo.composite" and accuracy_of(operation) is None
         target = _KEPT.get(operation.attributes["name"].value if is_composite else operation.name)
         if target is not None:
-            replace_op(operation, "stablehlo.custom_call", {"call_target_name": ir.StringAttr.get(target)})
+            kept = {
+                name: operation.attributes[name] for name in _KEPT_ATTRIBUTES if name in operation.attributes
+            }
+            replace_op(
+                operation, "stablehlo.custom_call", {"call_target_name": ir.StringAttr.get(target), **kept}
+            )
 
 
 def expand(module: ir.Module) -> None:

@@ -19,6 +19,7 @@ from codegen.tensor.problems import (
     Map,
     Problem,
     Product,
+    RaggedProduct,
     Reduce,
     RowChain,
     Scan,
@@ -306,6 +307,10 @@ class FusionLowering:
 
     def _lower_dot_general(self, hero: Instruction) -> Problem:
         return self._product(hero, products.dot_terms(hero, self.elements))
+
+    def _lower_ragged_dot(self, hero: Instruction) -> Problem:
+        terms, groups = products.ragged_terms(hero, self.elements)
+        return RaggedProduct(self._product(hero, terms), groups)
 
     def _lower_convolution(self, hero: Instruction) -> Problem:
         return self._product(hero, convolution.general_terms(hero, self.elements))

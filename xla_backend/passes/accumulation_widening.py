@@ -13,6 +13,7 @@ from transfer.shape import Shape
 from xla_backend.hlo import ops, traits
 from xla_backend.hlo.attributes import dot_sides
 from xla_backend.hlo.ir import Instruction
+from xla_backend.hlo.opcodes import PRODUCTS
 from xla_backend.hlo.widening import accumulating_in_f32, before_widening, holds
 from xla_backend.passes.base import RewritePass
 
@@ -48,16 +49,16 @@ def _factors(operands: Sequence[Instruction], sums: ElementType) -> list[Instruc
 
 def _widen_product(instruction: Instruction) -> Instruction | None:
     result_type = instruction.element_type
-    operands = instruction.operands
+    operands = instruction.operands[:2]
     if result_type.is_integer:
         # A float operand of an integer product is converted first, as XLA does.
         operands = tuple(ops.convert(x, result_type) if x.element_type.is_float else x for x in operands)
     wide = _accumulator([result_type, *(operand.element_type for operand in operands)])
     factors = _factors(operands, wide)
-    given, wanted = ([x.element_type for x in values] for values in (instruction.operands, factors))
+    given, wanted = ([x.element_type for x in values] for values in (instruction.operands[:2], factors))
     if result_type is wide and given == wanted:
         return None
-    product = instruction.changed(Shape(wide, instruction.dimensions), factors)
+    product = instruction.changed(Shape(wide, instruction.dimensions), [*factors, *instruction.operands[2:]])
     return ops.compare(product, "NE", 0) if result_type is PRED else ops.convert(product, result_type)
 
 
@@ -96,11 +97,11 @@ def _as_sum_of_products(dot: Instruction, costs: PassCosts) -> Instruction | Non
 class AccumulationWidening(RewritePass):
     """Afterwards sums have at least 32 bits. A product's operands have that type, or a narrow one above."""
 
-    opcodes = ("convolution", "cumulative", "dot_general", "reduce", "reduce_window")
+    opcodes = ("convolution", "cumulative", "dot_general", "ragged_dot", "reduce", "reduce_window")
 
     costs: PassCosts
 
     def rewrite(self, instruction: Instruction) -> Instruction | None:
         if instruction.opcode == "dot_general":
             return _widen_product(instruction) or _as_sum_of_products(instruction, self.costs)
-        return (_widen_product if instruction.opcode == "convolution" else _widen_reduction)(instruction)
+        return (_widen_product if instruction.opcode in PRODUCTS else _widen_reduction)(instruction)

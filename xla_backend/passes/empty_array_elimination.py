@@ -45,6 +45,7 @@ _WITH_AN_EMPTY_OPERAND: dict[str, Rule] = {
     "dynamic_update_slice": lambda x: x.operands[0],
     "gather": _gather,
     "pad": lambda x: ops.broadcast(x.operands[1], x.dimensions, ()),
+    "ragged_dot": lambda x: ops.full(x.shape, 0),
     "reduce": _filled,
     "reduce_window": _filled,
     "scatter": _scatter,

@@ -41,6 +41,8 @@ class Compiler(ABC):
     """Internal. That platform's transfer manager, which chooses the arrays' layouts."""
     code_records: Sequence[type] = ()
     """Internal. The classes that make up its executables' `machine_code`, and that `restore` may be given."""
+    knows_ragged_dot: bool = False
+    """Internal. Whether its passes take the op `ragged_dot`. Other compilers get a masked `dot_general`."""
 
     @abstractmethod
     def run_hlo_passes(self, module: Module, executor: StreamExecutor, options: Options) -> Module:
@@ -60,12 +62,15 @@ class Compiler(ABC):
         return built
 
     def optimized_module(self, module: Module, executor: StreamExecutor, options: Options) -> Module:
-        """Internal. Run the passes, after meeting each `result_accuracy` so that no backend sees one."""
+        """Internal. Run the passes, after removing what no backend should see, such as `result_accuracy`."""
+        from xla_backend.passes.ragged_dot_expander import RaggedDotExpander
         from xla_backend.passes.result_accuracy import ResultAccuracy, asks_for_accuracy
 
         if asks_for_accuracy(module):
             accuracy = ResultAccuracy(self.widens_for_accuracy(executor), self.tolerances(executor).ulps)
             module = accuracy.run(module)
+        if not self.knows_ragged_dot:
+            module = RaggedDotExpander().run(module)
         return self.run_hlo_passes(module, executor, options)
 
     def widens_for_accuracy(self, executor: StreamExecutor) -> bool:

@@ -59,6 +59,8 @@ def _index_bits(module: Module, capabilities: Capabilities) -> int:
 class KernelCompiler(Compiler):
     """Optimises, fuses and schedules a module, and prints its kernels as OpenCL C 1.2."""
 
+    knows_ragged_dot = True
+
     @abstractmethod
     def capabilities(self, executor: StreamExecutor) -> Capabilities:
         """What the device can do. The answer must never change."""

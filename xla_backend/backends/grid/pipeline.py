@@ -16,6 +16,8 @@ from xla_backend.passes.expanders.expansion import Expansion
 from xla_backend.passes.f64_demotion import F64Demotion
 from xla_backend.passes.fusion.planner import Fusion
 from xla_backend.passes.native_ops import NativeOps
+from xla_backend.passes.own_passes import OwnPass
+from xla_backend.passes.ragged_dot_expander import RaggedDotExpander
 from xla_backend.passes.scheduler import Scheduler
 from xla_backend.passes.standard import simplification_passes
 from xla_backend.passes.tridiagonal_rewriter import TridiagonalRewriter
@@ -35,8 +37,11 @@ def kernel_passes(
     costs = grid.costs.passes
     # Expansions make ops of their own, such as products, that the device may want too.
     native = [NativeOps(capabilities.native_ops)] if capabilities.native_ops or own else []
+    # A device that has its own way with products, or whose passes may look for them, gets the ones it knows.
+    wants_plain_dots = "dot_general" in capabilities.native_ops or any(isinstance(x, OwnPass) for x in own)
     return [
         CallInliner(),
+        *([RaggedDotExpander()] if wants_plain_dots else []),
         *own,
         *native,
         TridiagonalRewriter(),

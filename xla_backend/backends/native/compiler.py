@@ -25,6 +25,7 @@ class NativeCompiler(Compiler):
     """Compiles a whole module, with its loops and branches, into one native function."""
 
     code_records = (MachineCode,)
+    knows_ragged_dot = True
 
     def run_hlo_passes(self, module: Module, executor: StreamExecutor, options: Options) -> Module:
         from xla_backend.backends.native.algorithm_picker import AlgorithmPicker

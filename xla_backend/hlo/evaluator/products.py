@@ -35,6 +35,20 @@ def dot_general(instruction: Instruction, lhs: Array, rhs: Array) -> Array:
     return convert(product, instruction.element_type).reshape(instruction.dimensions)
 
 
+@rule("ragged_dot")
+def ragged_dot(instruction: Instruction, lhs: Array, rhs: Array, ends: Array) -> Array:
+    left, right = (_factor(operand, instruction.element_type) for operand in (lhs, rhs))
+    result = np.zeros(instruction.dimensions, np.result_type(left, right))
+    for batch in np.ndindex(*ends.shape[:-1]):
+        bounds = [0, *(max(end, 0) for end in native(ends[batch]).tolist())]
+        for group, own in enumerate(map(slice, bounds, bounds[1:])):
+            if instruction.attributes.ragged == "rows":
+                result[batch][own] += left[batch][own] @ right[batch][group]
+            else:
+                result[group][batch] = left[batch][:, own] @ right[batch][own]
+    return convert(result, instruction.element_type)
+
+
 @rule("convolution")
 def convolution(instruction: Instruction, lhs: Array, rhs: Array) -> Array:
     attributes = instruction.attributes

@@ -9,6 +9,7 @@ from xla_backend.importer.rules import (
     elementwise,
     movement,
     products,
+    ragged_dot,
     reductions,
 )
 from xla_backend.importer.scope import Rule
@@ -21,6 +22,7 @@ _FAMILIES = (
     decompositions,
     movement,
     products,
+    ragged_dot,
     reductions,
 )
 

@@ -9,6 +9,7 @@ from transfer.element_type import S32
 from xla_backend.hlo import ops
 from xla_backend.hlo.ir import Computation, Instruction, post_order
 from xla_backend.importer.bindings import items
+from xla_backend.importer.rules import ragged_dot
 from xla_backend.importer.scope import (
     Op,
     Rule,
@@ -48,6 +49,8 @@ def _composite(op: Op) -> Instruction | Sequence[Value]:
         return top_k(op)
     if name == "chlo.erf":
         return erf(op)
+    if name in ragged_dot.COMPOSITES:
+        return ragged_dot.COMPOSITES[name](op)
     return _call_function(op, op.value("decomposition"))
 
 

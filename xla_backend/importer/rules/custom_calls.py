@@ -20,6 +20,7 @@ from xla_backend.importer.call_layouts import call_on_stored, from_stored, layou
 from xla_backend.importer.lapack_shapes import check_lapack_shapes
 from xla_backend.importer.older_jax import custom_calls as older_calls
 from xla_backend.importer.older_jax.lapack_calls import current_operands
+from xla_backend.importer.rules import ragged_dot
 from xla_backend.importer.rules.control_flow import erf, top_k
 from xla_backend.importer.scope import Op, Rule, Value, flatten, flatten_shapes, unflatten
 from xla_backend.importer.sharding.exchanges import on_one_device
@@ -164,6 +165,7 @@ _SETTLED_TARGETS: dict[str, Rule] = {
     "AllocateBuffer": lambda op: ops.full(op.shape, 0),
     "TopK": _top_k,
     "mhlo.erf": erf,
+    "mhlo.ragged_dot": ragged_dot.from_chlo,
     "mhlo.topk": _top_k,
     "shape_assertion": _shape_assertion,
     "xla.sdy.ShardingGroup": lambda op: [],

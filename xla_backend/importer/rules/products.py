@@ -22,12 +22,13 @@ _CONVOLUTION_NUMBERS = """
 """
 
 
-def _highest_precision(attribute: ir.ArrayAttr) -> str:
-    return max(map(read_enum, items(attribute)), key=_PRECISIONS.index, default="DEFAULT")
+def highest_precision(attribute: ir.ArrayAttr) -> str:
+    """Of a `precision_config`, which a composite holds as strings."""
+    return max((read_enum(x).strip('"') for x in items(attribute)), key=_PRECISIONS.index, default="DEFAULT")
 
 
 def _precision(op: Op) -> str:
-    return op.decode("precision_config", _highest_precision, "DEFAULT")
+    return op.decode("precision_config", highest_precision, "DEFAULT")
 
 
 def _dot_numbers(attribute: ir.Attribute) -> tuple[Any, Any]:

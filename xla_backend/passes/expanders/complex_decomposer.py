@@ -66,12 +66,12 @@ def _is_zero(value: Instruction) -> bool:
     return value.opcode == "constant" and not value.attributes.value.any()
 
 
-def _product(instruction: Instruction, lhs: Pieces, rhs: Pieces) -> Pieces:
+def _product(instruction: Instruction, lhs: Pieces, rhs: Pieces, ends: Sequence[Instruction] = ()) -> Pieces:
     """A dot or convolution. An operand that is real, or was converted from real, halves the work."""
     shapes = _piece_shapes(instruction.shape)
     lhs, rhs = (pieces[:1] if _is_zero(pieces[-1]) else pieces for pieces in (lhs, rhs))
     terms = {
-        (i, j): Array(instruction.changed(shapes[0], [x, y]))
+        (i, j): Array(instruction.changed(shapes[0], [x, y, *ends]))
         for i, x in enumerate(lhs)
         for j, y in enumerate(rhs)
     }
@@ -175,7 +175,7 @@ class _Decomposition:
             return _split(source, shape) if _is_complex(shape) else [ops.reinterpret(source, shape)]
         if opcode in opcodes.ELEMENTWISE:
             return _elementwise(instruction, operands)
-        if opcode in ("dot_general", "convolution"):
+        if opcode in opcodes.PRODUCTS:
             return _product(instruction, *operands)
         if opcode == "constant":
             value = instruction.attributes.value

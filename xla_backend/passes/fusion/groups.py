@@ -184,6 +184,8 @@ def hero_operand_use(hero: Instruction, number: int, group: FusionGroup, costs: 
         contracting = hero.attributes.lhs_contracting_dimensions
         depth = math.prod(hero.operands[0].dimensions[axis] for axis in contracting)
         return Use(group.space, path, is_load=operand.shape.element_count < hero.shape.element_count * depth)
+    if hero.opcode == "ragged_dot":
+        return Use(group.space, path, is_load=True)
     if hero.opcode == "convolution":
         spatial = hero.attributes.kernel_spatial_dimensions
         is_windowed = any(hero.operands[1].dimensions[axis] > 1 for axis in spatial)

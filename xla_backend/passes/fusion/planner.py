@@ -16,7 +16,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from codegen.targets.costs.passes import PassCosts
-from xla_backend.hlo import ops, traits
+from xla_backend.hlo import opcodes, ops, traits
 from xla_backend.hlo.ir import Computation, Instruction
 from xla_backend.lowering.reduction_order import may_reorder
 from xla_backend.passes.base import ComputationPass
@@ -299,7 +299,7 @@ class _Planner:
         if not host.path:
             return True
         is_transposed = all(isinstance(step, Instruction) for step in host.path)
-        is_product = hero.opcode in ("convolution", "convolution_call", "dot_general")
+        is_product = hero.opcode in opcodes.PRODUCTS
         return is_transposed and is_product and self._first_use(values, outside=group) == math.inf
 
     # The fused computation

@@ -173,5 +173,5 @@ def estimate_cones(computation: Computation, costs: PassCosts) -> dict[Instructi
 
 def has_epilogue(instruction: Instruction) -> bool:
     """Whether this is a hero whose kernel can go on to compute from each result."""
-    kinds = ("convolution", "convolution_call", "cumulative", "dft", "dot_general", "reduce", "reduce_window")
+    kinds = {"cumulative", "dft", "reduce", "reduce_window"} | opcodes.PRODUCTS
     return instruction.opcode in kinds and traits.is_hero(instruction)

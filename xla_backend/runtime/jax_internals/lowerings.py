@@ -8,12 +8,13 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 from jax import lax
 from jax._src import core
 from jax._src.interpreters import mlir
 from jax._src.lax import lax as lax_internals
 from jaxlib.mlir import ir
-from jaxlib.mlir.dialects import stablehlo
+from jaxlib.mlir.dialects import func, stablehlo
 
 from xla_backend.runtime.jax_internals import callbacks
 
@@ -171,6 +172,36 @@ def _lower_unpartitioned(_: Callable[..., Any], __: str, ctx: Any, /, *operands:
     return mlir.lower_fun(core.jaxpr_as_fun(params["call"]), multiple_results=True)(ctx, *operands)
 
 
+def _lower_ragged_dot(rule: Callable[..., Any], _: str, ctx: Any, /, *operands: Any, **params: Any) -> Any:
+    """Wrap the masked product that JAX makes of a `ragged_dot` in a composite, which tells what it is.
+
+    `chlo.ragged_dot` would lose a dot algorithm, and jaxlib fails or crashes as it serialises many of its
+    forms. No other composite can have its shapes refined, so the product stays bare in an export that has
+    symbolic sizes or several platforms.
+    """
+    if ctx.dim_var_values:
+        return rule(ctx, *operands, **params)
+    types = [operand.type for operand in operands]
+    function = func.FuncOp("ragged_dot", (types, []), visibility="private", ip=ctx.module_context.ip)
+    ctx.module_context.symbol_table.insert(function)
+    block = function.add_entry_block()
+    with ir.InsertionPoint(block):
+        (result,) = rule(ctx, *block.arguments, **params)
+        func.ReturnOp([result])
+    function.attributes["function_type"] = ir.TypeAttr.get(ir.FunctionType.get(types, [result.type]))
+    numbers = params["ragged_dot_dimension_numbers"]
+    contracting, batching = numbers.dot_dimension_numbers
+    lists = (*batching, *contracting, numbers.lhs_ragged_dimensions, numbers.rhs_group_dimensions)
+    encoded = ir.ArrayAttr.get([ir.DenseElementsAttr.get(np.array(axes, np.int64)) for axes in lists])
+    return stablehlo.CompositeOp(
+        [result.type],
+        operands,
+        name="xla_backend.ragged_dot",
+        decomposition=function.name.value,
+        composite_attributes=ir.DictAttr.get({"ragged_dot_dimension_numbers": encoded}),
+    ).results
+
+
 def _lower_as_cpu(rule: Callable[..., Any], _: str, ctx: Any, /, *operands: Any, **params: Any) -> Any:
     """Run a rule as if for `cpu`, since it may choose its target by the platform's name."""
     cpu_ctx = callbacks.as_cpu(ctx)
@@ -185,5 +216,6 @@ _ADAPTERS: dict[str, Callable[..., Any]] = {
     "call_exported": _lower_exported,
     "buffer_callback": _lower_as_cpu,
     "custom_partitioning": _lower_unpartitioned,
+    "ragged_dot_general": _lower_ragged_dot,
 }
-"""Wrappers for the generic rules that look at the platform's name or need XLA, by primitive."""
+"""Wrappers for the generic rules that look at the platform's name, need XLA or hide an op, by primitive."""

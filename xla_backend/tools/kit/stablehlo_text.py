@@ -11,12 +11,15 @@ import numpy as np
 
 from transfer import ElementType, Shape
 from transfer.element_type import PRED
+from xla_backend.hlo import ops
 from xla_backend.hlo.evaluator.numbers import bits_of, native
-from xla_backend.hlo.ir import Computation, Instruction, Module
+from xla_backend.hlo.ir import Computation, Instruction, Module, post_order
 from xla_backend.importer.types import SPELLINGS
+from xla_backend.passes.ragged_dot_expander import group_starts
 
 _NAMES = {
     "erf": "chlo.erf",
+    "ragged_dot": "chlo.ragged_dot",
     "top_k": "chlo.top_k",
     "reinterpret": "stablehlo.bitcast_convert",
     "call": "func.call",
@@ -76,7 +79,26 @@ def _attribute(name: str, value: Any) -> str:
     return f"{name} = {value} : {'i32' if name.endswith(('_bits', '_version')) else 'i64'}"
 
 
+def _ragged_dot_attributes(op: Instruction) -> list[str]:
+    batch = [*range(op.operands[2].rank - 1)]
+    first = len(batch)
+    has_ragged_rows = op.attributes.ragged == "rows"
+    numbers = {
+        "lhs_batching": batch,
+        "rhs_batching": batch,
+        "lhs_contracting": [first + 1],
+        "rhs_contracting": [first + 1 if has_ragged_rows else first],
+        "lhs_ragged": [first if has_ragged_rows else first + 1],
+        "rhs_group": [first] if has_ragged_rows else [],
+    }
+    fields = ", ".join(f"{name}_dimensions = {axes}" for name, axes in numbers.items() if axes)
+    precision = _attribute("precision", op.attributes.precision).replace("stablehlo", "chlo")
+    return [f"ragged_dot_dimension_numbers = #chlo.ragged_dot<{fields}>", precision]
+
+
 def _attributes(op: Instruction) -> list[str]:
+    if op.opcode == "ragged_dot":
+        return _ragged_dot_attributes(op)
     attributes = dict(op.attributes)
     made = []
     if op.opcode in _RECORDS:
@@ -91,6 +113,15 @@ def _attributes(op: Instruction) -> list[str]:
     elif op.opcode == "sort":
         attributes["is_stable"] = True
     return made + list(filter(None, itertools.starmap(_attribute, attributes.items())))
+
+
+def _spelled_out(op: Instruction) -> list[Instruction]:
+    """The ops to print for one. CHLO's `ragged_dot` takes the sizes of the groups, and ours their ends."""
+    if op.opcode != "ragged_dot":
+        return [op]
+    lhs, rhs, ends = op.operands
+    sizes = ops.elementwise("subtract", ends, group_starts(ends))
+    return list(post_order([op.with_operands([lhs, rhs, sizes])], set(op.operands)))
 
 
 def _indented(lines: Sequence[str]) -> list[str]:
@@ -122,8 +153,9 @@ class _Printer:
             if op.opcode == "get_tuple_element":
                 names[op] = f"{names[op.operands[0]]}#{op.attributes['index']}"
             else:
-                names[op] = f"%{next(self._numbers)}"
-                lines += self._op(op, names[op], [names[operand] for operand in op.operands])
+                for part in _spelled_out(op):
+                    names[op] = names[part] = f"%{next(self._numbers)}"
+                    lines += self._op(part, names[part], [names[operand] for operand in part.operands])
         results, shapes = [names[x] for x in computation.results], [x.shape for x in computation.results]
         return [*lines, f'"{ending}"({", ".join(results)}) : ({_types(shapes)}) -> ()']
 

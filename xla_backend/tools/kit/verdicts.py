@@ -22,7 +22,7 @@ from xla_backend.tools.testing.sample import Sample
 
 Arrays = Sequence[np.ndarray]
 
-_PRODUCTS = ("dot_general", "convolution")
+_PRODUCTS = ("dot_general", "ragged_dot", "convolution")
 _ALGORITHMS = ("cholesky", "triangular_solve", "fft")
 _INNER_ARITHMETIC = ("add", "multiply", "divide", "sqrt", "rsqrt")
 """The ops from which those algorithms are made."""
@@ -72,7 +72,7 @@ def _right_product(
     wide_shape = Shape(C128 if op.element_type.is_complex else F64, op.dimensions)
     wide = Instruction(op.opcode, wide_shape, op.operands, op.attributes)
     rule = RULES[op.opcode]
-    magnitudes = rule(wide, *(np.abs(double(operand)) for operand in operands)).real
+    magnitudes = rule(wide, *(np.abs(double(operand)) for operand in operands[:2]), *operands[2:]).real
     return _between(actual, rule(wide, *operands), error * magnitudes)
 
 

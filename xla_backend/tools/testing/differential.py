@@ -106,7 +106,7 @@ class Checker:
 
         compiler: Any = copy.copy(self._device.compiler)
         compiler.run_pipeline = run_pipeline
-        compiler.run_hlo_passes(sample.module, self._device.executor, self._options)
+        compiler.optimized_module(sample.module, self._device.executor, self._options)
         expected = self.reference(sample.module.entry, sample.arguments)
         previous = sample.module
         for name, module in stages:

@@ -39,6 +39,31 @@ add("dot_general", "highest", only_f32, partial(_dot, (128, 64), (64, 128), (1, 
 add("dot_general", "into f32", lambda x: x in (BF16, F16), partial(_matrix_product, element_type=F32))
 add("dot_general", "into s32", lambda x: x is S8, partial(_matrix_product, element_type=S32))
 
+
+def _ragged_dot(ragged: str, extents: Sequence[int], shares: Sequence[float], make: Operands) -> Instruction:
+    """Each group ends at a share of the ragged rows or terms."""
+    rows, terms, columns = make.sizes(*extents)
+    stack = [len(shares)] if ragged == "rows" else []
+    lhs, rhs = make.factors(rows, terms), make.factors(*stack, terms, columns)
+    ends = np.multiply(shares, rows if ragged == "rows" else terms).astype(np.int32)
+    return ops.ragged_dot(lhs, rhs, make.given(ends), ragged)
+
+
+for _ragged in ("rows", "terms"):
+    add("ragged_dot", _ragged, has_arithmetic, partial(_ragged_dot, _ragged, (19, 21, 9), (0.3, 0.3, 0.9)))
+    add(
+        "ragged_dot",
+        f"many {_ragged}",
+        usual,
+        partial(_ragged_dot, _ragged, (137, 141, 67), (0, 0.01, 0.8, 2)),
+    )
+    add(
+        "ragged_dot",
+        f"shared {_ragged}",
+        only_f32,
+        partial(_ragged_dot, _ragged, (70, 67, 33), (0.7, -1, 0.9)),
+    )
+
 _CHANNELS_LAST = {"input": (0, 3, 1, 2), "kernel": (2, 3, 0, 1), "output": (0, 3, 1, 2)}
 _CHANNELS_FIRST = {"input": (0, 1, 2, 3), "kernel": (1, 0, 2, 3), "output": (0, 1, 2, 3)}
 """For each array, its dimensions in the order that `convolution_numbers` takes."""

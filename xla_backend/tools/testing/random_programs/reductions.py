@@ -6,6 +6,7 @@ import math
 from typing import Any
 
 import ml_dtypes
+import numpy as np
 
 from transfer.element_type import ELEMENT_TYPES, F32, PRED, S32, U64, ElementType
 from transfer.shape import Shape
@@ -226,6 +227,28 @@ def dot_general(builder: SampleBuilder) -> Instruction | None:
     return _settled(ops.dot_general(operands[0], operands[1], contracting, batching, result_type, "HIGHEST"))
 
 
+def ragged_dot(builder: SampleBuilder) -> Instruction | None:
+    dice = builder.dice
+    lhs = _summable(builder)
+    if lhs.rank < 2 or dice.chance(0.3):
+        lhs = builder.of_shape(Shape(lhs.element_type, dice.even_dimensions(builder.style.element_limit, 2)))
+    *batch, rows, terms = lhs.dimensions
+    groups = dice.size(9)
+    room = builder.style.element_limit // max(math.prod(batch) * groups * max(rows, terms), 1)
+    if not room or groups * terms > _EXACT_SUM_LIMIT // 16:
+        return None
+    ragged = dice.choice(["rows", "terms"])
+    sizes = [*batch, *([groups] if ragged == "rows" else []), terms, dice.size(room)]
+    left, right = _factors_of_exact_sum(builder, lhs, sizes, groups * terms, is_positive=True)
+    length = rows if ragged == "rows" else terms
+    if dice.chance(0.3):
+        ends = builder.indices([*batch, groups], length)
+    else:
+        ends = builder.given(np.sort(dice.numpy().integers(0, length + 2, [*batch, groups], np.int32)))
+    result_type = _result_type(builder, lhs.element_type)
+    return _settled(ops.ragged_dot(left, right, ends, ragged, result_type, "HIGHEST"))
+
+
 def convolution(builder: SampleBuilder) -> Instruction | None:
     dice = builder.dice
     lhs = _summable(builder)
@@ -280,6 +303,7 @@ STEPS: dict[Step, float] = {
     select_and_scatter: 0.5,
     sort: 1,
     dot_general: 4,
+    ragged_dot: 1,
     convolution: 1.5,
     rng_bit_generator: 0.2,
 }
