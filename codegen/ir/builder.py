@@ -122,7 +122,7 @@ class Builder(ArithmeticBuilder):
 
         Build only the multiplications and sums of a product inside, or calls of functions that hold nothing
         else: an elementwise op there would lose its subnormals. Loads, stores, shuffles and work on integers
-        are safe. The code must not return, break out, or hand work to another thread.
+        are safe. The code must not return or break out. The pool's threads keep their own mode.
 
         Arithmetic stays on the side where it was built. Values and variables may cross in both directions,
         and the mode is put back as it was. Entering and leaving take about 10 ns, or less when nested.

@@ -34,10 +34,15 @@ class FfiCall(BoundCall):
     """A call of a typed FFI handler, for which it lays out the `SITE` once.
 
     `handlers` has a function's address for each stage, and `deleters` one for each address of a type id.
+    With `flushes_subnormals` it runs in the mode of `Builder.flushing_subnormals`, as do its tasks.
     """
 
     def __init__(
-        self, handlers: Mapping[ffi.FfiStage, int], deleters: Mapping[int, int], instruction: Instruction
+        self,
+        handlers: Mapping[ffi.FfiStage, int],
+        deleters: Mapping[int, int],
+        flushes_subnormals: bool,
+        instruction: Instruction,
     ) -> None:
         super().__init__(instruction)
         self.require_whole_bytes()
@@ -54,6 +59,7 @@ class FfiCall(BoundCall):
             state_types=self._keep_array(ffi.STATE_TYPE.structure, deleters.items()),
             state_type_count=len(deleters),
             thread_count=_thread_count(),
+            flushes_subnormals=flushes_subnormals,
         )
         self.data = self.keep(site)
         self._check_version(handlers[ffi.FfiStage.EXECUTE])

@@ -93,6 +93,7 @@ SITE = Record(
     state_types=POINTER,
     state_type_count=I64,
     thread_count=I64,
+    flushes_subnormals=I64,
 )
 """One instruction: the `FRAME` and the `BUFFER`s (operands, then results) that each call starts from,
 the start of its error messages, a handler or null per `FfiStage`, and the `STATE` that instantiation set."""

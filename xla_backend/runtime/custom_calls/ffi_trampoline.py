@@ -22,7 +22,7 @@ class FfiRuntime:
     def __init__(self) -> None:
         builder = native.start_foreign_trampoline()
         build_api(builder.module)
-        _build_call(builder, _build_run_stage(builder.module))
+        _build_call(builder, _build_run_stage_in_mode(builder.module))
         library = native.load_for_good(builder.module)
         self.api = api_address(library)
         self.call = library.address("call")
@@ -54,6 +54,20 @@ def _build_run_stage(module: KernelModule) -> Function:
         destroy_error(error.value)
         builder.return_(1)
     builder.return_(0)
+    return builder.function
+
+
+def _build_run_stage_in_mode(module: KernelModule) -> Function:
+    """`f(handler, frame, site)` runs a stage in the float mode that its site asks for."""
+    run_stage = _build_run_stage(module)
+    builder = Builder(module, "run_stage_in_mode", [POINTER] * 3, I32)
+    handler, frame, site = builder.parameters
+    with builder.if_(ffi.SITE.load(site, "flushes_subnormals").eq(0)):
+        builder.return_(builder.call(run_stage, handler, frame))
+    # The threads that `schedule` starts for a batch inherit the mode, and end with their tasks.
+    with builder.flushing_subnormals():
+        status = builder.call(run_stage, handler, frame)
+    builder.return_(status)
     return builder.function
 
 
@@ -98,7 +112,7 @@ def _build_call(builder: Builder, run_stage: Function) -> None:
         handler = builder.load(POINTER, ffi.SITE.load(site, "handlers"), stage.value)
         with builder.if_(handler.ne(0) & status.value.eq(0)):
             ffi.FRAME.store(frame, "stage", stage.value)
-            status.set(builder.call(run_stage, handler, frame))
+            status.set(builder.call(run_stage, handler, frame, site))
 
     for state in reversed(states):
         deleter = ffi.STATE.load(state, "deleter")

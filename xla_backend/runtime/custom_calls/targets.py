@@ -32,8 +32,13 @@ def address_of(pointer: Any) -> int:
     return address
 
 
-def native_target(function: Any, typed: bool, deleters: Mapping[int, int]) -> Target:
-    """The target for a native function, or for a mapping from the FFI's stage names to functions."""
+def native_target(
+    function: Any, typed: bool, deleters: Mapping[int, int], flushes_subnormals: bool = False
+) -> Target:
+    """The target for a native function, or for a mapping from the FFI's stage names to functions.
+
+    Only a typed one can flush subnormals.
+    """
     # Lazy, as most programs call no native target.
     from xla_backend.runtime.custom_calls.ffi_call import FfiCall
     from xla_backend.runtime.custom_calls.ffi_records import FfiStage
@@ -49,4 +54,4 @@ def native_target(function: Any, typed: bool, deleters: Mapping[int, int]) -> Ta
             f"a bundle of handlers needs 'execute' and may have {list(stages)[:-1]}, but has {list(bundle)}"
         )
     handlers = {stage: address_of(bundle[name]) for name, stage in stages.items() if name in bundle}
-    return functools.partial(FfiCall, handlers, deleters)
+    return functools.partial(FfiCall, handlers, deleters, flushes_subnormals)

@@ -10,7 +10,7 @@ from typing import Any
 from jaxlib import xla_client
 
 from xla_backend.runtime.custom_calls.bound_call import Target
-from xla_backend.runtime.custom_calls.targets import address_of, native_target
+from xla_backend.runtime.custom_calls.targets import address_of, is_native, native_target
 from xla_backend.runtime.jax_internals import callbacks, ffi_registrations
 
 _type_ids = itertools.count(1 << 40)
@@ -57,6 +57,12 @@ def _jaxlib_function(name: str) -> tuple[Any, bool] | None:
     return (matches[0][1], matches[0][2] == 1) if matches else None
 
 
+def _is_lapack(name: str, function: Any) -> bool:
+    """Whether this is one of jaxlib's LAPACK routines, and not a user's function under such a name."""
+    own = _jaxlib_function(name) if name.startswith("lapack_") else None
+    return own is not None and is_native(function) and address_of(function) == address_of(own[0])
+
+
 def find_target(name: str, platform: str) -> Target | None:
     """What JAX has under this name for one of our platforms."""
     # XLA's own handlers of these names reach into its runtime.
@@ -69,4 +75,6 @@ def find_target(name: str, platform: str) -> Target | None:
         # JAX does this when it lowers a call, but the module may have come from a file.
         _lapack.initialize()
     found = _registered_function(name, platform)
-    return native_target(*found, _deleters()) if found else None
+    if found is None:
+        return None
+    return native_target(*found, _deleters(), flushes_subnormals=_is_lapack(name, found[0]))
