@@ -7,13 +7,17 @@ import math
 from dataclasses import dataclass
 
 from codegen.ir import F32, F64, I32, U8, U16, U32, Type, Value
-from codegen.math.primitives import from_bits, select, to_bits
+from codegen.math.primitives import from_bits, has_instruction, select, to_bits
+from codegen.math.ranges import is_small_integer
 
 _MANTISSA_BITS = 23
 _BIAS = 127
 _INFINITY = 0x7F800000
 _QUIET_NAN = 0x7FC00000
 _UPPER_HALF = 0xFFFF0000
+_BFLOAT_INTEGERS = 1 << 8
+_HALF_INTEGERS = 1 << 11
+"""These formats hold every integer up to such a magnitude."""
 
 
 class Specials(enum.Enum):
@@ -84,17 +88,25 @@ def _decode_bfloat(code: Value) -> Value:
         (wide,) = code.operands
         if wide.type.scalar is U32 and _has_constant(wide, "shift_right", 16):
             bits = wide.operands[0]
-            return from_bits(bits if bits.op == "round_to_bfloat" else bits & _UPPER_HALF)
+            return from_bits(bits if _has_no_lower_half(bits) else bits & _UPPER_HALF)
     return from_bits(code.convert(U32) << 16)
+
+
+def bfloat_in(words: Value, half: int) -> Value:
+    """The f32 of the bfloat in the lower half of each word, or with a `half` of 1 in the upper."""
+    return from_bits(words & _UPPER_HALF if half else words << 16)
 
 
 def _is_bfloat(x: Value) -> bool:
     """Whether the lower half of the f32 is plainly zero."""
     if x.op == "splat":
         return _is_bfloat(x.operands[0])
-    if x.op != "bitcast":
-        return False
-    (bits,) = x.operands
+    return _has_no_lower_half(x.operands[0]) if x.op == "bitcast" else is_small_integer(x, _BFLOAT_INTEGERS)
+
+
+def _has_no_lower_half(bits: Value) -> bool:
+    if bits.op == "bitcast":
+        return _is_bfloat(bits.operands[0])
     if bits.op == "constant":
         return bits.attribute & 0xFFFF == 0
     is_rounded = bits.op == "round_to_bfloat"
@@ -120,6 +132,34 @@ def _encode_bfloat(x: Value) -> Value:
     if not (_is_bfloat(x) or (of_bfloats and x.op in ("minimum", "maximum"))):
         bits = select(x.ne(x), bits | _QUIET_NAN, round_off(bits, 16))
     return (bits >> 16).convert(U16)
+
+
+def _before_rounding(x: Value) -> Value | None:
+    """The multiplication that x is the nearest bfloat to, if it is such a one."""
+    if x.op != "bitcast" or not _has_constant(x.operands[0], "and", _UPPER_HALF):
+        return None
+    source = x.operands[0]
+    while not source.type.is_float and source.operands:
+        source = source.operands[0]
+    is_product = source.op == "multiply" and source.type is x.type
+    # Equal values are shared, so rounding it again finds x.
+    return source if is_product and _decode_bfloat(_encode_bfloat(source)) is x else None
+
+
+def as_factor(x: Value) -> Value:
+    """The same number but for the sign of a zero, in half the instructions if it is a scaled weight.
+
+    A small integer times a bfloat has 16 bits at most. Added to itself 16 places down, it is rounded there
+    to just the bits that a bfloat keeps, subnormal or not. The subtraction leaves that rounded part.
+    """
+    product = _before_rounding(x)
+    if product is None or not has_instruction("fma", x):
+        return x
+    for weight, scale in (product.operands, product.operands[::-1]):
+        if is_small_integer(weight, _BFLOAT_INTEGERS) and _is_bfloat(scale):
+            finite_scale = select(abs(scale) < math.inf, -scale, 0)
+            return x.builder.multiply_add(weight, finite_scale, weight * (scale * (1 + 2.0**-16))) * 2.0**16
+    return x
 
 
 # Other formats
@@ -175,7 +215,8 @@ def decode(code: Value, format: FloatFormat) -> Value:
     if format is BFLOAT:
         return _decode_bfloat(code)
     if format is HALF and code.builder.target.has_half_conversion:
-        return code.builder.half_to_float(code)
+        is_exact = code.op == "float_to_half" and is_small_integer(code.operands[0], _HALF_INTEGERS)
+        return code.operands[0] if is_exact else code.builder.half_to_float(code)
     code = code.convert(U32)
     return _decode_power_of_two(code) if format is POWERS_OF_TWO else _decode_signed(code, format)
 
@@ -184,6 +225,8 @@ def encode(x: Value, format: FloatFormat) -> Value:
     """The code nearest to an f32, an f64 or an integer, rounded once."""
     if x.type.scalar is F64:
         x = _double_rounded_to_odd(x)
+    elif x.type.is_integer and is_small_integer(x, 1 << _MANTISSA_BITS):
+        x = x.convert(I32)  # More processors convert from this than from any other type.
     elif x.type.is_integer and format.exponent_bits == 8:
         # The other formats overflow before f32 runs out of bits.
         x = _integer_rounded_to_odd(x)
