@@ -24,4 +24,4 @@ class Costs:
 
 
 CPU_COSTS = Costs()
-GPU_COSTS = Costs(passes=PassCosts(storing=40))
+GPU_COSTS = Costs(passes=PassCosts(storing=40, most_decoding_rows=0))

@@ -77,8 +77,10 @@ class PassCosts(NamedTuple):
     """So little work is repeated in each kernel that needs it, rather than stored."""
     cheap_work_when_small: int = 12
     """The same, for an array that fits in registers."""
-    most_thin_rows: int = 16
+    most_thin_rows: int = 32
     """A product with so few rows on one side is bound by reading the other, which it does once."""
+    most_decoding_rows: int = 256
+    """With up to so many it still packs that side about once, and so gains if the side is compressed."""
     most_decoding_work: int = 64
     """So much work on that other side, such as dequantising, is done as it is read and never stored."""
     most_kernel_work: int = 1200

@@ -85,10 +85,13 @@ def decodes_as_it_reads(dot: Instruction, number: int, costs: PassCosts) -> bool
     """Whether a product should compute an operand from the arrays behind it, as from quantised weights.
 
     So it should if the other side has few rows, and those arrays are about as compact as the operand.
+    With some more rows they must be smaller than it.
     """
     sides = zip(dot.operands, dot_sides(dot), strict=True)
     lengths = [math.prod(operand.dimensions[axis] for axis in side.free) for operand, side in sides]
-    if not lengths[1 - number] <= costs.most_thin_rows < lengths[number]:
+    rows, columns = lengths[1 - number], lengths[number]
+    is_few = rows <= max(costs.most_thin_rows, costs.most_decoding_rows)
+    if not is_few or columns <= max(rows, costs.most_thin_rows):
         return False
     factor = dot.operands[number]
     count = factor.shape.element_count
@@ -105,7 +108,8 @@ def decodes_as_it_reads(dot: Instruction, number: int, costs: PassCosts) -> bool
             sources = (x for x in dict.fromkeys(value.operands) if not traits.is_small(x))
             cone += [source for source in sources if source not in cone]
     # Storing the operand would move its bytes twice more.
-    return cost <= costs.most_decoding_work and bytes_read <= 2 * factor.shape.byte_size
+    limit = 2 * factor.shape.byte_size if rows <= costs.most_thin_rows else factor.shape.byte_size - 1
+    return cost <= costs.most_decoding_work and bytes_read <= limit
 
 
 def producer(value: Instruction) -> Instruction:
