@@ -271,6 +271,11 @@ class ArithmeticBuilder:
             return self.convert(value, type)
         return value if type is value.type else self.pure("bitcast", type, (value,))
 
+    def regroup(self, vector: Value, type: Type) -> Value:
+        """The bytes of a vector as lanes of the scalar type `type`, as if stored and loaded again."""
+        lanes = vector.type.lanes * vector.type.bits // type.bits
+        return self.pure("regroup", type.with_lanes(lanes), (vector,))
+
     def half_to_float(self, bits: Value) -> Value:
         """The f32 of an f16 held in a u16. The target must have `has_half_conversion`."""
         return self.pure("half_to_float", F32.with_lanes(bits.type.lanes), (bits,))

@@ -163,6 +163,8 @@ class InstructionEmitter:
     def emit_bitcast(self, value: Value) -> str:
         return self.define(f"bitcast {self.typed(value.operands[0])} to {type_name(value.type)}")
 
+    emit_regroup = emit_bitcast
+
     def emit_half_to_float(self, value: Value) -> str:
         half = type_name(value.type).replace("float", "half")
         name = self.define(f"bitcast {self.typed(value.operands[0])} to {half}")

@@ -298,13 +298,13 @@ def unit_for(problem: Product, target: Target) -> UnitUse:
 
 
 def schedule_product(problem: Product, target: Target) -> SimdSchedule:
+    for thin in () if packed_rhs(problem) else (problem, problem.transposed()):
+        if is_thin(thin, target):
+            return schedule_thin_product(thin, target)
     rows, columns, depth = map(volume, (problem.rows, problem.columns, problem.reduced))
     if target.saves_memory or not suits_tiles(rows, columns, depth, target):
         in_memory_order = by_stride(problem.axes, problem.stores[0].offset)
         return schedule_reduce(replace(problem.as_reduction(), axes=in_memory_order), target)
     if not packed_rhs(problem):
-        for thin in (problem, problem.transposed()):
-            if is_thin(thin.widened(), target):
-                return schedule_thin_product(thin.widened(), target)
         problem = _oriented(problem, target)
     return ProductScheduler(problem, unit_for(problem, target), target).schedule()

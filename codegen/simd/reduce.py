@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from codegen.ir import Value
+from codegen.simd import flushing
 from codegen.simd.loops import AxisLoop, Blocking, Box, Point, block_loops, nest, share, walk
 from codegen.simd.map import schedule_stores
 from codegen.simd.sweeps import SimdSchedule, TaskSweep, in_sequence, parts_for, tasks_for
@@ -25,8 +27,10 @@ from codegen.tensor.totals import Partials, Variables
 class _ReduceScheduler:
     """Loops over the `kept` axes around loops over the `reduced` ones. Along rows, vectors walk those."""
 
-    def __init__(self, problem: Reduce, target: Target) -> None:
+    def __init__(self, problem: Reduce, target: Target, flushes: bool = False) -> None:
         self.problem = problem
+        self.flushes = flushes
+        """Whether threads flush subnormals while they fold."""
         self.target = target
         self.costs = target.costs.simd
         self.body = Body(problem.inner_stores, problem.inputs)
@@ -119,6 +123,15 @@ class _ReduceScheduler:
         tasks = ceil_divide(tasks_for(self.work, self.target), parts)
         return block_loops(self.kept_loops, ceil_divide(volume(self.kept), tasks))
 
+    def _sweep(
+        self, tasks: int, emit: Callable[[Scope, Value], None], work: float = math.inf
+    ) -> SimdSchedule:
+        def emit_in_mode(scope: Scope, task: Value) -> None:
+            with scope.builder.flushing_subnormals() if self.flushes else contextlib.nullcontext():
+                emit(scope, task)
+
+        return SimdSchedule([TaskSweep(tasks, emit_in_mode, work)])
+
     def one_sweep(self) -> SimdSchedule:
         blocks, kept_blocks = self._blocks(1), self._kept_blocks(1)
 
@@ -129,7 +142,7 @@ class _ReduceScheduler:
                 totals = dict(zip(self.problem.totals, self._fold(scope, point, blocks, span), strict=True))
                 scope.perform(self.problem.stores, point.at, totals)
 
-        return SimdSchedule([TaskSweep(kept_blocks.count, emit, self.work)])
+        return self._sweep(kept_blocks.count, emit, self.work)
 
     def _two_sweeps(self, parts: int, is_streamed: bool) -> SimdSchedule:
         """Write the totals of each part to scratch, then combine those and do the stores."""
@@ -162,7 +175,7 @@ class _ReduceScheduler:
                     offset = partials.offset.substitute(point.at)
                     scope.write_each(partials.buffers, offset, (x.value for x in latest.variables))
 
-        first = SimdSchedule([TaskSweep(parts * kept_blocks.count, emit)])
+        first = self._sweep(parts * kept_blocks.count, emit)
         return in_sequence(first, _schedule_combination(partials, self.target))
 
     def schedule(self) -> SimdSchedule:
@@ -183,7 +196,8 @@ class _ReduceScheduler:
         # After a row's lanes are folded the stores would be scalar; a sweep of their own vectorises them.
         has_many_rows = self.along_rows and volume(self.kept) >= costs.costly_epilogue_rows
         has_costly_stores = has_many_rows and self.epilogue.cost(self.at) > costs.costly_epilogue
-        if parts > 1 or is_streamed or has_costly_stores:
+        has_exact_stores = self.flushes and flushing.computes_on_floats(self.epilogue, self.target)
+        if parts > 1 or is_streamed or has_costly_stores or has_exact_stores:
             return self._two_sweeps(parts, is_streamed)
         return self.one_sweep()
 
@@ -211,4 +225,15 @@ def split_product(problem: Product, count: int, target: Target) -> tuple[Product
 
 
 def schedule_reduce(problem: Reduce, target: Target) -> SimdSchedule:
-    return _ReduceScheduler(problem, target).schedule()
+    costs = target.costs.simd
+    length = volume(problem.reduced)
+    is_brief = volume(problem.axes) * length < costs.fewest_flushed_terms
+    if problem.keeps_subnormals or is_brief or not flushing.is_at_risk(problem.totals[0].type, target):
+        return _ReduceScheduler(problem, target).schedule()
+    # An epilogue with arithmetic needs a sweep of its own, outside the thread's flushing.
+    affords_sweep = length >= costs.shortest_flushed_sum and not target.saves_memory
+    inside = Body(() if affords_sweep else problem.stores, problem.inputs)
+    if not flushing.computes_on_floats(inside, target):
+        return _ReduceScheduler(problem, target, flushes=True).schedule()
+    inputs = list(map(flushing.flushed, problem.inputs))
+    return _ReduceScheduler(dataclasses.replace(problem, inputs=inputs), target).schedule()

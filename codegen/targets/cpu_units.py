@@ -35,6 +35,7 @@ def _pairs(name: str, intrinsic: str, lanes: int, cycles: float, adds: bool = Fa
         terms=2,
         group=2,
         cycles=cycles,
+        is_lanewise=True,
     )
 
 
@@ -53,6 +54,7 @@ def _vnni(name: str, lanes: int) -> MatrixUnit:
         terms=4,
         group=4,
         cycles=0.5,
+        is_lanewise=True,
     )
 
 
@@ -65,6 +67,7 @@ AVX512_BF16 = MatrixUnit(
     terms=2,
     group=2,
     cycles=0.5,
+    is_lanewise=True,
     keeps_subnormals=False,
 )
 
@@ -127,6 +130,7 @@ SDOT = MatrixUnit(
     terms=4,
     group=4,
     cycles=0.5,
+    is_lanewise=True,
 )
 SMMLA = MatrixUnit(
     name="smmla",

@@ -76,6 +76,8 @@ class MatrixUnit(NamedTuple):
     cycles: float
     """The time between two such instructions on one core."""
     keeps_subnormals: bool = True
+    is_lanewise: bool = False
+    """Whether it has one row, and each column meets its own lane of `%lhs`, so that those may differ."""
     tiles: TileRegisters | None = None
     """Where operands and sums are, unless in ordinary registers."""
     fragments: FragmentLayouts | None = None

@@ -99,6 +99,52 @@ def overlay(front: Value, back: Value) -> Value:
     return front.builder.shuffle(resize(front, lanes), picks, back)
 
 
+def padded_slice(value: Value, start: int, lanes: int) -> Value:
+    """So many lanes from `start` on, with zeros for those past the end."""
+    count = value.type.lanes
+    zeros = value.builder.constant(0, value.type) if start + lanes > count else None
+    return value.builder.shuffle(value, [min(lane, count) for lane in range(start, start + lanes)], zeros)
+
+
+def interleave(values: Sequence[Value]) -> Value:
+    """The first lanes of all the values, then their second lanes, and so on. They are a power of two."""
+    if len(values) == 1:
+        return values[0]
+    even, odd = interleave(values[::2]), interleave(values[1::2])
+    count = even.type.lanes
+    return even.builder.shuffle(even, [lane // 2 + lane % 2 * count for lane in range(2 * count)], odd)
+
+
+def join(values: Sequence[Value], lanes: int) -> Value:
+    """The leading lanes of some equally long vectors that stand one after another."""
+    if len(values) == 1:
+        return resize(values[0], lanes)
+    front = 1 << (len(values) - 1).bit_length() - 1
+    count = front * values[0].type.lanes
+    first, second = join(values[:front], count), join(values[front:], count)
+    return first.builder.shuffle(first, range(min(lanes, 2 * count)), second)
+
+
+def sum_runs(vectors: Sequence[Value], length: int) -> list[Value]:
+    """The sum of each vector's lanes, as vectors of `length` such sums. Lanes are a power of two.
+
+    Two vectors share each addition, so that a sum takes about three instructions, however many lanes it has.
+    """
+    builder, lanes = vectors[0].builder, vectors[0].type.lanes
+    together = lanes // length * length
+    runs = []
+    for first in range(0, len(vectors), together):
+        sums = vectors[first : first + together]
+        count = len(sums)
+        for distance in (1 << level for level in range(lanes.bit_length() - 1)):
+            low = [lane + (lanes - distance if lane & distance else 0) for lane in range(lanes)]
+            high = [lane + distance for lane in low]
+            pairs = (sums[number : number + 2] for number in range(0, len(sums), 2))
+            sums = [builder.shuffle(x[0], low, x[-1]) + builder.shuffle(x[0], high, x[-1]) for x in pairs]
+        runs += [builder.shuffle(sums[0], range(start, start + length)) for start in range(0, count, length)]
+    return runs
+
+
 def fold_lanes(values: Sequence[Value], combine: Combine) -> Sequence[Value]:
     """Combine all lanes into one, as a tree."""
     builder = values[0].builder

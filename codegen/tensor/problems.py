@@ -69,6 +69,8 @@ class Reduce:
     """About the instructions that `accumulate` takes."""
     is_ordered: bool = False
     """Whether `combine` takes only neighbours, the earlier on its left. It is then `accumulate` too."""
+    keeps_subnormals: bool = True
+    """Whether the fold must not treat a subnormal input or total as zero."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -113,6 +115,7 @@ class Product:
             combine=add,
             totals=[self.total],
             stores=self.stores,
+            keeps_subnormals=self.keeps_subnormals,
         )
 
     def transposed(self) -> Product:

@@ -25,9 +25,10 @@ def _model_text(unit, formats):
     total, multiply, add = (
         (f"<{lanes} x float>", "fmul", "fadd") if unit.sums == "f32" else (words, "mul", "add")
     )
+    owners = int.__mod__ if unit.is_lanewise else int.__floordiv__, int.__mod__
     lines, sums = [], "%sums"
     for term in range(unit.terms):
-        for side, format, owner in zip(("lhs", "rhs"), formats, (int.__floordiv__, int.__mod__), strict=True):
+        for side, format, owner in zip(("lhs", "rhs"), formats, owners, strict=True):
             element, extend = _ELEMENTS[format]
             codes, name = f"<{32 * lanes // int(element[1:])} x {element}>", f"%{side}{term}"
             picks = ", ".join(f"i32 {owner(lane, unit.columns) * unit.terms + term}" for lane in range(lanes))

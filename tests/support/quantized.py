@@ -25,7 +25,7 @@ def _halved(shape, axis, divisor=2):
     return tuple(size // divisor if number == axis else size for number, size in enumerate(shape))
 
 
-def _nibbles(packed, axis):
+def nibbles(packed, axis):
     shape = list(packed.shape)
     shape[axis] *= 2
     return jnp.stack([packed & 15, packed >> 4], axis + 1).reshape(shape)
@@ -55,7 +55,7 @@ def int4_by_group(shape, axis):
 
 def nibbles_with_zero_points(shape, axis):
     def decode(packed, zero, scale):
-        return _by_group(_nibbles(packed, axis).astype(BF16) - jnp.repeat(zero, GROUP, axis), scale, axis)
+        return _by_group(nibbles(packed, axis).astype(BF16) - jnp.repeat(zero, GROUP, axis), scale, axis)
 
     groups = _halved(shape, axis, GROUP)
     packed = _integers(_halved(shape, axis), 0, 256, np.uint8)
@@ -64,7 +64,7 @@ def nibbles_with_zero_points(shape, axis):
 
 def nibbles_across_channels(shape, axis):
     def decode(packed, scale):
-        return _by_group(_nibbles(packed, 1 - axis).astype(np.int8) - 8, scale, axis)
+        return _by_group(nibbles(packed, 1 - axis).astype(np.int8) - 8, scale, axis)
 
     packed = _integers(_halved(shape, 1 - axis), 0, 256, np.uint8)
     return decode, [packed, _scales(*_halved(shape, axis, GROUP))]

@@ -70,6 +70,10 @@ class SimdCosts(NamedTuple):
     """A dearer epilogue, of at least so many rows, is vectorised in a sweep of its own."""
     row_epilogue_cost: int = 8
     """The most that an epilogue is therefore taken to cost for each row."""
+    fewest_flushed_terms: int = 1024
+    """A product with fewer terms in all would take longer to avoid subnormals than to run."""
+    shortest_flushed_sum: int = 8
+    """Shorter sums do not repay a sweep that keeps their epilogue apart from a flushing thread."""
 
     # Scans, scatters, sorts and Fourier transforms
     scan_round_cost: int = 3
@@ -122,10 +126,6 @@ class SimdCosts(NamedTuple):
     tiny_product_results: int = 16
     tiny_product_terms: int = 256
     """A product with no more results, or no more terms in all, is a reduction."""
-    registers_per_thin_row: int = 4
-    """A product is thin if the target has this many registers for each of its rows."""
-    shortest_thin_vectors: int = 16
-    """The least depth of a thin product whose vectors run along its terms."""
     blocks_in_l2: int = 2
     """A block of the right operand may take L2 divided by this."""
     strip_rows: int = 48
@@ -156,6 +156,36 @@ class SimdCosts(NamedTuple):
     most_splits: int = 8
     fewest_split_blocks: int = 2
     """The most parts that a product's sums are split into, and the fewest blocks of terms in each."""
+
+    # Thin products
+    costly_decoding: int = 20
+    most_costly_thin_rows: int = 16
+    """A thin product may have a row for each register, or so many if its large operand takes more work."""
+    most_thin_rows_beside_units: int = 8
+    """The same, if packing would suit the operand to a matrix unit."""
+    thin_terms_per_row: int = 8
+    """With fewer terms, passing the sums through scratch costs too much."""
+    smallest_thin_operand: int = 1 << 13
+    """So it does to start three sweeps for fewer elements."""
+    thin_vector_work: int = 4
+    """The work of reading one vector of the large operand, apart from multiplying it."""
+    most_thin_decoding: int = 6
+    """The most that decoding such a vector is taken to cost, in choosing a tile."""
+    thin_trip_cost: int = 4
+    """What a trip of a tile's loop takes for counting and prefetching."""
+    spare_thin_registers: int = 3
+    """The registers that a tile leaves for decoding."""
+    fewest_thin_streams: int = 16
+    most_thin_streams: int = 32
+    """How many terms are read side by side, if columns are neighbours. More rows have more sums to move."""
+    thin_streams_per_row: int = 4
+    widest_thin_panel: int = 4096
+    shortest_thin_run: int = 4096
+    """The most columns that a task then takes, and the fewest bytes that threads cut a row into."""
+    fewest_thin_vectors: int = 32
+    """The shortest block, if terms are neighbours. The lanes of each block's sums have to be joined."""
+    thin_prefetch_bytes: int = 4096
+    """About how much of the large operand is on its way at any time."""
 
     # Convolutions
     fewest_direct_rows: int = 4

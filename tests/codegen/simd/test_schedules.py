@@ -57,7 +57,7 @@ CASES = {
     "scans": (lambda x: (lax.cumsum(x, 1), lax.cummax(x, 0), lax.cumsum(x, 1, reverse=True)), W(40, 75)),
     "product": (lambda a, b: a @ b, W(101, 67), W(67, 83)),
     "deep product": (lambda a, b, c: jnp.maximum(a @ b + c, 0), W(110, 1300), W(1300, 310), W(310)),
-    "split product": (lambda a, b: a.T @ b * 2, W(5003, 13), W(5003, 21)),
+    "split product": (lambda a, b: a.T @ b * 2, W(5003, 33), W(5003, 35)),
     "transposed product": (lambda a, b: (a.T @ b.T).T, W(45, 99), W(70, 45)),
     "batched product": (lambda a, b: jnp.einsum("bqhd,bkhd->bhqk", a, b), W(2, 19, 3, 24), W(2, 35, 3, 24)),
     "product of several axes": (
@@ -75,7 +75,7 @@ CASES = {
         extremes(np.uint8, 70, 33),
         extremes(np.int8, 23, 70),
     ),
-    "split product of half words": (byte_product, extremes(np.int16, 9, 9002), extremes(np.int16, 9002, 19)),
+    "split product of half words": (byte_product, extremes(np.int16, 13, 9002), extremes(np.int16, 9002, 19)),
     "odd product of bytes": (byte_product, extremes(np.int8, 9, 37), extremes(np.int8, 37, 19)),
     "product of unsigned half words": (byte_product, extremes(np.uint16, 9, 38), extremes(np.int8, 38, 19)),
     "vectors of several ragged registers": (
