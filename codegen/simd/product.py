@@ -10,7 +10,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 
 from codegen.ir import I32, U8, Value
@@ -27,7 +27,7 @@ from codegen.targets.target import Target
 from codegen.targets.units import UnitUse
 from codegen.tensor.analysis import Body, simplify_axes
 from codegen.tensor.expression import Read, scratch_for
-from codegen.tensor.index import Place, by_stride, delinearize, flatten, volume
+from codegen.tensor.index import Axis, Place, by_stride, delinearize, flatten, volume
 from codegen.tensor.integers import ceil_divide, round_up
 from codegen.tensor.problems import Product
 from codegen.tensor.scope import Scope
@@ -36,12 +36,12 @@ from codegen.tensor.scope import Scope
 class ProductScheduler:
     """A product in blocks: `m` rows in `strips`, by `n` columns in `panels`, over `k` terms in `depths`."""
 
-    def __init__(self, problem: Product, use: UnitUse, target: Target) -> None:
+    def __init__(self, problem: Product, use: UnitUse, target: Target, fixed: Collection[Axis] = ()) -> None:
         self.target = target
         self.costs = target.costs.simd
         self.use = use
         self.unit = use.unit
-        self.operands = Operands(problem, use, target)
+        self.operands = Operands(problem, use, target, fixed)
         self.problem = self.operands.problem
         self.type = problem.total.type
         self.m, self.n, self.k = map(volume, (self.problem.rows, self.problem.columns, self.problem.reduced))

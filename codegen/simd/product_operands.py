@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple, TypeVar
 
@@ -99,16 +99,17 @@ class Operands:
     """A `problem` with simple axes, whose terms and operands are as a unit takes them.
 
     Each run of terms is padded with zeros to whole instructions. The stores and operands are to be read `at`.
+    The `fixed` axes are neither split nor merged.
     """
 
-    def __init__(self, problem: Product, use: UnitUse, target: Target) -> None:
+    def __init__(self, problem: Product, use: UnitUse, target: Target, fixed: Collection[Axis] = ()) -> None:
         self.use = use
         self.target = target
         self.cell = cell_type(use, problem.total.type)
         self.prepacked = packed_rhs(problem)
         if self.prepacked and not self._suits(self.prepacked):
             self.prepacked = None
-        problem = self._simplified(problem)
+        problem = self._simplified(problem, fixed)
         *outer, last = problem.reduced
         terms = last if last.extent % use.unit.terms == 0 else Axis(round_up(last.extent, use.unit.terms))
         self.at: Place = self.at if terms is last else compose(self.at, {last: terms.index})
@@ -137,12 +138,13 @@ class Operands:
         has_layout = (columns, group) == (unit.columns, unit.group) and cells * group % unit.terms == 0
         return has_layout and read.type.bits * group == self.cell.bits
 
-    def _simplified(self, problem: Product) -> Product:
+    def _simplified(self, problem: Product, fixed: Collection[Axis]) -> Product:
         operands = [problem.lhs] if self.prepacked else [problem.lhs, problem.rhs]
         indices = Body(problem.stores, operands).indices({})
         indices += [self.prepacked.start] if self.prepacked else []
         groups = [problem.batch, problem.rows, problem.columns, problem.reduced]
-        (batch, rows, columns, reduced), self.at = simplify_axes(groups, indices)
+        (batch, rows, columns, reduced), self.at = simplify_axes(groups, indices, fixed)
+        rows, columns, reduced = (axes or [Axis(1)] for axes in (rows, columns, reduced))
         if self.prepacked and len(reduced) > 1 and reduced[-1].extent % self.use.unit.terms:
             # Its terms are padded at their end alone, so they must be one run.
             run = Axis(volume(problem.reduced))

@@ -11,6 +11,7 @@ from codegen.simd.fourier import schedule_fourier
 from codegen.simd.map import schedule_map
 from codegen.simd.microkernel import CACHE_LINE
 from codegen.simd.product import schedule_product
+from codegen.simd.ragged_product import schedule_ragged_product
 from codegen.simd.reduce import schedule_reduce
 from codegen.simd.scan import schedule_scan
 from codegen.simd.scatter import schedule_scatter
@@ -41,7 +42,7 @@ _SCHEDULES: dict[type, Callable[[Any, Target], SimdSchedule]] = {
     Fourier: schedule_fourier,
     Map: schedule_map,
     Product: schedule_product,
-    RaggedProduct: lambda problem, target: schedule_reduce(problem.as_reduction(), target),
+    RaggedProduct: schedule_ragged_product,
     Reduce: schedule_reduce,
     Scan: schedule_scan,
     Scatter: schedule_scatter,

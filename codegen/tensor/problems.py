@@ -160,6 +160,11 @@ class RaggedProduct:
     groups: Groups
 
     @property
+    def batch(self) -> list[Axis]:
+        """The axes whose points each have groups of their own."""
+        return [axis for axis in self.product.batch if axis is not self.groups.axis]
+
+    @property
     def has_ragged_rows(self) -> bool:
         return self.groups.ragged not in self.product.reduced
 
