@@ -221,6 +221,16 @@ def quarters(a):
 
 manual("psum", lambda a: lax.psum(a, "x"), P(None, "y"), lambda a: a[:4] + a[4:], TILES)
 manual("long psum", lambda a: lax.psum(a, BOTH), P(), lambda a: quarters(a).sum(0), (floats(40028), P(BOTH)))
+EXPERTS = floats(8, 12, 4)
+SIZES = np.int32([1, 1, 0, 2, 2, 0, 1, 1])
+automatic("ragged_dot", lax.ragged_dot, ROWS, (EXPERTS, P(None, None, "y")), (SIZES, P()))
+manual(
+    "ragged_dot with each device's own experts",
+    lax.ragged_dot,
+    P(BOTH),
+    lax.ragged_dot,
+    *((array, P(BOTH)) for array in (MATRIX, EXPERTS, SIZES)),
+)
 manual("pmax", lambda a: lax.pmax(a, BOTH), P(), lambda a: quarters(a).max(0), FINE)
 manual(
     "psum of other types",

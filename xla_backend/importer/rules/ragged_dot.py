@@ -19,6 +19,7 @@ from xla_backend.importer.rules.products import highest_precision
 from xla_backend.importer.scope import Op, Rule, checked
 from xla_backend.support.errors import InvalidArgumentError
 
+JAX_COMPOSITE = "xla_backend.ragged_dot"
 _NUMBERS = "ragged_dot_dimension_numbers"
 
 
@@ -169,5 +170,5 @@ def from_jax(op: Op) -> Instruction | Sequence[Instruction]:
     return ops.convert(product, op.shape.element_type)
 
 
-COMPOSITES: dict[str, Rule] = {"chlo.ragged_dot": from_chlo, "xla_backend.ragged_dot": from_jax}
+COMPOSITES: dict[str, Rule] = {"chlo.ragged_dot": from_chlo, JAX_COMPOSITE: from_jax}
 RULES: dict[str, Rule] = {"chlo.ragged_dot": from_chlo}

@@ -24,7 +24,7 @@ def mark_random_draws(module: ir.Module, entry: ir.OpView, meshes: Meshes) -> No
         if operation.name == "stablehlo.rng":
             _mark(operation, [places.index(place) for place in places])
         elif operation.name == "sdy.manual_computation":
-            places = _within(operation, places, meshes)
+            places = places_within(operation, places, meshes)
         elif operation.name in _CALLEES:
             name = operation.attributes[_CALLEES[operation.name]].value
             if (name, places) not in visited:
@@ -38,7 +38,7 @@ def mark_random_draws(module: ir.Module, entry: ir.OpView, meshes: Meshes) -> No
     visit(entry.operation, (0,) * meshes.device_count)
 
 
-def _within(manual: ir.Operation, places: tuple[int, ...], meshes: Meshes) -> tuple[int, ...]:
+def places_within(manual: ir.Operation, places: tuple[int, ...], meshes: Meshes) -> tuple[int, ...]:
     """The places inside a `shard_map`, whose manual axes set more devices apart."""
     shardings = [x for name in ("in_shardings", "out_shardings") for x in per_value(manual.attributes[name])]
     if not shardings:  # It has no mesh, and so no axes.

@@ -5,9 +5,11 @@ from __future__ import annotations
 from jaxlib.mlir import ir
 
 from xla_backend.importer import bindings, chlo
+from xla_backend.importer.rules.ragged_dot import JAX_COMPOSITE
 from xla_backend.importer.sharding import repairs
 from xla_backend.importer.sharding.guards import check_splits, restrict_rules
 from xla_backend.importer.sharding.mesh import Meshes
+from xla_backend.importer.sharding.random_draws import places_within
 from xla_backend.importer.specialization import refine
 from xla_backend.support.errors import UnsupportedError
 
@@ -20,12 +22,32 @@ def _run(module: ir.Module, *passes: str) -> None:
     bindings.run_passes(module, ", ".join(passes), _FAILURE)
 
 
-def _inline_calls(module: ir.Module) -> ir.Module:
-    """Inline every call by refining the shapes. MLIR's own inliner, as jaxlib builds it, does nothing."""
+def _is_local(operation: ir.Operation, meshes: Meshes) -> bool:
+    """Whether the op is within `shard_map` along every axis, and so has nothing left to split."""
+    places = (0,) * meshes.device_count
+    while operation.name != "func.func":
+        operation = operation.parent
+        if operation.name == "sdy.manual_computation":
+            places = places_within(operation, places, meshes)
+    return len(set(places)) == len(places)
+
+
+def _inline_calls(module: ir.Module, device_count: int) -> ir.Module:
+    """Inline every call by refining the shapes. MLIR's own inliner, as jaxlib builds it, does nothing.
+
+    Shardy can split a ragged product only as the masked one that is its decomposition.
+    """
     chlo.hide_kept_ops(module)
-    _run(module, "func.func(stablehlo-legalize-composite-to-call)")
+    _run(module, f"func.func(stablehlo-legalize-composite-to-call{{except={JAX_COMPOSITE}}})")
     with bindings.reporting(_FAILURE):
-        return refine(module, settles_sizes=False)
+        module = refine(module, settles_sizes=False)
+        meshes = Meshes(module, device_count)
+        masked = [
+            x for x in bindings.operations_of(module, "stablehlo.composite") if not _is_local(x, meshes)
+        ]
+        for composite in masked:
+            bindings.replace_op(composite, "func.call", {"callee": composite.attributes["decomposition"]})
+        return refine(module, settles_sizes=False) if masked else module
 
 
 def _place_reshards(module: ir.Module, meshes: Meshes) -> None:
@@ -50,7 +72,7 @@ def _localize(module: ir.Module, device_count: int) -> None:
 
 def run_passes(module: ir.Module, device_count: int) -> tuple[bytes, tuple[bytes, ...], tuple[bytes, ...]]:
     """The bytecode of each device's module, and the shardings of its parameters and results."""
-    module = _inline_calls(module)
+    module = _inline_calls(module, device_count)
     repairs.count_in_integers(module)
     _run(module, "sdy-propagation-pipeline", _ADD_RULES)
     meshes = Meshes(module, device_count)
