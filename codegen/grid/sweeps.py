@@ -11,6 +11,7 @@ from dataclasses import dataclass
 
 from codegen.grid.scope import GridScope
 from codegen.targets.grid import Grid
+from codegen.targets.units import MatrixUnit
 from codegen.tensor.expression import Buffer
 from codegen.tensor.index import Index
 from codegen.tensor.integers import ceil_divide
@@ -30,9 +31,13 @@ class GridSchedule:
 
     sweeps: Sequence[GridSweep]
     scratch: Sequence[Buffer] = ()
+    unit: MatrixUnit | None = None
+    """What it multiplies on, unless with plain multiply-adds."""
 
     def then(self, later: GridSchedule) -> GridSchedule:
-        return GridSchedule([*self.sweeps, *later.sweeps], [*self.scratch, *later.scratch])
+        return GridSchedule(
+            [*self.sweeps, *later.sweeps], [*self.scratch, *later.scratch], self.unit or later.unit
+        )
 
 
 def for_each(count: int, emit: Callable[[GridScope, Index], None], grid: Grid) -> GridSweep:

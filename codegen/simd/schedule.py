@@ -77,6 +77,7 @@ class KernelCode:
     ) -> None:
         self.name = name
         self.sweeps = schedule.sweeps
+        self.unit = schedule.unit
         self.buffers = buffers
         self.module = module
         self._shared, self.shared_bytes = _lay_out(schedule.shared, 0, module.target)

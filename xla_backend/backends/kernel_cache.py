@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Generic, TypeVar
 
 from codegen.targets.costs.passes import PassCosts
+from codegen.targets.units import MatrixUnit
 from codegen.tensor.expression import Buffer
 from codegen.tensor.problems import Problem, RowChain
 from transfer.shape import Shape
@@ -73,11 +74,13 @@ def _key(instruction: Instruction) -> Hashable:
     return traits.attribute_key(instruction), *(operand.shape for operand in instruction.operands)
 
 
-def add_site(sites: list[Site], step: Step, parent: int | None, is_timed: bool = True) -> int:
+def add_site(
+    sites: list[Site], step: Step, parent: int | None, is_timed: bool = True, unit: MatrixUnit | None = None
+) -> int:
     """Describe the step for the profiler, and return the number of its site."""
     if isinstance(step, Copy):
         size = step.source.shape.byte_size
         sites.append(Site(instruction=None, copied_bytes=size, parent=parent, is_timed=is_timed))
     else:
-        sites.append(Site(instruction=step.instruction, parent=parent, is_timed=is_timed))
+        sites.append(Site(instruction=step.instruction, parent=parent, is_timed=is_timed, unit=unit))
     return len(sites) - 1

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from codegen.targets.units import MatrixUnit
 from xla_backend.hlo.ir import Instruction
 
 
@@ -19,6 +20,8 @@ class Site:
     """The number of the loop's site that this one lies in."""
     is_timed: bool = True
     """Whether it has a clock of its own. If not, its time is part of the loop's own."""
+    unit: MatrixUnit | None = None
+    """What its kernel multiplies on. A product with none uses plain multiply-adds, or is a library's."""
 
 
 @dataclass(frozen=True, kw_only=True)

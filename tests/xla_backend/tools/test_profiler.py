@@ -9,6 +9,9 @@ import pytest
 from jax import lax
 
 import xla_backend as xb
+from codegen.ir import I32
+from codegen.simd.unit_choice import choose_unit
+from stream_executor.host.processor import usable_target
 from tests.support.programs import text_of
 from xla_backend.tools.cli import main
 
@@ -32,6 +35,26 @@ def test_kernels_are_counted_and_traced(tmp_path):
     profile.write_trace(tmp_path / "trace.json")
     events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
     assert sum(event["name"] == product.name for event in events) == 14
+
+
+def test_a_product_is_rated_against_the_unit_that_it_ran_on(tmp_path):
+    def function(x, codes):
+        return jnp.tanh(x), x @ x, jnp.dot(codes, codes, preferred_element_type=np.int32)
+
+    profile = xb.profile(function, X, np.ones((64, 64), np.int8), runs=1)
+    rows = {kernel.name: kernel for kernel in profile.kernels}
+    assert rows["fusion f32[48,48]"].unit_ceiling is None
+    assert rows["dot_general f32[48,48]"].unit_ceiling == ("f32 multiply-add", profile.peak_flops)
+    row = rows["dot_general s32[64,64]"]
+    name, flops = row.unit_ceiling
+    assert name == choose_unit(64, 64, [64], I32, ("s8", "s8"), False, usable_target()).unit.name
+    lines = str(profile).splitlines()
+    assert f"  {name}: {flops / 1e9:.1f} GFLOP/s" in lines
+    (line,) = (line for line in lines if line.endswith(f" on {name}"))
+    assert line.split()[4] == f"{row.flops / row.seconds / flops:.0%}"
+    profile.write_trace(tmp_path / "trace.json")
+    events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
+    assert {event["args"].get("unit") for event in events} == {None, "f32 multiply-add", name}
 
 
 def test_the_command_prints_a_table(tmp_path, capsys):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
 import math
 from collections.abc import Hashable, Iterator, Mapping, Sequence
@@ -14,6 +15,7 @@ from codegen.grid.sweeps import GridSweep
 from codegen.ir.grid import GridBuilder
 from codegen.targets.costs.passes import PassCosts
 from codegen.targets.grid import Grid
+from codegen.targets.units import MatrixUnit
 from codegen.tensor.expression import Buffer
 from codegen.tensor.problems import RowChain
 from transfer.element_type import ELEMENT_TYPES
@@ -49,6 +51,7 @@ class LaunchPlanner:
         self.bound_calls: dict[int, Any] = {}
         self._known: dict[Hashable, tuple[list[Kernel], int]] = {}
         """The kernels of what is compiled already, and the scratch that they need."""
+        self._units: dict[StepProblem, MatrixUnit | None] = {}
         self.steps = self._convert(plan.steps, None)
 
     # Which steps share a kernel
@@ -166,6 +169,7 @@ class LaunchPlanner:
                 assert isinstance(step, Compute)
                 raise UnsupportedError(f"{error}: {step.instruction!r}") from None
         kernels, scratch_bytes = self._known[lowered]
+        self.sites[site] = dataclasses.replace(self.sites[site], unit=self._units[lowered])
         memories = [self.memories.use(slot) for position, slot in enumerate(slots) if position not in packed]
         if scratch_bytes:
             memories.append(self.memories.use_scratch(scratch_bytes))
@@ -175,6 +179,7 @@ class LaunchPlanner:
         self, lowered: StepProblem, slot_count: int, packed: Mapping[int, Buffer]
     ) -> tuple[list[Kernel], int]:
         scheduled = schedule(lowered.problem, self.grid)
+        self._units[lowered] = scheduled.unit
         scratch = ScratchLayout([*packed.values(), *scheduled.scratch])
         passed = [position for position in range(slot_count) if position not in packed]
         argument_count = len(passed) + bool(scratch.byte_count)

@@ -19,6 +19,7 @@ from codegen.simd.loops import share
 from codegen.simd.schedule import KernelCode, schedule
 from codegen.simd.sweeps import SimdSchedule, TaskSweep
 from codegen.targets.target import Target
+from codegen.targets.units import MatrixUnit
 from codegen.tensor.expression import Buffer
 from codegen.tensor.scope import Scope
 from xla_backend.backends.kernel_cache import KernelCache, KernelSubject, lower
@@ -48,6 +49,8 @@ class NativeProgram:
     """Whether it has arrays on the stack that LLVM should move to registers."""
     sites: list[Site] | None
     """What its probes count, if it is profiled."""
+    unit: MatrixUnit | None
+    """The fastest that any of its kernels multiplies on."""
 
     def workspace_bytes(self, thread_count: int) -> int:
         return self.shared_bytes + thread_count * self.private_bytes
@@ -130,7 +133,7 @@ class ProgramEmitter:
                 results = builder.offset(pointers, len(body.parameters), POINTER)
                 builder.call(program.entry, pointers, results, scope.pointers[workspace], 0)
 
-        scheduled = SimdSchedule([TaskSweep(tasks, emit)], private=[workspace])
+        scheduled = SimdSchedule([TaskSweep(tasks, emit)], private=[workspace], unit=program.unit)
         return KernelCode("tiles", scheduled, buffers, self.module)
 
     def program(self, module: Module, target: Target, name: str, exported: bool = False) -> NativeProgram:
@@ -158,6 +161,7 @@ class ProgramEmitter:
             private_bytes=max((code.private_bytes for code in used), default=0),
             promote_locals=self.has_locals,
             sites=self.sites,
+            unit=max((code.unit for code in used if code.unit), key=lambda x: x.speed, default=None),
         )
 
 

@@ -11,6 +11,7 @@ from codegen.simd import probes
 from codegen.simd.context import CONTEXT, CUSTOM_CALL, Status
 from codegen.simd.schedule import KernelCode
 from codegen.targets.target import Target
+from codegen.targets.units import MatrixUnit
 from xla_backend.backends.kernel_cache import add_site
 from xla_backend.backends.step_emitter import StepEmitter
 from xla_backend.buffers.plan import Compute, Copy, Slot, Step, While, all_steps
@@ -75,13 +76,13 @@ class NativeStepEmitter(StepEmitter):
             self._kernel(step, list(map(self._address, step.slots)), uses_locals)
 
     @contextlib.contextmanager
-    def _probed(self, step: Step, is_timed: bool = True) -> Iterator[None]:
+    def _probed(self, step: Step, unit: MatrixUnit | None = None, is_timed: bool = True) -> Iterator[None]:
         """In a profiled program, count or time the step that is built inside."""
         if self._sites is None:
             yield
             return
         outer = self._loop_site
-        self._loop_site = add_site(self._sites, step, outer, is_timed)
+        self._loop_site = add_site(self._sites, step, outer, is_timed, unit)
         probe = probes.timed if is_timed else probes.counted
         with probe(CONTEXT.load(self.context, "profile"), self._loop_site):
             yield
@@ -103,11 +104,11 @@ class NativeStepEmitter(StepEmitter):
         has_room = self._inlined_size < self.target.costs.steps.inlined_instructions
         if uses_locals and is_serial and has_room and _writes_little(step):
             before = builder.function.size
-            with self._probed(step, is_timed=False):
+            with self._probed(step, code.unit, is_timed=False):
                 code.emit_inline(builder, pointers)
             self._inlined_size += builder.function.size - before
         else:
-            with self._probed(step):
+            with self._probed(step, code.unit):
                 self._call(code, self._fill_closure(pointers))
 
     def _call(self, code: KernelCode, closure: Value) -> None:

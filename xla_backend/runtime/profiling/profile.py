@@ -12,11 +12,12 @@ from xla_backend.hlo.cost_analysis import instruction_cost
 from xla_backend.hlo.ir import Instruction
 from xla_backend.hlo.traits import is_hero
 from xla_backend.runtime.executable import Executable
+from xla_backend.runtime.profiling.ceilings import Ceiling, Ceilings
 from xla_backend.runtime.timings import Site, Timings
 from xla_backend.support.files import write_file
 
 _UNINFORMATIVE = frozenset(
-    {"broadcast_in_dim", "constant", "fusion", "get_tuple_element", "parameter", "reshape"}
+    {"broadcast_in_dim", "constant", "fusion", "get_tuple_element", "parameter", "reshape", "unpack_panels"}
 )
 _SHOWN_ROWS, _SHOWN_OPS, _SHOWN_LINES = 30, 5, 2
 
@@ -32,6 +33,8 @@ class KernelProfile:
     seconds: float
     flops: float
     bytes_accessed: float
+    unit_ceiling: Ceiling | None
+    """Internal. The matrix unit that its products run on, if it has any."""
 
 
 def _name(site: Site) -> str:
@@ -58,11 +61,12 @@ def _telling_ops(sites: Sequence[Site]) -> list[Instruction]:
     return sorted((x for x in inner or outer if x.opcode not in _UNINFORMATIVE), key=is_hero, reverse=True)
 
 
-def _rows(timings: Timings) -> list[KernelProfile]:
+def _rows(timings: Timings, units: Sequence[Ceiling | None]) -> list[KernelProfile]:
     """A row for each timed site that ran. A loop's row takes in the sites that have no time of their own."""
     seconds = list(timings.seconds)
     costs = [collections.Counter[str]() for _ in timings.sites]
     members: list[list[Site]] = [[] for _ in timings.sites]
+    row_units: dict[int, Ceiling] = {}
     for number, site in enumerate(timings.sites):
         if site.parent is not None:
             seconds[site.parent] -= timings.seconds[number]
@@ -70,6 +74,8 @@ def _rows(timings: Timings) -> list[KernelProfile]:
             row = number if site.is_timed or site.parent is None else site.parent
             costs[row].update({name: amount * timings.calls[number] for name, amount in _cost(site).items()})
             members[row].append(site)
+            if unit := units[number]:
+                row_units[row] = max(unit, row_units.get(row, unit), key=lambda x: x.flops)
     rows = [
         KernelProfile(
             name=_name(site),
@@ -79,11 +85,18 @@ def _rows(timings: Timings) -> list[KernelProfile]:
             seconds=seconds[number],
             flops=costs[number]["flops"] + costs[number]["transcendentals"],
             bytes_accessed=costs[number]["bytes accessed"],
+            unit_ceiling=row_units.get(number),
         )
         for number, (site, ops) in enumerate(zip(timings.sites, map(_telling_ops, members), strict=True))
         if site.is_timed and timings.calls[number]
     ]
     return sorted(rows, key=lambda row: -row.seconds)
+
+
+def _slice_fields(site: Site, unit: Ceiling | None) -> dict[str, object]:
+    """What a trace says of each of the site's calls."""
+    details = {"source": site.instruction.location if site.instruction else ""}
+    return {"name": _name(site), "args": details | ({"unit": unit.name} if unit else {})}
 
 
 def _printable(text: str) -> str:
@@ -93,14 +106,16 @@ def _printable(text: str) -> str:
 class Profile:
     """What the runs of an executable took. `str` gives a table."""
 
-    def __init__(self, executable: Executable, timings: Timings, ceilings: tuple[float, float]) -> None:
+    def __init__(self, executable: Executable, timings: Timings, ceilings: Ceilings) -> None:
         module = executable.module
         self._timings = timings
+        self._units = ceilings.units
         self._name = module.name
-        self.kernels = _rows(timings)
+        self.kernels = _rows(timings, ceilings.units)
         """The slowest first."""
         self.compile_seconds = dict(executable.compile_seconds)
-        self.peak_flops, self.peak_bandwidth = ceilings
+        self.peak_flops = ceilings.flops
+        self.peak_bandwidth = ceilings.bandwidth
         own_results = [x for number, x in enumerate(module.entry.results) if number not in module.aliases]
         self.peak_bytes = executable.workspace_bytes + sum(
             x.shape.byte_size for x in (*module.entry.parameters, *own_results)
@@ -110,23 +125,27 @@ class Profile:
         flops, traffic = (amount / max(row.seconds, 1e-9) for amount in (row.flops, row.bytes_accessed))
         lines = " ".join(os.path.basename(line) for line in row.source_lines[:_SHOWN_LINES])
         ops = " ".join(row.ops[:_SHOWN_OPS]) + (" ..." if len(row.ops) > _SHOWN_OPS else "")
+        peak = row.unit_ceiling.flops if row.unit_ceiling else self.peak_flops
+        unit = f" on {row.unit_ceiling.name}" if row.unit_ceiling else ""
         return (
             f"{row.seconds / total:6.1%} {row.calls:7} {row.seconds / row.calls * 1e6:10.1f} "
-            f"{flops / 1e9:8.1f} {flops / self.peak_flops:5.0%} "
+            f"{flops / 1e9:8.1f} {flops / peak:5.0%} "
             f"{traffic / 1e9:7.1f} {traffic / self.peak_bandwidth:5.0%}  "
-            + _printable(f"{row.name} [{ops}] {lines}")
+            + _printable(f"{row.name} [{ops}] {lines}{unit}")
         )
 
     def __str__(self) -> str:
         total = sum(row.seconds for row in self.kernels)
         rest = self.kernels[_SHOWN_ROWS:]
         stages = ", ".join(f"{name} {seconds * 1e3:.1f}" for name, seconds in self.compile_seconds.items())
+        units = sorted({row.unit_ceiling for row in self.kernels if row.unit_ceiling})
         lines = [
             f"{_printable(self._name)}: {total * 1e3:.3f} ms in kernels, "
             f"peak memory {self.peak_bytes / 2**20:.2f} MiB",
             f"ceilings: {self.peak_flops / 1e9:.1f} GFLOP/s in f32, "
             f"{self.peak_bandwidth / 1e9:.1f} GB/s beyond the caches",
-            "  time   calls    us/call  GFLOP/s  peak    GB/s  peak  kernel [ops] source",
+            *(f"  {unit.name}: {unit.flops / 1e9:.1f} GFLOP/s" for unit in units),
+            "  time   calls    us/call  GFLOP/s  peak    GB/s  peak  kernel [ops] source, matrix unit",
             *(self._line(row, total or 1) for row in self.kernels[:_SHOWN_ROWS]),
         ]
         if rest:
@@ -138,10 +157,7 @@ class Profile:
         """Write the first calls of the kernels as a Chrome trace, which Perfetto opens."""
         sites, events = self._timings.sites, self._timings.events
         origin = min((start for _, start, _ in events), default=0)
-        described = [
-            {"name": _name(site), "args": {"source": site.instruction.location if site.instruction else ""}}
-            for site in sites
-        ]
+        described = list(map(_slice_fields, sites, self._units))
         common = {"ph": "X", "pid": 1, "tid": 1}
         slices = [
             {**described[site], **common, "ts": (start - origin) * 1e6, "dur": (end - start) * 1e6}

@@ -24,8 +24,7 @@ def profile_of(device: Device, executable: Executable, options: Options) -> Prof
     timings = executable.timings()
     if timings is None:
         raise UnsupportedError(f"platform {device.platform} does not time its kernels")
-    limits = ceilings.peak_flops(device, options.threads), ceilings.bandwidth(device, options.threads)
-    return Profile(executable, timings, limits)
+    return Profile(executable, timings, ceilings.measure(device, options.threads, timings.sites))
 
 
 @functools.cache
@@ -36,8 +35,8 @@ def _report_at_exit() -> None:
 def watch(device: Device, executable: Executable, options: Options) -> None:
     """Keep the executable, and report on it when the process ends."""
     # Threads cannot be started at exit, and so nothing can be compiled then.
-    ceilings.peak_flops(device, options.threads)
-    ceilings.bandwidth(device, options.threads)
+    if (timings := executable.timings()) is not None:
+        ceilings.measure(device, options.threads, timings.sites)
     _watched.append((device, executable, options))
     _report_at_exit()
 
