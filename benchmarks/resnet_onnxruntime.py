@@ -7,14 +7,13 @@ pause in which the other's workers stop spinning.
 """
 
 import argparse
-import statistics
-import time
 
 import jax
 import numpy as np
 import onnxruntime
 from jax import lax
 from onnx import TensorProto, helper, numpy_helper
+from race import race
 
 import xla_backend as xb
 from stream_executor.host.system import available_threads
@@ -115,18 +114,7 @@ def main():
         "xla-backend": on_ours(images, arguments.threads, winograd=False),
         "xla-backend, winograd": on_ours(images, arguments.threads, winograd=True),
     }
-    reference, times = next(iter(runners.values()))(images), {name: [] for name in runners}
-    for _ in range(4):
-        for name, runner in runners.items():
-            time.sleep(0.2)
-            deadline = time.perf_counter() + 0.3
-            while (start := time.perf_counter()) < deadline:
-                runner(images)
-                times[name].append(1e3 * (time.perf_counter() - start))
-    for name, runner in runners.items():
-        difference = np.abs(runner(images) - reference).max() / np.abs(reference).max()
-        best, median = min(times[name]), statistics.median(times[name])
-        print(f"{name:24} best {best:7.2f} ms  median {median:7.2f} ms  difference {difference:.1e}")
+    race(runners, images)
 
 
 if __name__ == "__main__":

@@ -35,6 +35,7 @@ class MapLoops:
     """Loops for some stores. Other schedules use it for their packing and their epilogues.
 
     Boxes may come from `blocking`, or limit the axes of `granules` exactly, at multiples of those.
+    With `is_packing` the stores go to the cache, so a transpose takes its tiles in the order of the reads.
     """
 
     def __init__(
@@ -44,7 +45,9 @@ class MapLoops:
         target: Target,
         at: Place | None = None,
         granules: Mapping[Axis, int] | None = None,
+        is_packing: bool = False,
     ) -> None:
+        self.is_packing = is_packing
         self.body = Body(stores)
         self.granules = granules or {}
         at = at or {}
@@ -87,7 +90,7 @@ class MapLoops:
         self.side = min(width, vectorizer.costs.longest_transposed_side)
         outer = [AxisLoop(axis) for axis in axes if axis not in (across, vector.axis)]
         tile = AxisLoop(across, self.side), AxisLoop(vector.axis, self.side, is_vector=True)
-        return [*outer, *map(self._fitted, tile)]
+        return [*outer, *map(self._fitted, tile[::-1] if self.is_packing else tile)]
 
     def blocking(self, tasks: int) -> Blocking:
         return block_loops(self.loops, ceil_divide(volume(self.axes), tasks))
@@ -103,7 +106,7 @@ class MapLoops:
 
     def _emit_tile(self, scope: Scope, point: Point) -> None:
         builder = scope.builder
-        across, along = self.loops[-2:]
+        across, along = sorted(self.loops[-2:], key=lambda loop: loop.is_vector)
         row, lane = point.offsets[across.axis], point.offsets[along.axis]
         tiles: dict[Expression, Value] = {}
         for read, offset in self.body.reads(point.at):

@@ -213,7 +213,10 @@ class Operands:
         store = Store(view, flatten(rows) * pitch + flatten(depths.axes), operand)
         granules = blocks.granules | depths.granules
         return Staged(
-            view, MapLoops([*rows, *depths.axes], [store], self.target, self.at, granules), pitch, 1
+            view,
+            MapLoops([*rows, *depths.axes], [store], self.target, self.at, granules, is_packing=True),
+            pitch,
+            1,
         )
 
     def _term(self, member: int) -> Place:
@@ -268,7 +271,9 @@ class Operands:
         store = Store(view, offset, self._rhs_cell(panels))
         granules = self._in_cells(self._depths.granules, operator.floordiv) | panels.granules
         return Staged(
-            view, MapLoops([*cells, *problem.columns], [store], self.target, self.at, granules), *strides
+            view,
+            MapLoops([*cells, *problem.columns], [store], self.target, self.at, granules, is_packing=True),
+            *strides,
         )
 
     def _in_cells(self, by_axis: Mapping[Axis, T], divide: Callable[[T, int], T]) -> dict[Axis, T]:
