@@ -227,9 +227,9 @@ class Builder(ArithmeticBuilder):
         """Copy between ranges that do not overlap. It may call the C library, so only the runtime uses it."""
         self.emit("copy", VOID, (destination, source, self.index(byte_count)))
 
-    def prefetch(self, pointer: Value, offset: Value | int, type: Type) -> None:
-        """Hint that the address, which need not be valid, is read soon."""
-        self.emit("prefetch", VOID, (self.offset(pointer, offset, type),))
+    def prefetch(self, pointer: Value, offset: Value | int, type: Type, level: int = 1) -> None:
+        """Hint that the address, which need not be valid, is read soon from this level of the caches."""
+        self.emit("prefetch", VOID, (self.offset(pointer, offset, type),), level)
 
     # Atomics, all sequentially consistent
 

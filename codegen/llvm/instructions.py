@@ -291,7 +291,7 @@ class InstructionEmitter:
 
     def emit_prefetch(self, value: Value) -> None:
         address = self.typed(value.operands[0])
-        self.lines.append(f"call void @llvm.prefetch.p0({address}, i32 0, i32 3, i32 1)")
+        self.lines.append(f"call void @llvm.prefetch.p0({address}, i32 0, i32 {4 - value.attribute}, i32 1)")
 
     # Atomics and calls
 

@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from typing import NamedTuple
 
 from codegen.ir import I32, POINTER, Builder, Function, KernelModule, Type, Value
+from codegen.simd.fetching import CACHE_LINE, continue_fetch
 from codegen.simd.register_tiles import NumberedTile, VectorTile
 from codegen.simd.unit_choice import cell_type, multiply_add
 from codegen.targets.costs.simd import SimdCosts
 from codegen.targets.target import Target
 from codegen.targets.units import MatrixUnit, UnitUse
 from codegen.tensor.integers import ceil_divide, round_up
-
-CACHE_LINE = 64
-"""The bytes in a line of the cache."""
 
 
 def _most_rows(vectors: int, unit: MatrixUnit, target: Target) -> int:
@@ -79,6 +78,8 @@ class TileForm(NamedTuple):
     """The distances between one cell of terms and the next."""
     fragment_pitch: int
     """The distance between the right operand's fragments along a row of the tile."""
+    fetch_interval: int = 0
+    """After how many cells it goes on with a fetch each time; 0 for never."""
 
 
 def microkernel(module: KernelModule, form: TileForm) -> Function:
@@ -87,18 +88,31 @@ def microkernel(module: KernelModule, form: TileForm) -> Function:
     The sums run over `depth` cells. Pitches are the distances between rows or panels. The result is the
     product, plus what it held if `accumulate` is not zero, less the row `excess` if the use flips a sign.
     """
-    use, type, height, width, lhs_step, rhs_step, fragment_pitch = form
+    use, type, height, width, lhs_step, rhs_step, fragment_pitch, fetch_interval = form
     costs = module.target.costs.simd
     cell, index = cell_type(use, type), module.index_type
-    builder = Builder(module, "microkernel", [*[POINTER, index] * 3, index, index, index, I32, POINTER])
-    lhs, lhs_pitch, rhs, rhs_pitch, result, result_pitch, *counts, accumulate, excess = builder.parameters
+    builder = Builder(
+        module, "microkernel", [*[POINTER, index] * 3, index, index, index, I32, POINTER, POINTER]
+    )
+    lhs, lhs_pitch, rhs, rhs_pitch, result, result_pitch, *counts, accumulate, excess, fetch = (
+        builder.parameters
+    )
     rows, tiles, depth = counts
+
+    @contextmanager
+    def each_step() -> Iterator[Value]:
+        with builder.loop(0, depth, fetch_interval, runs=True) if fetch_interval else nullcontext(0) as first:
+            if fetch_interval:
+                continue_fetch(builder, fetch)
+            stop = builder.minimum(first + fetch_interval, depth) if fetch_interval else depth
+            with builder.loop(first, stop, use.unit.terms // use.unit.group, runs=True) as term:
+                yield term
 
     def in_numbered_registers(top: Value) -> None:
         left = builder.offset(lhs, top * lhs_pitch, cell)
         with builder.loop(0, tiles, runs=True) as tile:
             sums = NumberedTile(builder, use, type, height, width)
-            with builder.loop(0, depth, use.unit.terms // use.unit.group, runs=True) as term:
+            with each_step() as term:
                 right = builder.offset(rhs, tile * rhs_pitch + term * rhs_step, cell)
                 sums.add_products(
                     builder.offset(left, term, cell), lhs_pitch, right, rhs_step, fragment_pitch
@@ -113,7 +127,7 @@ def microkernel(module: KernelModule, form: TileForm) -> Function:
         with builder.loop(0, tiles, runs=True) as tile:
             panel = builder.offset(rhs, tile * rhs_pitch, cell)
             sums = VectorTile(builder, use, type, height, width)
-            with builder.loop(0, depth, runs=True) as term:
+            with each_step() as term:
                 rhs_offset = term * rhs_step
                 if rhs_step * cell.element_bytes > costs.longest_prefetched_stride:
                     for start in range(0, width, CACHE_LINE // cell.element_bytes):

@@ -12,8 +12,10 @@ import itertools
 import math
 from collections.abc import Collection, Iterator
 from dataclasses import replace
+from typing import NamedTuple
 
 from codegen.ir import I32, U8, Value
+from codegen.simd.fetching import CACHE_LINE
 from codegen.simd.loops import Blocking, MovingView, Span, share
 from codegen.simd.map import MapLoops
 from codegen.simd.microkernel import TileForm, choose_tile, microkernel, odd_pitch
@@ -33,6 +35,15 @@ from codegen.tensor.problems import Product
 from codegen.tensor.scope import Scope
 
 
+class _Share(NamedTuple):
+    """A panel by a group of strips, for one split of the depth and one batch position."""
+
+    place: Place
+    columns: Span
+    strips: tuple[Value, Value]
+    depths: tuple[Value, Value]
+
+
 class ProductScheduler:
     """A product in blocks: `m` rows in `strips`, by `n` columns in `panels`, over `k` terms in `depths`."""
 
@@ -47,6 +58,9 @@ class ProductScheduler:
         self.m, self.n, self.k = map(volume, (self.problem.rows, self.problem.columns, self.problem.reduced))
         self.term_bytes = self.problem.rhs.type.element_bytes
         self.work = volume(problem.batch) * self._cycles() * self.costs.multiply_adds_per_cycle
+        self.fetches = self._waits_for_memory()
+        self._fetch: Value | int = 0
+        """The record of the fetch in progress, in the code being built."""
         self._choose_blocks()
         self._choose_shares()
         first, self.split, self.combination = split_product(problem, self.splits, target)
@@ -71,11 +85,27 @@ class ProductScheduler:
         )
         return max(cycles_on(self.unit, m, n, k), moving)
 
+    def _waits_for_memory(self) -> bool:
+        """Whether the right operand is large, and each of its lines so little work that fetching counts."""
+        source, costs = self.operands.rhs_source, self.costs
+        if source is None or (self.operands.rhs_in_place and not self.operands.prepacked):
+            return False
+        byte_count = self.n * self.k * self.operands.source_bytes
+        line_cycles = cycles_on(self.unit, self.m, self.n, self.k) * CACHE_LINE / byte_count
+        is_large = byte_count * costs.blocks_in_l2 > self.target.l2_bytes
+        return is_large and line_cycles < costs.most_fetched_line_cycles
+
     # Blocks
 
     def _choose_blocks(self) -> None:
         problem, costs, unit = self.problem, self.costs, self.unit
         depth_bytes = (2 if self.operands.lhs_in_place else 1) * costs.depth_bytes
+        source = self.operands.rhs_source
+        if self.fetches and source and source.column_stride == 1 and not unit.tiles:
+            # Shallow blocks are wide, and so are long runs of memory. Each costs a pass over the sums.
+            depth_bytes = min(
+                depth_bytes, max(costs.shallowest_fetched_cells, self.m) * self.term_bytes * unit.group
+            )
         deepest = int(depth_bytes // self.term_bytes * costs.depth_slack)
         granule = round_up(costs.depth_granule * unit.group, unit.terms)
         self.depths = Blocking(problem.reduced, deepest, {problem.reduced[-1]: granule})
@@ -98,7 +128,9 @@ class ProductScheduler:
     def _choose_shares(self) -> None:
         """Choose the share of the work: a panel by a group of strips, for one split and batch position."""
         problem, costs = self.problem, self.costs
-        block_bytes = self.target.l2_bytes // costs.blocks_in_l2
+        block_bytes = self.target.l2_bytes // (
+            costs.fetched_blocks_in_l2 if self.fetches else costs.blocks_in_l2
+        )
         widest = max(self.tile_columns, block_bytes // (self.depths.size * self.term_bytes))
         self.tasks = tasks_for(self.work / costs.multiply_adds_per_cycle, self.target)
         threads = min(self.tasks, self.target.thread_count)
@@ -107,6 +139,8 @@ class ProductScheduler:
             return self._panels(min(widest, round_up(ceil_divide(self.n, count), self.tile_columns)))
 
         panel_counts = {ceil_divide(self.n, widest) + extra for extra in (0, 1, threads - 1, 2 * threads - 1)}
+        if self.fetches and self.depths.count == 1:
+            panel_counts |= {round_up(count, threads) * factor for count in panel_counts for factor in (1, 2)}
         group_counts = {1, threads, 2 * threads, costs.units_per_thread * threads}
         options = itertools.product(map(panels, panel_counts), group_counts)
         self.panels, groups = min(options, key=lambda option: self._estimate(option[0], option[1], threads))
@@ -129,7 +163,10 @@ class ProductScheduler:
         multiplying = rows * panels.size * min(1, plain_speed * unit.group / unit.speed)
         each = multiplying + lhs_cost * rows + rhs_cost * panels.size
         shares = self.splits * volume(self.problem.batch) * panels.count * groups
-        return each * (ceil_divide(shares, threads) + (costs.late_thread_units if threads > 1 else 0))
+        first_fetch = costs.fetching_cost * panels.size if self.fetches and self.depths.count == 1 else 0
+        return first_fetch + each * (
+            ceil_divide(shares, threads) + (costs.late_thread_units if threads > 1 else 0)
+        )
 
     # The sums
 
@@ -169,29 +206,49 @@ class ProductScheduler:
 
     def _emit(self, scope: Scope, task: Value) -> None:
         builder = scope.builder
-        batch = self.problem.batch
         with unit_ready(builder, self.unit):
             with builder.loop(*share(scope, task, self.tasks, self.shares), runs=True) as number:
-                extents = [self.splits, *(axis.extent for axis in batch), self.groups, self.panels.count]
-                *outer, group, panel = delinearize(scope.bind(number, self.shares), extents)
-                place = dict(zip([self.split, *batch], outer, strict=True))
-                columns = self.panels.span(scope, scope.value(panel))
-                strips = share(scope, scope.value(group), self.groups, self.strips.count)
-                depths = share(scope, scope.value(outer[0]), self.splits, self.depths.count)
-                self._emit_share(scope, place, columns, strips, depths)
+                self._emit_share(scope, number)
 
-    def _emit_share(
-        self,
-        scope: Scope,
-        place: Place,
-        columns: Span,
-        strips: tuple[Value, Value],
-        depths: tuple[Value, Value],
-    ) -> None:
+    def _share(self, scope: Scope, number: Value) -> _Share:
+        batch = self.problem.batch
+        extents = [self.splits, *(axis.extent for axis in batch), self.groups, self.panels.count]
+        *outer, group, panel = delinearize(scope.bind(number, self.shares), extents)
+        return _Share(
+            place=dict(zip([self.split, *batch], outer, strict=True)),
+            columns=self.panels.span(scope, scope.value(panel)),
+            strips=share(scope, scope.value(group), self.groups, self.strips.count),
+            depths=share(scope, scope.value(outer[0]), self.splits, self.depths.count),
+        )
+
+    def _start_fetching(self, scope: Scope, number: Value, depth: Value, is_last: Value) -> Value:
+        """Begin to fetch the block after this one. A thread mostly takes consecutive shares."""
         builder = scope.builder
-        first, stop = depths
+        following = self._share(
+            scope, builder.minimum(number + is_last.convert(number.type), self.shares - 1)
+        )
+        terms = self.depths.span(scope, builder.select(is_last, following.depths[0], depth + 1))
+        tiles = ceil_divide(self.m, self.groups * self.tile_rows) * ceil_divide(
+            self.panels.size, self.tile_columns
+        )
+        bursts = tiles * ceil_divide(self.depths.size // self.unit.group, self._fetch_interval())
+        lines = ceil_divide(self.depths.size * self.panels.size * self.operands.source_bytes, CACHE_LINE)
+        burst = min(ceil_divide(lines, bursts), self.costs.longest_fetch_burst)
+        return self.operands.start_fetching(scope, following.place, terms, following.columns, burst)
+
+    def _fetch_interval(self) -> int:
+        unit = self.unit
+        step_cycles = cycles_on(unit, self.tile_rows, self.tile_columns, unit.terms)
+        return math.ceil(self.costs.fetch_interval_cycles / step_cycles) * (unit.terms // unit.group)
+
+    def _emit_share(self, scope: Scope, number: Value) -> None:
+        builder = scope.builder
+        place, columns, strips, (first, stop) = self._share(scope, number)
         with builder.loop(first, stop, runs=True) as depth:
             terms = self.depths.span(scope, depth)
+            self._fetch = (
+                self._start_fetching(scope, number, depth, depth.eq(stop - 1)) if self.fetches else 0
+            )
             rhs = self.operands.rhs_block(scope, place, terms, columns)
             if self.use.flips_sign:
                 self._find_excess(scope, rhs, columns, terms)
@@ -238,12 +295,15 @@ class ProductScheduler:
                     *(builder.offset(sums, first, self.type), self.sums.row_stride),
                     *(rows.size, tiles, terms.size // group, accumulate),
                     builder.offset(scope.pointers[self.excess], first, self.type) if self.excess.size else 0,
+                    self._fetch,
                 )
 
     def _form(self, width: int) -> TileForm:
         operands = self.operands
         steps = operands.lhs.column_stride, operands.rhs.row_stride, operands.fragment_pitch
-        return TileForm(self.use, self.type, self.tile_rows, width, *steps)
+        return TileForm(
+            self.use, self.type, self.tile_rows, width, *steps, self._fetch_interval() if self.fetches else 0
+        )
 
     def _tiles_from(self, rhs: Value, column: Value | int) -> tuple[Value, int]:
         """Where a panel's tile at this column is, and the distance to the next."""
@@ -257,13 +317,13 @@ class ProductScheduler:
         builder.store(builder.constant(FLIPPED_ZERO, U8.with_lanes(group)), zeros)
         use = self.use._replace(flips_sign=False)
         for first, width, tiles in self._runs_of_tiles(columns):
-            form = self._form(width)._replace(use=use, height=self.unit.rows, lhs_step=0)
+            form = self._form(width)._replace(use=use, height=self.unit.rows, lhs_step=0, fetch_interval=0)
             builder.call(
                 builder.module.once(microkernel, form),
                 *(zeros, 0),
                 *self._tiles_from(rhs, first),
                 *(builder.offset(scope.pointers[self.excess], first, self.type), 0),
-                *(1, tiles, terms.size // group, 0, 0),
+                *(1, tiles, terms.size // group, 0, 0, 0),
             )
 
 

@@ -13,7 +13,8 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple, TypeVar
 
-from codegen.ir import Builder, Type, Value
+from codegen.ir import I64, Builder, Type, Value
+from codegen.simd.fetching import start_fetch
 from codegen.simd.loops import Blocking, MovingView, Span
 from codegen.simd.map import MapLoops
 from codegen.simd.microkernel import odd_pitch
@@ -110,6 +111,9 @@ class Operands:
         if self.prepacked and not self._suits(self.prepacked):
             self.prepacked = None
         problem = self._simplified(problem, fixed)
+        self.rhs_source = self._rhs_source(problem)
+        self.source_bytes = self.rhs_source.buffer.type.element_bytes if self.rhs_source else 0
+        """The size of its elements."""
         *outer, last = problem.reduced
         terms = last if last.extent % use.unit.terms == 0 else Axis(round_up(last.extent, use.unit.terms))
         self.at: Place = self.at if terms is last else compose(self.at, {last: terms.index})
@@ -155,6 +159,18 @@ class Operands:
             )
             self.at = compose(at, then)
         return replace(problem, batch=batch, rows=rows, columns=columns, reduced=reduced)
+
+    def _rhs_source(self, problem: Product) -> InPlace | None:
+        """The array that the right operand mostly comes from, if its terms or its columns are contiguous."""
+        if self.prepacked:
+            _, cells, columns, group = self.prepacked.dimensions
+            return InPlace(self.prepacked.buffer, self.prepacked.start, columns, cells * group)
+        reads = [read for read, _ in Body(values=[problem.rhs]).reads(self.at)]
+        for read in sorted(reads, key=lambda read: read.buffer.size)[-1:]:
+            matrix = as_matrix(read, problem.reduced, problem.columns, self.at)
+            if matrix and min(matrix.row_stride, matrix.column_stride) == 1:
+                return matrix
+        return None
 
     # What is used in place
 
@@ -295,9 +311,32 @@ class Operands:
             packed = matrix.view.move(scope, corner)
             matrix.loops.emit(scope, {**rows.box, **columns.box}, at)
             return packed
+        return self._address(scope, matrix, at, corner, type)
+
+    def _address(self, scope: Scope, matrix: InPlace, at: Place, corner: Value, type: Type) -> Value:
         origin = dict.fromkeys([*self.problem.rows, *self.problem.columns, *self.problem.reduced], ZERO)
         first = scope.address(matrix.buffer, matrix.offset, compose(self.at, {**origin, **at}))
         return scope.builder.offset(first, corner, type)
+
+    def start_fetching(self, scope: Scope, at: Place, terms: Span, columns: Span, burst: int) -> Value:
+        """Begin to fetch the memory that a block of the right operand comes from."""
+        source = self.rhs_source
+        assert source
+        size = self.source_bytes
+        corner = terms.start * source.row_stride + columns.start * source.column_stride
+        first = self._address(scope, source, at, corner, source.buffer.type)
+        if self.prepacked:
+            width = self.use.unit.columns
+            run, pitch, runs = (
+                terms.size * width,
+                source.column_stride * width,
+                (columns.size + width - 1) // width,
+            )
+        elif source.column_stride == 1:
+            run, pitch, runs = columns.size, source.row_stride, terms.size
+        else:
+            run, pitch, runs = terms.size, source.column_stride, columns.size
+        return start_fetch(first, (run * size).convert(I64), pitch * size, runs.convert(I64), burst)
 
     def lhs_block(self, scope: Scope, at: Place, rows: Span, terms: Span) -> Value:
         return self.block(scope, self.lhs, at, rows, terms, self.problem.lhs.type)

@@ -77,6 +77,10 @@ class _RaggedScheduler(ProductScheduler):
         )
         self.clearing = self._loops_over_sums([Store(buffer, offset, zero(self.type))])
 
+    def _waits_for_memory(self) -> bool:
+        """Which block comes next is not known."""
+        return False
+
     # Blocks
 
     def _choose_blocks(self) -> None:

@@ -7,9 +7,9 @@ from typing import Any
 
 from codegen.ir import POINTER, Builder, Function, KernelModule, Value
 from codegen.simd.convolution.algorithms import schedule_convolution
+from codegen.simd.fetching import CACHE_LINE
 from codegen.simd.fourier import schedule_fourier
 from codegen.simd.map import schedule_map
-from codegen.simd.microkernel import CACHE_LINE
 from codegen.simd.product import schedule_product
 from codegen.simd.ragged_product import schedule_ragged_product
 from codegen.simd.reduce import schedule_reduce

@@ -144,9 +144,21 @@ class SimdCosts(NamedTuple):
     """So few rows use each element of the right operand too seldom to repay packing it."""
     most_packed_growth: float = 1.25
     """Weights are packed beforehand only if padding and widening make them at most so much larger."""
+    cached_weight_l2s: int = 4
+    """The weights of a loop are packed before it all the same if they fill L2 at most so many times."""
     in_place_cost: int = 4
     packing_cost: int = 14
     """The multiply-adds that an operand's element is worth, if it is used in place and if it is packed."""
+    most_fetched_line_cycles: int = 256
+    """The right operand is fetched a block ahead if each of its lines is multiplied in fewer cycles."""
+    fetched_blocks_in_l2: int = 6
+    shallowest_fetched_cells: int = 64
+    """Its blocks then take L2 divided by this, and may be as shallow as this if there are few rows."""
+    fetching_cost: int = 40
+    """The multiply-adds that waiting for one cell of it is worth."""
+    fetch_interval_cycles: int = 300
+    longest_fetch_burst: int = 16
+    """How often a microkernel fetches, and the most lines at a time."""
     units_per_thread: int = 4
     """The most units of work that a product's or convolution's rows are cut into for each thread."""
     late_thread_units: float = 0.1

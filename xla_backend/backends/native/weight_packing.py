@@ -68,6 +68,8 @@ class _Packer:
         self.steady = steady
         self._pack = functools.cache(_packed)  # Products that share weights go on sharing them.
         self._entered: set[Instruction] = set()
+        weights = {_chain(x.operands[1])[-1] for x in computation.instructions if x.opcode in _PRODUCTS}
+        self._steady_bytes = sum(x.shape.byte_size for x in weights if x in steady)
         users = computation.users()
         self._shared = {
             x for x in users if len(users[x]) > 1 and any(y.opcode not in _PRODUCTS for y in users[x])
@@ -77,10 +79,13 @@ class _Packer:
     def _pays(self, weights: Instruction, rows: int, packed_bytes: int) -> bool:
         costs = self.target.costs.simd
         chain = _chain(weights)
-        is_compact = packed_bytes <= costs.most_packed_growth * chain[-1].shape.byte_size
+        source_bytes = chain[-1].shape.byte_size
+        is_compact = packed_bytes <= costs.most_packed_growth * source_bytes
         if chain[-1].opcode == "constant":
             return self.owner.packs_constants and is_compact and self._shared.isdisjoint(chain)
-        fits_cache = packed_bytes <= self.target.l2_bytes
+        # Weights that come from memory each time anyway only gain if many rows would pack them then.
+        all_packed_bytes = self._steady_bytes * packed_bytes / source_bytes
+        fits_cache = all_packed_bytes <= costs.cached_weight_l2s * self.target.l2_bytes
         return chain[-1] in self.steady and (fits_cache or (is_compact and rows > costs.few_product_rows))
 
     def _operand(
