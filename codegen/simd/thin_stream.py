@@ -69,18 +69,28 @@ class Stream:
     def bytes_per_element(self) -> float:
         return self.step_bytes / volume([*self.columns.phases, *self.terms.phases])
 
+    def _split(self, side: Side, first: Axis, second: Axis) -> tuple[Stream, Place]:
+        """The stream with a side's innermost axis as two, and that side's new `original`."""
+        last = side.axes[-1]
+        split = {last: flatten([first, second])}
+        stream = replace(self, at=compose(self.at, split), offset=self.offset.substitute(split))
+        return stream, {**side.original, **locate({}, [first, second], side.original[last])}
+
     def in_pairs(self) -> Stream:
         """The same stream in steps of two columns. Their innermost axis must have an even extent."""
         *outer, last = self.columns.axes
         pair, half = Axis(last.extent // 2), Axis(2)
-        original = {**self.columns.original, **locate({}, [pair, half], self.columns.original[last])}
+        stream, original = self._split(self.columns, pair, half)
         return replace(
-            self,
-            at=compose(self.at, {last: pair.index * 2 + half.index}),
-            columns=Side([*outer, pair], [*self.columns.phases, half], original),
-            offset=self.offset.substitute({last: pair.index * 2}),
-            half=half,
+            stream, columns=Side([*outer, pair], [*self.columns.phases, half], original), half=half
         )
+
+    def in_runs(self, count: int) -> Stream:
+        """The same stream with its terms in so many equal runs, which take turns."""
+        *outer, last = self.terms.axes
+        run, step = Axis(count), Axis(last.extent // count)
+        stream, original = self._split(self.terms, run, step)
+        return replace(stream, terms=Side([*outer, step, run], self.terms.phases, original))
 
 
 def _every_place(axes: Sequence[Axis]) -> list[Place]:

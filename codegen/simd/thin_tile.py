@@ -5,11 +5,13 @@ Each lane of a factor is a cell: one term in the type of the sums, or for a matr
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterable, Sequence
 
 from codegen.ir import I32, Builder, Type, Value
 from codegen.targets.units import UnitUse
 from codegen.tensor import lanes as lane_ops
+from codegen.tensor.integers import ceil_divide
 
 _FLIPPED_ZEROS = 0x80808080
 """What a word of zeros becomes in the other signedness."""
@@ -45,25 +47,32 @@ class ThinTile:
         self._sums = [[builder.variable(0, vector) for _ in range(width)] for _ in rows]
         """If signs are flipped, a last row sums what that adds to every other."""
 
-    def add_products(self, row: int, left: Value, rights: Sequence[Value]) -> None:
-        """Add one factor of a row times each of the columns' factors."""
+    def add_products(self, lefts: Iterable[Value], rights: Sequence[Value]) -> None:
+        """Add each row's factor times each of the columns' factors. A scalar stands for all lanes."""
         builder = self._builder
-        left = builder.splat(left, self._vector.lanes)
-        for total, right in zip(self._sums[row], rights, strict=True):
-            if self._use is None:
-                total.set(builder.multiply_add(left, right, total.value))
-            else:
-                text = self._use.instruction
-                total.set(builder.spelled(text, self._vector, sums=total.value, lhs=left, rhs=right))
+        flipped_zeros = [builder.constant(_FLIPPED_ZEROS, I32)] if self._flips_sign else []
+        for factor, sums in zip(itertools.chain(lefts, flipped_zeros), self._sums, strict=True):
+            left = builder.splat(factor, self._vector.lanes)
+            for total, right in zip(sums, rights, strict=True):
+                if self._use is None:
+                    total.set(builder.multiply_add(left, right, total.value))
+                else:
+                    text = self._use.instruction
+                    total.set(builder.spelled(text, self._vector, sums=total.value, lhs=left, rhs=right))
 
-    def note_factors(self, rights: Sequence[Value]) -> None:
-        """Take in the columns' factors once more, after every row has."""
-        if self._flips_sign:
-            self.add_products(-1, self._builder.constant(_FLIPPED_ZEROS, I32), rights)
-
-    def rows(self) -> list[list[Value]]:
-        rows = [[total.value for total in row] for row in self._sums]
+    def _vectors(self) -> list[Value]:
+        """The finished sums, row after row."""
         if not self._flips_sign:
-            return rows
-        *rows, excess = rows
-        return [[total - extra for total, extra in zip(row, excess, strict=True)] for row in rows]
+            return [total.value for row in self._sums for total in row]
+        *rows, excess = self._sums
+        return [total.value - extra.value for row in rows for total, extra in zip(row, excess, strict=True)]
+
+    def runs(self, length: int) -> list[Value]:
+        """The sums in runs of so many columns, each of which began a vector."""
+        vectors = self._vectors()
+        count = ceil_divide(length, self._vector.lanes)
+        return [lane_ops.join(vectors[x : x + count], length) for x in range(0, len(vectors), count)]
+
+    def folded_runs(self, length: int) -> list[Value]:
+        """The same, if each vector holds parts of one column's sum."""
+        return lane_ops.sum_runs(self._vectors(), length)

@@ -179,18 +179,19 @@ class SimdCosts(NamedTuple):
     """With fewer terms, passing the sums through scratch costs too much."""
     smallest_thin_operand: int = 1 << 13
     """So it does to start three sweeps for fewer elements."""
-    thin_vector_work: int = 4
-    """The work of reading one vector of the large operand, apart from multiplying it."""
+    thin_byte_work: float = 0.3
+    """The work that takes as long as one byte of the large operand does to arrive."""
     most_thin_decoding: int = 6
-    """The most that decoding such a vector is taken to cost, in choosing a tile."""
+    """The most that decoding a vector of it is taken to cost."""
     thin_trip_cost: int = 4
     """What a trip of a tile's loop takes for counting and prefetching."""
     spare_thin_registers: int = 3
     """The registers that a tile leaves for decoding."""
     fewest_thin_streams: int = 16
     most_thin_streams: int = 32
-    """How many terms are read side by side, if columns are neighbours. More rows have more sums to move."""
-    thin_streams_per_row: int = 4
+    """The terms that are read together if columns are neighbours. The most are for several tiles of rows."""
+    thin_runs: int = 8
+    """Or how many distant runs of terms are, if memory is the bound and several terms share a page."""
     widest_thin_panel: int = 4096
     shortest_thin_run: int = 4096
     """The most columns that a task then takes, and the fewest bytes that threads cut a row into."""

@@ -75,6 +75,15 @@ CASES = {
     "short last axis": (lambda a, b: jnp.einsum("ab,cab->c", a, b * a[:, :1]), W(30, 3), W(19, 30, 3)),
     "a computed layer": (lambda x, w, i: x @ w[i[0]], W(2, 50), W(3, 50, 70), np.int32([7])),
     "gathered terms": (lambda x, w, i: x @ w[i], W(2, 50), W(9, 70), W(50, dtype=np.int32)),
+    "gathered terms of two axes": (
+        lambda x, w, i: jnp.einsum("ab,abc->c", x, w[i]),
+        *(W(20, 3), W(9, 70), W(20, 3, dtype=np.int32)),
+    ),
+    "a few gathered matrices": (
+        lambda x, w, i: jnp.einsum("ab,abc->c", x, w[i]),
+        *(W(2, 30), W(9, 30, 70), W(2, dtype=np.int32)),
+    ),
+    "terms in distant runs": (lambda x, w: x @ w[:, :22], W(120), W(120, 25)),
     "gathered columns": (lambda x, w, i: w[i] @ x, W(70), W(9, 70), W(50, dtype=np.int32)),
     "a table of codes": (
         lambda x, codes, table: x @ table[codes & 15],
