@@ -14,13 +14,14 @@ from program_sets import BENCHMARKS, add_case_options, benchmark_sources, case_s
 
 import xla_backend as xb
 from codegen.c import C_TARGET, emit_c
+from codegen.ir import KernelModule
 from codegen.llvm.emitter import emit_llvm
 from codegen.targets.host import describe_cpu
 from codegen.targets.table import find_target
 from xla_backend.aot.probe import probe_target
 from xla_backend.backends.interpreter import BACKEND as INTERPRETER
 from xla_backend.backends.native.pipeline import cpu_passes
-from xla_backend.backends.native.program import emit_freestanding_programs, emit_program
+from xla_backend.backends.native.program import ProgramEmitter, emit_program
 from xla_backend.hlo.printer import print_module
 from xla_backend.runtime.registry import absent_device
 
@@ -40,7 +41,7 @@ def _hosted(triple, cpu, features, module):
 
 def _freestanding(find, emit, module):
     module = xb.Compiler.run_pipeline(cpu_passes(find(), is_freestanding=True), module, _OPTIONS)
-    (program,) = emit_freestanding_programs([module], find())
+    program = ProgramEmitter(KernelModule(find()), is_freestanding=True).program(module, find(), "entry")
     return module, f"{program.workspace_bytes(1)}\n{emit(program.kernels)}"
 
 

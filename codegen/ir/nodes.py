@@ -160,6 +160,8 @@ class Function:
     """The number of its instructions."""
     is_cold: bool = False
     """Whether it runs so rarely and briefly that compiling it quickly matters more than its speed."""
+    machine_code: bytes = b""
+    """Instructions that are the whole function, if its body is empty."""
     group_size: int = 0
     """The work items in each group of a grid kernel; 0 for any other function."""
     shared_bytes: int = 0

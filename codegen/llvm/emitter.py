@@ -49,6 +49,8 @@ class FunctionEmitter(InstructionEmitter):
         linkage = "" if is_visible else "internal "
         parameters = self.typed_list(function.parameters)
         attributes += " nounwind cold" if function.is_cold else " nounwind"
+        if function.machine_code:
+            attributes += f" naked noinline prologue {spelling.byte_array(function.machine_code)}"
         header = f"define {linkage}{result} @{function.name}({parameters}) {attributes.lstrip()} {{\nentry:"
         return "\n  ".join([header, *self.lines]) + "\n}"
 

@@ -31,6 +31,17 @@ def sum_type(types):
     return np.int32 if np.issubdtype(types[0], np.integer) else np.float32
 
 
+def multiply(x, w):
+    return lax.dot(
+        x, w, preferred_element_type=np.int32 if jnp.issubdtype(x.dtype, np.integer) else np.float32
+    )
+
+
+def operands(types, rows=37, terms=70, columns=45):
+    dice = random.Random(0)
+    return values(dice, (rows, terms), types[0]), values(dice, (terms, columns), types[1])
+
+
 def _supplied(dice, multiply, x, w):
     """A function that multiplies by weights which are an argument, a constant, or invariant in a loop."""
 

@@ -7,11 +7,12 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from codegen.c import C_TARGET, emit_c
+from codegen.ir import KernelModule
 from codegen.llvm.object_file import summarize_object
 from codegen.targets.host import host_target
 from codegen.targets.table import TargetDescription, TargetError, find_target
 from codegen.targets.target import Target
-from xla_backend.aot import entries
+from xla_backend.aot import entries, permissions
 from xla_backend.aot.freestanding import freestanding_llvm, freestanding_object
 from xla_backend.aot.functions import AotFunction
 from xla_backend.aot.header import write_header
@@ -23,7 +24,7 @@ from xla_backend.aot.probe import probe_target
 from xla_backend.aot.result import AotCompilationResult
 from xla_backend.backends.cross_compiler import cross_compile
 from xla_backend.backends.native.pipeline import cpu_passes
-from xla_backend.backends.native.program import emit_freestanding_programs
+from xla_backend.backends.native.program import ProgramEmitter
 from xla_backend.frontend.programs import read_program
 from xla_backend.hlo.ir import Instruction, Module
 from xla_backend.hlo.random_seeds import is_seed
@@ -68,8 +69,7 @@ class _Build:
         self, functions: Sequence[AotFunction], target: Target, options: AotCompilationOptions
     ) -> None:
         target = dataclasses.replace(
-            target,
-            matrix_units=tuple(unit for unit in target.matrix_units if not unit.tiles),
+            permissions.with_obtainable_units(target),
             thread_count=options.threads,
             saves_code=options.optimize_size,
             saves_memory=target.saves_memory or options.optimize_size,
@@ -77,9 +77,17 @@ class _Build:
         self.functions = functions
         self.options = options
         modules = [_optimize(function, target, is_alone=len(functions) == 1) for function in functions]
-        self.programs = emit_freestanding_programs(modules, target)
+        self.kernels = KernelModule(target)
+        emitter = ProgramEmitter(self.kernels, is_freestanding=True)
+        self.programs = []
+        for function, module in zip(functions, modules, strict=True):
+            program = emitter.program(module, target, "entry")
+            if permissions.needs_permission(program):
+                lesser = permissions.after_refusal(target)
+                refused = emitter.program(_optimize(function, lesser, len(functions) == 1), lesser, "entry")
+                program = permissions.asking_first(program, refused)
+            self.programs.append(program)
         _check_freestanding([call for program in self.programs for call in program.custom_calls])
-        self.kernels = self.programs[0].kernels
         self.entries = []
         self.uses = []
         self.weight_bytes = sum(memoryview(data.content).nbytes for data in self.kernels.data)

@@ -57,7 +57,11 @@ class NativeProgram:
 
 
 class ProgramEmitter:
-    """Emits programs into one kernel module, in which they share their kernels and constants."""
+    """Emits programs into one kernel module, in which they share their kernels and constants.
+
+    Freestanding ones cannot be cancelled. Of their context they read only `parallel_for` and `pool`, and only
+    if the target has threads.
+    """
 
     def __init__(
         self,
@@ -202,12 +206,3 @@ def compile_program(module: Module, target: Target, is_profiled: bool) -> tuple[
             program = emitter.program(module, target, "entry", exported=True)
         with stage("llvm"):
             return program, compiler.finish(program.promote_locals)
-
-
-def emit_freestanding_programs(modules: Sequence[Module], target: Target) -> list[NativeProgram]:
-    """Programs that share one kernel module, export nothing, and cannot be cancelled.
-
-    Of their context they read only `parallel_for` and `pool`, and only if the target has threads.
-    """
-    emitter = ProgramEmitter(ir.KernelModule(target), is_freestanding=True)
-    return [emitter.program(module, target, "entry") for module in modules]
