@@ -212,6 +212,15 @@ def test_a_dot_algorithm_rounds_the_operands():
     assert run(module_of(lambda x: lax.dot(x, x, precision="BF16_BF16_F32_X6"), x), x) == [x * x]
 
 
+@pytest.mark.parametrize(
+    ("algorithm", "precision"),
+    [("BF16_BF16_F32", "DEFAULT"), ("BF16_BF16_F32_X3", "HIGHEST"), ("F32_F32_F32", "HIGHEST")],
+)
+def test_only_a_dot_algorithm_that_needs_f32_rules_out_matrix_units(algorithm, precision):
+    module = module_of(lambda x: lax.dot(x, x, precision=algorithm), np.ones(3, np.float32))
+    assert [x.attributes.precision for x in module.entry.walk() if x.opcode == "dot_general"] == [precision]
+
+
 def test_effects_stay_in_order_and_tokens_are_empty_arrays():
     module = import_module("""
         func.func @main(%t: !stablehlo.token) -> !stablehlo.token {

@@ -52,7 +52,9 @@ def _dot_general(op: Op) -> Instruction:
         if is_single and not is_tf32:
             lhs = ops.convert(lhs, read_element_type(algorithm.lhs_precision_type))
             rhs = ops.convert(rhs, read_element_type(algorithm.rhs_precision_type))
-        precision = "DEFAULT" if is_single and is_tf32 else "HIGHEST"
+        # One product of narrow operands is what a matrix unit does, and HIGHEST would rule those out.
+        is_narrow = is_tf32 or max(lhs.element_type.bits, rhs.element_type.bits) < 32
+        precision = "DEFAULT" if is_single and is_narrow else "HIGHEST"
         accumulator = max(result_type, read_element_type(algorithm.accumulation_type), key=lambda x: x.bits)
     return ops.convert(ops.dot_general(lhs, rhs, contracting, batching, accumulator, precision), result_type)
 
