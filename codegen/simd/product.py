@@ -63,6 +63,10 @@ class ProductScheduler:
         """The record of the fetch in progress, in the code being built."""
         self._choose_blocks()
         self._choose_shares()
+        self.preparation = SimdSchedule()
+        if self._repacks_lhs():
+            self.preparation = self.operands.pack_whole_lhs(self.tile_rows if self.unit.tiles else 0)
+            self._choose_shares()
         first, self.split, self.combination = split_product(problem, self.splits, target)
         self.operands.choose_blocks(
             self.strips, self.depths, self.panels, (self.tile_rows, self.tile_columns)
@@ -152,6 +156,13 @@ class ProductScheduler:
         self.shares = self.splits * volume(problem.batch) * self.panels.count * self.groups
         self.tasks = min(self.tasks, self.shares)
 
+    def _repacks_lhs(self) -> bool:
+        """Whether many panels would each pack the left operand, all of which would stay in the cache."""
+        costs = self.costs
+        byte_count = volume(self.problem.batch) * self.m * self.k * self.term_bytes
+        is_repeated = not self.operands.lhs_in_place and self.panels.count > costs.most_lhs_packings
+        return is_repeated and byte_count * costs.blocks_in_l2 <= self.target.l2_bytes
+
     def _estimate(self, panels: Blocking, groups: int, threads: int) -> float:
         """The time until all threads finish, in multiply-adds of vectors' lanes per cell of the sum."""
         costs, operands, unit = self.costs, self.operands, self.unit
@@ -202,7 +213,7 @@ class ProductScheduler:
 
     def schedule(self) -> SimdSchedule:
         products = SimdSchedule([TaskSweep(self.tasks, self._emit)], private=self.private, unit=self.unit)
-        return in_sequence(products, self.combination)
+        return in_sequence(self.preparation, products, self.combination)
 
     def _emit(self, scope: Scope, task: Value) -> None:
         builder = scope.builder

@@ -16,8 +16,9 @@ from typing import NamedTuple, TypeVar
 from codegen.ir import I64, Builder, Type, Value
 from codegen.simd.fetching import start_fetch
 from codegen.simd.loops import Blocking, MovingView, Span
-from codegen.simd.map import MapLoops
+from codegen.simd.map import MapLoops, schedule_stores
 from codegen.simd.microkernel import odd_pitch
+from codegen.simd.sweeps import SimdSchedule
 from codegen.simd.unit_choice import cell_type
 from codegen.targets.target import Target
 from codegen.targets.units import UnitUse
@@ -219,12 +220,24 @@ class Operands:
         self.fragment_pitch = self.use.unit.columns * (self.rhs.column_stride if self.prepacked else 1)
         """The cells between the right operand's fragments along a row of a tile."""
 
+    def pack_whole_lhs(self, spare_rows: int) -> SimdSchedule:
+        """A sweep that packs all of the left operand, which is from then on used in place."""
+        problem = self.problem
+        rows, pitch = [*problem.batch, *problem.rows], self._pitch(volume(problem.reduced), problem.lhs.type)
+        packed = scratch_for(problem.lhs.type, (volume(rows) + spare_rows) * pitch)
+        store = Store(
+            packed, flatten(rows) * pitch + flatten(problem.reduced), substituted(problem.lhs, self.at)
+        )
+        self.lhs_in_place = InPlace(packed, store.offset, pitch, 1)
+        return schedule_stores([*rows, *problem.reduced], [store], self.target, [packed])
+
+    def _pitch(self, terms: int, type: Type) -> int:
+        return odd_pitch(terms, max(self.target.lanes(type.element_bytes), self.use.unit.group))
+
     def _in_rows(self, operand: Expression, rows: Sequence[Axis], blocks: Blocking, height: int) -> Staged:
         """An operand packed as rows of terms."""
         depths = self._depths
-        pitch = odd_pitch(
-            depths.size, max(self.target.lanes(operand.type.element_bytes), self.use.unit.group)
-        )
+        pitch = self._pitch(depths.size, operand.type)
         view = MovingView(scratch_for(operand.type, height * pitch))
         store = Store(view, flatten(rows) * pitch + flatten(depths.axes), operand)
         granules = blocks.granules | depths.granules

@@ -81,6 +81,10 @@ class _RaggedScheduler(ProductScheduler):
         """Which block comes next is not known."""
         return False
 
+    def _repacks_lhs(self) -> bool:
+        """Packing it whole would do so for every group."""
+        return False
+
     # Blocks
 
     def _choose_blocks(self) -> None:

@@ -142,6 +142,8 @@ class SimdCosts(NamedTuple):
     """Rows that lie at most this many vectors apart need no packing or padding to share the cache."""
     few_product_rows: int = 16
     """So few rows use each element of the right operand too seldom to repay packing it."""
+    most_lhs_packings: int = 2
+    """With more panels, a small left operand is packed once for all of them."""
     most_packed_growth: float = 1.25
     """Weights are packed beforehand only if padding and widening make them at most so much larger."""
     cached_weight_l2s: int = 4
