@@ -66,11 +66,13 @@ def is_thin(problem: Product, target: Target) -> bool:
     stream = stream_of(problem)
     if stream is None or volume(stream.along.axes) < lanes or rows > _most_rows(problem, stream, target):
         return False
-    is_plain = isinstance(problem.rhs, Read) and problem.rhs.type is problem.total.type
-    if rows == 1 or stream.is_along_terms or not is_plain:
+    if not isinstance(problem.rhs, Read) or problem.rhs.type is not problem.total.type:
         return True
-    # Tiles use such an operand in place too, which is quicker while it stays in the cache.
-    return depth * columns * stream.bytes_per_element >= target.l2_bytes // costs.blocks_in_l2
+    # The other schedules can read an operand that needs no decoding in place too, and start sooner.
+    if rows == 1:
+        return stream.is_along_terms and depth <= costs.most_folded_vectors * lanes
+    is_large = depth * columns * stream.bytes_per_element >= target.l2_bytes // costs.blocks_in_l2
+    return stream.is_along_terms or is_large
 
 
 def _steps(point: Point, loop: AxisLoop) -> list[Place]:

@@ -146,6 +146,9 @@ class SimdCosts(NamedTuple):
     """With more panels, a small left operand is packed once for all of them."""
     most_packed_growth: float = 1.25
     """Weights are packed beforehand only if padding and widening make them at most so much larger."""
+    fewest_packing_rows: int = 4
+    most_elements_for_fewer_rows: int = 1 << 16
+    """With fewer rows, larger weights are best streamed as they are."""
     cached_weight_l2s: int = 4
     """The weights of a loop are packed before it all the same if they fill L2 at most so many times."""
     in_place_cost: int = 4
@@ -181,6 +184,8 @@ class SimdCosts(NamedTuple):
     """With fewer terms, passing the sums through scratch costs too much."""
     smallest_thin_operand: int = 1 << 13
     """So it does to start three sweeps for fewer elements."""
+    most_folded_vectors: int = 4
+    """Sums this short are thin even for one plain row, since several then join their lanes at once."""
     thin_byte_work: float = 0.3
     """The work that takes as long as one byte of the large operand does to arrive."""
     most_thin_decoding: int = 6

@@ -12,8 +12,8 @@ from tests.support.programs import module_of
 TARGET = HOST if HOST.has_slow_subnormals or HOST.architecture != "x86_64" else replace(HOST, cpu="x86-64")
 TINY, HUGE = np.float32(2.0**-140), np.float32(2.0**100)
 PRODUCTS = {
-    "thin across columns": ("k,kn->n", (128,), (128, 96)),
-    "thin along terms": ("k,nk->n", (128,), (96, 128)),
+    "thin across columns": ("mk,kn->mn", (2, 512), (512, 1024)),
+    "thin along terms": ("mk,nk->mn", (2, 128), (96, 128)),
     "reduction": ("nk,nk->n", (40, 64), (40, 64)),
     "short reduction": ("kn,kn->n", (4, 600), (4, 600)),
     "split reduction": ("k,k->", (1 << 18,), (1 << 18,)),

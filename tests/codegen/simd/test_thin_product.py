@@ -77,14 +77,14 @@ CASES = {
     "gathered terms": (lambda x, w, i: x @ w[i], W(2, 50), W(9, 70), W(50, dtype=np.int32)),
     "gathered terms of two axes": (
         lambda x, w, i: jnp.einsum("ab,abc->c", x, w[i]),
-        *(W(20, 3), W(9, 70), W(20, 3, dtype=np.int32)),
+        *(W(20, 3), W(9, 70, dtype=BF16), W(20, 3, dtype=np.int32)),
     ),
     "a few gathered matrices": (
         lambda x, w, i: jnp.einsum("ab,abc->c", x, w[i]),
-        *(W(2, 30), W(9, 30, 70), W(2, dtype=np.int32)),
+        *(W(2, 30), W(9, 30, 70, dtype=BF16), W(2, dtype=np.int32)),
     ),
-    "terms in distant runs": (lambda x, w: x @ w[:, :22], W(120), W(120, 25)),
-    "gathered columns": (lambda x, w, i: w[i] @ x, W(70), W(9, 70), W(50, dtype=np.int32)),
+    "terms in distant runs": (lambda x, w: x @ w[:, :22], W(120), W(120, 25, dtype=np.float16)),
+    "gathered columns": (lambda x, w, i: w[i] @ x, W(70), W(9, 70, dtype=BF16), W(50, dtype=np.int32)),
     "a table of codes": (
         lambda x, codes, table: x @ table[codes & 15],
         *(W(2, 50), W(50, 70, dtype=np.uint8), W(16)),
@@ -146,7 +146,7 @@ def test_bits_do_not_depend_on_the_thread_count():
 
 @pytest.mark.parametrize("shape", [(1 << 17, 16), (16, 1 << 17)])
 def test_long_sums_stay_accurate(shape):
-    w = np.full(shape, 0.1, np.float32)
-    x = np.ones(max(shape), np.float32)
+    w = np.full(shape, 0.1, np.float16)
+    x = np.full(max(shape), 0.7, np.float32)
     module = optimize(module_of(lambda x, w: w @ x if len(w) < len(x) else x @ w, x, w))
-    np.testing.assert_allclose(execute(module, [x, w])[0], len(x) * np.float64(w[0, 0]), rtol=5e-6)
+    np.testing.assert_allclose(execute(module, [x, w])[0], len(x) * np.float64(w[0, 0]) * x[0], rtol=5e-6)

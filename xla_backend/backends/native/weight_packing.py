@@ -78,6 +78,9 @@ class _Packer:
 
     def _pays(self, weights: Instruction, rows: int, packed_bytes: int) -> bool:
         costs = self.target.costs.simd
+        is_large = weights.shape.element_count > costs.most_elements_for_fewer_rows
+        if is_large and rows < costs.fewest_packing_rows:
+            return False
         chain = _chain(weights)
         source_bytes = chain[-1].shape.byte_size
         is_compact = packed_bytes <= costs.most_packed_growth * source_bytes
@@ -85,7 +88,9 @@ class _Packer:
             return self.owner.packs_constants and is_compact and self._shared.isdisjoint(chain)
         # Weights that come from memory each time anyway only gain if many rows would pack them then.
         all_packed_bytes = self._steady_bytes * packed_bytes / source_bytes
-        fits_cache = all_packed_bytes <= costs.cached_weight_l2s * self.target.l2_bytes
+        is_better_narrow = not is_compact and rows <= costs.few_product_rows
+        caches = 1 if is_better_narrow else costs.cached_weight_l2s
+        fits_cache = all_packed_bytes <= caches * self.target.l2_bytes
         return chain[-1] in self.steady and (fits_cache or (is_compact and rows > costs.few_product_rows))
 
     def _operand(
