@@ -5,6 +5,7 @@
     python compare.py xb_cuda cuda --big          against XLA:GPU
     python compare.py xb_cpu cpu -k 'loops|gpt'   only the workloads or groups that match
     python compare.py xb_cpu cpu --workloads varied_workloads.py --floors --json figures.json
+    python compare.py xb_cpu torch --workloads model_workloads.py      against the twins in PyTorch
 
 Each platform gets a process of its own per workload, with an empty compile cache, and the two take
 turns. A ratio is the baseline's figure over ours: above 1 is better. Compile time includes whatever
@@ -67,22 +68,21 @@ def floor_seconds(function: Any, inputs: Any, platform: str) -> float:
 
 def work(arguments: argparse.Namespace) -> None:
     import jax
+    from frameworks import OnJax, OnTorch
 
     signal.alarm(SECONDS_PER_WORKER)
-    assert jax.devices()[0] == jax.devices(os.environ["JAX_PLATFORMS"])[0], "JAX chose another platform"
-    function, host_inputs = runpy.run_path(arguments.workloads)["WORKLOADS"][arguments.worker][1](
-        arguments.big
-    )
-    inputs = jax.block_until_ready(jax.device_put(host_inputs))
-    jax.jit(lambda x: x - 1)(np.float32(0)).block_until_ready()
-    lowered = jax.jit(function).lower(*inputs)
+    platform = os.environ["PLATFORM"]
+    workloads = runpy.run_path(arguments.workloads)
+    function, host_inputs = workloads["WORKLOADS"][arguments.worker][1](arguments.big)
+    side = OnTorch("cuda" if arguments.big else "cpu") if platform == "torch" else OnJax(platform)
+    inputs = side.put(host_inputs)
+    build = side.builder(function, workloads.get("TWINS", {}).get(arguments.worker), inputs)
     megabytes_before, start = peak_megabytes(), time.perf_counter()
-    compiled = lowered.compile()
-    outputs = jax.tree.leaves(jax.block_until_ready(compiled(*inputs)))
+    compiled = build()
+    outputs = jax.tree.leaves(side.wait(compiled(*inputs)))
     first = time.perf_counter() - start
-    samples = [sample(x) for x in outputs]
-    first_element = jax.jit(lambda x: x.ravel()[:1])
-    np.asarray(first_element(outputs[-1]))
+    samples = [sample(side.fetch(x)) for x in outputs]
+    side.fetch(side.first_element(outputs[-1]))
     del outputs
     print("@" + json.dumps(first), flush=True)
     for _ in sys.stdin:
@@ -90,11 +90,11 @@ def work(arguments: argparse.Namespace) -> None:
         total = 0.0
         while total < SECONDS_PER_ROUND or len(times) < 2:
             outputs, start = None, time.perf_counter()
-            outputs = jax.block_until_ready(compiled(*inputs))
+            outputs = side.wait(compiled(*inputs))
             times.append(time.perf_counter() - start)
             total += times[-1]
         start = time.perf_counter()
-        np.asarray(first_element(jax.tree.leaves(outputs)[-1]))
+        side.fetch(side.first_element(jax.tree.leaves(outputs)[-1]))
         backlog = max(0, time.perf_counter() - start - 0.02)  # work that was reported done before it was
         print(
             "@"
@@ -102,9 +102,9 @@ def work(arguments: argparse.Namespace) -> None:
             flush=True,
         )
     halved = jax.tree.map(lambda x: (x / 2).astype(x.dtype) if "float" in x.dtype.name else x, host_inputs)
-    samples += [sample(x) for x in jax.tree.leaves(compiled(*jax.device_put(halved)))]
+    samples += [sample(side.fetch(x)) for x in jax.tree.leaves(compiled(*side.put(halved)))]
     Path(os.environ["SCRATCH"], "samples").write_bytes(pickle.dumps(samples))
-    if arguments.floors and os.environ["JAX_PLATFORMS"] == arguments.platform:
+    if arguments.floors and platform == arguments.platform:
         floor = floor_seconds(function, host_inputs, arguments.platform.removeprefix("xb_"))
         Path(os.environ["SCRATCH"], "floor").write_text(repr(floor))
 
@@ -113,7 +113,8 @@ class Worker:
     def __init__(self, platform: str, name: str, scratch: str) -> None:
         environment = {
             **os.environ,
-            "JAX_PLATFORMS": platform,
+            "PLATFORM": platform,
+            "JAX_PLATFORMS": "cpu" if platform == "torch" else platform,
             "SCRATCH": scratch,
             "XLA_BACKEND_CACHE_DIR": scratch,
             "CUDA_CACHE_PATH": scratch,
@@ -166,7 +167,7 @@ def measure(arguments: argparse.Namespace, name: str) -> dict[str, float]:
             if our_type != their_type:
                 raise RuntimeError(f"got {our_type}, expected {their_type}")
             error = np.linalg.norm(x - y) / (np.linalg.norm(y) or 1)
-            if not error < (5e-2 if arguments.big else 1e-3):
+            if not error < (5e-2 if arguments.big or "float16" in our_type else 1e-3):
                 raise RuntimeError(f"a result of type {our_type} differs by {error:.1e}")
         floor = {"floor ms": 1e3 * float((ours.scratch / "floor").read_text())} if arguments.floors else {}
     run = np.median(rounds[:, :, 0], 0)
@@ -206,19 +207,21 @@ def main() -> int:
         return 0
 
     rows, failed, named = [], [], {}
-    for name, (group, _) in runpy.run_path(arguments.workloads)["WORKLOADS"].items():
-        if re.search(arguments.k, f"{name} {group}"):
+    workloads = runpy.run_path(arguments.workloads)
+    for name, (group, _) in workloads["WORKLOADS"].items():
+        has_baseline = arguments.baseline != "torch" or name in workloads.get("TWINS", {})
+        if has_baseline and re.search(arguments.k, f"{name} {group}"):
             try:
                 row = measure(arguments, name)
             except RuntimeError as error:
                 failed.append(name)
-                print(f"{name:24} FAILED: {error}", flush=True)
+                print(f"{name:30} FAILED: {error}", flush=True)
                 continue
             if not rows:
-                print(" " * 33 + "".join(f"{key:>10}" for key in row))
+                print(" " * 40 + "".join(f"{key:>10}" for key in row))
             rows.append((group, row))
             named[name] = {"group": group, **row}
-            print(f"{name:24}{group:9}" + "".join(f"{value:10.3f}" for value in row.values()), flush=True)
+            print(f"{name:30}{group:10}" + "".join(f"{value:10.3f}" for value in row.values()), flush=True)
     if not rows:
         sys.exit("no workload ran")
     if arguments.json:
