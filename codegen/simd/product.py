@@ -55,7 +55,7 @@ class ProductScheduler:
         self.operands = Operands(problem, use, target, fixed)
         self.problem = self.operands.problem
         self.type = problem.total.type
-        self.m, self.n, self.k = map(volume, (self.problem.rows, self.problem.columns, self.problem.reduced))
+        self.m, self.n, self.k = self._sizes()
         self.term_bytes = self.problem.rhs.type.element_bytes
         self.work = volume(problem.batch) * self._cycles() * self.costs.multiply_adds_per_cycle
         self.fetches = self._waits_for_memory()
@@ -79,6 +79,10 @@ class ProductScheduler:
             self.private.append(self.excess)
         if isinstance(self.sums, Staged):
             self.private.append(self.sums.view.scratch)
+
+    def _sizes(self) -> list[int]:
+        """The rows, columns and terms of one matrix, for which blocks are chosen."""
+        return list(map(volume, (self.problem.rows, self.problem.columns, self.problem.reduced)))
 
     def _cycles(self) -> float:
         """About how long one matrix takes, be it to multiply or to pass through the cache."""
@@ -239,13 +243,15 @@ class ProductScheduler:
             scope, builder.minimum(number + is_last.convert(number.type), self.shares - 1)
         )
         terms = self.depths.span(scope, builder.select(is_last, following.depths[0], depth + 1))
-        tiles = ceil_divide(self.m, self.groups * self.tile_rows) * ceil_divide(
-            self.panels.size, self.tile_columns
-        )
+        burst = self._fetch_burst(ceil_divide(self.m, self.groups))
+        return self.operands.start_fetching(scope, following.place, terms, following.columns, burst)
+
+    def _fetch_burst(self, rows: int) -> int:
+        """The lines to fetch at a time, so that a block arrives while so many rows are multiplied by one."""
+        tiles = ceil_divide(rows, self.tile_rows) * ceil_divide(self.panels.size, self.tile_columns)
         bursts = tiles * ceil_divide(self.depths.size // self.unit.group, self._fetch_interval())
         lines = ceil_divide(self.depths.size * self.panels.size * self.operands.source_bytes, CACHE_LINE)
-        burst = min(ceil_divide(lines, bursts), self.costs.longest_fetch_burst)
-        return self.operands.start_fetching(scope, following.place, terms, following.columns, burst)
+        return min(ceil_divide(lines, bursts), self.costs.longest_fetch_burst)
 
     def _fetch_interval(self) -> int:
         unit = self.unit

@@ -17,6 +17,7 @@ from codegen.simd.microkernel import choose_tile, odd_pitch
 from codegen.simd.product import ProductScheduler
 from codegen.simd.product_operands import InPlace, Staged
 from codegen.simd.ragged_bands import Band, Bands
+from codegen.simd.ragged_thin_product import has_thin_groups, schedule_thin_groups
 from codegen.simd.reduce import schedule_reduce
 from codegen.simd.register_tiles import unit_ready
 from codegen.simd.sweeps import SimdSchedule, tasks_for
@@ -55,19 +56,31 @@ class _Block(NamedTuple):
     """A band by a panel, while its sums are being made."""
 
     band: Band
+    panel: Value
     columns: Span
     sums: Value
     has_sums: Variable
     """Whether anything is at `sums` yet."""
 
 
+def _average_sizes(problem: RaggedProduct) -> list[int]:
+    """The rows, columns and terms of a group, if all are alike."""
+    product, groups = problem.product, problem.groups
+    sides = product.rows, product.columns, product.reduced
+    return [ceil_divide(volume(axes), groups.axis.extent if groups.ragged in axes else 1) for axes in sides]
+
+
 class _RaggedScheduler(ProductScheduler):
-    """What ragged rows and ragged terms share. The groups are the last batch axis of its product."""
+    """What ragged rows and ragged terms share.
+
+    The groups are the last batch axis of its product, and `m`, `n` and `k` are the sizes of an average one.
+    """
 
     strips: _Runs
 
     def __init__(self, problem: RaggedProduct, use: UnitUse, target: Target) -> None:
-        self.group_count = problem.groups.axis.extent
+        self.ragged = problem
+        self.all_rows = volume(problem.product.rows)
         product = replace(problem.product, batch=[*problem.batch, problem.groups.axis])
         super().__init__(product, use, target, fixed=[*product.batch, *product.rows, problem.groups.ragged])
         self.bands = Bands(problem, self.band_rows, self.costs.packing_cost)
@@ -77,44 +90,47 @@ class _RaggedScheduler(ProductScheduler):
         )
         self.clearing = self._loops_over_sums([Store(buffer, offset, zero(self.type))])
 
-    def _waits_for_memory(self) -> bool:
-        """Which block comes next is not known."""
-        return False
-
     def _repacks_lhs(self) -> bool:
         """Packing it whole would do so for every group."""
         return False
 
     # Blocks
 
+    def _sizes(self) -> list[int]:
+        return _average_sizes(self.ragged)
+
     def _choose_blocks(self) -> None:
+        """Tiles suit whole strips, since any group may have far more rows than the average."""
         super()._choose_blocks()
         self.splits = 1
         strip_rows = round_up(self.costs.strip_rows, 2 * self.unit.rows)
-        self.tile_rows, self.tile_columns = choose_tile(
-            [(1, min(strip_rows, self.m))], self.n, self.unit, self.target
-        )
+        strips = [(1, min(strip_rows, self.all_rows))]
+        self.tile_rows, self.tile_columns = choose_tile(strips, self.n, self.unit, self.target)
         self.strip_rows = round_up(strip_rows, self.tile_rows)
 
     def _choose_shares(self) -> None:
-        """Choose blocks that fit the cache, and are enough for all threads even if one group has all work."""
-        costs, target = self.costs, self.target
-        cache_bytes = target.l2_bytes // costs.blocks_in_l2
+        """Halve bands or panels until blocks fit the cache, and are enough even if one group has all work."""
+        costs, target, operands = self.costs, self.target, self.operands
         self.tasks = tasks_for(self.work / costs.multiply_adds_per_cycle, target)
         threads = min(self.tasks, target.thread_count)
-        batch = volume(self.problem.batch) // self.group_count
-        wanted = ceil_divide(costs.units_per_thread * threads if threads > 1 else 1, batch)
-        widest = max(self.tile_columns, cache_bytes // (self.depths.size * self.term_bytes))
-        strips = ceil_divide(self.m, self.strip_rows)
-        bands, panels = 1, ceil_divide(self.n, widest)
+        wanted = ceil_divide(
+            costs.units_per_thread * threads if threads > 1 else 1, volume(self.ragged.batch)
+        )
+        block_bytes = target.l2_bytes // (costs.fetched_blocks_in_l2 if self.fetches else costs.blocks_in_l2)
+        lhs_cost = costs.in_place_cost if operands.lhs_in_place else costs.packing_cost
+        bands = ceil_divide(self.all_rows, 2 * self.m)
+        panels = ceil_divide(self.n * self.depths.size * self.term_bytes, block_bytes)
         while True:
-            self.band_rows = ceil_divide(strips, bands) * self.strip_rows
+            height = self.band_rows = round_up(ceil_divide(self.all_rows, bands), self.strip_rows)
             width = round_up(ceil_divide(self.n, panels), self.tile_columns)
-            fits = self.band_rows * width * self.type.element_bytes <= cache_bytes
-            may_lower, may_narrow = bands < strips, width > self.tile_columns
-            if (fits and bands * panels >= wanted) or not (may_lower or may_narrow):
+            fits = height * width * self.type.element_bytes <= target.l2_bytes // costs.blocks_in_l2
+            is_enough = ceil_divide(self.all_rows, min(height, self.m)) * panels >= wanted
+            may_lower, may_narrow = height > self.strip_rows, width > self.tile_columns
+            if (fits and is_enough) or not (may_lower or may_narrow):
                 break
-            if may_lower and (2 * self.band_rows > width or not may_narrow):
+            # Each band packs the right operand again, and each panel reads the left one again.
+            is_high = height > self.m or height * lhs_cost >= width * costs.packing_cost
+            if may_lower and (is_high or not may_narrow):
                 bands *= 2
             else:
                 panels *= 2
@@ -127,7 +143,7 @@ class _RaggedScheduler(ProductScheduler):
 
     def _staged_sums(self, product: Product) -> Staged:
         pitch = odd_pitch(self.panels.size, self.target.lanes(self.type.element_bytes))
-        height = min(self.band_rows, round_up(self.m, self.tile_rows))
+        height = min(self.band_rows, round_up(self.all_rows, self.tile_rows))
         view = MovingView(scratch_for(self.type, height * pitch))
         self._staged = flatten(self.problem.rows) * pitch + flatten(self.problem.columns)
         product.total.define(Read(view, self._staged))
@@ -142,17 +158,18 @@ class _RaggedScheduler(ProductScheduler):
     def _emit(self, scope: Scope, task: Value) -> None:
         with unit_ready(scope.builder, self.unit):
             for at, band, panel in self.bands.pieces(scope, task, self.tasks, self.panels.count):
-                self._emit_block(scope, at, band, self.panels.span(scope, panel))
+                self._emit_block(scope, at, band, panel)
 
-    def _emit_block(self, scope: Scope, at: Place, band: Band, columns: Span) -> None:
+    def _emit_block(self, scope: Scope, at: Place, band: Band, panel: Value) -> None:
         builder = scope.builder
+        columns = self.panels.span(scope, panel)
         rows = self.strips.between(band.top, band.bottom)
         at = self.bands.in_group(scope, at, band.groups[0])
         if isinstance(self.sums, InPlace):
             sums = self.operands.block(scope, self.sums, at, rows, columns, self.type)
         else:
             sums = self.sums.view.move(scope, rows.start * self.sums.row_stride + columns.start)
-        block = _Block(band, columns, sums, builder.variable(0, I32))
+        block = _Block(band, panel, columns, sums, builder.variable(0, I32))
         self._add_groups(scope, at, block)
         box = {**rows.box, **columns.box}
         with builder.if_(block.has_sums.value.eq(0)):
@@ -179,11 +196,6 @@ class _RaggedScheduler(ProductScheduler):
 class _RaggedRows(_RaggedScheduler):
     """A band lies within one group, so a matrix is read only for the rows that it has."""
 
-    def _cycles(self) -> float:
-        more_matrices = min(self.group_count, self.m) - 1
-        reading = self.k * self.n / self.target.lanes(self.term_bytes) * self.costs.l2_vector_cycles
-        return (super()._cycles() + more_matrices * reading) / self.group_count
-
     def _choose_blocks(self) -> None:
         super()._choose_blocks()
         self.strips = _Runs(self.problem.rows[0], self.strip_rows, 1)
@@ -192,7 +204,20 @@ class _RaggedRows(_RaggedScheduler):
         for in_group in self.bands.holders(scope, at, block.band):
             with scope.builder.loop(0, self.depths.count) as depth:
                 terms = self.depths.span(scope, depth)
+                self._fetch = self._fetch_following(scope, in_group, block, depth) if self.fetches else 0
                 self._add_terms(scope, in_group, block, terms, terms)
+
+    def _fetch_following(self, scope: Scope, at: Place, block: _Block, depth: Value) -> Value:
+        """Begin to fetch the next terms, or else the next panel, or else the next group if that has rows."""
+        builder, bands = scope.builder, self.bands
+        step = (block.panel * self.depths.count + depth + 1) % (self.panels.count * self.depths.count)
+        group = scope.value(at[self.ragged.groups.axis])
+        start, stop = bands.bounds(scope, bands.in_group(scope, at, group + 1))
+        moves_on = step.eq(0) & start.eq(block.band.bottom) & (start < stop)
+        at = bands.in_group(scope, at, builder.select(moves_on, group + 1, group))
+        terms = self.depths.span(scope, step % self.depths.count)
+        columns = self.panels.span(scope, step // self.depths.count)
+        return self.operands.start_fetching(scope, at, terms, columns, self._fetch_burst(self.m))
 
 
 class _RaggedTerms(_RaggedScheduler):
@@ -200,14 +225,15 @@ class _RaggedTerms(_RaggedScheduler):
 
     depths: _Runs
 
-    def _cycles(self) -> float:
-        writing = self.m * self.n / self.target.lanes(self.type.element_bytes) * self.costs.l2_vector_cycles
-        return super()._cycles() / self.group_count + writing
+    def _waits_for_memory(self) -> bool:
+        return False
 
     def _choose_blocks(self) -> None:
         super()._choose_blocks()
         granule = round_up(self.costs.depth_granule * self.unit.group, self.unit.terms)
-        deepest = round_up(max(1, self.costs.depth_bytes // self.term_bytes), granule)
+        deepest = round_up(
+            min(ceil_divide(self.costs.depth_bytes, self.term_bytes), 2 * self.k + granule), granule
+        )
         self.strips = _Runs(self.problem.rows[0], self.strip_rows, self.strip_rows)
         self.depths = _Runs(self.problem.reduced[0], deepest, granule)
 
@@ -217,7 +243,7 @@ class _RaggedTerms(_RaggedScheduler):
 
         def around(granule: int) -> tuple[Value, Value]:
             end = (stop + (granule - 1)) // granule * granule
-            return start // granule * granule, builder.minimum(end, self.k)
+            return start // granule * granule, builder.minimum(end, self.depths.split.extent)
 
         with builder.if_(start < stop):
             first, end = around(self.unit.terms)
@@ -228,16 +254,16 @@ class _RaggedTerms(_RaggedScheduler):
 
 def schedule_ragged_product(problem: RaggedProduct, target: Target) -> SimdSchedule:
     product, groups = problem.product, problem.groups
-    rows, columns, terms = map(volume, (product.rows, product.columns, product.reduced))
-    is_tiny = groups.axis.extent * rows * columns * terms <= target.costs.simd.tiny_product_terms
-    if target.saves_memory or is_tiny:
-        return schedule_reduce(problem.as_reduction(), target)
+    rows, columns, terms = _average_sizes(problem)
+    plain = problem.as_reduction()
+    if target.saves_memory or volume([*plain.axes, *plain.reduced]) <= target.costs.simd.tiny_product_terms:
+        return schedule_reduce(plain, target)
+    if has_thin_groups(problem, target):
+        return schedule_thin_groups(problem, target)
     numerics = product.total.type, product.formats, product.keeps_subnormals
-    average = ceil_divide(groups.ragged.extent, groups.axis.extent)
+    use = choose_unit(rows, columns, [terms], *numerics, target)
     if problem.has_ragged_rows:
-        use = choose_unit(average, columns, [terms], *numerics, target)
         return _RaggedRows(problem, use, target).schedule()
-    use = choose_unit(rows, columns, [average], *numerics, target)
     if use.unit.terms > 1:
         masked = replace(product, lhs=groups.masked(product.lhs), rhs=groups.masked(product.rhs))
         problem = replace(problem, product=masked)

@@ -81,16 +81,17 @@ def _steps(point: Point, loop: AxisLoop) -> list[Place]:
     return [{offset: ZERO + number} for number in range(offset.extent)]
 
 
-class _ThinScheduler:
+class ThinScheduler:
     """Builds a plan's sweeps, around scratch for the `packed` rows and for each part's `sums`."""
 
-    def __init__(self, plan: ThinPlan) -> None:
+    def __init__(self, problem: Product, plan: ThinPlan) -> None:
         self.plan = plan
-        self.problem = plan.problem
+        self.problem = problem
         self.stream = plan.stream
         self.target = plan.target
-        self.row = Axis(plan.rows)
-        self.units = volume([*self.problem.batch, plan.part]) * plan.panels.count
+        self.row = Axis(volume(problem.rows))
+        self.adds_to_sums = plan.blocks.count > plan.part.extent
+        self.units = volume([*plan.problem.batch, plan.part]) * plan.panels.count
         self.tasks = min(self.units, tasks_for(plan.work, self.target))
         rows = volume([*self.problem.batch, self.row])
         self.packed_pitch = odd_pitch(self.stream.terms.size, CACHE_LINE // plan.lhs.type.element_bytes)
@@ -179,7 +180,7 @@ class _ThinScheduler:
     def _keep(self, runs: Sequence[Value], addresses: Sequence[Value], is_later: Value) -> None:
         builder = is_later.builder
         totals = Variables(runs)
-        if self.plan.blocks.count > self.plan.part.extent:
+        if self.adds_to_sums:
             with builder.if_(is_later):
                 totals.set(builder.load(run.type, x) + run for run, x in zip(runs, addresses, strict=True))
         for total, address in zip(totals.values, addresses, strict=True):
@@ -247,4 +248,4 @@ def schedule_thin_product(problem: Product, target: Target) -> SimdSchedule:
     """The schedule of a product that `is_thin`."""
     stream = stream_of(problem)
     assert stream
-    return _ThinScheduler(ThinPlan(problem, stream, target)).schedule()
+    return ThinScheduler(problem, ThinPlan(problem, stream, target)).schedule()

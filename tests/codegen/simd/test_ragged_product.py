@@ -95,6 +95,21 @@ def test_a_gather_and_an_activation_share_the_products_kernel():
     assert len(kernels_of(check(layer, arguments, HOST).entry)) == 1
 
 
+@pytest.mark.parametrize("rows", [1, 13, 120])
+@pytest.mark.parametrize("order", [(0, 1, 2), (0, 2, 1)])
+def test_quantised_weights_are_decoded_in_the_products_kernel(rows, order):
+    def layer(x, codes, scales, ends):
+        w = ops.convert(ops.transpose(codes, order), F32)
+        scaled = ops.elementwise("multiply", w, ops.broadcast(scales, w.dimensions, [0, 2]))
+        return ops.ragged_dot(x, scaled, ends, "rows")
+
+    codes = whole_numbers(6, 150, 170, dtype=np.int8).transpose(order).copy()
+    shares = [(0, 0.1, 0.1, 0.8, 1, 1), (0, 0, 0, 0, 0.3, 0.6), (1, 0.2, 0.7, 0, 0.5, 0.9)]
+    first, *others = np.multiply(shares, rows).astype(np.int32)
+    arguments = [whole_numbers(rows, 150), codes, whole_numbers(6, 170), first]
+    assert len(kernels_of(check(layer, arguments, TARGETS["small caches"], others).entry)) == 1
+
+
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("name", ["host", "amx-bf16"])
 def test_a_nan_reaches_no_other_group(mode, name):
@@ -105,10 +120,10 @@ def test_a_nan_reaches_no_other_group(mode, name):
     check(lambda *x: ops.ragged_dot(*x, mode, F32), [lhs, rhs, np.int32([1, 3, 3, 75])], target)
 
 
-@pytest.mark.parametrize("mode", MODES)
-def test_the_bits_do_not_depend_on_the_threads(mode):
+@pytest.mark.parametrize(("mode", "rows"), [("rows", 60), ("rows", 600), ("terms", 600)])
+def test_the_bits_do_not_depend_on_the_threads(mode, rows):
     numbers = np.random.default_rng(0)
-    lhs = numbers.standard_normal((600, 600), np.float32)
+    lhs = numbers.standard_normal((rows, 600), np.float32)
     rhs = numbers.standard_normal((*([30] if mode == "rows" else []), 600, 130), np.float32)
     arguments = [lhs, rhs, np.int32([*range(0, 56, 2), 345, 590])]
     module = optimize(module_for(lambda *x: ops.ragged_dot(*x, mode), arguments))

@@ -185,7 +185,9 @@ def hero_operand_use(hero: Instruction, number: int, group: FusionGroup, costs: 
         depth = math.prod(hero.operands[0].dimensions[axis] for axis in contracting)
         return Use(group.space, path, is_load=operand.shape.element_count < hero.shape.element_count * depth)
     if hero.opcode == "ragged_dot":
-        return Use(group.space, path, is_load=True)
+        is_weight = number == 1 and hero.attributes.ragged == "rows"
+        is_decoding = is_weight and work.decodes_as_it_reads(hero, number, costs)
+        return Use(group.space, path, is_load=not is_decoding, is_decoding=is_decoding)
     if hero.opcode == "convolution":
         spatial = hero.attributes.kernel_spatial_dimensions
         is_windowed = any(hero.operands[1].dimensions[axis] > 1 for axis in spatial)

@@ -81,14 +81,22 @@ def _elementwise_work(values: Sequence[Instruction], costs: PassCosts) -> int:
     return cost
 
 
+def _free_lengths(dot: Instruction) -> list[int]:
+    """The rows and the columns of each of a product's matrices. Ragged rows count as evenly shared."""
+    if dot.opcode == "ragged_dot":
+        groups = dot.operands[2].dimensions[-1] if dot.attributes.ragged == "rows" else 1
+        return [math.ceil(dot.dimensions[-2] / groups), dot.dimensions[-1]]
+    sides = zip(dot.operands, dot_sides(dot), strict=True)
+    return [math.prod(operand.dimensions[axis] for axis in side.free) for operand, side in sides]
+
+
 def decodes_as_it_reads(dot: Instruction, number: int, costs: PassCosts) -> bool:
     """Whether a product should compute an operand from the arrays behind it, as from quantised weights.
 
     So it should if the other side has few rows, and those arrays are about as compact as the operand.
     With some more rows they must be smaller than it.
     """
-    sides = zip(dot.operands, dot_sides(dot), strict=True)
-    lengths = [math.prod(operand.dimensions[axis] for axis in side.free) for operand, side in sides]
+    lengths = _free_lengths(dot)
     rows, columns = lengths[1 - number], lengths[number]
     is_few = rows <= max(costs.most_thin_rows, costs.most_decoding_rows)
     if not is_few or columns <= max(rows, costs.most_thin_rows):
