@@ -17,7 +17,7 @@ from codegen.simd.microkernel import choose_tile, odd_pitch
 from codegen.simd.product import ProductScheduler
 from codegen.simd.product_operands import InPlace, Staged
 from codegen.simd.ragged_bands import Band, Bands
-from codegen.simd.ragged_thin_product import has_thin_groups, schedule_thin_groups
+from codegen.simd.ragged_thin_product import schedule_thin_groups
 from codegen.simd.reduce import schedule_reduce
 from codegen.simd.register_tiles import unit_ready
 from codegen.simd.sweeps import SimdSchedule, tasks_for
@@ -258,8 +258,8 @@ def schedule_ragged_product(problem: RaggedProduct, target: Target) -> SimdSched
     plain = problem.as_reduction()
     if target.saves_memory or volume([*plain.axes, *plain.reduced]) <= target.costs.simd.tiny_product_terms:
         return schedule_reduce(plain, target)
-    if has_thin_groups(problem, target):
-        return schedule_thin_groups(problem, target)
+    if thin := schedule_thin_groups(problem, target):
+        return thin
     numerics = product.total.type, product.formats, product.keeps_subnormals
     use = choose_unit(rows, columns, [terms], *numerics, target)
     if problem.has_ragged_rows:

@@ -15,8 +15,7 @@ from codegen.simd.loops import share, walk
 from codegen.simd.ragged_bands import Band, Bands
 from codegen.simd.sweeps import SimdSchedule
 from codegen.simd.thin_plan import ThinPlan
-from codegen.simd.thin_product import ThinScheduler, is_thin
-from codegen.simd.thin_stream import stream_of
+from codegen.simd.thin_product import ThinScheduler, usable_stream
 from codegen.targets.target import Target
 from codegen.tensor.analysis import Body
 from codegen.tensor.index import ZERO, Axis, Index, Place, flatten, volume
@@ -34,29 +33,14 @@ def _usual_groups(problem: RaggedProduct) -> Product:
     return replace(problem.product, batch=[*problem.batch, Axis(min(rows, groups))], rows=[Axis(usual)])
 
 
-def has_thin_groups(problem: RaggedProduct, target: Target) -> bool:
-    """Whether a usual group has so few rows that streaming its matrix beats packing it."""
-    if not problem.has_ragged_rows:
-        return False
-    costs = target.costs.simd
-    usual = _usual_groups(problem)
-    rows = volume(usual.rows)
-    if rows <= costs.most_thin_rows_beside_units:
-        # Even a small matrix is better streamed, since it is one of many.
-        usual = replace(usual, rows=[])
-    return rows <= costs.few_product_rows and is_thin(usual, target)
-
-
 class _RaggedThinScheduler(ThinScheduler):
     """A piece of work takes a band through one part of the terms, for one panel."""
 
-    def __init__(self, problem: RaggedProduct, target: Target) -> None:
-        usual = _usual_groups(problem)
-        stream = stream_of(usual)
-        assert stream
-        super().__init__(problem.product, ThinPlan(usual, stream, target))
+    def __init__(self, problem: RaggedProduct, plan: ThinPlan) -> None:
+        super().__init__(problem.product, plan)
         self.adds_to_sums = True
-        self.bands = Bands(problem, target.costs.passes.most_thin_rows, target.costs.simd.packing_cost)
+        costs = plan.target.costs
+        self.bands = Bands(problem, costs.passes.most_thin_rows, costs.simd.packing_cost)
 
     def _emit(self, scope: Scope, task: Value) -> None:
         builder, plan = scope.builder, self.plan
@@ -96,6 +80,10 @@ class _RaggedThinScheduler(ThinScheduler):
             builder.store(builder.constant(0, plan.type.with_lanes(lanes)), sums, offset)
 
 
-def schedule_thin_groups(problem: RaggedProduct, target: Target) -> SimdSchedule:
-    """The schedule of a product that `has_thin_groups`."""
-    return _RaggedThinScheduler(problem, target).schedule()
+def schedule_thin_groups(problem: RaggedProduct, target: Target) -> SimdSchedule | None:
+    """The schedule, if a usual group has so few rows that streaming its matrix beats packing it."""
+    usual = _usual_groups(problem)
+    if not problem.has_ragged_rows or volume(usual.rows) > target.costs.simd.few_product_rows:
+        return None
+    stream = usable_stream(usual, target)
+    return _RaggedThinScheduler(problem, ThinPlan(usual, stream, target)).schedule() if stream else None

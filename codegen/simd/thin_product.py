@@ -54,17 +54,27 @@ def _most_rows(problem: Product, stream: Stream, target: Target) -> int:
     return costs.most_costly_thin_rows if is_costly else target.vector_registers
 
 
+def usable_stream(problem: Product, target: Target) -> Stream | None:
+    """The stream of the right operand, if that is long enough for this schedule and the rows few enough."""
+    costs = target.costs.simd
+    lanes = target.lanes(problem.total.type.element_bytes)
+    rows, columns, depth = map(volume, (problem.rows, problem.columns, problem.reduced))
+    if lanes == 1 or target.saves_memory or rows > min(target.vector_registers, columns):
+        return None
+    if depth < costs.thin_terms_per_row * (rows + 1) or depth * columns < costs.smallest_thin_operand:
+        return None
+    stream = stream_of(problem)
+    if stream is None or volume(stream.along.axes) < lanes or rows > _most_rows(problem, stream, target):
+        return None
+    return stream
+
+
 def is_thin(problem: Product, target: Target) -> bool:
     """Whether the rows are so few that streaming the right operand beats both tiles and a reduction."""
     costs = target.costs.simd
     lanes = target.lanes(problem.total.type.element_bytes)
     rows, columns, depth = map(volume, (problem.rows, problem.columns, problem.reduced))
-    if lanes == 1 or target.saves_memory or rows > min(target.vector_registers, columns):
-        return False
-    if depth < costs.thin_terms_per_row * (rows + 1) or depth * columns < costs.smallest_thin_operand:
-        return False
-    stream = stream_of(problem)
-    if stream is None or volume(stream.along.axes) < lanes or rows > _most_rows(problem, stream, target):
+    if (stream := usable_stream(problem, target)) is None:
         return False
     if not isinstance(problem.rhs, Read) or problem.rhs.type is not problem.total.type:
         return True

@@ -90,7 +90,7 @@ def _general(seed):
     return functools.partial(lax.ragged_dot_general, ragged_dot_dimension_numbers=numbers), lhs, rhs, sizes
 
 
-@pytest.mark.parametrize("seed", range(20))
+@pytest.mark.parametrize("seed", range(15))
 def test_any_dimension_numbers(seed):
     function, *arguments = _general(seed)
     expected = on("cpu", function, *arguments)

@@ -12,6 +12,7 @@ from tests.support.matrix_units import UNITS, target_with
 from tests.support.programs import run
 from transfer.element_type import F32, S32
 from transfer.shape import Shape
+from xla_backend.backends.native.program import emit_program
 from xla_backend.hlo import ops
 from xla_backend.hlo.ir import Module
 
@@ -93,6 +94,14 @@ def test_a_gather_and_an_activation_share_the_products_kernel():
     order = np.random.default_rng(0).permutation(np.arange(70, dtype=np.int32) // 2)
     arguments = [whole_numbers(35, 40), order, whole_numbers(3, 40, 50), np.int32([9, 9, 66])]
     assert len(kernels_of(check(layer, arguments, HOST).entry)) == 1
+
+
+@pytest.mark.parametrize(("rows", "is_packed"), [(1, False), (20, False), (400, True)])
+def test_matrices_are_streamed_for_few_rows_and_packed_for_many(rows, is_packed):
+    ends = np.int32([0, 0, 1, 1, rows // 2 + 1, rows, rows, rows])
+    arguments = [whole_numbers(rows, 130), whole_numbers(8, 130, 150), ends]
+    kernels = emit_program(check(lambda *x: ops.ragged_dot(*x, "rows"), arguments, HOST), HOST).kernels
+    assert any(function.name.startswith("microkernel") for function in kernels.functions) == is_packed
 
 
 @pytest.mark.parametrize("rows", [1, 13, 120])
