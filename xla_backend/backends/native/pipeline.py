@@ -17,6 +17,7 @@ from xla_backend.passes.convolutions.layout_assignment import (
 )
 from xla_backend.passes.convolutions.padding_legalization import ConvolutionPaddingLegalization
 from xla_backend.passes.convolutions.rewriter import ConvolutionRewriter
+from xla_backend.passes.convolutions.zero_points import ConvolutionZeroPoints
 from xla_backend.passes.expanders.expansion import Expansion, prefers_lapack
 from xla_backend.passes.fusion.planner import Fusion
 from xla_backend.passes.reinterpret_expander import ReinterpretExpander
@@ -43,6 +44,7 @@ def cpu_passes(
 
     avoids_subnormals = target.has_slow_subnormals and not target.saves_code
     convolutions = [
+        ConvolutionZeroPoints(),
         ConvolutionRewriter(costs),
         ConvolutionPaddingLegalization(),
         ConvolutionLayoutAssignment(costs),
