@@ -1,1 +1,1 @@
-"""Rewrites kernels for devices that lack 64-bit integers."""
+"""64-bit integers, for devices and vector units that lack them."""

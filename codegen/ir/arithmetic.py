@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Hashable, Sequence
 from typing import TYPE_CHECKING, Any, cast
 
-from codegen.ir import folding
+from codegen.ir import folding, integer_vectors
 from codegen.ir.nodes import Block, Function, KernelModule, Operand, Value
 from codegen.ir.types import BOOL, F32, I32, U16, Type
 
@@ -190,12 +190,21 @@ class ArithmeticBuilder:
                 folded = self._fold_integer(op, left, right)
                 if folded is not None:
                     return folded
-            elif op in ("divide", "remainder"):
+            if (
+                self._is_integer_vector(left)
+                and (other := integer_vectors.binary(op, left, right)) is not None
+            ):
+                return other
+            if op in ("divide", "remainder") and right.op != "constant":
                 # It may trap, so it must not be moved to where it would not have run.
                 return self.emit(op, left.type, (left, right))
         elif op in ("minimum", "maximum") and not self.target.offers("minimum", left.type.bits):
             return self._extreme_by_comparing(op, left, right)
         return self.pure(op, left.type, (left, right))
+
+    def _is_integer_vector(self, value: Value) -> bool:
+        """Whether it is in one of the vectors that this target has for integers alone."""
+        return bool(self.target.integer_vector_bytes) and value.type.is_integer and value.type.lanes > 1
 
     def _extreme_by_comparing(self, op: str, left: Value, right: Value) -> Value:
         low, high = (left, right) if op == "minimum" else (right, left)
@@ -229,6 +238,10 @@ class ArithmeticBuilder:
             return self.pure("fma", operands[0].type, tuple(operands))
         return operands[0] * operands[1] + operands[2]
 
+    def multiply_high(self, left: Value, right: Value) -> Value:
+        """The upper half of the full product of two vectors of signed integers."""
+        return self.pure("multiply_high", left.type, (left, right))
+
     def compare(self, relation: str, left: Operand, right: Operand) -> Value:
         """Test the relation eq, ne, lt, le, gt or ge. With a NaN only `ne` holds."""
         left, right = self._unify(left, right)
@@ -258,6 +271,8 @@ class ArithmeticBuilder:
             return value.ne(0)
         if value.op == "constant" and not value.type.is_float and not type.is_float:
             return self.constant(value.attribute, type)
+        if self._is_integer_vector(value) and (other := integer_vectors.convert(value, type)) is not None:
+            return other
         return self.pure("convert", type, (value,))
 
     def bitcast(self, value: Value, type: Type) -> Value:

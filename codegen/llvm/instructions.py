@@ -118,6 +118,15 @@ class InstructionEmitter:
             joined = self.define(f"xor {bits} {joined}, {signs_differ}")
         return self.define(f"bitcast {bits} {joined} to {floats}")
 
+    def emit_multiply_high(self, value: Value) -> str:
+        """LLVM finds the one instruction only if all of these stand in the same block."""
+        type = value.type
+        wide = f"<{type.lanes} x i{2 * type.bits}>"
+        left, right = (self.define(f"sext {self.typed(x)} to {wide}") for x in value.operands)
+        product = self.define(f"mul {wide} {left}, {right}")
+        high = self.define(f"lshr {wide} {product}, splat (i{2 * type.bits} {type.bits})")
+        return self.define(f"trunc {wide} {high} to {type_name(type)}")
+
     def emit_negate(self, value: Value) -> str:
         return self.define(f"fneg {self.typed(value.operands[0])}")
 

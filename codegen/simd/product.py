@@ -16,6 +16,7 @@ from typing import NamedTuple
 
 from codegen.ir import I32, U8, Value
 from codegen.simd.fetching import CACHE_LINE
+from codegen.simd.in_place.schedule import runs_in_place, schedule_in_place
 from codegen.simd.loops import Blocking, MovingView, Span, share
 from codegen.simd.map import MapLoops
 from codegen.simd.microkernel import TileForm, choose_tile, microkernel, odd_pitch
@@ -375,6 +376,8 @@ def unit_for(problem: Product, target: Target) -> UnitUse:
 
 
 def schedule_product(problem: Product, target: Target) -> SimdSchedule:
+    if runs_in_place(problem.total.type, target):
+        return schedule_in_place([problem], target)
     for thin in () if packed_rhs(problem) else (problem, problem.transposed()):
         if is_thin(thin, target):
             return schedule_thin_product(thin, target)

@@ -52,7 +52,8 @@ def choose_unit(
     target: Target,
 ) -> UnitUse:
     """The fastest way to multiply. `terms` are the extents of the reduced axes, whose last is padded."""
-    narrow = uses_of(target.matrix_units, sums_name(sums), formats, keeps_subnormals)
+    uses = uses_of(target.matrix_units, sums_name(sums), formats, keeps_subnormals)
+    narrow = [use for use in uses if cell_type(use, sums).bits <= 64]  # Packing moves a cell as one integer.
     costs = target.costs.simd
 
     def cycles(use: UnitUse) -> float:

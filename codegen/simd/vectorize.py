@@ -90,7 +90,7 @@ class Vectorizer:
         for offset in self.body.offsets(place):
             if offsets := lane_ops.lane_offsets(_varying_part(offset, varying)) if loop.lanes > 1 else [0]:
                 runs = len(lane_ops.consecutive_runs(offsets))
-                cost += max(registers, costs.shuffled_access_cost * runs - 1)
+                cost += max(registers, costs.shuffled_access_cost * (runs - 1) + 1)
             else:
                 cost += costs.scattered_lane_cost * loop.lanes
         return cost * trips / (loop.axis.extent * volume(loop.inner))

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection
 from typing import NamedTuple
 
+from codegen.targets.arm32_units import HELIUM_8, HELIUM_16, SMLAD_8, SMLAD_16
 from codegen.targets.units import MatrixUnit, TileRegisters
 
 
@@ -159,6 +160,10 @@ BFMMLA = MatrixUnit(
 )
 
 
+def _spelled(lanes: int, scalar: str) -> str:
+    return f"<{lanes} x {scalar}>" if lanes > 1 else scalar
+
+
 class Offer(NamedTuple):
     """Which processors have a unit, and gain from it."""
 
@@ -176,11 +181,12 @@ class Offer(NamedTuple):
     def sample(self) -> str:
         """A function's body that compiles only for such a processor, and may use the memory at `%p`."""
         unit = self.unit
-        text = unit.instructions[0][1]
+        formats, text = unit.instructions[0]
         if unit.tiles:
             return text.replace("%sums", "0").replace("%lhs", "1").replace("%rhs", "2")
-        lanes = unit.rows * unit.columns
-        words, sums = f"<{lanes} x i32>", f"<{lanes} x {'float' if unit.sums == 'f32' else unit.sums}>"
+        term_bytes = 1 if formats[1] in ("s8", "u8") else 2
+        words = _spelled(unit.columns * unit.terms * term_bytes // 4, "i32")
+        sums = _spelled(unit.rows * unit.columns, "float" if unit.sums == "f32" else unit.sums)
         operands = {"lhs": words, "rhs": words, "sums": sums}
         loads = [f"%{name} = load volatile {type}, ptr %p" for name, type in operands.items()]
         return "\n".join([*loads, text, f"store volatile {sums} %result, ptr %p", self.witness])
@@ -205,6 +211,8 @@ OFFERS = (
     Offer(BFMMLA, _ARM, 16, "bf16"),
     Offer(SDOT, _ARM, 16, "dotprod"),
     Offer(_pairs("wasm-dot", "wasm.dot", 4, 0.7), ("wasm",), 16),
+    *(Offer(unit, ("thumb",), 16, "mve") for unit in (HELIUM_8, HELIUM_16)),
+    *(Offer(unit, ("armv", "thumb"), width, "dsp") for unit in (SMLAD_8, SMLAD_16) for width in (0, 16)),
 )
 
 

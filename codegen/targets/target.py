@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from codegen.targets.costs import CPU_COSTS, Costs
@@ -24,6 +24,8 @@ class Target:
     byte_order: Literal["little", "big", "any"] = "little"
     vector_bytes: int = 0
     """The width of a vector register; 0 for scalar code."""
+    integer_vector_bytes: int = 0
+    """The width of vectors that are safe only for integers, and have no full set of ops on 64-bit lanes."""
     vector_registers: int = 16
     has_fma: bool = False
     has_rounding: bool = False
@@ -65,6 +67,10 @@ class Target:
         """Whether kernels may use the op on floats of this width. `minimum` stands for maximum too."""
         is_known = self.has_fma if op == "fma" else op != "rounding" or self.has_rounding
         return is_known and (op, bits) not in self.library_calls
+
+    def for_integers(self) -> Target:
+        """The target as a kernel sees it that has no floats."""
+        return replace(self, vector_bytes=max(self.vector_bytes, self.integer_vector_bytes))
 
     def lanes(self, element_bytes: int) -> int:
         """How many elements of this size fill a vector register."""

@@ -45,7 +45,7 @@ class Body:
         widens = any(node.cost > target.costs.simd.dearest_narrow_op for node in nodes)
         if widens and max(sizes, default=1) < 4:
             return target.lanes(4)
-        if sizes[8] > sizes[4]:
+        if sizes[8] > sizes[4] and not target.integer_vector_bytes:
             return target.lanes(8)
         return target.lanes(max((size for size in sizes if size < 8), default=4))
 

@@ -1,7 +1,8 @@
-/* For QEMU's board mps2-an386. The link defines ram_bytes and stack_bytes, and fails if they do not fit. */
+/* For QEMU's boards mps2-an386 and mps3-an547.
+ * The link defines ram_bytes and stack_bytes, and fails if they do not fit. */
 MEMORY {
     FLASH (rx) : ORIGIN = 0x00000000, LENGTH = 4M
-    RAM (rw) : ORIGIN = 0x20000000, LENGTH = 4M
+    RAM (rw) : ORIGIN = 0x21000000, LENGTH = 4M
 }
 ENTRY(reset)
 SECTIONS {

@@ -14,7 +14,8 @@ from codegen.targets.cpu_units import OFFERS
 from tests.support.aot.machines import run_tool
 from tests.support.cpu import HOST
 
-UNITS = {offer.unit.name: offer for offer in OFFERS}
+UNITS = {offer.unit.name: offer for offer in OFFERS if offer.unit.columns > 1}
+"""Those that make one sum at a time have their models in tests/codegen/simd/test_in_place.py."""
 _ELEMENTS = {"s8": ("i8", "sext"), "u8": ("i8", "zext"), "s16": ("i16", "sext"), "bf16": ("i16", "zext")}
 
 

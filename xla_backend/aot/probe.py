@@ -8,7 +8,10 @@ from __future__ import annotations
 import dataclasses
 import functools
 import re
+from collections.abc import Iterable
 
+from codegen.targets.arm32_units import HELIUM_8
+from codegen.targets.costs import HELIUM_COSTS
 from codegen.targets.cpu_units import Offer, offers_for
 from codegen.targets.table import TargetDescription, TargetError
 from codegen.targets.target import Target
@@ -105,15 +108,17 @@ def probe_target(description: TargetDescription) -> Target:
     bodies |= {f"{type}_{width}": _chain(type, width) for type in _CHAINS for width in [0, *widths]}
     if description.architecture.startswith(_HAS_HALF):
         bodies["half"] = _HALF
-    if description.architecture.startswith(("arm", "thumb")) and description.pointer_bits == 32:
+    is_arm32 = description.architecture.startswith(("arm", "thumb")) and description.pointer_bits == 32
+    if is_arm32:
+        bodies["i16_16"] = _chain("i16", 16)
         del bodies["minimum32"], bodies["minimum64"]  # LLVM aborts on them.
     code = _assembly(description, bodies)
 
     def calls_library(name: str) -> bool:
         return name not in code or any(map(_LIBRARY_CALL.search, code[name]))
 
-    def is_one_register(width: int) -> bool:
-        return all(len(code[f"{type}_{width}"]) < 1.5 * len(code[f"{type}_0"]) for type in _CHAINS)
+    def is_one_register(width: int, types: Iterable[str] = _CHAINS) -> bool:
+        return all(len(code[f"{type}_{width}"]) < 1.5 * len(code[f"{type}_0"]) for type in types)
 
     target = Target(
         triple=description.triple,
@@ -122,6 +127,7 @@ def probe_target(description: TargetDescription) -> Target:
         pointer_bits=description.pointer_bits,
         byte_order=description.byte_order,
         vector_bytes=max(filter(is_one_register, widths), default=0),
+        integer_vector_bytes=16 if is_arm32 and is_one_register(16, ["i16"]) else 0,
         vector_registers=description.vector_registers,
         has_fma=not calls_library("fma32"),
         has_rounding=not calls_library("rounding32"),
@@ -131,9 +137,11 @@ def probe_target(description: TargetDescription) -> Target:
         ),
         saves_memory=description.firmware,
     )
-    offers = offers_for(target.architecture, target.vector_bytes)
+    offers = offers_for(target.architecture, target.for_integers().vector_bytes)
     units = tuple(offer.unit for offer in offers if _has_unit(description, offer))
     target = dataclasses.replace(target, matrix_units=units)
+    if HELIUM_8 in units:
+        return dataclasses.replace(target, costs=HELIUM_COSTS)
     if target.architecture == "x86_64" and target.vector_bytes == 64:
         return dataclasses.replace(target, vector_registers=32, has_exponent_instructions=True)
     return target

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 
+from codegen.emulation import vectors
 from codegen.ir import BOOL, F32, I32, U16, Value
 from codegen.math.narrow_floats import FloatFormat, round_off
 from codegen.math.primitives import copy_sign, layout, select, to_bits
@@ -27,6 +28,8 @@ def convert(value: Value, source: ElementType, result: ElementType) -> Value:
     if source is result:
         return value
     x = widen(value, source)
+    if result.is_integer and result.bits <= 32 and x.builder.target.integer_vector_bytes:
+        x = vectors.low_word(x) if vectors.is_wide_vector(x) else x
     if result is BF16 and holds(result, source):
         return (to_bits(x.convert(F32)) >> 16).convert(U16)
     return narrow(_saturate(x, result) if source.is_float and result.is_integer else x, result)

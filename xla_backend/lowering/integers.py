@@ -14,7 +14,8 @@ def _is_signed(x: Value) -> bool:
 
 def _divides_as_floats(divisor: Value) -> bool:
     """Whether to divide as floats, as vectors must. With bits to spare, none rounds up to an integer."""
-    return divisor.type.lanes > 1 and divisor.type.bits <= 32 and known(divisor) is None
+    has_float_vectors = not divisor.builder.target.integer_vector_bytes
+    return has_float_vectors and divisor.type.lanes > 1 and divisor.type.bits <= 32 and known(divisor) is None
 
 
 def _quotient(x: Value, divisor: Value) -> Value:

@@ -10,6 +10,7 @@ from codegen.ir import Type
 from codegen.simd.convolution import staging
 from codegen.simd.convolution.direct import schedule_direct, vectorizes_terms
 from codegen.simd.convolution.winograd import TILE, schedule_winograd
+from codegen.simd.in_place.schedule import runs_in_place, schedule_in_place
 from codegen.simd.map import schedule_stores
 from codegen.simd.product import schedule_product
 from codegen.simd.reduce import schedule_reduce
@@ -19,7 +20,7 @@ from codegen.targets.costs.simd import SimdCosts
 from codegen.targets.target import Target
 from codegen.targets.units import WIDE, Formats, UnitUse
 from codegen.tensor.convolution import Convolution, Direction, Geometry, Loader, ResultPart, parts
-from codegen.tensor.expression import Apply, Expression, Read, zero
+from codegen.tensor.expression import Apply, Expression, substituted, zero
 from codegen.tensor.index import ZERO, by_stride, locate, volume
 from codegen.tensor.integers import ceil_divide
 
@@ -28,6 +29,8 @@ def _schedule_implicit_gemm(
     problem: Convolution, parts: Sequence[ResultPart], target: Target, source: Loader | None = None
 ) -> SimdSchedule:
     """A matrix product that packs patches a strip at a time."""
+    if runs_in_place(problem.type, target):
+        return schedule_in_place([problem.product(part, source) for part in parts], target)
     schedules = []
     for part in parts:
         product = problem.product(part, source)
@@ -42,12 +45,12 @@ def _schedule_padded_gemm(problem: Convolution, parts: Sequence[ResultPart], tar
     return in_sequence(padding, _schedule_implicit_gemm(problem, parts, target, source))
 
 
-def _unrolled_sum(problem: Convolution, part: ResultPart, weights: Read) -> Expression:
+def _unrolled_sum(problem: Convolution, part: ResultPart, weights: Expression) -> Expression:
     total = zero(problem.type)
     for tap in range(volume(part.reduced)):
         at = locate({}, part.reduced, ZERO + tap)
         source = problem.padded_source(tuple(index.substitute(at) for index in part.source))
-        operands = [source, weights.at(at), total]
+        operands = [source, substituted(weights, at), total]
         total = Apply(problem.type, lambda builder, values: builder.multiply_add(*values), operands)
     return total
 
@@ -61,7 +64,9 @@ def _schedule_depthwise(problem: Convolution, parts: Sequence[ResultPart], targe
         if volume(part.reduced) > target.costs.simd.most_unrolled_taps:
             return schedule_reduce(dataclasses.replace(product.as_reduction(), axes=axes), target)
         others = [*part.reduced, *part.columns]
-        weights, packing = staging.contiguous_along(part.group, others, product.rhs, target)
+        weights, packing = product.rhs, SimdSchedule()
+        if not (target.saves_memory and problem.type.is_integer):
+            weights, packing = staging.contiguous_along(part.group, others, weights, target)
         product.total.define(_unrolled_sum(problem, part, weights))
         return in_sequence(packing, schedule_stores(axes, product.stores, target))
 
@@ -99,6 +104,17 @@ def _is_mostly_padding(geometry: Geometry, part: ResultPart, costs: SimdCosts) -
     return padded > costs.most_padding_growth * (math.prod(geometry.source_dimensions) + patches)
 
 
+def _unrolls_in_place(geometry: Geometry, target: Target) -> bool:
+    """Whether, to save memory, each group's sum is better spelled out than made from a copy of its taps."""
+    costs = target.costs.simd
+    if (geometry.channels, geometry.features) != (1, 1) or geometry.direction is Direction.BACKWARD_FILTER:
+        return False
+    taps = volume(_main_part(geometry).reduced)
+    if geometry.groups < costs.fewest_copied_groups:
+        return taps <= costs.most_unrolled_taps
+    return taps <= costs.most_taps_in_place and not target.saves_code
+
+
 def _main_part(geometry: Geometry) -> ResultPart:
     return max(parts(geometry), key=lambda part: (part.weight is not None, volume(part.reduced)))
 
@@ -118,6 +134,8 @@ def rank_algorithms(
     geometry: Geometry, type: Type, use: UnitUse, is_channels_last: bool, target: Target
 ) -> list[str]:
     """The algorithms that apply, likely fastest first. `use` is that of `unit_of`."""
+    if runs_in_place(type, target):
+        return ["depthwise" if _unrolls_in_place(geometry, target) else "implicit_gemm"]
     costs = target.costs.simd
     part = _main_part(geometry)
     columns = part.columns[-1].extent

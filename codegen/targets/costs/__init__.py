@@ -25,3 +25,7 @@ class Costs:
 
 CPU_COSTS = Costs()
 GPU_COSTS = Costs(passes=PassCosts(storing=40, most_decoding_rows=0))
+HELIUM_COSTS = Costs(
+    simd=SimdCosts(shuffled_access_cost=4, gathered_lane_cost=3, shortest_transposed_side=1 << 30)
+)
+"""Helium has no instruction that picks lanes, so a shuffle moves them one by one."""

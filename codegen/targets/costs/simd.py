@@ -235,3 +235,27 @@ class SimdCosts(NamedTuple):
     """With fewer channels the tiles' transforms cost more than they save; with fewer tiles, the filter's."""
     least_winograd_fill: float = 0.6
     """The least share of the tiles' points that must lie inside the result."""
+
+    # Products on targets that save memory. Costs count instructions of any kind.
+    most_in_place_scratch_bytes: int = 2560
+    """The most that a block's sums and its copies of operands take together."""
+    most_sums: int = 6
+    """The registers for a tile's sums."""
+    most_sums_beside_words: int = 4
+    """The same, if a unit's operands take ordinary registers too."""
+    most_float_sums: int = 12
+    """The same for scalar floats, which share their registers with no address."""
+    most_unrolled_products: int = 32
+    load_reach_bytes: int = 128
+    """How often one trip of the innermost loop may run the unit, and how far it may move along an operand."""
+    loop_trip_cost: int = 3
+    block_call_cost: int = 40
+    """What a trip of a loop takes beyond its body, and a block beyond its tiles."""
+    panel_copy_bytes: int = 16
+    panel_run_cost: int = 12
+    """How much a plain copy moves at a time, and what it takes to find and start each run of elements."""
+    most_taps_in_place: int = 9
+    fewest_copied_groups: int = 8
+    """A depthwise convolution with more taps, and with so many groups, multiplies copies of its windows."""
+    in_place_tolerance: float = 1.02
+    """The plan with the least scratch is taken among those within this factor of the fastest."""

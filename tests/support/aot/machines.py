@@ -163,12 +163,16 @@ def _machine(triple, *emulator, flags=(), **options):
     return Machine(xb.AotCompilationOptions(triple=triple, **options), emulator, flags)
 
 
-_BOARD = "qemu-system-arm", "-M", "mps2-an386", "-nographic", "-semihosting", "-kernel"
+def _board(name):
+    return "qemu-system-arm", "-M", name, "-nographic", "-semihosting", "-kernel"
+
+
 MACHINES = {
     "x86-64": _machine("x86_64-linux-gnu", "qemu-x86_64", "-cpu", "qemu64"),
     "avx2": _machine("x86_64-linux-gnu", "qemu-x86_64", "-cpu", "max", cpu="x86-64-v3"),
     "aarch64": _machine("aarch64-linux-gnu", "qemu-aarch64", "-cpu", "cortex-a53"),
     "armv7": _machine("armv7-linux-gnueabihf", "qemu-arm", "-cpu", "cortex-a9"),
+    "armv7-neon": _machine("armv7-linux-gnueabihf", "qemu-arm", "-cpu", "cortex-a9", features="+neon"),
     "riscv64": _machine("riscv64-linux-gnu", "qemu-riscv64"),
     "riscv64-v": _machine(
         "riscv64-linux-gnu", "qemu-riscv64", "-cpu", "rv64,v=true,vlen=128,vext_spec=v1.0", features="+v"
@@ -176,7 +180,8 @@ MACHINES = {
     "ppc64le": _machine("ppc64le-linux-gnu", "qemu-ppc64le", "-cpu", "power8"),
     "s390x": _machine("s390x-linux-gnu", "qemu-s390x"),
     "hexagon": _machine("hexagon-linux-musl", "qemu-hexagon", flags=("-mv67", "-G0")),
-    "cortex-m4": _machine("thumbv7em-none-eabihf", *_BOARD, flags=("-mcpu=cortex-m4",)),
+    "cortex-m4": _machine("thumbv7em-none-eabihf", *_board("mps2-an386"), flags=("-mcpu=cortex-m4",)),
+    "cortex-m55": _machine("thumbv8.1m.main-none-eabihf", *_board("mps3-an547"), flags=("-mcpu=cortex-m55",)),
     "wasm32": _machine("wasm32", extras=["library"]),
     "c": _machine("c"),
 }

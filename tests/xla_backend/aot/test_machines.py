@@ -14,6 +14,7 @@ DIVISION = {
     "armv7": {"__aeabi_idiv", "__aeabi_idivmod", "__aeabi_uidiv", "__aeabi_uidivmod"},
     "hexagon": {"__hexagon_divsi3", "__hexagon_modsi3", "__hexagon_udivsi3", "__hexagon_umodsi3"},
 }
+DIVISION["armv7-neon"] = DIVISION["armv7"]
 CONVERSIONS = ["integers", "floats"]
 
 

@@ -5,10 +5,12 @@ from __future__ import annotations
 from codegen.targets.target import Target
 from xla_backend.backends.native.algorithm_picker import AlgorithmPicker
 from xla_backend.backends.native.filter_folding import ConstantFilterFolding
+from xla_backend.backends.native.in_place_weights import InPlaceWeightLayout
 from xla_backend.backends.native.weight_packing import WeightPacking
 from xla_backend.hlo.ir import Instruction
 from xla_backend.passes.base import HloPass, OnlyWith
 from xla_backend.passes.call_inliner import CallInliner
+from xla_backend.passes.constant_narrowing import ConstantNarrowing
 from xla_backend.passes.convolutions import if_convolutions
 from xla_backend.passes.convolutions.fused_rewriter import FusedConvolutionRewriter
 from xla_backend.passes.convolutions.layout_assignment import (
@@ -62,6 +64,8 @@ def cpu_passes(
         *simplification_passes(costs, target.saves_memory),
         *if_convolutions(*convolutions),
         *([OnlyWith(("exponential",), TinyOperandMarking())] if avoids_subnormals else []),
+        *([InPlaceWeightLayout(target)] if target.saves_memory else []),
+        *([ConstantNarrowing()] if target.pointer_bits == 32 else []),
         RowTiling(costs, target.l2_bytes),
         *([] if target.saves_memory else [WeightPacking(target, packs_constants=not shares_constants)]),
         Fusion(costs, saves_memory=target.saves_memory),

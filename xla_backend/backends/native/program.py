@@ -90,7 +90,16 @@ class ProgramEmitter:
             return self._tiled(subject, target)
         lowered = lower(subject, target.costs.passes)
         name = lowered.name if isinstance(subject, Instruction) else "copy"
-        return KernelCode(name, schedule(lowered.problem, target), list(lowered.positions), self.module)
+        module = self.module
+        if target.integer_vector_bytes and _suits_integer_vectors(subject):
+            target = target.for_integers()
+            module = self._integer_module
+        return KernelCode(name, schedule(lowered.problem, target), list(lowered.positions), module)
+
+    @functools.cached_property
+    def _integer_module(self) -> ir.KernelModule:
+        """The module as kernels without floats see it. They add to it, but share only their own helpers."""
+        return dataclasses.replace(self.module, target=self.module.target.for_integers(), shared={})
 
     def affords_cold(self, work: float) -> bool:
         """Whether one more call of this much work, as unoptimised code, goes unnoticed."""
@@ -167,6 +176,14 @@ class ProgramEmitter:
             sites=self.sites,
             unit=max((code.unit for code in used if code.unit), key=lambda x: x.speed, default=None),
         )
+
+
+def _suits_integer_vectors(subject: KernelSubject) -> bool:
+    """Whether a kernel computes no float, and is too long to be inlined among kernels that may."""
+    if not isinstance(subject, Instruction):
+        return subject.element_count > traits.SMALL_ELEMENT_COUNT
+    values = [x for x in subject.computations[0].walk() if not x.shape.is_tuple]
+    return not any(x.element_type.is_float for x in values) and not all(map(traits.is_small, values))
 
 
 def _parts(steps: Sequence[Step], steps_per_function: int) -> list[list[Step]]:

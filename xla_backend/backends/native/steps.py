@@ -102,7 +102,8 @@ class NativeStepEmitter(StepEmitter):
             pointers.append(builder.offset(self.workspace, self.arena_bytes))
         is_serial = all(sweep.task_count == 1 for sweep in code.sweeps)
         has_room = self._inlined_size < self.target.costs.steps.inlined_instructions
-        if uses_locals and is_serial and has_room and _writes_little(step):
+        has_same_target = code.module is builder.module
+        if uses_locals and is_serial and has_room and has_same_target and _writes_little(step):
             before = builder.function.size
             with self._probed(step, code.unit, is_timed=False):
                 code.emit_inline(builder, pointers)

@@ -1,0 +1,1 @@
+"""Products for targets that save memory: register tiles on operands in place, or on tiny copies of them."""
