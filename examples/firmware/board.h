@@ -10,4 +10,7 @@ int board_read(void *data, size_t size);
 /* Appends to the file output.bin. */
 void board_write(const void *data, size_t size);
 
+/* The ticks of the processor's clock since the last call, which must be fewer than 2^24. Cortex-M only. */
+unsigned long board_ticks(void);
+
 #endif

@@ -1,13 +1,24 @@
-"""Links a built model with a `main`, and runs it on this machine or on an emulated Cortex-M4."""
+"""Links a built model with a `main`, and runs it on this machine or on an emulated Cortex-M."""
 
 import argparse
 import shutil
 import subprocess
 import sys
 from pathlib import Path
+from typing import NamedTuple
 
+
+class Board(NamedTuple):
+    cpu: str
+    triple: str
+    machine: str
+    """QEMU's name for it."""
+    clock_hertz: int
+
+
+CORTEX_M4 = Board("cortex-m4", "thumbv7em-none-eabihf", "mps2-an386", 25_000_000)
+CORTEX_M55 = Board("cortex-m55", "thumbv8.1m.main-none-eabihf", "mps3-an547", 32_000_000)
 HERE = Path(__file__).parent
-CORTEX_M4 = "thumbv7em-none-eabihf"
 RAM_BYTES = 32 << 10
 MAIN_STACK_BYTES = 256
 """What `main` and its input and output need beside the model's own stack."""
@@ -37,12 +48,27 @@ def run_on_host(folder, name, data):
     return _run(folder, data, [tool("cc"), "-O2", "-I.", *sources, "-o", name], [folder / name])
 
 
-def run_on_cortex_m4(folder, name, data, stack_bytes):
-    """The program's output, and the bytes of stack that it touched."""
+def run_on_board(board, folder, name, data, stack_bytes):
+    """The program's output, and the bytes of stack that it touched. Each instruction takes a nanosecond."""
     stack_bytes += MAIN_STACK_BYTES
-    compiler = [tool("clang"), f"--target={CORTEX_M4}", "-mcpu=cortex-m4", "-Os", "-ffreestanding", "-I."]
+    compiler = [
+        tool("clang"),
+        f"--target={board.triple}",
+        f"-mcpu={board.cpu}",
+        "-Os",
+        "-ffreestanding",
+        "-I.",
+    ]
     linker = [tool("ld.lld"), f"--defsym=ram_bytes={RAM_BYTES}", f"--defsym=stack_bytes={stack_bytes}"]
-    emulator = [tool("qemu-system-arm"), "-M", "mps2-an386", "-nographic", "-semihosting"]
+    emulator = [
+        tool("qemu-system-arm"),
+        "-M",
+        board.machine,
+        "-icount",
+        "shift=0",
+        "-nographic",
+        "-semihosting",
+    ]
     objects = ["cortex_m.o", f"{name}_main.o", f"{name}.o"]
     output = _run(
         folder,

@@ -55,10 +55,14 @@ def main(folder):
         "init": (init, readings[0]),
         "step": (jax.jit(step, donate_argnums=0), jax.eval_shape(init, readings[0]), readings[0]),
     }
-    options = xb.AotCompilationOptions(triple=board.CORTEX_M4, name="controller", ram_limit=board.RAM_BYTES)
+    options = xb.AotCompilationOptions(
+        triple=board.CORTEX_M4.triple, name="controller", ram_limit=board.RAM_BYTES
+    )
     firmware = xb.compile_ahead_of_time(functions, options=options)
     firmware.write(folder)
-    output, touched = board.run_on_cortex_m4(folder, "controller", readings.tobytes(), firmware.stack_bytes)
+    output, touched = board.run_on_board(
+        board.CORTEX_M4, folder, "controller", readings.tobytes(), firmware.stack_bytes
+    )
     commands = np.frombuffer(output, "<f4")
     print(f"{firmware}\npainted stack, with main's frame: {touched} bytes")
     print(f"steps {len(commands)}, difference from JAX {np.abs(commands - expected).max():.1e}")

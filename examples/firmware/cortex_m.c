@@ -12,6 +12,10 @@ enum { SUCCEEDED = 0x20026, FAILED = 0x20023 };
 
 #define PAINT 0xC0DEFACEu
 #define COPROCESSOR_ACCESS (*(volatile uint32_t *)0xE000ED88)
+#define TIMER_CONTROL (*(volatile uint32_t *)0xE000E010)
+#define TIMER_RELOAD (*(volatile uint32_t *)0xE000E014)
+#define TIMER_VALUE (*(volatile uint32_t *)0xE000E018)
+#define TIMER_MASK 0xFFFFFFu
 
 extern uint32_t data_in_flash[], data_start[], data_end[], zeroed_end[], stack_bottom[], stack_top[];
 int main(void);
@@ -36,6 +40,13 @@ int board_read(void *data, size_t size) { return file_call(READ, input, (uintptr
 
 void board_write(const void *data, size_t size) { file_call(WRITE, output, (uintptr_t)data, size); }
 
+unsigned long board_ticks(void) {
+    static uint32_t last;
+    uint32_t now = TIMER_VALUE, elapsed = (last - now) & TIMER_MASK;
+    last = now;
+    return elapsed;
+}
+
 static void fault(void) { semihost(EXIT, FAILED); }
 
 void reset(void) {
@@ -43,11 +54,13 @@ void reset(void) {
     uint32_t used;
     int status;
 #ifdef __ARM_FP
-    COPROCESSOR_ACCESS |= 0xFu << 20; /* Switches on the FPU. */
+    COPROCESSOR_ACCESS |= 0xFu << 20; /* Switches on the FPU, and Helium. */
     __asm__ volatile("dsb\n isb");
 #endif
     for (word = data_start; word < data_end; word++) *word = data_in_flash[word - data_start];
     for (; word < zeroed_end; word++) *word = 0;
+    TIMER_RELOAD = TIMER_MASK;
+    TIMER_CONTROL = 5; /* SysTick counts down on the processor's clock, and raises no interrupt. */
     input = OPEN_FILE("input.bin", FOR_READING);
     output = OPEN_FILE("output.bin", FOR_WRITING);
 

@@ -91,11 +91,13 @@ def main(folder):
     report("host", board.run_on_host(folder / "host", "digits", images.tobytes()))
 
     options = xb.AotCompilationOptions(
-        triple=board.CORTEX_M4, name="digits", optimize_size=True, ram_limit=board.RAM_BYTES
+        triple=board.CORTEX_M4.triple, name="digits", optimize_size=True, ram_limit=board.RAM_BYTES
     )
     firmware = xb.compile_ahead_of_time(classify, images[0], options=options)
     firmware.write(folder / "m4")
-    output, touched = board.run_on_cortex_m4(folder / "m4", "digits", images.tobytes(), firmware.stack_bytes)
+    output, touched = board.run_on_board(
+        board.CORTEX_M4, folder / "m4", "digits", images.tobytes(), firmware.stack_bytes
+    )
     print(f"{firmware}\npainted stack, with main's frame: {touched} bytes")
     report("Cortex-M4", output)
 

@@ -37,3 +37,11 @@ def test_controller(tmp_path):
     figures = run("controller.py", tmp_path)
     check_memory(figures)
     assert figures["steps"] == [10_000] and figures["JAX"][0] < 1e-4
+
+
+def test_keywords(tmp_path):
+    figures = run("keywords.py", tmp_path)
+    assert figures["NumPy"] == [0, 0] and max(figures["RAM"]) <= 24_000
+    assert all(abs(count - 1_000_000) < 100 for count in figures["as"])
+    on_m4, on_m55 = figures["spectrogram"]
+    assert 1_000_000 < on_m4 <= 8_000_000 and 200_000 < on_m55 <= 1_700_000
