@@ -7,11 +7,11 @@ from typing import Any
 
 from codegen.ir import POINTER, Builder, Function, KernelModule, Value
 from codegen.simd.convolution.algorithms import schedule_convolution
-from codegen.simd.fetching import CACHE_LINE
 from codegen.simd.fourier import schedule_fourier
 from codegen.simd.map import schedule_map
-from codegen.simd.product import schedule_product
-from codegen.simd.ragged_product import schedule_ragged_product
+from codegen.simd.products.fetching import CACHE_LINE
+from codegen.simd.products.ragged.schedule import schedule_ragged_product
+from codegen.simd.products.schedule import schedule_product
 from codegen.simd.reduce import schedule_reduce
 from codegen.simd.scan import schedule_scan
 from codegen.simd.scatter import schedule_scatter

@@ -160,10 +160,6 @@ BFMMLA = MatrixUnit(
 )
 
 
-def _spelled(lanes: int, scalar: str) -> str:
-    return f"<{lanes} x {scalar}>" if lanes > 1 else scalar
-
-
 class Offer(NamedTuple):
     """Which processors have a unit, and gain from it."""
 
@@ -174,32 +170,14 @@ class Offer(NamedTuple):
     """The width of the vectors that their kernels use."""
     features: str = ""
     """LLVM's names for what they need."""
-    witness: str = ""
-    """LLVM instructions that compile for them alone, where the unit's own compile for others too."""
-
-    @property
-    def sample(self) -> str:
-        """A function's body that compiles only for such a processor, and may use the memory at `%p`."""
-        unit = self.unit
-        formats, text = unit.instructions[0]
-        if unit.tiles:
-            return text.replace("%sums", "0").replace("%lhs", "1").replace("%rhs", "2")
-        term_bytes = 1 if formats[1] in ("s8", "u8") else 2
-        words = _spelled(unit.columns * unit.terms * term_bytes // 4, "i32")
-        sums = _spelled(unit.rows * unit.columns, "float" if unit.sums == "f32" else unit.sums)
-        operands = {"lhs": words, "rhs": words, "sums": sums}
-        loads = [f"%{name} = load volatile {type}, ptr %p" for name, type in operands.items()]
-        return "\n".join([*loads, text, f"store volatile {sums} %result, ptr %p", self.witness])
 
 
 _X86, _ARM = ("x86_64",), ("aarch64", "arm64")
-# Only AMD's cores have SSE4a. On Intel's, `vdpbf16ps` does no more in a cycle than the plain multiply-add.
-_AMD = "%x = load <2 x i64>, ptr %p\n%y = call <2 x i64> @llvm.x86.sse4a.extrqi(<2 x i64> %x, i8 3, i8 2)\n"
-_AMD += "store volatile <2 x i64> %y, ptr %p"
 OFFERS = (
     Offer(AMX_BF16, _X86, 64, "amx-tile amx-bf16"),
     Offer(AMX_INT8, _X86, 64, "amx-tile amx-int8"),
-    Offer(AVX512_BF16, _X86, 64, "avx512bf16 sse4a", _AMD),
+    # Only AMD's cores have SSE4a. On Intel's, `vdpbf16ps` does no more in a cycle than two multiply-adds.
+    Offer(AVX512_BF16, _X86, 64, "avx512bf16 sse4a"),
     Offer(_vnni("avx512-vnni", 16), _X86, 64, "avx512vnni"),
     Offer(_pairs("avx512-vnni-16", "x86.avx512.vpdpwssd.512", 16, 0.5, adds=True), _X86, 64, "avx512vnni"),
     Offer(_pairs("avx512-pmaddwd", "x86.avx512.pmaddw.d.512", 16, 1), _X86, 64),
@@ -212,7 +190,8 @@ OFFERS = (
     Offer(SDOT, _ARM, 16, "dotprod"),
     Offer(_pairs("wasm-dot", "wasm.dot", 4, 0.7), ("wasm",), 16),
     *(Offer(unit, ("thumb",), 16, "mve") for unit in (HELIUM_8, HELIUM_16)),
-    *(Offer(unit, ("armv", "thumb"), width, "dsp") for unit in (SMLAD_8, SMLAD_16) for width in (0, 16)),
+    *(Offer(unit, ("armv",), width, "dsp v6") for unit in (SMLAD_8, SMLAD_16) for width in (0, 16)),
+    *(Offer(unit, ("thumb",), width, "dsp v6t2") for unit in (SMLAD_8, SMLAD_16) for width in (0, 16)),
 )
 
 

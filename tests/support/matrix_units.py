@@ -15,7 +15,7 @@ from tests.support.aot.machines import run_tool
 from tests.support.cpu import HOST
 
 UNITS = {offer.unit.name: offer for offer in OFFERS if offer.unit.columns > 1}
-"""Those that make one sum at a time have their models in tests/codegen/simd/test_in_place.py."""
+"""Those that make one sum at a time have their models in tests/codegen/simd/products/test_in_place.py."""
 _ELEMENTS = {"s8": ("i8", "sext"), "u8": ("i8", "zext"), "s16": ("i16", "sext"), "bf16": ("i16", "zext")}
 
 
@@ -97,6 +97,6 @@ def target_with(name, is_small=False):
         permuted_bits=(),
     )
     if is_small:
-        simd = simd._replace(depth_bytes=128, task_work=256)
+        simd = simd._replace(depth_bytes=128, task_work=256, tiny_product_results=0, tiny_product_terms=0)
         target = dataclasses.replace(target, l1_bytes=1 << 10, l2_bytes=16 << 10, thread_count=3)
     return dataclasses.replace(target, costs=dataclasses.replace(HOST.costs, simd=simd))

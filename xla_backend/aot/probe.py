@@ -8,13 +8,14 @@ from __future__ import annotations
 import dataclasses
 import functools
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from codegen.targets.arm32_units import HELIUM_8
 from codegen.targets.costs import HELIUM_COSTS
 from codegen.targets.cpu_units import Offer, offers_for
 from codegen.targets.table import TargetDescription, TargetError
 from codegen.targets.target import Target
+from codegen.targets.units import MatrixUnit
 from xla_backend.backends.cross_compiler import cross_compile, module_header
 
 _INTRINSICS = {
@@ -32,6 +33,15 @@ _HAS_HALF = ("x86_64", "aarch64", "arm", "thumb")
 """The architectures on which to try `half`. Elsewhere some versions of LLVM abort on it."""
 _HALF = "%h = load half, ptr %p\n%x = fpext half %h to float\n%y = fadd float %x, %x\n"
 _HALF += "%z = fptrunc float %y to half\nstore half %z, ptr %p"
+_NEEDS_FEATURES = """
+define internal void @needs_{number}_(ptr %p) "target-features"="{features}" {{
+store volatile i8 0, ptr %p
+ret void
+}}
+define void @caller_{number}(ptr %p) {{
+call void @needs_{number}_(ptr %p)
+ret void
+}}"""
 _LAYOUT = """@layout = constant <{ [3 x i8], i16, ptr, [3 x i8] }>
     <{ [3 x i8] c"xb<", i16 1, ptr null, [3 x i8] c">xb" }>"""
 _LAYOUT_BYTES = re.compile(rb"xb<(\x01\x00|\x00\x01)(\x00+)>xb")
@@ -88,15 +98,18 @@ def _check_layout(description: TargetDescription) -> None:
                 )
 
 
-def _has_unit(description: TargetDescription, offer: Offer) -> bool:
-    """Whether LLVM can compile a unit's first instruction. It aborts on one that the CPU lacks."""
-    if not offer.features:
-        return True
-    try:
-        _assembly(description, {"unit": offer.sample})
-    except TargetError:
-        return False
-    return True
+def _units(description: TargetDescription, offers: Sequence[Offer]) -> tuple[MatrixUnit, ...]:
+    """The units whose features the CPU has. LLVM inlines a function only if its caller has all of its own."""
+    functions = [module_header(description)]
+    for number, offer in enumerate(offers):
+        features = ",".join(filter(None, [description.features, *(f"+{x}" for x in offer.features.split())]))
+        functions.append(_NEEDS_FEATURES.format(number=number, features=features))
+    text = cross_compile(description, "\n".join(functions), "asm", optimize=True).content if offers else b""
+    return tuple(
+        offer.unit
+        for number, offer in enumerate(offers)
+        if not offer.features or b"needs_%d_" % number not in text
+    )
 
 
 @functools.lru_cache(64)
@@ -138,7 +151,7 @@ def probe_target(description: TargetDescription) -> Target:
         saves_memory=description.firmware,
     )
     offers = offers_for(target.architecture, target.for_integers().vector_bytes)
-    units = tuple(offer.unit for offer in offers if _has_unit(description, offer))
+    units = _units(description, offers)
     target = dataclasses.replace(target, matrix_units=units)
     if HELIUM_8 in units:
         return dataclasses.replace(target, costs=HELIUM_COSTS)

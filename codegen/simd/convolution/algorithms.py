@@ -10,12 +10,12 @@ from codegen.ir import Type
 from codegen.simd.convolution import staging
 from codegen.simd.convolution.direct import schedule_direct, vectorizes_terms
 from codegen.simd.convolution.winograd import TILE, schedule_winograd
-from codegen.simd.in_place.schedule import runs_in_place, schedule_in_place
 from codegen.simd.map import schedule_stores
-from codegen.simd.product import schedule_product
+from codegen.simd.products.in_place.schedule import runs_in_place, schedule_in_place
+from codegen.simd.products.schedule import schedule_product
+from codegen.simd.products.unit_choice import choose_unit
 from codegen.simd.reduce import schedule_reduce
 from codegen.simd.sweeps import SimdSchedule, in_sequence
-from codegen.simd.unit_choice import choose_unit
 from codegen.targets.costs.simd import SimdCosts
 from codegen.targets.target import Target
 from codegen.targets.units import WIDE, Formats, UnitUse

@@ -16,7 +16,7 @@ from codegen.ir import I32, Data, KernelModule, Value
 from codegen.simd.convolution import staging
 from codegen.simd.loops import Blocking, Box, MovingView, share
 from codegen.simd.map import MapLoops
-from codegen.simd.microkernel import panel_function, panel_width
+from codegen.simd.products.microkernel import panel_function, panel_width
 from codegen.simd.reduce import schedule_reduce, split_product
 from codegen.simd.sweeps import SimdSchedule, TaskSweep, in_sequence, splits_for, tasks_for
 from codegen.targets.costs.simd import SimdCosts

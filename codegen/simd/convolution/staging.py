@@ -9,7 +9,7 @@ from typing import TypeGuard
 from codegen.ir import BOOL, POINTER, Builder, Function, KernelModule, Type, Value
 from codegen.simd.loops import share
 from codegen.simd.map import MapLoops, schedule_stores
-from codegen.simd.microkernel import odd_pitch
+from codegen.simd.products.microkernel import odd_pitch
 from codegen.simd.sweeps import SimdSchedule, TaskSweep, tasks_for
 from codegen.targets.target import Target
 from codegen.tensor.analysis import Body

@@ -5,6 +5,7 @@ import dataclasses
 import numpy as np
 import pytest
 
+from codegen.targets.table import find_target
 from tests.support.aot.machines import MACHINES, tool
 from tests.support.cpu import HOST
 from tests.support.narrow_products import (
@@ -18,6 +19,7 @@ from tests.support.narrow_products import (
 from tests.support.programs import run
 from xla_backend.aot.build import build
 from xla_backend.aot.functions import AotFunction
+from xla_backend.aot.probe import probe_target
 from xla_backend.frontend.programs import read_program
 
 
@@ -87,3 +89,23 @@ def test_an_object_for_a_system_that_it_cannot_ask_has_no_amx():
     assembly = build([function], machine.options).files["model.s"].decode()
     assert "vpdpbusd" in assembly
     assert "tdpbssd" not in assembly
+
+
+@pytest.mark.parametrize(
+    ("triple", "cpu", "features", "expected"),
+    [
+        ("x86_64-linux", "haswell", "", "avx2-pmaddwd"),
+        ("x86_64-linux", "alderlake", "", "avx-vnni avx-vnni-16 avx2-pmaddwd"),
+        ("x86_64-linux", "znver4", "", "avx512-bf16 avx512-vnni avx512-vnni-16 avx512-pmaddwd"),
+        ("x86_64-linux", "sapphirerapids", "-amx-bf16", "amx-int8 avx512-vnni avx512-vnni-16 avx512-pmaddwd"),
+        ("aarch64-linux", "generic", "", ""),
+        ("aarch64-linux", "neoverse-v1", "-bf16", "smmla sdot"),
+        ("thumbv6m-none-eabi", "cortex-m0", "", ""),
+        ("thumbv7m-none-eabi", "cortex-m3", "", ""),
+        ("thumbv8m.main-none-eabihf", "cortex-m33", "", "smlad-8 smlad-16"),
+        ("thumbv8m.main-none-eabihf", "cortex-m33", "-dsp", ""),
+    ],
+)
+def test_units_follow_from_the_cpu_and_its_features(triple, cpu, features, expected):
+    target = probe_target(dataclasses.replace(find_target(triple), cpu=cpu, features=features))
+    assert [unit.name for unit in target.matrix_units] == expected.split()

@@ -158,7 +158,8 @@ def test_each_format_has_only_code_and_constants(triple, format, library, routin
     kinds = re.findall(r"^\w+ (\w) [^.]", run_tool("llvm-nm", tmp_path / "model.o").decode(), re.MULTILINE)
     assert set(kinds) <= set("TtRrsa")
     assert b"__DATA" not in built.files["model.o"]
-    assert normal(16, 48).tobytes() in built.files["model.o"]
+    panels = normal(16, 48).reshape(16, -1, 4).transpose(1, 0, 2)  # As a matrix unit reads the weights.
+    assert panels.tobytes() in built.files["model.o"]
     assert 2000 < built.code_bytes < len(built.files["model.o"]) - built.weight_bytes
     tool("ld.lld")
     assert b"model_run" in aot(jnp.exp, normal(9), triple=triple, extras=["library"]).files[library]

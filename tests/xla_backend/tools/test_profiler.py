@@ -10,7 +10,7 @@ from jax import lax
 
 import xla_backend as xb
 from codegen.ir import I32
-from codegen.simd.unit_choice import choose_unit
+from codegen.simd.products.unit_choice import choose_unit
 from stream_executor.host.processor import usable_target
 from tests.support.programs import text_of
 from xla_backend.tools.cli import main

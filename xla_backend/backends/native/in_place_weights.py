@@ -6,8 +6,8 @@ import collections
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from codegen.simd.in_place.plan import summing_units
-from codegen.simd.in_place.schedule import runs_in_place
+from codegen.simd.products.in_place.plan import summing_units
+from codegen.simd.products.in_place.schedule import runs_in_place
 from codegen.targets.target import Target
 from xla_backend.hlo import convolution_calls as calls
 from xla_backend.hlo import ops

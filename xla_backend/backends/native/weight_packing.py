@@ -10,8 +10,8 @@ import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
-from codegen.simd.product import suits_tiles
-from codegen.simd.unit_choice import choose_unit
+from codegen.simd.products.schedule import suits_tiles
+from codegen.simd.products.unit_choice import choose_unit
 from codegen.targets.target import Target
 from codegen.targets.units import UnitUse
 from codegen.tensor.integers import round_up

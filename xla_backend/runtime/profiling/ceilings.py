@@ -12,7 +12,7 @@ import numpy as np
 
 from codegen.ir import F32
 from codegen.llvm.jit import load_module
-from codegen.simd.unit_choice import multiply_add
+from codegen.simd.products.unit_choice import multiply_add
 from codegen.targets.host import host_target
 from codegen.targets.units import MatrixUnit
 from stream_executor.cpu.executor import HostExecutor

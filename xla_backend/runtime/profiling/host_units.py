@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from codegen.ir import I8, I32, I64, POINTER, VOID, Builder, KernelModule, Value
 from codegen.ir.types import make_type
-from codegen.simd.register_tiles import unit_ready
+from codegen.simd.products.register_tiles import unit_ready
 from codegen.targets.target import Target
 from codegen.targets.units import MatrixUnit
 

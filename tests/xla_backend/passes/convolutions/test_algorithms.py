@@ -10,7 +10,7 @@ from jax import lax
 
 from codegen.ir import F32
 from codegen.simd.convolution.algorithms import rank_algorithms
-from codegen.simd.unit_choice import multiply_add
+from codegen.simd.products.unit_choice import multiply_add
 from tests.support.aot.machines import MACHINES
 from tests.support.cpu import HOST, TARGETS, check, execute, optimize, whole_numbers
 from tests.support.programs import module_of, run

@@ -9,10 +9,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from codegen.ir import Type
-from codegen.simd.in_place.operands import WORD_BYTES, Operand, Roles, role_choices
-from codegen.simd.in_place.tiles import Extents
 from codegen.simd.loops import Blocking
-from codegen.simd.unit_choice import multiply_add
+from codegen.simd.products.in_place.operands import WORD_BYTES, Operand, Roles, role_choices
+from codegen.simd.products.in_place.tiles import Extents
+from codegen.simd.products.unit_choice import multiply_add
 from codegen.targets.costs.simd import SimdCosts
 from codegen.targets.target import Target
 from codegen.targets.units import Formats, MatrixUnit, UnitUse, uses_of

@@ -12,20 +12,13 @@ from contextlib import contextmanager
 import numpy as np
 
 from codegen.ir import I8, I32, I64, VOID, Builder, Data, KernelModule, Type, Value
-from codegen.simd.unit_choice import cell_type
+from codegen.simd.products.unit_choice import cell_type
 from codegen.targets.units import MatrixUnit, UnitUse
+from codegen.tensor import lanes as lane_ops
 from codegen.tensor.integers import ceil_divide
 
 Row = tuple[Value, int]
 """A pointer, and an offset from it."""
-
-
-def _joined(parts: Sequence[Value]) -> Value:
-    """The lanes of equally long vectors, one after another. Their number is a power of two."""
-    if len(parts) == 1:
-        return parts[0]
-    first, second = _joined(parts[: len(parts) // 2]), _joined(parts[len(parts) // 2 :])
-    return first.builder.shuffle(first, range(2 * first.type.lanes), second)
 
 
 class VectorTile:
@@ -64,7 +57,8 @@ class VectorTile:
             for number, count in enumerate(self._widths)
         ]
         for top, sums in zip(range(0, len(rows), unit.rows), self._sums, strict=True):
-            left = _joined([self._cells(row, row_offset, 1) for row in rows[top : top + unit.rows]])
+            cells = [self._cells(row, row_offset, 1) for row in rows[top : top + unit.rows]]
+            left = lane_ops.join(cells, len(cells) * cells[0].type.lanes)
             for factor, total in zip(factors, sums, strict=True):
                 if instruction:
                     lhs = builder.splat(left, factor.type.lanes)

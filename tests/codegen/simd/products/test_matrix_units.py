@@ -1,7 +1,6 @@
 """Every unit gives exact sums through the schedules that use it, with guard pages around all memory."""
 
 import dataclasses
-import random
 
 import jax
 import jax.numpy as jnp
@@ -10,11 +9,10 @@ import pytest
 
 from codegen.llvm.emitter import emit_llvm
 from codegen.llvm.machine_code import emit_assembly
-from codegen.targets.cpu_units import OFFERS
 from codegen.targets.host import arm_features, describe_cpu
 from stream_executor.host import processor, system
 from tests.support.cpu import HOST, check, execute, optimize
-from tests.support.guard_pages import SplitWorkspace
+from tests.support.fuzz_matrix_units import check_narrow
 from tests.support.matrix_units import UNITS, target_with
 from tests.support.narrow_products import (
     BFLOATS,
@@ -24,7 +22,7 @@ from tests.support.narrow_products import (
     random_convolution,
     random_product,
 )
-from tests.support.programs import module_of, run
+from tests.support.programs import module_of
 from xla_backend.backends.native.program import emit_program
 
 SHAPES = ["amx-bf16", "amx-int8", "avx512-bf16", "avx512-vnni", "avx2-pmaddwd", "sdot", "smmla", "bfmmla"]
@@ -48,13 +46,7 @@ def test_every_mix_of_operands_is_exact(name):
 @pytest.mark.parametrize("name", SHAPES)
 def test_random_programs(name, generate):
     for seed in range(4):
-        types = random.Random(seed).choice(operand_types(UNITS[name].unit))
-        function, *arguments = generate(f"{name} {seed}", types)
-        target = target_with(name, is_small=seed % 2)
-        module = module_of(function, *arguments)
-        results = execute(optimize(module, target), arguments, target, SplitWorkspace)
-        for result, expected in zip(results, run(module, *arguments), strict=True):
-            np.testing.assert_array_equal(result, expected, strict=True)
+        check_narrow(generate, name, seed)
 
 
 @pytest.mark.parametrize("name", ["amx-bf16", "avx512-bf16", "bfmmla"])
@@ -91,7 +83,7 @@ def test_the_highest_precision_passes_over_a_unit_that_flushes():
 
 
 @pytest.mark.parametrize(
-    "offer", [x for x in OFFERS if x.architectures != ("wasm",)], ids=lambda x: x.unit.name
+    "offer", [x for x in UNITS.values() if x.architectures != ("wasm",)], ids=lambda x: x.unit.name
 )
 def test_llvm_selects_each_instruction_for_the_features_that_the_record_names(offer):
     base = {16: "", 32: "+avx2", 64: AVX512}[offer.vector_bytes]

@@ -7,12 +7,12 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from codegen.ir import U8, Type, Value
-from codegen.simd.in_place.operands import Operand
-from codegen.simd.in_place.panels import fill_panel
-from codegen.simd.in_place.plan import Plan, choose_plan, epilogue_lanes
-from codegen.simd.in_place.tiles import BlockForm, block_multiplier
 from codegen.simd.loops import AxisLoop, share, walk
 from codegen.simd.map import MapLoops
+from codegen.simd.products.in_place.operands import Operand
+from codegen.simd.products.in_place.panels import fill_panel
+from codegen.simd.products.in_place.plan import Plan, choose_plan, epilogue_lanes
+from codegen.simd.products.in_place.tiles import BlockForm, block_multiplier
 from codegen.simd.reduce import schedule_reduce
 from codegen.simd.sweeps import SimdSchedule, TaskSweep, in_sequence, tasks_for
 from codegen.targets.target import Target

@@ -8,10 +8,10 @@ from __future__ import annotations
 from codegen.math import narrow_floats
 from codegen.simd import flushing
 from codegen.simd.loops import AxisLoop, block_loops, nest
-from codegen.simd.microkernel import CACHE_LINE
-from codegen.simd.product_operands import FLIPPED_ZERO
+from codegen.simd.products.microkernel import CACHE_LINE
+from codegen.simd.products.operands import FLIPPED_ZERO
+from codegen.simd.products.thin.stream import Side, Stream
 from codegen.simd.sweeps import parts_for
-from codegen.simd.thin_stream import Side, Stream
 from codegen.targets.target import Target
 from codegen.targets.units import UnitUse, uses_of
 from codegen.tensor import factors

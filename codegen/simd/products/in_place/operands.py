@@ -6,8 +6,8 @@ import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from codegen.simd.in_place.panels import moved_bytes
-from codegen.simd.in_place.tiles import Extents
+from codegen.simd.products.in_place.panels import moved_bytes
+from codegen.simd.products.in_place.tiles import Extents
 from codegen.targets.target import Target
 from codegen.targets.units import MatrixUnit
 from codegen.tensor.analysis import Body, simplify_axes, steering_indices, total_cost

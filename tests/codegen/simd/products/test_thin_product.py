@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from jax import lax
 
-from codegen.simd import product
+from codegen.simd.products import schedule as product
 from tests.support import quantized
 from tests.support.cpu import HOST, TARGETS, check, execute, optimize, whole_numbers
 from tests.support.matrix_units import UNITS, target_with

@@ -14,12 +14,12 @@ from dataclasses import replace
 from typing import NamedTuple, TypeVar
 
 from codegen.ir import I64, Builder, Type, Value
-from codegen.simd.fetching import start_fetch
 from codegen.simd.loops import Blocking, MovingView, Span
 from codegen.simd.map import MapLoops, schedule_stores
-from codegen.simd.microkernel import odd_pitch
+from codegen.simd.products.fetching import start_fetch
+from codegen.simd.products.microkernel import odd_pitch
+from codegen.simd.products.unit_choice import cell_type
 from codegen.simd.sweeps import SimdSchedule
-from codegen.simd.unit_choice import cell_type
 from codegen.targets.target import Target
 from codegen.targets.units import UnitUse
 from codegen.tensor import factors

@@ -7,9 +7,9 @@ from contextlib import contextmanager, nullcontext
 from typing import NamedTuple
 
 from codegen.ir import I32, POINTER, Builder, Function, KernelModule, Type, Value
-from codegen.simd.fetching import CACHE_LINE, continue_fetch
-from codegen.simd.register_tiles import NumberedTile, VectorTile
-from codegen.simd.unit_choice import cell_type, multiply_add
+from codegen.simd.products.fetching import CACHE_LINE, continue_fetch
+from codegen.simd.products.register_tiles import NumberedTile, VectorTile
+from codegen.simd.products.unit_choice import cell_type, multiply_add
 from codegen.targets.costs.simd import SimdCosts
 from codegen.targets.target import Target
 from codegen.targets.units import MatrixUnit, UnitUse

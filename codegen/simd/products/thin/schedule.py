@@ -15,12 +15,12 @@ from codegen.ir import U8, U32, Value
 from codegen.math import narrow_floats
 from codegen.simd.loops import AxisLoop, Box, Point, share, walk
 from codegen.simd.map import schedule_stores
-from codegen.simd.microkernel import CACHE_LINE, odd_pitch
+from codegen.simd.products.microkernel import CACHE_LINE, odd_pitch
+from codegen.simd.products.thin.plan import ThinPlan, unit_uses
+from codegen.simd.products.thin.stream import Stream, stream_of
+from codegen.simd.products.thin.tile import ThinTile, cells_across, cells_along
 from codegen.simd.reduce import schedule_reduce
 from codegen.simd.sweeps import SimdSchedule, TaskSweep, in_sequence, tasks_for
-from codegen.simd.thin_plan import ThinPlan, unit_uses
-from codegen.simd.thin_stream import Stream, stream_of
-from codegen.simd.thin_tile import ThinTile, cells_across, cells_along
 from codegen.targets.target import Target
 from codegen.tensor.analysis import Body
 from codegen.tensor.expression import Read, scratch_for, zero

@@ -13,15 +13,15 @@ from typing import NamedTuple
 from codegen.ir import I32, Value, Variable
 from codegen.simd.loops import Blocking, MovingView, Span
 from codegen.simd.map import MapLoops
-from codegen.simd.microkernel import choose_tile, odd_pitch
-from codegen.simd.product import ProductScheduler
-from codegen.simd.product_operands import InPlace, Staged
-from codegen.simd.ragged_bands import Band, Bands
-from codegen.simd.ragged_thin_product import schedule_thin_groups
+from codegen.simd.products.microkernel import choose_tile, odd_pitch
+from codegen.simd.products.operands import InPlace, Staged
+from codegen.simd.products.ragged.bands import Band, Bands
+from codegen.simd.products.ragged.thin import schedule_thin_groups
+from codegen.simd.products.register_tiles import unit_ready
+from codegen.simd.products.tiled import ProductScheduler
+from codegen.simd.products.unit_choice import choose_unit
 from codegen.simd.reduce import schedule_reduce
-from codegen.simd.register_tiles import unit_ready
 from codegen.simd.sweeps import SimdSchedule, tasks_for
-from codegen.simd.unit_choice import choose_unit
 from codegen.targets.target import Target
 from codegen.targets.units import UnitUse
 from codegen.tensor.expression import Read, scratch_for, zero
@@ -116,10 +116,9 @@ class _RaggedScheduler(ProductScheduler):
         wanted = ceil_divide(
             costs.units_per_thread * threads if threads > 1 else 1, volume(self.ragged.batch)
         )
-        block_bytes = target.l2_bytes // (costs.fetched_blocks_in_l2 if self.fetches else costs.blocks_in_l2)
         lhs_cost = costs.in_place_cost if operands.lhs_in_place else costs.packing_cost
         bands = ceil_divide(self.all_rows, 2 * self.m)
-        panels = ceil_divide(self.n * self.depths.size * self.term_bytes, block_bytes)
+        panels = ceil_divide(self.n * self.depths.size * self.term_bytes, self.block_bytes)
         while True:
             height = self.band_rows = round_up(ceil_divide(self.all_rows, bands), self.strip_rows)
             width = round_up(ceil_divide(self.n, panels), self.tile_columns)

@@ -12,10 +12,10 @@ from dataclasses import replace
 
 from codegen.ir import BOOL, Value
 from codegen.simd.loops import share, walk
-from codegen.simd.ragged_bands import Band, Bands
+from codegen.simd.products.ragged.bands import Band, Bands
+from codegen.simd.products.thin.plan import ThinPlan
+from codegen.simd.products.thin.schedule import ThinScheduler, usable_stream
 from codegen.simd.sweeps import SimdSchedule
-from codegen.simd.thin_plan import ThinPlan
-from codegen.simd.thin_product import ThinScheduler, usable_stream
 from codegen.targets.target import Target
 from codegen.tensor.analysis import Body
 from codegen.tensor.index import ZERO, Axis, Index, Place, flatten, volume

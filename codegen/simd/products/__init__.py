@@ -1,0 +1,1 @@
+"""The CPU's schedules of matrix products, and the microkernels that convolutions share."""

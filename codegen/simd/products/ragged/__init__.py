@@ -1,0 +1,1 @@
+"""Products whose rows or terms fall into groups that are known only at run time."""

@@ -1,0 +1,1 @@
+"""Products with a few rows, which are bound by reading their other operand."""
