@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
+from codegen.ir.grid import WIDEST_ACCESS
 from codegen.targets.grid import Grid
 from codegen.tensor.analysis import Body, reads, total_cost
 from codegen.tensor.expression import Buffer
@@ -58,6 +60,33 @@ class Accesses:
         while width > 1 and (axes[-1].extent % width or width * self._cost > costs.most_unrolled_cost):
             width //= 2
         return Axis(width)
+
+    @property
+    def element_bytes(self) -> int:
+        """The size of an element of the largest array."""
+        return self._largest()[0].type.element_bytes if self._offsets else 1
+
+    def _largest(self) -> tuple[Buffer, Index]:
+        return max(self._offsets, key=lambda x: x[0].size * x[0].type.element_bytes)
+
+    def widest_run(self, axes: Sequence[Axis]) -> int:
+        """The most consecutive points of `axes` that one access of the largest array serves.
+
+        They may cross short last axes that it does not depend on, as those of the fields in a packed word.
+        """
+        if not self._offsets:
+            return 1
+        buffer, offset = self._largest()
+        fields = span = 1
+        for axis in reversed(axes):
+            stride = offset.stride(axis)
+            if stride == 0 and span == 1 and buffer.type.bits % (fields * axis.extent) == 0:
+                fields *= axis.extent
+            elif stride in (span, -span):
+                span *= axis.extent
+            else:
+                break
+        return fields * math.gcd(WIDEST_ACCESS // buffer.type.element_bytes, span) if span > 1 else 1
 
 
 def most_lanes(points: int, grid: Grid) -> int:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from codegen.grid.map import schedule_map
-from codegen.grid.product import schedule_convolution, schedule_product
+from codegen.grid.products.choice import schedule_convolution, schedule_product, schedule_ragged_product
 from codegen.grid.reduce import schedule_reduce
 from codegen.grid.rows import schedule_row_chain
 from codegen.grid.scan import schedule_scan
@@ -40,7 +40,7 @@ _SCHEDULES: dict[type, Callable[[Any, Grid], GridSchedule]] = {
     Convolution: schedule_convolution,
     Map: schedule_map,
     Product: schedule_product,
-    RaggedProduct: lambda problem, grid: schedule_reduce(problem.as_reduction(), grid),
+    RaggedProduct: schedule_ragged_product,
     Reduce: schedule_reduce,
     RowChain: schedule_row_chain,
     Scan: schedule_scan,

@@ -13,7 +13,7 @@ from codegen.targets.grid import Grid
 from codegen.tensor.analysis import Body
 from codegen.tensor.expression import Buffer, scratch_for
 from codegen.tensor.index import ZERO, Axis, Index, Place, compose
-from codegen.tensor.integers import ceil_divide, round_up
+from codegen.tensor.integers import ceil_divide, power_below, round_up
 from codegen.tensor.scope import Given, Scope
 
 
@@ -32,6 +32,15 @@ def _access_width(buffer: Buffer, offset: Index, count: int) -> int:
     while any(factor % width for factor in offset.terms.values()):
         width //= 2
     return width
+
+
+def _neighbours(offset: Index, lane: Axis) -> int:
+    """How many neighbouring elements the lanes read. Several lanes may take fields of the same one."""
+    if offset.stride(lane) is not None:
+        return lane.extent if offset.stride(lane) in (1, -1, 2) else 1
+    first, last = (offset.substitute({lane: ZERO + number}) for number in (0, lane.high))
+    count = (last - first).constant + 1
+    return power_below(count) if first.terms == last.terms and count <= lane.extent else 1
 
 
 class GridScope(Scope):
@@ -115,19 +124,22 @@ class GridScope(Scope):
         type = buffer.type.with_lanes(width)
         return self.builder.load(type, self.pointers[buffer], self.value(offset), since=since)
 
-    def read(self, buffer: Buffer, offset: Index, is_ragged: bool = True) -> Value:
-        """Take neighbouring elements from one wide load, which the builder shares."""
+    def _load_around(self, buffer: Buffer, offset: Index, is_ragged: bool) -> tuple[Value, int]:
+        """The load that has an element, and its lane there. Neighbours share one wide load."""
         width = self._wide_reads.get(_run_key(buffer, offset), 1)
         lane = offset.constant % width
         start = offset - lane
         is_inside = start.low >= 0 and start.high + width <= buffer.size
         if width == 1 or (not is_inside and buffer.size % width):
-            return super().read(buffer, offset, is_ragged)
+            return super().read(buffer, offset, is_ragged), 0
         if not is_inside:
             # An aligned run lies wholly inside the buffer or wholly outside, where any value will do.
             nearest = self.builder.minimum(self.builder.maximum(self.value(start), 0), buffer.size - width)
             start = self.bind(nearest, buffer.size - width + 1)
-        return self.builder.extract(self._load(buffer, start, width), lane)
+        return self._load(buffer, start, width), lane
+
+    def read(self, buffer: Buffer, offset: Index, is_ragged: bool = True) -> Value:
+        return self.builder.extract(*self._load_around(buffer, offset, is_ragged))
 
     def read_run(self, buffer: Buffer, start: Index, count: int) -> list[Value]:
         """Consecutive elements. `count` is a power of two that divides the constant of `start`."""
@@ -172,12 +184,27 @@ class GridScope(Scope):
                 self._write_lanes(store.buffer, [(places[number], x[number]) for x, places in lanes])
         return [values[len(body.stores) : len(roots)] for values, _ in lanes]
 
+    def start_reads(self, body: Body, at: Place, lane: Axis) -> None:
+        """Do the loads of a later `run_lanes` now, which then finds them done."""
+        if lane.extent > 1:
+            self._widen_reads(body, at, lane)
+        for number in range(lane.extent):
+            place = compose(at, {lane: ZERO + number})
+            for node, offset in body.reads(place):
+                if sources := offset.sources():
+                    self.values.update(
+                        zip(sources, self.evaluate(list(sources.values()), place), strict=True)
+                    )
+                if node.buffer.is_stable:
+                    self._load_around(node.buffer, offset, is_ragged=True)
+
     def _widen_reads(self, body: Body, at: Place, lane: Axis) -> None:
         """Note the reads whose lanes are neighbours, for `read`."""
         for node, offset in body.reads(at):
-            if node.buffer.is_stable and offset.stride(lane) in (1, -1, 2):
-                start = offset.substitute({lane: ZERO})
-                width = _access_width(node.buffer, start, lane.extent)
+            if node.buffer.is_stable and (count := _neighbours(offset, lane)) > 1:
+                # As `evaluate` will have it, since two substitutions may simplify further than one.
+                start = node.offset.substitute(compose(at, {lane: ZERO}))
+                width = _access_width(node.buffer, start, count)
                 self._wide_reads[_run_key(node.buffer, start)] = width
 
     def _write_lanes(self, buffer: Buffer, writes: Sequence[tuple[Index, Value]]) -> None:

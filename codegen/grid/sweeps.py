@@ -23,6 +23,8 @@ class GridSweep:
 
     group_count: int
     emit: Callable[[GridScope], None]
+    streamed: Sequence[Buffer] = ()
+    """The arrays that it reads whole, if its time goes into that."""
 
 
 @dataclass(frozen=True)

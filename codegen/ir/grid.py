@@ -8,9 +8,10 @@ from __future__ import annotations
 
 from typing import Literal
 
+from codegen.ir.arithmetic import known
 from codegen.ir.builder import Builder
 from codegen.ir.nodes import KernelModule, Value
-from codegen.ir.types import I32, POINTER, U32, VOID
+from codegen.ir.types import I32, POINTER, U32, VOID, Type
 
 AddressSpace = Literal["global", "shared", "private", "constant"]
 
@@ -37,6 +38,16 @@ class GridBuilder(Builder):
         """The work item's number in its group."""
         self.group = self.index(self.emit("group_id", I32))
         self._shared_memory = self.emit("shared_memory", POINTER)
+
+    def convert(self, value: Value, type: Type) -> Value:
+        """A narrow integer's signed field is taken out after widening, since GPUs shift only whole words."""
+        is_field = value.op == "shift_right" and value.operands[0].op == "shift_left"
+        if is_field and value.type.kind == "signed" and value.type.bits < 32 <= type.bits:
+            (word, up), down = value.operands[0].operands, value.operands[1]
+            if up.op == down.op == "constant":
+                spare = 32 - value.type.bits
+                value = self.convert(word, I32) << known(up) + spare >> known(down) + spare
+        return super().convert(value, type)
 
     def shared_memory(self, start: int, byte_count: int) -> Value:
         """The address of some bytes of the uninitialised memory that a group's items have in common."""

@@ -58,6 +58,8 @@ class _GridEmitter(FunctionEmitter):
         self.block(function.body)
         pointers = [f"ptr addrspace({words.global_space}) %p{n}" for n in range(len(function.parameters))]
         attributes = _filled(words.attributes, group_size=function.group_size)
+        if function.resident_groups > 1 and self.target.architecture == "nvptx64":
+            attributes += f' "nvvm.minctasm"="{function.resident_groups}"'
         shared = f"[{max(function.shared_bytes, 1)} x i8] undef, align {WIDEST_ACCESS}"
         header = (
             f"{self.shared_name} = internal addrspace({words.shared_space}) global {shared}\n"

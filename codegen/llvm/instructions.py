@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable
 
 from codegen.ir.nodes import Data, Function, Value
-from codegen.ir.types import Type
+from codegen.ir.types import F32, I32, Type
 from codegen.llvm import spelling
 from codegen.llvm.spelling import type_name, type_suffix
 from codegen.targets.target import Target
@@ -162,12 +162,23 @@ class InstructionEmitter:
 
     def emit_convert(self, value: Value) -> str:
         (source,) = value.operands
+        is_small_integer = source.type.is_integer and source.type.bits <= 32
+        if is_small_integer and value.type is F32 and self.target.architecture == "nvptx64":
+            return self._word_to_float(source)
         instruction = spelling.conversion(source.type, value.type)
         if instruction is None:
             return self.name(source)
         name = self.define(f"{instruction} {self.typed(source)} to {type_name(value.type)}")
         may_be_poison = instruction.startswith("fpto")
         return self.define(f"freeze {type_name(value.type)} {name}") if may_be_poison else name
+
+    def _word_to_float(self, source: Value) -> str:
+        """Convert through 32 bits, unseen by LLVM. NVIDIA's GPUs take four times as long from fewer."""
+        word = self.name(source)
+        if extension := spelling.conversion(source.type, I32):
+            word = self.define(f"{extension} {self.typed(source)} to i32")
+        sign = "s" if source.type.kind == "signed" else "u"
+        return self.define(f'call float asm "cvt.rn.f32.{sign}32 $0, $1;", "=f,r"(i32 {word}) memory(none)')
 
     def emit_bitcast(self, value: Value) -> str:
         return self.define(f"bitcast {self.typed(value.operands[0])} to {type_name(value.type)}")
@@ -185,8 +196,8 @@ class InstructionEmitter:
         return self.define(f"bitcast {half} {name} to {type_name(value.type)}")
 
     def emit_round_to_bfloat(self, value: Value) -> str:
-        """Round a scalar, on NVIDIA GPUs. A pair whose lower half is zero needs no shift."""
-        pair = f"{self.typed(value.operands[0])}, float 0.0"
+        """Round a scalar into the upper half of a word, on NVIDIA GPUs, and any second one into the lower."""
+        pair = ", ".join([*map(self.typed, value.operands), "float 0.0"][:2])
         rounded = self.define(f"call <2 x bfloat> @llvm.nvvm.ff2bf16x2.rn({pair})")
         return self.define(f"bitcast <2 x bfloat> {rounded} to i32")
 

@@ -7,6 +7,7 @@ import re
 
 from codegen.llvm.grid_target import LlvmTarget
 from codegen.llvm.machine_code import ObjectJob, balanced_parts
+from codegen.targets.grid import LaunchOverlap
 from codegen.targets.target import Target
 
 _PTX_ARCHITECTURES = (80, 86, 89, 90)
@@ -28,6 +29,23 @@ _NVPTX = LlvmTarget(
     barrier="call void @llvm.nvvm.barrier.cta.sync.aligned.all(i32 0)",
     subgroup_shuffle="call i32 @llvm.nvvm.shfl.sync.idx.i32(i32 -1, i32 {value}, i32 {lane}, i32 31)",
 )
+
+
+_ASSEMBLY = 'call void asm sideeffect "{};", "{}~{{memory}}"({})'
+_OVERLAP = LaunchOverlap(
+    admit=_ASSEMBLY.format("griddepcontrol.launch_dependents", "", ""),
+    wait=_ASSEMBLY.format("griddepcontrol.wait", "", ""),
+    prefetch="%global = addrspacecast ptr %address to ptr addrspace(1)\n  "
+    + _ASSEMBLY.format(
+        "cp.async.bulk.prefetch.L2.global [$0], $1", "l,r,", "ptr addrspace(1) %global, i32 %bytes"
+    ),
+)
+_OLDEST_OVERLAPPING = 90
+
+
+def ptx_overlap(architecture: int) -> LaunchOverlap | None:
+    """NVIDIA's programmatic dependent launch, if the architecture has it."""
+    return _OVERLAP if architecture >= _OLDEST_OVERLAPPING else None
 
 
 def ptx_spelling(architecture: int) -> LlvmTarget:

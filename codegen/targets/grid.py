@@ -1,9 +1,21 @@
 """What code generation needs to know about a device that runs kernels on a grid of work items."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from codegen.targets.costs import GPU_COSTS, Costs
 from codegen.targets.units import MatrixUnit
+
+
+class LaunchOverlap(NamedTuple):
+    """LLVM instructions by which a kernel starts before the one ahead of it has ended."""
+
+    admit: str
+    """Lets the next kernel start, once every group of this one has come here or ended."""
+    wait: str
+    """Waits until the kernel before has ended, and shows what it wrote."""
+    prefetch: str
+    """Brings `%bytes` at `%address` into a cache that all groups share. It may precede the wait."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,4 +33,5 @@ class Grid:
     has_cheap_barriers: bool = True
     matrix_units: tuple[MatrixUnit, ...] = ()
     """Those that the items of a subgroup drive together."""
+    overlap: LaunchOverlap | None = None
     costs: Costs = GPU_COSTS

@@ -63,6 +63,8 @@ class Recording:
         self._context = context
         self._graph = graph
         self.handle = handle
+        self.ends_with_kernel = False
+        """Whether the latest node is a program's kernel. Whoever launches on the stream keeps it true."""
 
     def _new_condition(self) -> Any:
         return check(cu.cuGraphConditionalHandleCreate(self._graph, self._context.handle, 0, 0))
@@ -83,6 +85,7 @@ class Recording:
         node = check(cu.cuGraphAddNode(self._graph, earlier, None, len(earlier), parameters))
         replace = cu.CUstreamUpdateCaptureDependencies_flags.CU_STREAM_SET_CAPTURE_DEPENDENCIES
         check(cu.cuStreamUpdateCaptureDependencies(self.handle, [node], None, 1, replace))
+        self.ends_with_kernel = False
         for graph, body in zip(list(parameters.conditional.phGraph_out), bodies, strict=True):
             with _recording(self._context, graph) as inner:
                 body(inner)

@@ -10,10 +10,13 @@ from codegen import ir
 from codegen.llvm.grid import emit_grid_llvm
 from codegen.llvm.ptx import ptx_spelling
 from codegen.targets.grid import Grid
+from codegen.targets.tensor_cores import TENSOR_CORES
 from stream_executor.cuda.assembler import Binary, assemble, nearest_architecture, needs_ptx
 from stream_executor.cuda.driver import Context, check, cu
 
-GRID = Grid(group_size=256, shared_bytes=48 << 10, subgroup_size=32, parallel_items=1 << 17)
+GRID = Grid(
+    group_size=256, shared_bytes=48 << 10, subgroup_size=32, parallel_items=1 << 17, matrix_units=TENSOR_CORES
+)
 """What kernels are made for. It is the same for every GPU, so that all of them sum in the same order."""
 MOST_KERNEL_ARGUMENTS = 500
 """Their addresses may take 4096 bytes."""
@@ -38,6 +41,18 @@ class LoadedKernel:
         check(
             cu.cuLaunchKernel(self._handle, group_count, 1, 1, self._group_size, 1, 1, 0, stream, places, 0)
         )
+
+    def launch_early(self, stream: Any, group_count: int, places: int) -> None:
+        """As `launch_from`, for a kernel that waits by itself for the kernel just before it in the stream."""
+        early = cu.CUlaunchAttribute()
+        early.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+        early.value.programmaticStreamSerializationAllowed = 1
+        config = cu.CUlaunchConfig()
+        config.gridDimX, config.gridDimY, config.gridDimZ = group_count, 1, 1
+        config.blockDimX, config.blockDimY, config.blockDimZ = self._group_size, 1, 1
+        config.hStream = stream
+        config.attrs, config.numAttrs = [early], 1
+        check(cu.cuLaunchKernelEx(config, self._handle, places, 0))
 
     def launch(self, stream: Any, group_count: int, arguments: Sequence[int]) -> None:
         values = (ctypes.c_uint64 * len(arguments))(*arguments)

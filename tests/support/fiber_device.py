@@ -4,6 +4,7 @@ The host's processor runs its kernels, with a fiber for each work item: see fibe
 """
 
 import ctypes
+import dataclasses
 import functools
 import subprocess
 import tempfile
@@ -15,7 +16,10 @@ import numpy as np
 import xla_backend as xb
 from codegen.llvm.jit import LoadedCode
 from codegen.targets.host import host_target
+from codegen.targets.tensor_cores import TENSOR_CORES
 from stream_executor import StreamExecutor
+from transfer import TransferManager
+from xla_backend.runtime.device import Device
 
 _ARGUMENT_COUNT = 16
 _POISON = 0xFF
@@ -54,8 +58,9 @@ class FiberExecutor(StreamExecutor):
 
 
 class FiberExecutable(xb.KernelExecutable):
-    def __init__(self, program, executor, object_code):
+    def __init__(self, program, executor, object_code, subgroup_size):
         super().__init__(program, executor)
+        self.subgroup_size = subgroup_size
         self.runtime = runtime()
         self.library = LoadedCode([object_code], [kernel.name for kernel in program.kernels])
 
@@ -64,7 +69,9 @@ class FiberExecutable(xb.KernelExecutable):
         function = ctypes.c_void_p(self.library.address(kernel.name))
         table = (ctypes.c_void_p * _ARGUMENT_COUNT)(*addresses)
         with _launch_lock:
-            if self.runtime.fiber_launch(function, table, kernel.group_count, kernel.group_size):
+            if self.runtime.fiber_launch(
+                function, table, kernel.group_count, kernel.group_size, self.subgroup_size
+            ):
                 raise RuntimeError(f"only some items of {kernel.name} came to a barrier or a shuffle")
 
     def synchronize(self):
@@ -92,6 +99,10 @@ class FiberCompiler(xb.LlvmCompiler):
             declarations="""
                 @fiber_item = external global i32
                 @fiber_group = external global i32
+                @fiber_lhs = external global <4 x i32>
+                @fiber_rhs = external global <2 x i32>
+                @fiber_sums = external global <4 x i32>
+                declare void @fiber_mma(i32, i32) convergent
                 declare void @fiber_barrier() convergent
                 declare i32 @fiber_shuffle(i32, i32) convergent
             """,
@@ -102,7 +113,48 @@ class FiberCompiler(xb.LlvmCompiler):
         )
 
     def build(self, program, executor):
-        return FiberExecutable(program, executor, self.object_code(program.source, executor))
+        object_code = self.object_code(program.source, executor)
+        return FiberExecutable(program, executor, object_code, self.capabilities(executor).subgroup_size)
+
+
+def _modelled(unit):
+    """The unit with the model in fibers.c for its instruction."""
+
+    def call(formats):
+        left, right = map(["bf16", "f16", "s8", "u8"].index, formats)
+        sums = "<4 x float>" if unit.sums == "f32" else "<4 x i32>"
+        return f"""store <4 x i32> %lhs, ptr @fiber_lhs
+            store <2 x i32> %rhs, ptr @fiber_rhs
+            store {sums} %sums, ptr @fiber_sums
+            call void @fiber_mma(i32 {left}, i32 {right})
+            %result = load {sums}, ptr @fiber_sums"""
+
+    return unit._replace(instructions=tuple((formats, call(formats)) for formats, _ in unit.instructions))
+
+
+class TensorCoreCompiler(FiberCompiler):
+    """Has the groups, the costs and the matrix units of an NVIDIA GPU, which fewer items keep busy."""
+
+    def __init__(self, **changes):
+        super().__init__()
+        self.changes = changes
+
+    def capabilities(self, executor):
+        like_gpu = {
+            "max_group_size": 256,
+            "subgroup_size": 32,
+            "parallel_items": 8192,
+            "shared_memory_bytes": 48 << 10,
+        }
+        return dataclasses.replace(super().capabilities(executor), **like_gpu | self.changes)
+
+    def schedule_target(self, executor):
+        units = tuple(map(_modelled, TENSOR_CORES))
+        return dataclasses.replace(super().schedule_target(executor), matrix_units=units)
+
+
+def device_with_tensor_cores(**changes):
+    return Device("fibers", FiberExecutor(0), TensorCoreCompiler(**changes), TransferManager())
 
 
 BACKEND = xb.Backend(executor=FiberExecutor, compiler=FiberCompiler, executable=FiberExecutable)

@@ -3,9 +3,10 @@
    A subgroup runs as far as it can before the next one starts, and their order turns round after each
    barrier, so a missing barrier gives wrong values on every run. */
 
+#include <string.h>
 #include <ucontext.h>
 
-enum { MOST_ITEMS = 64, SUBGROUP_SIZE = 8, STACK_BYTES = 1 << 18 };
+enum { MOST_ITEMS = 256, WARP = 32, STACK_BYTES = 1 << 18 };
 typedef enum { ENDED, AT_BARRIER, AT_SHUFFLE, DIVERGED } Stop;
 typedef void *P;
 typedef void (*Kernel)(P, P, P, P, P, P, P, P, P, P, P, P, P, P, P, P);
@@ -15,7 +16,10 @@ long fiber_shuffle_count;
 
 static ucontext_t scheduler, fibers[MOST_ITEMS];
 static char stacks[MOST_ITEMS][STACK_BYTES];
-static int offered[SUBGROUP_SIZE], published[SUBGROUP_SIZE];
+/* What an item shows to the others of its subgroup. */
+typedef struct { unsigned lhs[4], rhs[2]; } Offer;
+static Offer offered[WARP], published[WARP];
+static int subgroup_size;
 static Stop stop;
 static Kernel kernel;
 static P *a;
@@ -28,9 +32,46 @@ static void yield(Stop reason) {
 void fiber_barrier(void) { yield(AT_BARRIER); }
 
 int fiber_shuffle(int value, int lane) {
-  offered[fiber_item % SUBGROUP_SIZE] = value;
+  offered[fiber_item % subgroup_size].lhs[0] = value;
   yield(AT_SHUFFLE);
-  return published[(unsigned)lane % SUBGROUP_SIZE];
+  return published[(unsigned)lane % subgroup_size].lhs[0];
+}
+
+/* A model of NVIDIA's mma.sync of 16 rows and 8 columns, by the formulas of the PTX manual. */
+
+typedef enum { BF16, F16, S8, U8 } Format;
+typedef union { float real; unsigned bits; } Word;
+_Alignas(16) unsigned fiber_lhs[4], fiber_rhs[2];
+_Alignas(16) Word fiber_sums[4];
+
+static float element(unsigned word, int number, Format format) {
+  if (format == S8) return (signed char)(word >> 8 * number);
+  if (format == U8) return (unsigned char)(word >> 8 * number);
+  unsigned code = word >> 16 * number & 0xFFFF, magnitude = (code & 0x7FFF) << 13;
+  if (format == BF16) return (Word){.bits = code << 16}.real;
+  Word size = {.bits = magnitude};
+  if ((code & 0x7C00) == 0x7C00) size.bits |= 0x7F800000;
+  return (code >> 15 ? -0x1p112f : 0x1p112f) * size.real;
+}
+
+void fiber_mma(Format left, Format right) {
+  int lane = fiber_item % WARP, in_word = left >= S8 ? 4 : 2;
+  Word sums[4];
+  memcpy(offered[lane].lhs, fiber_lhs, sizeof fiber_lhs);
+  memcpy(offered[lane].rhs, fiber_rhs, sizeof fiber_rhs);
+  memcpy(sums, fiber_sums, sizeof sums);
+  yield(AT_SHUFFLE);
+  for (int i = 0; i < 4; i++) {
+    int row = lane / 4 + i / 2 * 8, column = lane % 4 * 2 + i % 2;
+    for (int term = 0; term < 8 * in_word; term++) {
+      int member = term / in_word % 4, half = term / (4 * in_word);
+      float a = element(published[row % 8 * 4 + member].lhs[2 * half + row / 8], term % in_word, left);
+      float b = element(published[column * 4 + member].rhs[half], term % in_word, right);
+      if (left >= S8) sums[i].bits += (int)(a * b);
+      else sums[i].real += a * b;
+    }
+  }
+  memcpy(fiber_sums, sums, sizeof sums);
 }
 
 /* The calling convention lets a kernel ignore the arguments that it lacks. */
@@ -54,7 +95,7 @@ static Stop run_subgroup(int first, int count) {
 }
 
 static Stop run_group(int size) {
-  int width = size < SUBGROUP_SIZE ? size : SUBGROUP_SIZE;
+  int width = size < subgroup_size ? size : subgroup_size;
   for (int is_reversed = fiber_group % 2;; is_reversed = !is_reversed) {
     Stop common = DIVERGED;
     for (int first = 0; first < size; first += width) {
@@ -67,7 +108,8 @@ static Stop run_group(int size) {
 }
 
 /* Returns 0, unless only some items came to a barrier or a shuffle. The last group runs first. */
-int fiber_launch(Kernel function, P *arguments, int group_count, int group_size) {
+int fiber_launch(Kernel function, P *arguments, int group_count, int group_size, int subgroup) {
+  subgroup_size = subgroup;
   kernel = function;
   a = arguments;
   for (fiber_group = group_count - 1; fiber_group >= 0; fiber_group--) {

@@ -37,7 +37,10 @@ def execute(device, executable, arguments):
 
 def check(device, function, *arguments):
     """Compare with the evaluator, exactly. Returns the executable."""
-    module = module_of(function, *arguments)
+    return check_module(device, module_of(function, *arguments), arguments)
+
+
+def check_module(device, module, arguments):
     executable = device.compile(module, xb.Options(verify=True))
     expected = run(module, *map(np.asarray, jax.tree.leaves(arguments)))
     for actual, wanted in zip(execute(device, executable, arguments), expected, strict=True):

@@ -24,7 +24,7 @@ class Costs:
 
 
 CPU_COSTS = Costs()
-GPU_COSTS = Costs(passes=PassCosts(storing=40, most_decoding_rows=0))
+GPU_COSTS = Costs(passes=PassCosts(storing=40, most_decoding_rows=128))
 HELIUM_COSTS = Costs(
     simd=SimdCosts(shuffled_access_cost=4, gathered_lane_cost=3, shortest_transposed_side=1 << 30)
 )

@@ -77,6 +77,50 @@ class GridCosts(NamedTuple):
     split_product_fills: int = 2
     """The parts of a split product may fill the machine this many times."""
 
+    # Products on a matrix unit
+    longest_unit_tile: int = 256
+    most_unit_sums: int = 128
+    """The longest side of a group's tile of sums, and the most that an item holds of it; powers of two."""
+    most_paired_sums: int = 64
+    """With no more in an item, two groups fit one processor, where each works while the other waits."""
+    unit_item_weight: int = 4
+    """How many plain items one is worth in keeping the machine busy, if its group is not paired."""
+    shortest_unit_tile: int = 64
+    shallowest_unit_part: int = 512
+    """To fill the machine, terms are split into parts of at least so many, and then sides shrink to that."""
+
+    # Products with few columns, of which the left operand is read once
+    most_thin_columns: int = 16
+    most_plain_columns: int = 8
+    """The most columns that such a product has with a matrix unit, and without one."""
+    shortest_thin_side: int = 32
+    """The fewest rows, and the fewest terms."""
+    thin_item_weight: int = 2
+    """How many plain items one of its items is worth in keeping memory busy."""
+    thin_item_rows: int = 4
+    longest_thin_run: int = 8
+    """The most rows of an item, if the operand's terms are neighbours in memory and if its rows are."""
+    thin_item_bytes: int = 128
+    most_thin_loads: int = 32
+    most_thin_products: int = 256
+    """An item reads so much in one step, but in no more loads, and for no more plain multiply-adds."""
+    shortest_thin_piece: int = 64
+    """The fewest neighbouring bytes that a subgroup reads."""
+    largest_brief_operand: int = 1 << 23
+    most_brief_trips: int = 4
+    """So many bytes take little longer than a launch. They get pieces of half that length, and one sweep if
+    that has no more trips."""
+    largest_thin_vector_product: int = 1 << 23
+    """With one column and more bytes, a plain reduction is as fast."""
+
+    # Launches that overlap
+    most_admitting_groups: int = 1024
+    """A kernel of no more groups lets the next one start at once."""
+    most_streaming_columns: int = 64
+    fewest_prefetched_bytes: int = 1 << 19
+    most_prefetched_bytes: int = 1 << 23
+    """While it waits, a product of so few columns prefetches an array of at least that size, this far."""
+
     # Scatters
     most_unsorted_updates: int = 32
     """A sequence of up to this many updates is never sorted by target."""

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import dataclasses
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NoReturn
 
 from codegen.llvm.grid_target import LlvmTarget
-from codegen.llvm.ptx import ptx_spelling, ptx_target
+from codegen.llvm.ptx import ptx_overlap, ptx_spelling, ptx_target
+from codegen.targets.grid import Grid
 from codegen.targets.target import Target
 from stream_executor.cuda.assembler import Binary, assemble, nearest_architecture
 from stream_executor.cuda.driver import OLDEST_ARCHITECTURE, CudaError
@@ -90,10 +92,13 @@ class CudaCompiler(LlvmCompiler):
     def kernel_target(self, executor: Any, index_bits: int) -> Target:
         return ptx_target(executor.architecture, index_bits)
 
+    def schedule_target(self, executor: Any) -> Grid:
+        return dataclasses.replace(GRID, overlap=ptx_overlap(executor.architecture))
+
     def passes(self, executor: StreamExecutor) -> Sequence[HloPass]:
         return early_passes(_COSTS)
 
-    def library_passes(self, executor: StreamExecutor) -> Sequence[HloPass]:
+    def library_passes(self, executor: Any) -> Sequence[HloPass]:
         return library_passes(_COSTS)
 
     def run_backend(self, module: Module, executor: StreamExecutor, options: Options) -> Executable:

@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from codegen.llvm.ptx import ptx_overlap
 from codegen.targets.costs.libraries import LibraryCosts
 from stream_executor.cuda.assembler import Binary, needs_ptx
 from stream_executor.cuda.driver import THREAD_STREAM
@@ -95,8 +96,9 @@ class CudaExecutable(UnloadedExecutable, KernelExecutable):
         UnloadedExecutable.__init__(self, replace(code, algorithms=algorithms))
         given_count = len(program.module.entry.parameters) + len(program.module.entry.results)
         self._entry_count = 1 + max([given_count, *program.constants, *program.temporaries])
+        overlaps = ptx_overlap(code.architecture) is not None
         self._replay = functools.partial(
-            Replay, self._functions, self._plans, executor.context, costs, self._entry_count
+            Replay, self._functions, self._plans, executor.context, costs, overlaps, self._entry_count
         )
         self._temporary_sizes[_WORKSPACE] = own_workspace_bytes(program.steps, self._plans)
         self._attempts_left = _RECORDING_ATTEMPTS if program.sites is None else 0

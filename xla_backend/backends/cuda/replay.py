@@ -5,7 +5,8 @@ from __future__ import annotations
 import ctypes
 import threading
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 from codegen.targets.costs.libraries import LibraryCosts
 from codegen.tensor.integers import round_up
@@ -20,8 +21,10 @@ Action = Callable[[Any], object]
 """Launches on the `handle` of a `Recording` or, where there is no control flow, of a `_Direct` stream."""
 
 
-class _Direct(NamedTuple):
+@dataclass
+class _Direct:
     handle: Any
+    ends_with_kernel: bool = False
 
 
 def _node_count(steps: Sequence[DeviceStep], costs: LibraryCosts) -> int:
@@ -72,12 +75,16 @@ class Replay:
         plans: Mapping[LibraryCall, LibraryPlan],
         context: Context,
         costs: LibraryCosts,
+        overlaps: bool,
         entry_count: int,
         steps: Sequence[DeviceStep],
         constants: Mapping[int, int],
         temporaries: Mapping[int, int],
     ) -> None:
-        """Of the table's first `entry_count` memories, constants have an address and temporaries a size."""
+        """Of the table's first `entry_count` memories, constants have an address and temporaries a size.
+
+        With `overlaps` each kernel waits by itself for the one before, so a graph may start it early.
+        """
         self._functions = functions
         self._plans = plans
         self._context = context
@@ -92,9 +99,10 @@ class Replay:
         for number, size in temporaries.items():
             self._reserve(number, size)
         self._library_workspace = self._new_entry(max((x.workspace_bytes for x in plans.values()), default=0))
-        self._run = self._sequence(steps)
         has_control_flow = any(isinstance(step, Loop | Branch) for step in steps)
         self._uses_graphs = has_control_flow or _node_count(steps, costs) >= costs.fewest_graph_nodes
+        self._overlaps = overlaps and self._uses_graphs
+        self._run = self._sequence(steps)
         self._graphs: dict[tuple[int, ...], Graph] = {}
         """By the addresses that they hold, the one used longest ago first."""
         self._lock = threading.Lock()
@@ -150,11 +158,16 @@ class Replay:
 
     def _kernels(self, step: Launch) -> Action:
         places = places_in(self._table, step.memories)
-        launches = [(self._functions[kernel.name].launch_from, kernel.group_count) for kernel in step.kernels]
+        launches = [(self._functions[kernel.name], kernel.group_count) for kernel in step.kernels]
+        overlaps = self._overlaps
 
         def run(queue: Any) -> None:
-            for launch, group_count in launches:
+            for function, group_count in launches:
+                launch = (
+                    function.launch_early if overlaps and queue.ends_with_kernel else function.launch_from
+                )
                 launch(queue.handle, group_count, ctypes.addressof(places))
+                queue.ends_with_kernel = True
 
         return run
 
@@ -162,7 +175,12 @@ class Replay:
         plan = self._plans[library_call_of(step.instruction)]
         numbers = [*step.operands, *step.results]
         table, workspace = self._table, self._library_workspace
-        return lambda queue: plan.launch(queue.handle, [table[x] for x in numbers], table[workspace])
+
+        def run(queue: Any) -> None:
+            plan.launch(queue.handle, [table[x] for x in numbers], table[workspace])
+            queue.ends_with_kernel = False
+
+        return run
 
     def _branch(self, step: Branch) -> Action:
         table = self._table

@@ -80,6 +80,10 @@ class KernelCompiler(Compiler):
         """Internal. Passes in place of `DnnCalls`. Products and convolutions still have their own types."""
         return ()
 
+    def schedule_target(self, executor: StreamExecutor) -> Grid:
+        """Internal. What the schedules see. A device whose source is LLVM IR may add its matrix units."""
+        return _grid(self.capabilities(executor))
+
     def widens_for_accuracy(self, executor: StreamExecutor) -> bool:
         return self.capabilities(executor).has_f64
 
@@ -89,7 +93,9 @@ class KernelCompiler(Compiler):
         capabilities = self.capabilities(executor)
         own = own_passes(self.passes(executor))
         libraries = self.library_passes(executor)
-        passes = kernel_passes(capabilities, _grid(capabilities), executor, own, libraries, options)
+        passes = kernel_passes(
+            capabilities, self.schedule_target(executor), executor, own, libraries, options
+        )
         return self.run_pipeline(passes, module, options)
 
     def run_backend(self, module: Module, executor: StreamExecutor, options: Options) -> Executable:
@@ -113,9 +119,8 @@ class KernelCompiler(Compiler):
         capabilities = self.capabilities(executor)
         code = ir.KernelModule(self.kernel_target(executor, _index_bits(module, capabilities)))
         with stage("kernels"):
-            planner = LaunchPlanner(
-                module, code, _grid(capabilities), capabilities.max_kernel_arguments, self.platform
-            )
+            grid = self.schedule_target(executor)
+            planner = LaunchPlanner(module, code, grid, capabilities.max_kernel_arguments, self.platform)
             _check_shared_memory(code, capabilities)
             if not capabilities.has_64_bit_integers:
                 from codegen.emulation.rewriter import emulate_64_bit_integers

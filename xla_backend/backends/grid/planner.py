@@ -9,6 +9,7 @@ from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
 from codegen import ir
+from codegen.grid.overlap import begin_kernel
 from codegen.grid.rows import can_run
 from codegen.grid.schedule import ScratchLayout, emit_sweep, point_count, schedule
 from codegen.grid.sweeps import GridSweep
@@ -132,12 +133,21 @@ class LaunchPlanner:
         self.bound_calls[site] = bind(call, self.platform)
         return Call(site, call, operands, results)
 
-    def _new_builder(self, name: str, argument_count: int, group_count: int, group_size: int) -> GridBuilder:
+    def _new_builder(
+        self,
+        name: str,
+        argument_count: int,
+        group_count: int,
+        group_size: int,
+        streamed: Mapping[int, int] | None = None,
+    ) -> GridBuilder:
         name = f"{name}_{len(self.kernels)}"
         self.kernels.append(
             Kernel(name=name, argument_count=argument_count, group_count=group_count, group_size=group_size)
         )
-        return GridBuilder(self.code, name, argument_count, group_size)
+        builder = GridBuilder(self.code, name, argument_count, group_size)
+        begin_kernel(builder, self.grid, group_count, streamed or {})
+        return builder
 
     def _one_group(self, steps: Sequence[Step], site: int) -> Launch:
         merged = OneGroupKernel(steps, self.problems, self.memories, self.grid)
@@ -185,7 +195,14 @@ class LaunchPlanner:
         argument_count = len(passed) + bool(scratch.byte_count)
         kernels: dict[GridSweep, Kernel] = {}
         for sweep in dict.fromkeys(scheduled.sweeps):
-            builder = self._new_builder(lowered.name, argument_count, sweep.group_count, self.grid.group_size)
+            streamed = {
+                passed.index(lowered.positions[x]): x.size * x.type.element_bytes
+                for x in sweep.streamed
+                if lowered.positions.get(x) in passed
+            }
+            builder = self._new_builder(
+                lowered.name, argument_count, sweep.group_count, self.grid.group_size, streamed
+            )
             pointers = scratch.pointers(builder.parameters[-1])
             addresses = dict(zip(passed, builder.parameters, strict=False))
             addresses |= {position: pointers[buffer] for position, buffer in packed.items()}

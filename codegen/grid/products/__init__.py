@@ -1,0 +1,1 @@
+"""The schedules of matrix products on a grid. `choice` picks among them."""
