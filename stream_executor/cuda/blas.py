@@ -15,16 +15,18 @@ import numpy as np
 from stream_executor.cuda.driver import ALIGNMENT, INSTALL_HINT, Context, CudaError
 from stream_executor.cuda.library import NvidiaLibrary, allows_tf32, created
 
+OLDEST_FP8_ARCHITECTURE = 89
 _OLDEST_VERSION = 130000
 _MOST_WORKSPACE_BYTES = 32 << 20
 _CACHED_PLANS = 1024
 
 # The numbers of cublasLt.h, cublas_api.h and library_types.h.
 _DATA_TYPES = {"float32": 0, "float64": 1, "float16": 2, "int8": 3, "int32": 10, "bfloat16": 14}
+_DATA_TYPES |= {"float8_e4m3fn": 28, "float8_e5m2": 29}
 _COMPUTE_TYPES = {"float32": 68, "float64": 70, "int32": 72}
 _COMPUTE_TF32 = 77
 _BATCH_COUNT, _BATCH_STRIDE = 5, 6
-_TRANSPOSE_A, _TRANSPOSE_B, _EPILOGUE, _BIAS_POINTER = 3, 4, 7, 8
+_TRANSPOSE_A, _TRANSPOSE_B, _EPILOGUE, _BIAS_POINTER, _SCALE_POINTER = 3, 4, 7, 8, 17
 _NO_EPILOGUE, _BIAS_EPILOGUE = 1, 4
 _ACTIVATION_EPILOGUES = {"identity": 0, "gelu": 32}
 _WORKSPACE_LIMIT, _REDUCTION_SCHEMES = 1, 3
@@ -45,7 +47,7 @@ class Matrix:
 
 @dataclass(frozen=True, kw_only=True)
 class Gemm:
-    """`activation(lhs @ rhs + bias)`, dense and row-major. The bias has an element for each column."""
+    """`activation(scale * lhs @ rhs + bias)`, dense and row-major. The bias has an element per column."""
 
     batch: int
     rows: int
@@ -53,10 +55,13 @@ class Gemm:
     depth: int
     lhs: Matrix
     rhs: Matrix
-    operand_type: str
+    lhs_type: str
+    rhs_type: str
     result_type: str
     """NumPy's names."""
     may_use_tf32: bool
+    has_scale: bool = False
+    """Only a product of FP8 may have one. It is an f32 in the GPU's memory."""
     has_bias: bool = False
     activation: str = "identity"
     """Or gelu, in its tanh form."""
@@ -121,7 +126,7 @@ class GemmPlan:
         self._gemm = gemm
         self._lock = threading.Lock()
         sum_type = gemm.result_type if gemm.result_type in _COMPUTE_TYPES else "float32"
-        is_narrowed = gemm.operand_type == "float32" and gemm.may_use_tf32 and allows_tf32()
+        is_narrowed = gemm.lhs_type == "float32" and gemm.may_use_tf32 and allows_tf32()
         compute_type = _COMPUTE_TF32 if is_narrowed else _COMPUTE_TYPES[sum_type]
         self._one, self._zero = map(np.ctypeslib.as_ctypes_type(np.dtype(sum_type)), (1, 0))
         self._product = product = _Descriptor(blas, "cublasLtMatmulDesc", compute_type, _DATA_TYPES[sum_type])
@@ -129,12 +134,13 @@ class GemmPlan:
         product.set(_TRANSPOSE_B, c_int(gemm.lhs.is_transposed))
         epilogue = _ACTIVATION_EPILOGUES[gemm.activation] | (_BIAS_EPILOGUE if gemm.has_bias else 0)
         product.set(_EPILOGUE, c_uint32(epilogue or _NO_EPILOGUE))
-        if gemm.has_bias:
-            product.set(_BIAS_POINTER, c_void_p(ALIGNMENT))  # The heuristic looks at its alignment.
+        self._pointers = [_SCALE_POINTER] * gemm.has_scale + [_BIAS_POINTER] * gemm.has_bias
+        for attribute in self._pointers:
+            product.set(attribute, c_void_p(ALIGNMENT))  # The heuristic looks at its alignment.
         result = Matrix(is_transposed=False, pitch=gemm.columns, batch_stride=gemm.rows * gemm.columns)
         self._layouts = [
-            self._layout(gemm.rhs, gemm.depth, gemm.columns, gemm.operand_type),
-            self._layout(gemm.lhs, gemm.rows, gemm.depth, gemm.operand_type),
+            self._layout(gemm.rhs, gemm.depth, gemm.columns, gemm.rhs_type),
+            self._layout(gemm.lhs, gemm.rows, gemm.depth, gemm.lhs_type),
             self._layout(result, gemm.rows, gemm.columns, gemm.result_type),
         ]
         self._choice = self._choose()
@@ -162,12 +168,12 @@ class GemmPlan:
         return choice
 
     def launch(self, stream: Any, addresses: Sequence[int], workspace: int) -> None:
-        """Call it inside the context. The addresses of lhs, rhs, any bias and the result have `ALIGNMENT`."""
-        lhs, rhs, *bias, result = addresses
+        """Call it inside the context. The addresses are aligned: lhs, rhs, any scale and bias, result."""
+        lhs, rhs, *extras, result = addresses
         first, second, third = [layout.handle for layout in self._layouts]
         with self._lock:
-            if bias:
-                self._product.set(_BIAS_POINTER, c_void_p(bias[0]))
+            for attribute, address in zip(self._pointers, extras, strict=True):
+                self._product.set(attribute, c_void_p(address))
             self._blas.cublasLtMatmul(
                 *(self._blas.handle, self._product.handle),
                 *(byref(self._one), rhs, first, lhs, second),

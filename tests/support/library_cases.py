@@ -41,13 +41,13 @@ PRODUCTS = {
     "crossed contraction": (_einsum("iab,baj->ij"), [(136, 8, 12), (12, 8, 120)]),
     "two rows": (jnp.matmul, [(2, 100), (100, 6000)]),
 }
-"""Each is one call of cuBLASLt."""
+"""Each is one call of cuBLASLt, in f32 at least."""
 
 INTEGER_PRODUCTS = {
     "plain": ("ik,kj->ij", [(132, 100), (100, 124)]),
     "transposed": ("ki,jk->ji", [(96, 136), (120, 96)]),
     "interleaved batch": ("qhd,khd->hqk", [(64, 6, 52), (76, 6, 52)]),
-    "four rows": ("ik,kj->ij", [(4, 100), (100, 6004)]),
+    "twelve rows": ("ik,jk->ij", [(12, 100), (6004, 100)]),
 }
 
 
@@ -102,6 +102,58 @@ CONVOLUTIONS = {
 
 def operands(shapes, dtype=np.float32):
     return [whole_numbers(*shape, dtype=dtype, limit=1, seed=seed) for seed, shape in enumerate(shapes)]
+
+
+def _fp8(shapes, types=("float8_e4m3fn",) * 2):
+    return [
+        whole_numbers(*shape, dtype=jnp.dtype(type), limit=2)
+        for shape, type in zip(shapes, types, strict=True)
+    ]
+
+
+def _wide_dot(x, y, **options):
+    return jnp.matmul(x, y, preferred_element_type=np.float32, **options)
+
+
+def _scaled_operands(x, y, x_scale, y_scale):
+    return (x.astype(jnp.bfloat16) * x_scale) @ (y.astype(jnp.bfloat16) * y_scale).T
+
+
+def _powers(*shape):
+    return np.exp2(whole_numbers(*shape, limit=1)).astype(jnp.bfloat16)
+
+
+_E4M3 = {"lhs_type": "float8_e4m3fn", "rhs_type": "float8_e4m3fn"}
+_WIDENED = {"lhs_type": "bfloat16"}
+_ALIGNED, _BY_ROWS = [(131, 96), (96, 128)], [(131, 96), (128, 96)]
+FP8_PRODUCTS = {
+    "plain": (_wide_dot, _fp8(_ALIGNED), _E4M3 | {"result_type": "float32", "has_scale": False}),
+    "two types in a batch": (
+        lambda x, y: lax.dot_general(x, y, (([2], [1]), ([0], [0])), preferred_element_type=np.float16),
+        _fp8([(3, 75, 96), (3, 96, 80)], ["float8_e5m2", "float8_e4m3fn"]),
+        {"lhs_type": "float8_e5m2", "rhs_type": "float8_e4m3fn", "result_type": "float16"},
+    ),
+    "scaled result and bias": (
+        lambda x, y, scale, bias: (_wide_dot(x, y) * scale).astype(bias.dtype) + bias,
+        [*_fp8(_ALIGNED), np.float32(0.25), whole_numbers(128, dtype=jnp.bfloat16)],
+        _E4M3 | {"result_type": "bfloat16", "has_scale": True, "has_bias": True},
+    ),
+    "scaled operands": (
+        _scaled_operands,
+        [*_fp8(_BY_ROWS), np.array(0.5, jnp.bfloat16), np.array(3, jnp.bfloat16)],
+        _E4M3 | {"result_type": "bfloat16", "has_scale": True},
+    ),
+    "scales by row and column": (
+        _scaled_operands,
+        [*_fp8(_BY_ROWS), _powers(131, 1), _powers(128, 1)],
+        _E4M3,
+    ),
+    "scales by term": (_scaled_operands, [*_fp8([(144, 96), (144, 96)]), _powers(96), _powers(96)], _WIDENED),
+    "odd terms": (_wide_dot, _fp8([(131, 97), (97, 128)]), _WIDENED),
+    "two of e5m2": (_wide_dot, _fp8(_ALIGNED, ["float8_e5m2"] * 2), _WIDENED),
+    "highest precision": (lambda x, y: _wide_dot(x, y, precision="highest"), _fp8(_ALIGNED), _WIDENED),
+}
+"""Each with its arguments, and some fields of its call on a GPU that has FP8."""
 
 
 def random_product(seed):

@@ -15,6 +15,14 @@ class LibraryCosts(NamedTuple):
     """The same, for each matrix of the batch."""
     shallowest_product: int = 8
     """The fewest terms in each of its sums."""
+    most_own_rows: int = 8
+    """A product of narrow operands with so few rows is as fast in our own kernel, which also fuses."""
+    most_own_decoding_rows: int = 128
+    most_plain_decoding_rows: int = 16
+    """With so few rows ours is faster if the library would need a copy of the other operand, dequantised or
+    transposed: on a matrix unit, and without one."""
+    fewest_columns_per_row: int = 4
+    """That copy only matters if the other operand is so many times as large."""
 
     # Fourier transforms
     fewest_fft_elements: int = 1 << 12

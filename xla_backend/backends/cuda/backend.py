@@ -99,7 +99,7 @@ class CudaCompiler(LlvmCompiler):
         return early_passes(_COSTS)
 
     def library_passes(self, executor: Any) -> Sequence[HloPass]:
-        return library_passes(_COSTS)
+        return library_passes(_COSTS, executor.architecture)
 
     def run_backend(self, module: Module, executor: StreamExecutor, options: Options) -> Executable:
         program = self.emit_program(module, executor, options)

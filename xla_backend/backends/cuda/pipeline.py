@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from codegen.targets.costs import Costs
+from stream_executor.cuda.blas import OLDEST_FP8_ARCHITECTURE
 from transfer.element_type import BF16, F16, F32, F64
 from xla_backend.backends.cuda.convolution_swapper import ConvolutionSwapper
 from xla_backend.backends.cuda.cudnn_rewriter import CudnnRewriter
@@ -50,7 +51,7 @@ def early_passes(costs: Costs) -> list[HloPass]:
     ]
 
 
-def library_passes(costs: Costs) -> list[HloPass]:
+def library_passes(costs: Costs, architecture: int) -> list[HloPass]:
     """The passes that take convolutions and products, before simplification widens their operands."""
     fewest_terms = costs.libraries.fewest_convolution_terms
     convolutions = [
@@ -66,4 +67,8 @@ def library_passes(costs: Costs) -> list[HloPass]:
         CudnnRewriter(),
     ]
     cleanup = [OnlyWith(("convolution", "dot_general"), x) for x in cleanup_passes(costs.passes)]
-    return [*cleanup, *if_convolutions(*convolutions), GemmRewriter(costs.libraries)]
+    return [
+        *cleanup,
+        *if_convolutions(*convolutions),
+        GemmRewriter(costs, architecture >= OLDEST_FP8_ARCHITECTURE),
+    ]

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from transfer.element_type import ElementType
 from xla_backend.hlo import convolution_calls as calls
 from xla_backend.hlo import opcodes, ops, traits
 from xla_backend.hlo.ir import Computation, Instruction
@@ -127,6 +128,21 @@ class EpilogueMatcher:
             return []
         self._take(has_bias=True)
         return [bias]
+
+    def match_scales(
+        self, product: Instruction, types: Collection[ElementType]
+    ) -> tuple[Instruction, list[Instruction]]:
+        """The last of a product's multiplications by scalars and conversions to `types`, and the scalars."""
+        self.value = product
+        scales: list[Instruction] = []
+        while len(users := self._free_users(self.value)) == 1:
+            factor = self._operand_beside("multiply")
+            if factor and factor.opcode == "broadcast_in_dim" and factor.operands[0].shape.element_count == 1:
+                scales += factor.operands
+            elif users[0].opcode != "convert" or users[0].element_type not in types:
+                break
+            self._take()
+        return self.value, scales
 
     def match_product(self, product: Instruction) -> tuple[Instruction, list[Instruction], dict[str, Any]]:
         """As `match`, for a matrix product: only a bias along its last dimension, and an activation."""

@@ -6,11 +6,13 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
+import xla_backend as xb
 from stream_executor import dnn
 from tests.support.cuda import absent_gpu, library_calls, optimized
 from tests.support.dnn import download, upload
 from tests.support.library_cases import (
     CONVOLUTIONS,
+    FP8_PRODUCTS,
     INTEGER_PRODUCTS,
     PRODUCTS,
     integer_product,
@@ -33,9 +35,10 @@ def _matrices(array, gemm, matrix, rows, columns):
     return np.ndarray(shape, np.float32, flat, strides=steps)
 
 
-def _multiply(gemm, lhs, rhs, bias=0):
+def _multiply(gemm, lhs, rhs, *extras):
+    scale, bias = np.float32(extras[0] if gemm.has_scale else 1), extras[-1] if gemm.has_bias else 0
     lhs = _matrices(lhs, gemm, gemm.lhs, gemm.rows, gemm.depth)
-    total = lhs @ _matrices(rhs, gemm, gemm.rhs, gemm.depth, gemm.columns) + np.float32(bias)
+    total = scale * lhs @ _matrices(rhs, gemm, gemm.rhs, gemm.depth, gemm.columns) + np.float32(bias)
     return np.asarray(jax.nn.gelu(total)) if gemm.activation == "gelu" else total
 
 
@@ -90,7 +93,49 @@ def test_other_types_are_widened_for_the_library(types, library_types):
         x.astype(type) for x, type in zip(operands([(132, 96), (96, 120)]), operand_types, strict=True)
     ]
     (gemm,) = check(lambda x, y: jax.lax.dot(x, y, preferred_element_type=result_type), arguments)
-    assert [gemm.operand_type, gemm.result_type] == library_types.split()
+    assert [gemm.lhs_type, gemm.result_type] == library_types.split()
+
+
+@pytest.mark.parametrize("name", FP8_PRODUCTS)
+def test_fp8_products(name):
+    function, arguments, expected = FP8_PRODUCTS[name]
+    (gemm,) = check(function, arguments)
+    assert {field: getattr(gemm, field) for field in expected} == expected
+    if gemm.lhs_type.startswith("float8"):
+        assert (gemm.lhs.is_transposed, gemm.rhs.is_transposed) == (False, True)
+
+
+def test_fp8_is_widened_for_a_gpu_without_it():
+    function, arguments, _ = FP8_PRODUCTS["plain"]
+    module = module_of(function, *arguments)
+    for architecture, type in ("sm_86", "bfloat16"), ("sm_89", "float8_e4m3fn"):
+        device = absent_gpu(architecture)
+        (gemm,) = library_calls(device.compiler.run_hlo_passes(module, device.executor, xb.Options()))
+        assert gemm.lhs_type == type
+
+
+@pytest.mark.parametrize(
+    ("rows", "dtype", "is_ours"),
+    [
+        (4, jnp.bfloat16, True),
+        (100, jnp.bfloat16, True),
+        (400, jnp.bfloat16, False),
+        (4, np.float32, True),
+        (100, np.float32, False),
+    ],
+)
+def test_few_rows_dequantise_in_our_own_kernel(rows, dtype, is_ours):
+    x, w, scale = map(jax.ShapeDtypeStruct, [(rows, 512), (512, 1024), (1024,)], [dtype, np.int8, dtype])
+    module = optimized(lambda x, w, scale: x @ (w.astype(x.dtype) * scale), x, w, scale)
+    assert bool(library_calls(module)) != is_ours
+    assert sum(x.opcode == "fusion" for x in module.entry.instructions) == 1
+
+
+@pytest.mark.parametrize(("formula", "is_ours"), [("ik,kj->ij", True), ("ik,jk->ij", False)])
+def test_few_rows_of_bytes_stay_ours_if_the_library_would_need_a_copy(formula, is_ours):
+    x, w = (jax.ShapeDtypeStruct(shape, np.int8) for shape in [(32, 512), (512, 512)])
+    module = optimized(lambda x, w: jnp.einsum(formula, x, w, preferred_element_type=np.int32), x, w)
+    assert bool(library_calls(module)) != is_ours
 
 
 @pytest.mark.parametrize("seed", range(20))

@@ -15,9 +15,11 @@ from jax import lax
 import xla_backend as xb
 from codegen.targets.costs import GPU_COSTS
 from tests.support.cuda import absent_gpu, library_calls, optimized
+from tests.support.grid_products import TYPE_PAIRS, wide_einsum
 from tests.support.library_cases import CONVOLUTIONS, operands
 from tests.support.process import run_python
 from tests.support.programs import module_of, text_of
+from transfer.element_type import ElementType
 from xla_backend.backends.grid.program import Call, nested_steps
 from xla_backend.runtime.source import Source
 from xla_backend.saved import executables, machine_code
@@ -48,6 +50,28 @@ def test_kernels_have_wide_accesses_and_shuffles_and_contract_nothing():
     ptx = absent_gpu().compile(module, xb.Options()).text("asm")
     assert all(x in ptx for x in ("ld.global.v4.b32", "st.global.v4.b32", "shfl.sync", "cvt.rn.bf16x2.f32"))
     assert not re.search(r"fma\.|(add|mul)\.f32|\.ftz|\.approx", ptx)
+
+
+@pytest.mark.parametrize("types", TYPE_PAIRS)
+def test_narrow_products_assemble_for_the_oldest_tensor_cores(types):
+    module = module_of(wide_einsum("ik,kj->ij"), *(jax.ShapeDtypeStruct((48, 48), x) for x in types))
+    names = ".".join(ElementType.from_dtype(np.dtype(x)).name for x in types)
+    ptx = absent_gpu("sm_80").compile(module, xb.Options()).text("asm")
+    assert re.search(rf"mma\.sync\S*\.{names}\.", ptx)
+    assert "griddepcontrol" not in ptx
+
+
+def test_every_kernel_waits_for_the_one_before_it_touches_memory():
+    def layer(x, w, scale):
+        return jnp.sort(x @ (w.astype(x.dtype) * scale))[0, :9] + 1
+
+    shapes, types = [(4, 2048), (2048, 8192), (8192,)], [jnp.bfloat16, np.int8, jnp.bfloat16]
+    module = module_of(layer, *map(jax.ShapeDtypeStruct, shapes, types))
+    ptx = absent_gpu("sm_90").compile(module, xb.Options()).text("asm")
+    for kernel in ptx.split(".entry ")[1:]:
+        before, _ = kernel.split("griddepcontrol.wait")
+        assert not re.search(r"\b(ld|st)\.(?!param)", before)
+    assert "prefetch" in ptx
 
 
 def test_a_saved_executable_restores_on_its_own_and_newer_architectures(tmp_path, caplog):
