@@ -11,7 +11,9 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 FOLDERS = r"(?:\.ci|benchmarks|codegen|docs|examples|scripts|stream_executor|tests|transfer|xla_backend)"
 
 
-@pytest.mark.parametrize("name", ["README.md", "docs/api.md", "docs/jax.md", "docs/numerics.md"])
+@pytest.mark.parametrize(
+    "name", ["README.md", "docs/api.md", "docs/jax.md", "docs/matrix-units.md", "docs/numerics.md"]
+)
 def test_the_examples(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     examples = re.findall(r"```python\n(.*?)```", (ROOT / name).read_text(), re.DOTALL)
