@@ -178,8 +178,7 @@ class ProductScheduler(ProductBlocks):
     ) -> None:
         """Multiply a strip by a panel."""
         builder, operands, group = scope.builder, self.operands, self.unit.group
-        may_flush = self.type.is_float and self.unit.keeps_subnormals and not self.problem.keeps_subnormals
-        with builder.flushing_subnormals() if may_flush else contextlib.nullcontext():
+        with builder.flushing_subnormals() if self._flushes() else contextlib.nullcontext():
             for first, width, tiles in self._runs_of_tiles(columns):
                 builder.call(
                     builder.module.once(microkernel, self._form(width)),
@@ -190,6 +189,12 @@ class ProductScheduler(ProductBlocks):
                     builder.offset(scope.pointers[self.excess], first, self.type) if self.excess.size else 0,
                     self._fetch,
                 )
+
+    def _flushes(self) -> bool:
+        """Whether the thread flushes subnormals. Switching would take as long as a tiny matrix does."""
+        is_brief = self.m * self.n * self.k < self.costs.fewest_flushed_terms
+        may_flush = self.type.is_float and not self.problem.keeps_subnormals
+        return may_flush and self.unit.keeps_subnormals and not is_brief
 
     def _form(self, width: int) -> TileForm:
         operands = self.operands
