@@ -12,10 +12,12 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from stream_executor import dnn
 from stream_executor.cpu.executor import HostExecutor
+from stream_executor.dnn import cpu
 from stream_executor.dnn.cpu import HostDnnSupport
 from tests.support import programs
 from tests.support.cpu import whole_numbers
 from tests.support.dnn import describe, download, run, upload
+from tests.support.matrix_units import target_with
 
 FLOATS = [np.float32, np.float64, np.float16, ml_dtypes.bfloat16]
 ACTIVATIONS = {
@@ -54,7 +56,13 @@ def random_layout(dice, dimensions, dtype):
     return dnn.TensorDescriptor(dtype=dtype, dimensions=dimensions, strides=strides)
 
 
-def check_random_descriptors(seed):
+def handle_with(threads):
+    executor, support = HostExecutor(0), HostDnnSupport(threads)
+    executor.dnn_support = lambda: support
+    return dnn.Handle(executor.stream_class(executor))
+
+
+def check_random_descriptors(seed, handle):
     dice, dtype = random.Random(seed), FLOATS[seed % 4]
     is_plain = seed % 3 == 0
     rank = 2 if is_plain else dice.choice([1, 2, 3])
@@ -76,7 +84,6 @@ def check_random_descriptors(seed):
     y = whole_numbers(*convolution.output_dimensions(describe(x), describe(w)), seed=1)
     arrays, expected = {"x": x, "w": w, "y": y}, evaluated(convolution, x, w, y)
     tensors = {name: random_layout(dice, array.shape, dtype) for name, array in arrays.items()}
-    handle = dnn.Handle()
     for kind in ("forward", "backward_data", "backward_filter"):
         operation = dnn.Operation(kind=kind, convolution=convolution, **tensors)
         name, beta = operation.destination, dice.choice([0, -2])
@@ -93,15 +100,25 @@ def check_random_descriptors(seed):
 
 @pytest.mark.parametrize("seed", range(12))
 def test_random_descriptors(seed):
-    check_random_descriptors(seed)
+    check_random_descriptors(seed, dnn.Handle())
+
+
+@pytest.mark.parametrize(("unit", "seed"), [("amx-bf16", 3), ("avx512-bf16", 15), ("bfmmla", 19)])
+def test_random_descriptors_on_a_matrix_unit(unit, seed, monkeypatch):
+    monkeypatch.setattr(cpu, "usable_target", lambda: target_with(unit))
+    handle = handle_with(2)
+    check_random_descriptors(seed, handle)
+    arrays = {
+        "x": whole_numbers(1, 32, 8, 8),
+        "w": whole_numbers(32, 32, 3, 3),
+        "y": whole_numbers(1, 32, 6, 6),
+    }
+    tensors = {name: describe(x.astype(ml_dtypes.bfloat16), "NHWC") for name, x in arrays.items()}
+    forward = dnn.Operation(kind="forward", convolution=dnn.ConvolutionDescriptor(padding=[0, 0]), **tensors)
+    assert handle.choose_algorithm(forward).algorithm == "padded_gemm"
 
 
 def test_thread_count_changes_no_bit():
-    def handle_with(threads):
-        executor, support = HostExecutor(0), HostDnnSupport(threads)
-        executor.dnn_support = lambda: support
-        return dnn.Handle(executor.stream_class(executor))
-
     shapes = {"x": (3, 24, 30, 30), "w": (40, 24, 3, 3), "y": (3, 40, 30, 30)}
     arrays = {name: np.random.default_rng(0).standard_normal(x, np.float32) for name, x in shapes.items()}
     tensors = {name: describe(array, "NHWC") for name, array in arrays.items()}
