@@ -29,8 +29,14 @@ def begin_kernel(builder: GridBuilder, grid: Grid, group_count: int, streamed: M
     """
     if grid.overlap is None:
         return
-    if group_count <= grid.costs.grid.most_admitting_groups:
+    # A waiting group holds on to its processor. So a kernel that fills the machine keeps back those behind
+    # the next, lest they crowd onto the first processors that come free.
+    costs = grid.costs.grid
+    is_small = group_count < costs.fewest_filling_groups
+    if is_small:
         builder.spelled(grid.overlap.admit, VOID)
-        for number, byte_count in streamed.items():
-            _prefetch(builder, grid, group_count, builder.parameters[number], byte_count)
+    for number, byte_count in streamed.items():
+        _prefetch(builder, grid, group_count, builder.parameters[number], byte_count)
     builder.spelled(grid.overlap.wait, VOID)
+    if not is_small and group_count <= costs.most_admitting_groups:
+        builder.spelled(grid.overlap.admit, VOID)

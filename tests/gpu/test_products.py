@@ -15,11 +15,13 @@ from tests.support.library_cases import FP8_PRODUCTS
 from tests.support.opencl_devices import check, check_module
 from tests.support.programs import module_of, run
 from xla_backend.backends.cuda.backend import CudaCompiler
+from xla_backend.passes.call_inliner import CallInliner
 
 
 @pytest.fixture
 def no_libraries(monkeypatch):
-    monkeypatch.setattr(CudaCompiler, "library_passes", lambda *_: [])
+    """With no such pass at all, convolutions would go to the device's DNN library."""
+    monkeypatch.setattr(CudaCompiler, "library_passes", lambda *_: [CallInliner()])
 
 
 def uses_unit(executable):

@@ -102,11 +102,11 @@ class ThinScheduler:
         while self.rows > fewest_rows and batch * self.tile_count < wanted:
             self._take_rows(self.rows // 2)
         trips = ceil_divide(self.steps, self.splits)
-        parts = (
-            min(wanted // (batch * self.tile_count), trips)
-            if not is_brief or trips > costs.most_brief_trips
-            else 1
-        )
+        parts = min(wanted // (batch * self.tile_count), trips)
+        if (is_brief and trips <= costs.most_brief_trips) or (
+            parts <= 2 and trips <= costs.most_unsplit_trips
+        ):
+            parts = 1
         parts = max(parts, ceil_divide(trips * self.depth // unit.terms, MOST_RUNNING_TERMS))
         self.parts = bounded_parts(parts, volume(self.matrices.problem.axes))
 
@@ -159,7 +159,8 @@ class ThinScheduler:
             row = tile * self.tile + number * (self.rows * self.use.unit.rows)
             sums = Sums(scope.builder, self.use, matrices.type, sums_block)
             with scope.loop(trips) as trip:
-                term = ((part * trips + trip) * self.splits + split) * self.depth
+                # The parts take turns, so that all groups together go through memory in order.
+                term = ((trip * self.parts + part) * self.splits + split) * self.depth
                 left, right = (
                     FragmentReader(
                         scope,

@@ -110,12 +110,16 @@ class GridCosts(NamedTuple):
     most_brief_trips: int = 4
     """So many bytes take little longer than a launch. They get pieces of half that length, and one sweep if
     that has no more trips."""
+    most_unsplit_trips: int = 8
+    """Any product whose groups fill half of the machine gets one sweep, if that has no more trips."""
     largest_thin_vector_product: int = 1 << 23
     """With one column and more bytes, a plain reduction is as fast."""
 
     # Launches that overlap
+    fewest_filling_groups: int = 128
     most_admitting_groups: int = 1024
-    """A kernel of no more groups lets the next one start at once."""
+    """A kernel lets the next one start at once if it has fewer groups than the first, after its own wait
+    if it has up to the second, and otherwise as it ends."""
     most_streaming_columns: int = 64
     fewest_prefetched_bytes: int = 1 << 19
     most_prefetched_bytes: int = 1 << 23

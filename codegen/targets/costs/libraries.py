@@ -18,7 +18,7 @@ class LibraryCosts(NamedTuple):
     most_own_rows: int = 8
     """A product of narrow operands with so few rows is as fast in our own kernel, which also fuses."""
     most_own_decoding_rows: int = 128
-    most_plain_decoding_rows: int = 16
+    most_plain_decoding_rows: int = 8
     """With so few rows ours is faster if the library would need a copy of the other operand, dequantised or
     transposed: on a matrix unit, and without one."""
     fewest_columns_per_row: int = 4

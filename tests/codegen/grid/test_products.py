@@ -73,6 +73,23 @@ def test_ragged_products_on_the_unit(seed):
     assert uses_unit(check_module(device_with_tensor_cores(), module, arguments))
 
 
+@needs_gcc
+def test_an_activation_that_reads_a_product_twice_is_its_epilogue_and_not_part_of_a_reduction():
+    def layer(x, w):
+        y = jnp.dot(x, w, preferred_element_type=np.float32)
+        y = y * jnp.sign(y + 1) + abs(y) // 2
+        return y - y.max(1, keepdims=True)
+
+    arguments = numbers((4, 128), jnp.bfloat16), numbers((128, 256), jnp.bfloat16)
+    fusions = [
+        x
+        for x in check(device_with_tensor_cores(), layer, *arguments).module.entry.walk()
+        if x.opcode == "fusion"
+    ]
+    bodies = [{x.opcode for x in fusion.computations[0].instructions} for fusion in fusions]
+    assert ["dot_general" in body for body in bodies if "abs" in body] == [True]
+
+
 @pytest.mark.parametrize("seed", range(6, 8))
 def test_ragged_products_without_a_unit(seed):
     executable = check_module(device_with(**SMALL_MACHINE), *ragged_product(seed, np.float32))

@@ -68,6 +68,14 @@ def _reporting() -> Iterator[None]:
         raise UnsupportedError(str(error)) from None
 
 
+def _architecture_of(executor: Any) -> int:
+    """The architecture for which a GPU's kernels are made."""
+    if isinstance(executor, AbsentGpu):
+        return executor.architecture
+    with _reporting():
+        return nearest_architecture(executor.architecture)
+
+
 def _load(code: CudaCode, executor: Any, options: Options) -> Executable:
     if isinstance(executor, AbsentGpu):
         return UnloadedExecutable(code)
@@ -93,7 +101,7 @@ class CudaCompiler(LlvmCompiler):
         return ptx_target(executor.architecture, index_bits)
 
     def schedule_target(self, executor: Any) -> Grid:
-        return dataclasses.replace(GRID, overlap=ptx_overlap(executor.architecture))
+        return dataclasses.replace(GRID, overlap=ptx_overlap(_architecture_of(executor)))
 
     def passes(self, executor: StreamExecutor) -> Sequence[HloPass]:
         return early_passes(_COSTS)
@@ -107,9 +115,8 @@ class CudaCompiler(LlvmCompiler):
             return _load(self.build(program, executor).code, executor, options)
 
     def build(self, program: KernelProgram, executor: Any) -> UnloadedExecutable:
+        architecture = _architecture_of(executor)
         with _reporting():
-            is_absent = isinstance(executor, AbsentGpu)
-            architecture = executor.architecture if is_absent else nearest_architecture(executor.architecture)
             binaries = assemble(program.source, architecture)
         return UnloadedExecutable(CudaCode(program=program, architecture=architecture, binaries=binaries))
 

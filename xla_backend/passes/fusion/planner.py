@@ -52,6 +52,7 @@ class _Planner:
         self.narrowest = narrowing.narrowest_epilogues(computation, self.positions, costs)
         self.awaiting_hero: set[FusionGroup] = set()
         """The kernels that compute one of those values, and so can be the epilogue of no other hero."""
+        self.users = computation.users()
         self.groups: list[FusionGroup] = []
         self.uses: dict[Instruction, list[Use]] = collections.defaultdict(list)
         """How the kernels so far reach each value."""
@@ -216,7 +217,7 @@ class _Planner:
                 self._inline(node, use)
             return
         host = self._host(values, uses)
-        is_epilogue = cone.follows_hero and host is not None and host.group.hero is not None
+        is_epilogue = host is not None and host.group.hero is not None and self._follows_hero(node)
         if host is None or host.path or is_epilogue or not self._accepts(node, host):
             host = Use(self._new_group(node, values).space)
         else:
@@ -234,6 +235,12 @@ class _Planner:
             return False
         self.awaiting_hero.add(host.group)
         return True
+
+    def _follows_hero(self, node: Instruction) -> bool:
+        """Whether it is better a hero's epilogue. On a GPU that spreads it wider than a reduction would."""
+        if self.cones[node].follows_hero:
+            return True
+        return bool(self.costs.storing) and work.ends_epilogue(node, self.users, self.costs)
 
     def _host(self, values: Sequence[Instruction], uses: Sequence[Use]) -> Use | None:
         """The one use by the first kernel that needs the values, if it runs before all others need them."""

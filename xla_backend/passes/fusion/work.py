@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from codegen.targets.costs.passes import PassCosts
@@ -118,6 +118,20 @@ def decodes_as_it_reads(dot: Instruction, number: int, costs: PassCosts) -> bool
     # Storing the operand would move its bytes twice more.
     limit = 2 * factor.shape.byte_size if rows <= costs.most_thin_rows else factor.shape.byte_size - 1
     return cost <= costs.most_decoding_work and bytes_read <= limit
+
+
+def ends_epilogue(
+    value: Instruction, users: Mapping[Instruction, Sequence[Instruction]], costs: PassCosts
+) -> bool:
+    """Whether all uses of some product lead to this value alone, by elementwise ops, as in a GELU."""
+    cone = [value]
+    for member in itertools.islice(cone, costs.most_costed_producers):
+        if member.opcode == "dot_general":
+            return True
+        for operand in member.operands if member.opcode in opcodes.ELEMENTWISE else ():
+            if operand not in cone and all(user in cone for user in users[operand]):
+                cone.append(operand)
+    return False
 
 
 def producer(value: Instruction) -> Instruction:
