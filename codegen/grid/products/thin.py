@@ -59,14 +59,15 @@ class ThinScheduler:
         most_rows = power_below(room) // (self.columns << len(self.layouts.sums.elements))
         self.fits = most_rows > 0 and self.width <= grid.group_size
         if self.fits:
-            self._fill_machine(most_rows)
+            self._choose_rows(most_rows)
+            self.parts = self._choose_parts()
 
     def _take_rows(self, rows: int) -> None:
         """Give a subgroup so many fragments of rows, and as many terms at once as keep memory busy."""
         unit, costs, lhs = self.use.unit, self.costs, self.matrices.lhs
         self.rows = rows
         elements = min(costs.thin_item_bytes // lhs.accesses.element_bytes, costs.most_thin_loads * self._run)
-        elements = min(elements, 2 * costs.most_unrolled_cost // max(lhs.body.cost(self.matrices.at), 1))
+        elements = min(elements, costs.most_thin_cost // max(lhs.body.cost(self.matrices.at), 1))
         if not self.use.instruction:
             elements = min(elements, costs.most_thin_products // self.columns)
         deep = power_below(elements) // (rows << len(self.layouts.lhs.elements))
@@ -85,30 +86,36 @@ class ThinScheduler:
         lhs = self.matrices.lhs
         return lhs.run if lhs.along_terms else min(lhs.run, self.rows * own_count(self.layouts.lhs, 0))
 
-    def _fill_machine(self, most_rows: int) -> None:
-        """Too few groups take fewer rows each, while those fill a piece of memory, and then split terms."""
+    @property
+    def _shortfall(self) -> float:
+        """How many times as many groups would keep memory busy."""
+        wanted = self.grid.parallel_items // (self.costs.thin_item_weight * self.grid.group_size)
+        return wanted / (volume(self.matrices.batch) * self.tile_count)
+
+    @property
+    def _is_brief(self) -> bool:
+        return self.matrices.lhs_bytes <= self.costs.largest_brief_operand
+
+    def _choose_rows(self, most: int) -> None:
+        """Too few groups take fewer rows each, for as long as those fill a piece of memory."""
         unit, costs, lhs = self.use.unit, self.costs, self.matrices.lhs
-        batch = volume(self.matrices.batch)
-        wanted = self.grid.parallel_items // (costs.thin_item_weight * self.grid.group_size)
         item_rows = costs.thin_item_rows if lhs.along_terms else min(lhs.run, costs.longest_thin_run)
-        rows = min(
-            power_below(item_rows // own_count(self.layouts.lhs, 0)),
-            power_above(ceil_divide(lhs.extent, unit.rows)),
-        )
-        self._take_rows(min(rows, most_rows))
-        is_brief = self.matrices.lhs_bytes <= costs.largest_brief_operand
-        piece = costs.shortest_thin_piece // (2 if is_brief else 1)
-        fewest_rows = 1 if lhs.along_terms else ceil_divide(piece, unit.rows * lhs.accesses.element_bytes)
-        while self.rows > fewest_rows and batch * self.tile_count < wanted:
+        wanted = power_below(item_rows // own_count(self.layouts.lhs, 0))
+        self._take_rows(min(wanted, most, power_above(ceil_divide(lhs.extent, unit.rows))))
+        piece = costs.shortest_thin_piece // (2 if self._is_brief else 1)
+        fewest = 1 if lhs.along_terms else ceil_divide(piece, unit.rows * lhs.accesses.element_bytes)
+        while self.rows > fewest and self._shortfall > 1:
             self._take_rows(self.rows // 2)
-        trips = ceil_divide(self.steps, self.splits)
-        parts = min(wanted // (batch * self.tile_count), trips)
-        if (is_brief and trips <= costs.most_brief_trips) or (
-            parts <= 2 and trips <= costs.most_unsplit_trips
-        ):
+
+    def _choose_parts(self) -> int:
+        """Groups that are still too few share out the terms, if that repays another sweep."""
+        costs, trips = self.costs, ceil_divide(self.steps, self.splits)
+        parts = min(int(self._shortfall), trips)
+        is_short = self._is_brief and trips <= costs.most_brief_trips
+        if is_short or (parts <= 2 and trips <= costs.most_unsplit_trips):
             parts = 1
-        parts = max(parts, ceil_divide(trips * self.depth // unit.terms, MOST_RUNNING_TERMS))
-        self.parts = bounded_parts(parts, volume(self.matrices.problem.axes))
+        parts = max(parts, ceil_divide(trips * self.depth // self.use.unit.terms, MOST_RUNNING_TERMS))
+        return bounded_parts(parts, volume(self.matrices.problem.axes))
 
     def _blocks(self) -> tuple[Block, Block, Block]:
         """What a subgroup holds of both operands in one step, and of the sums."""

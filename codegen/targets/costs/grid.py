@@ -103,7 +103,8 @@ class GridCosts(NamedTuple):
     thin_item_bytes: int = 128
     most_thin_loads: int = 32
     most_thin_products: int = 256
-    """An item reads so much in one step, but in no more loads, and for no more plain multiply-adds."""
+    most_thin_cost: int = 4800
+    """An item reads so much in one step, but with no more loads, plain multiply-adds, or work on it."""
     shortest_thin_piece: int = 64
     """The fewest neighbouring bytes that a subgroup reads."""
     largest_brief_operand: int = 1 << 23
