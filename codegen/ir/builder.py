@@ -117,8 +117,8 @@ class Builder(ArithmeticBuilder):
             yield
 
     @contextmanager
-    def flushing_subnormals(self) -> Iterator[None]:
-        """The code built inside may take subnormal operands and results for zeros, and on x86-64 does.
+    def flushing_subnormals(self, is_allowed: bool = True) -> Iterator[None]:
+        """If that `is_allowed`, the code built inside may take subnormals for zeros, and on x86-64 does.
 
         Build only the multiplications and sums of a product inside, or calls of functions that hold nothing
         else: an elementwise op there would lose its subnormals. Loads, stores, shuffles and work on integers
@@ -127,7 +127,7 @@ class Builder(ArithmeticBuilder):
         Arithmetic stays on the side where it was built. Values and variables may cross in both directions,
         and the mode is put back as it was. Entering and leaving take about 10 ns, or less when nested.
         """
-        if self.target.architecture != "x86_64":
+        if not is_allowed or self.target.architecture != "x86_64":
             yield
             return
         # LLVM orders arithmetic freely within a basic block, so each switch gets a branch of its own.

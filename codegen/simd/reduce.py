@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import math
 from collections.abc import Callable, Iterable, Sequence
@@ -127,7 +126,7 @@ class _ReduceScheduler:
         self, tasks: int, emit: Callable[[Scope, Value], None], work: float = math.inf
     ) -> SimdSchedule:
         def emit_in_mode(scope: Scope, task: Value) -> None:
-            with scope.builder.flushing_subnormals() if self.flushes else contextlib.nullcontext():
+            with scope.builder.flushing_subnormals(self.flushes):
                 emit(scope, task)
 
         return SimdSchedule([TaskSweep(tasks, emit_in_mode, work)])

@@ -6,7 +6,6 @@ sums stay in the cache over all blocks of terms, and then go through the epilogu
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 from collections.abc import Sequence
 
@@ -109,7 +108,7 @@ class _DirectScheduler:
             box = {**self.blocks.box(scope, block), **self.panels.box(scope, panel)}
             first_row, rows = self.blocks.bounds(scope, block)
             may_flush = self.type.is_float and not self.problem.keeps_subnormals
-            with scope.builder.flushing_subnormals() if may_flush else contextlib.nullcontext():
+            with scope.builder.flushing_subnormals(may_flush):
                 self._sum(scope, {**place, **_corner(scope, box)}, rows, panel)
             self.sums.move(scope, first_row * self.width + panel * self.width)
             self.epilogue.emit(scope, box, place)

@@ -9,9 +9,9 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 from codegen.ir import I64, Builder, Type, Value
 from codegen.simd.loops import Blocking, MovingView, Span
@@ -39,8 +39,6 @@ from codegen.tensor.index import ZERO, Axis, Index, Place, compose, flatten, loc
 from codegen.tensor.integers import round_up
 from codegen.tensor.problems import Product, Store
 from codegen.tensor.scope import Scope
-
-T = TypeVar("T")
 
 FLIPPED_ZERO = 0x80
 """A byte's sign bit, and so what a zero becomes in the other signedness."""
@@ -155,9 +153,8 @@ class Operands:
             run = Axis(volume(problem.reduced))
             at = locate({}, problem.reduced, run.index)
             groups[-1] = [run]
-            (batch, rows, columns, reduced), then = simplify_axes(
-                groups, [x.substitute(at) for x in indices], [run]
-            )
+            indices = [index.substitute(at) for index in indices]
+            (batch, rows, columns, reduced), then = simplify_axes(groups, indices, [run])
             self.at = compose(at, then)
         return replace(problem, batch=batch, rows=rows, columns=columns, reduced=reduced)
 
@@ -167,29 +164,25 @@ class Operands:
             _, cells, columns, group = self.prepacked.dimensions
             return InPlace(self.prepacked.buffer, self.prepacked.start, columns, cells * group)
         reads = [read for read, _ in Body(values=[problem.rhs]).reads(self.at)]
-        for read in sorted(reads, key=lambda read: read.buffer.size)[-1:]:
-            matrix = as_matrix(read, problem.reduced, problem.columns, self.at)
-            if matrix and min(matrix.row_stride, matrix.column_stride) == 1:
-                return matrix
-        return None
+        if not reads:
+            return None
+        largest = max(reads, key=lambda read: read.buffer.size)
+        matrix = as_matrix(largest, problem.reduced, problem.columns, self.at)
+        return matrix if matrix and min(matrix.row_stride, matrix.column_stride) == 1 else None
 
     # What is used in place
 
     def _fits_cache(self, term_stride: int) -> bool:
-        return (
-            abs(term_stride) * volume(self.problem.reduced) * self.cell.element_bytes <= self.target.l1_bytes
-        )
+        byte_count = abs(term_stride) * volume(self.problem.reduced) * self.cell.element_bytes
+        return byte_count <= self.target.l1_bytes
 
     def _lhs_in_place(self) -> InPlace | None:
         unit = self.use.unit
         lhs = as_matrix(self.problem.lhs, self.problem.rows, self.problem.reduced, self.at)
         if not lhs or unit.tiles or lhs.row_stride % unit.group:
             return None
-        return (
-            lhs
-            if lhs.column_stride == 1 or (unit.group == 1 and self._fits_cache(lhs.column_stride))
-            else None
-        )
+        is_close = unit.group == 1 and self._fits_cache(lhs.column_stride)
+        return lhs if lhs.column_stride == 1 or is_close else None
 
     def _rhs_in_place(self) -> InPlace | None:
         """Its strides count cells."""
@@ -225,10 +218,9 @@ class Operands:
         problem = self.problem
         rows, pitch = [*problem.batch, *problem.rows], self._pitch(volume(problem.reduced), problem.lhs.type)
         packed = scratch_for(problem.lhs.type, (volume(rows) + spare_rows) * pitch)
-        store = Store(
-            packed, flatten(rows) * pitch + flatten(problem.reduced), substituted(problem.lhs, self.at)
-        )
-        self.lhs_in_place = InPlace(packed, store.offset, pitch, 1)
+        offset = flatten(rows) * pitch + flatten(problem.reduced)
+        store = Store(packed, offset, substituted(problem.lhs, self.at))
+        self.lhs_in_place = InPlace(packed, offset, pitch, 1)
         return schedule_stores([*rows, *problem.reduced], [store], self.target, [packed])
 
     def _pitch(self, terms: int, type: Type) -> int:
@@ -241,12 +233,8 @@ class Operands:
         view = MovingView(scratch_for(operand.type, height * pitch))
         store = Store(view, flatten(rows) * pitch + flatten(depths.axes), operand)
         granules = blocks.granules | depths.granules
-        return Staged(
-            view,
-            MapLoops([*rows, *depths.axes], [store], self.target, self.at, granules, is_packing=True),
-            pitch,
-            1,
-        )
+        loops = MapLoops([*rows, *depths.axes], [store], self.target, self.at, granules, is_packing=True)
+        return Staged(view, loops, pitch, 1)
 
     def _term(self, member: int) -> Place:
         """Where one of a cell's terms is."""
@@ -274,7 +262,7 @@ class Operands:
         if whole := self._as_cells(problem.rhs):
             return whole
         offsets = [offset for _, offset in Body(values=[problem.rhs]).reads(self.at)]
-        if offsets and all(offset.stride(problem.columns[-1]) not in (0, 1) for offset in offsets[:1]):
+        if offsets and offsets[0].stride(problem.columns[-1]) not in (0, 1):
             # Vectors along the columns would gather, so the terms are first laid out for a transpose.
             self._rhs_by_column = self._in_rows(problem.rhs, problem.columns, panels, panels.size)
             view, _, pitch, _ = self._rhs_by_column
@@ -298,20 +286,11 @@ class Operands:
             offset = cell * strides[0] + column
         view = MovingView(scratch_for(self.cell, depth * max(strides[0], round_up(panels.size, width))))
         store = Store(view, offset, self._rhs_cell(panels))
-        granules = self._in_cells(self._depths.granules, operator.floordiv) | panels.granules
-        return Staged(
-            view,
-            MapLoops([*cells, *problem.columns], [store], self.target, self.at, granules, is_packing=True),
-            *strides,
-        )
-
-    def _in_cells(self, by_axis: Mapping[Axis, T], divide: Callable[[T, int], T]) -> dict[Axis, T]:
-        """A mapping of the reduced axes, with cells in place of the last one's terms."""
-        converted = dict(by_axis)
-        last = self.problem.reduced[-1]
-        if last in converted and last is not self._cells:
-            converted[self._cells] = divide(converted.pop(last), self.use.unit.group)
-        return converted
+        granules = self._depths.granules | panels.granules
+        if problem.reduced[-1] in granules:
+            granules[self._cells] = granules.pop(problem.reduced[-1]) // unit.group
+        loops = MapLoops([*cells, *problem.columns], [store], self.target, self.at, granules, is_packing=True)
+        return Staged(view, loops, *strides)
 
     # Code
 
@@ -340,11 +319,8 @@ class Operands:
         first = self._address(scope, source, at, corner, source.buffer.type)
         if self.prepacked:
             width = self.use.unit.columns
-            run, pitch, runs = (
-                terms.size * width,
-                source.column_stride * width,
-                (columns.size + width - 1) // width,
-            )
+            run, pitch = terms.size * width, source.column_stride * width
+            runs = (columns.size + width - 1) // width
         elif source.column_stride == 1:
             run, pitch, runs = columns.size, source.row_stride, terms.size
         else:
@@ -358,10 +334,12 @@ class Operands:
         if self._rhs_by_column:
             self.block(scope, self._rhs_by_column, at, columns, terms, self.problem.rhs.type)
         scope.pointers.update({view: scope.pointers[buffer] for view, buffer in self._aliases.items()})
-        group = self.use.unit.group
-        box = self._in_cells(
-            terms.box, lambda ends, n: (ends[0] // n, None if ends[1] is None else ends[1] // n)
-        )
-        return self.block(
-            scope, self.rhs, at, Span(box, terms.start // group, terms.size // group), columns, self.cell
-        )
+        return self.block(scope, self.rhs, at, self._in_cells(terms), columns, self.cell)
+
+    def _in_cells(self, terms: Span) -> Span:
+        group, last = self.use.unit.group, self.problem.reduced[-1]
+        box = dict(terms.box)
+        if last in box:
+            start, stop = box.pop(last)
+            box[self._cells] = start // group, None if stop is None else stop // group
+        return Span(box, terms.start // group, terms.size // group)

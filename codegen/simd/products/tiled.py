@@ -7,7 +7,6 @@ or result that already lies well in memory is used where it is.
 
 from __future__ import annotations
 
-import contextlib
 import math
 from collections.abc import Collection, Iterator
 from typing import NamedTuple
@@ -178,7 +177,7 @@ class ProductScheduler(ProductBlocks):
     ) -> None:
         """Multiply a strip by a panel."""
         builder, operands, group = scope.builder, self.operands, self.unit.group
-        with builder.flushing_subnormals() if self._flushes() else contextlib.nullcontext():
+        with builder.flushing_subnormals(self._flushes()):
             for first, width, tiles in self._runs_of_tiles(columns):
                 builder.call(
                     builder.module.once(microkernel, self._form(width)),

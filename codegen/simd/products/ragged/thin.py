@@ -6,7 +6,6 @@ rows is read once for each band, and the others are not read at all.
 
 from __future__ import annotations
 
-import contextlib
 import math
 from dataclasses import replace
 
@@ -45,7 +44,7 @@ class _RaggedThinScheduler(ThinScheduler):
     def _emit(self, scope: Scope, task: Value) -> None:
         builder, plan = scope.builder, self.plan
         count = plan.part.extent * plan.panels.count
-        with builder.flushing_subnormals() if plan.thread_flushes else contextlib.nullcontext():
+        with builder.flushing_subnormals(plan.thread_flushes):
             for at, band, piece in self.bands.pieces(scope, task, self.tasks, count):
                 part, panel = divmod(scope.bind(piece, count), plan.panels.count)
                 self._emit_piece(scope, {**at, plan.part: part}, band, panel)

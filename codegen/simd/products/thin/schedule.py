@@ -7,7 +7,6 @@ time, and adds each block's sums to scratch. The last sweep joins the parts and 
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -153,7 +152,7 @@ class ThinScheduler:
         builder, plan = scope.builder, self.plan
         outer = [*self.problem.batch, plan.part]
         row_loop = AxisLoop(self.row, plan.height)
-        mode = builder.flushing_subnormals() if plan.thread_flushes else contextlib.nullcontext()
+        mode = builder.flushing_subnormals(plan.thread_flushes)
         with mode, builder.loop(*share(scope, task, self.tasks, self.units), runs=True) as unit:
             extents = [*(axis.extent for axis in outer), plan.panels.count]
             *position, panel = delinearize(scope.bind(unit, self.units), extents)
