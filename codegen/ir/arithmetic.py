@@ -200,11 +200,21 @@ class ArithmeticBuilder:
                 return self.emit(op, left.type, (left, right))
         elif op in ("minimum", "maximum") and not self.target.offers("minimum", left.type.bits):
             return self._extreme_by_comparing(op, left, right)
+        elif op == "copy_sign" and self.target.architecture.startswith(("armv", "thumb")):
+            return self._copy_sign_in_bits(left, right)
         return self.pure(op, left.type, (left, right))
 
     def _is_integer_vector(self, value: Value) -> bool:
         """Whether it is in one of the vectors that this target has for integers alone."""
         return bool(self.target.integer_vector_bytes) and value.type.is_integer and value.type.lanes > 1
+
+    def _copy_sign_in_bits(self, magnitude: Value, sign: Value) -> Value:
+        """For 32-bit Arm with half floats, LLVM aborts on copying the sign of one that was widened."""
+        bits = magnitude.type.with_kind("unsigned")
+        sign_bit = 1 << bits.bits - 1
+        return ((magnitude.bitcast(bits) & (sign_bit - 1)) | (sign.bitcast(bits) & sign_bit)).bitcast(
+            sign.type
+        )
 
     def _extreme_by_comparing(self, op: str, left: Value, right: Value) -> Value:
         low, high = (left, right) if op == "minimum" else (right, left)

@@ -292,6 +292,8 @@ class InstructionEmitter:
         return vector
 
     def emit_gather(self, value: Value) -> str:
+        if self.target.integer_vector_bytes:
+            return self._gather_lane_by_lane(value)  # LLVM crashes on some of Helium's, and NEON has none.
         # Separate loads take longer to compile, which only a loop over whole vectors repays.
         type = value.type
         lanes = type.lanes

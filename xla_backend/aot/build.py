@@ -9,6 +9,8 @@ from typing import Any
 from codegen.c import C_TARGET, emit_c
 from codegen.ir import KernelModule
 from codegen.llvm.object_file import summarize_object
+from codegen.targets.costs import CPU_COSTS
+from codegen.targets.cpu_units import offers_for
 from codegen.targets.host import host_target
 from codegen.targets.table import TargetDescription, TargetError, find_target
 from codegen.targets.target import Target
@@ -182,12 +184,24 @@ def _resolve(options: AotCompilationOptions) -> tuple[TargetDescription, Target]
     return description, probe_target(description)
 
 
+def _build_object(functions: Sequence[AotFunction], options: AotCompilationOptions) -> AotCompilationResult:
+    """LLVM aborts on a few rare vectors for Helium. Such a program is built again, as scalar code."""
+    description, target = _resolve(options)
+    try:
+        return _Build(functions, target, options).as_object(description)
+    except TargetError:
+        if not target.integer_vector_bytes:
+            raise
+    scalar_units = tuple(x.unit for x in offers_for(target.architecture, 0) if x.unit in target.matrix_units)
+    scalar = dataclasses.replace(target, integer_vector_bytes=0, matrix_units=scalar_units, costs=CPU_COSTS)
+    return _Build(functions, scalar, options).as_object(description)
+
+
 def build(functions: Sequence[AotFunction], options: AotCompilationOptions) -> AotCompilationResult:
     if options.triple == "c":
         return _build_c(functions, options)
     try:
-        description, target = _resolve(options)
-        return _Build(functions, target, options).as_object(description)
+        return _build_object(functions, options)
     except TargetError as error:
         raise InvalidArgumentError(str(error)) from None
 

@@ -125,3 +125,24 @@ def test_short_vectors_are_divided_with_no_support_routine(tmp_path):
 
     numbers = np.random.default_rng(0).integers(-9, 9, (34, 6), np.int32)
     assert not check(MACHINES["cortex-m55"], {"divide": (quotients, numbers)}, tmp_path).support_routines
+
+
+def test_gathers_and_signs_of_half_floats_on_helium(tmp_path):
+    def picked(table, x):
+        return table[x.T.astype(np.int32) & 63], x[::3, ::5].T
+
+    def signs(x):
+        return jnp.sign(x), lax.round(x), lax.round(x.astype(np.float32) * 3)
+
+    codes = np.random.default_rng(0).integers(-128, 128, (15, 33), np.int8)
+    halves = np.float16([0, -0.0, 0.5, -0.5, -2.5, 1e-7, -np.inf, np.nan, 65504])
+    programs = {"picked": (picked, codes.ravel()[:64], codes), "signs": (signs, halves)}
+    built = check(MACHINES["cortex-m55"].with_options(extras=["llvm"]), programs, tmp_path)
+    assert b" x i8>" in built.files["model.ll"]
+
+
+def test_a_program_on_whose_vectors_llvm_aborts_is_built_without_them(tmp_path):
+    codes = np.arange(256, dtype=np.uint8)
+    remainders = (lambda table, x: table.at[x % 255].get(mode="clip"), np.tile(codes[::-1], 2), codes)
+    built = check(MACHINES["cortex-m55"].with_options(extras=["llvm"]), {"remainders": remainders}, tmp_path)
+    assert b" x i8>" not in built.files["model.ll"]
