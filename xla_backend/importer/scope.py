@@ -61,9 +61,9 @@ def known_value(instruction: Instruction) -> np.ndarray | None:
         return instruction.attributes.value
     if any(x.opcode in ("parameter", "custom_call") or x.has_side_effect for x in post_order([instruction])):
         return None
-    from xla_backend.hlo.evaluator import evaluate  # Few modules need it.
+    from xla_backend.hlo.evaluator import evaluate_constant  # Few modules need it.
 
-    return evaluate(Computation([], [instruction]), [])[0]
+    return evaluate_constant(instruction)
 
 
 class Importer:

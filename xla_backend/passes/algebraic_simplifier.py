@@ -12,9 +12,9 @@ from codegen.targets.costs.passes import PassCosts
 from transfer.shape import Shape
 from xla_backend.hlo import opcodes, ops
 from xla_backend.hlo.attributes import split_scatter
-from xla_backend.hlo.evaluator import evaluate
+from xla_backend.hlo.evaluator import evaluate_constant
 from xla_backend.hlo.evaluator.elementwise import APPROXIMATE_OPCODES
-from xla_backend.hlo.ir import Computation, Instruction
+from xla_backend.hlo.ir import Instruction
 from xla_backend.hlo.rewrite import Rule, inline, inline_elementwise
 from xla_backend.hlo.traits import constant_starts, splat_value
 from xla_backend.passes.base import RewritePass
@@ -34,7 +34,7 @@ def _fold_constants(instruction: Instruction, most_elements: int) -> Instruction
         return ops.constant(operands[0].attributes.value.reshape(instruction.dimensions))
     if instruction.opcode not in _EXACT or instruction.shape.element_count > most_elements:
         return None
-    return ops.constant(evaluate(Computation([], [instruction]), [])[0])
+    return ops.constant(evaluate_constant(instruction))
 
 
 # Data movement

@@ -9,8 +9,8 @@ from codegen.targets.costs.passes import PassCosts
 from transfer.element_type import S32, U32
 from xla_backend.hlo import ops
 from xla_backend.hlo.attributes import dot_sides
-from xla_backend.hlo.evaluator import evaluate
-from xla_backend.hlo.ir import Computation, Instruction, post_order
+from xla_backend.hlo.evaluator import evaluate_constant
+from xla_backend.hlo.ir import Instruction, post_order
 from xla_backend.hlo.widening import before_widening
 from xla_backend.passes.base import RewritePass
 
@@ -44,7 +44,7 @@ def _offset_product(dot: Instruction, number: int, offset: Instruction) -> Instr
     other = dot.operands[1 - number]
     sums = ops.reduce_with("add", other, 0, sides[1 - number].contracting)
     if _is_known(other):
-        sums = ops.constant(evaluate(Computation([], [sums]), [])[0])
+        sums = ops.constant(evaluate_constant(sums))
     limits = [1 if axis in sides[number].contracting else size for axis, size in enumerate(offset.dimensions)]
     first_term = ops.slice_(offset, [0] * offset.rank, limits)
     factors: list[Instruction] = []

@@ -12,6 +12,7 @@ from codegen.targets.units import WIDE
 from xla_backend.backends.native.algorithm_picker import unit_of_call
 from xla_backend.hlo import convolution_calls as calls
 from xla_backend.hlo import ops
+from xla_backend.hlo.evaluator import evaluate_constant
 from xla_backend.hlo.ir import Computation, Instruction
 from xla_backend.hlo.rewrite import rewrite
 from xla_backend.passes.base import ComputationPass
@@ -29,9 +30,7 @@ def _has_inputs_last(call: Instruction, costs: SimdCosts) -> bool:
 
 
 def _laid_out(w: Instruction, permutation: tuple[int, ...]) -> Instruction:
-    from xla_backend.hlo.evaluator import evaluate  # Lazy, since few programs have constant filters.
-
-    return ops.constant(evaluate(Computation([], [ops.transpose(w, permutation)]), [])[0])
+    return ops.constant(evaluate_constant(ops.transpose(w, permutation)))
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from codegen.targets.target import Target
 from xla_backend.hlo import convolution_calls as calls
 from xla_backend.hlo import ops
 from xla_backend.hlo.attributes import dot_sides
-from xla_backend.hlo.evaluator import evaluate
+from xla_backend.hlo.evaluator import evaluate_constant
 from xla_backend.hlo.ir import Computation, Instruction
 from xla_backend.hlo.rewrite import substitute
 from xla_backend.lowering import types
@@ -90,7 +90,7 @@ class InPlaceWeightLayout(ComputationPass):
             are_agreed = len({wish.order for wish in own}) == 1 and len(own) == len(users[weights])
             moved = ops.transpose(weights, own[0].order)
             if source.opcode == "constant" and are_agreed and moved is not source:
-                laid_out = ops.constant(evaluate(Computation([], [moved]), [])[0])
+                laid_out = ops.constant(evaluate_constant(moved))
                 for wish in own:
                     replaced[wish.product] = _granted(
                         replaced.get(wish.product, wish.product), wish, laid_out

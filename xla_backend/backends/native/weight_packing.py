@@ -19,7 +19,7 @@ from transfer.element_type import ElementType
 from xla_backend.hlo import convolution_calls as calls
 from xla_backend.hlo import ops
 from xla_backend.hlo.attributes import dot_sides
-from xla_backend.hlo.evaluator import evaluate
+from xla_backend.hlo.evaluator import evaluate_constant
 from xla_backend.hlo.ir import Computation, Instruction, Module
 from xla_backend.hlo.rewrite import rewrite
 from xla_backend.lowering import products, types
@@ -41,7 +41,7 @@ def _chain(value: Instruction) -> list[Instruction]:
 def _folded(value: Instruction) -> Instruction:
     """The value as a constant, if it is a rearrangement of one."""
     is_known = _chain(value)[-1].opcode == "constant"
-    return ops.constant(evaluate(Computation([], [value]), [])[0]) if is_known else value
+    return ops.constant(evaluate_constant(value)) if is_known else value
 
 
 def _packed(

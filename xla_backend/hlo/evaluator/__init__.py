@@ -5,6 +5,15 @@ short one straight into `RULES`.
 """
 
 from xla_backend.hlo.evaluator import elementwise, indexing, movement, products, random_bits, reductions
-from xla_backend.hlo.evaluator.interpreter import evaluate
+from xla_backend.hlo.evaluator.interpreter import evaluate, evaluate_constant
 
-__all__ = ["elementwise", "evaluate", "indexing", "movement", "products", "random_bits", "reductions"]
+__all__ = [
+    "elementwise",
+    "evaluate",
+    "evaluate_constant",
+    "indexing",
+    "movement",
+    "products",
+    "random_bits",
+    "reductions",
+]

@@ -163,3 +163,8 @@ def vectorize(body: Computation) -> Callable[..., list[np.ndarray]]:
         return results
 
     return on_arrays if _is_elementwise(body) else on_each_element
+
+
+def evaluate_constant(instruction: Instruction) -> np.ndarray:
+    """The value of an instruction that depends on no parameter."""
+    return evaluate(Computation([], [instruction]), [])[0]

@@ -11,8 +11,8 @@ import numpy as np
 from transfer.element_type import S8, S16, S32, U8, ElementType
 from transfer.shape import Shape
 from xla_backend.hlo import opcodes, ops, traits
-from xla_backend.hlo.evaluator import evaluate
-from xla_backend.hlo.ir import Computation, Instruction, post_order
+from xla_backend.hlo.evaluator import evaluate_constant
+from xla_backend.hlo.ir import Instruction, post_order
 from xla_backend.hlo.widening import before_widening
 from xla_backend.passes.base import RewritePass
 
@@ -103,7 +103,7 @@ def _narrowed(value: Instruction) -> Instruction:
 def _folded(value: Instruction, *sources: Instruction) -> Instruction:
     """The value as a constant, if the sources that it is computed from depend on constants alone."""
     if all(x.opcode in _FOLDED for x in post_order(sources, {})):
-        return ops.constant(evaluate(Computation([], [value]), [])[0])
+        return ops.constant(evaluate_constant(value))
     return value
 
 
