@@ -146,7 +146,7 @@ class _DirectScheduler:
                 builder.call(last, *arguments)
 
 
-def schedule_in_place(problem: Product, target: Target) -> SimdSchedule:
+def schedule_strided(problem: Product, target: Target) -> SimdSchedule:
     """A product whose left operand is a strided read. The right one is copied first if it has to be."""
     *outer, column = problem.columns
     batch = [*problem.batch, *outer]
@@ -165,7 +165,7 @@ def _schedule_part(problem: Product, target: Target) -> SimdSchedule:
     *taps, channel = problem.reduced
     has_few_columns = vectorizes_terms(problem.columns[-1].extent, channel.extent, target.costs.simd)
     if not has_few_columns or problem.lhs.indices[0].stride(channel) != 1:
-        return schedule_in_place(problem, target)
+        return schedule_strided(problem, target)
     others = [*problem.batch, *problem.columns, *taps]
     rhs, packing = staging.contiguous_along(channel, others, problem.rhs, target)
     return in_sequence(packing, schedule_reduce(dataclasses.replace(problem, rhs=rhs).as_reduction(), target))

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 
 from codegen.ir import Builder, Value
 from codegen.simd.convolution import staging
-from codegen.simd.convolution.direct import schedule_in_place
+from codegen.simd.convolution.direct import schedule_strided
 from codegen.simd.map import schedule_stores
 from codegen.simd.sweeps import SimdSchedule, in_sequence
 from codegen.targets.target import Target
@@ -151,6 +151,6 @@ def schedule_winograd(problem: Convolution, parts: Sequence[ResultPart], target:
         total=total,
         stores=[Store(products.buffer, products.offset(plane.index), total)],
     )
-    multiply = schedule_in_place(product, target)
+    multiply = schedule_strided(product, target)
     finish = _transform_outputs(problem, part, products, target)
     return in_sequence(input_transform, filter_transform, multiply, finish)
