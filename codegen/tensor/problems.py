@@ -18,6 +18,7 @@ from codegen.tensor.index import Axis, Index
 
 if TYPE_CHECKING:
     from codegen.tensor.convolution import Convolution
+    from codegen.tensor.pairwise import PairwiseFold
 
 Combine = Callable[[Sequence[Value], Sequence[Value]], Sequence[Value]]
 """Joins earlier values with later ones, lane by lane."""
@@ -242,7 +243,7 @@ class Fourier:
 
 
 Problem: TypeAlias = (
-    "Fourier | Map | Reduce | Product | RaggedProduct | Scatter | Scan | Argsort | Convolution"
+    "Fourier | Map | Reduce | Product | RaggedProduct | Scatter | Scan | Argsort | Convolution | PairwiseFold"
 )
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -16,6 +16,8 @@ if TYPE_CHECKING:  # These hold instructions, which hold attributes.
 _T = TypeVar("_T")
 Integers = tuple[int, ...]
 Pairs = tuple[tuple[int, int], ...]
+FoldKind = Literal["add", "maximum", "mix"]
+"""A `mix` sums its term times a row of a matrix. It may first round the term to the matrix's type."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,6 +53,18 @@ class Indexing(NamedTuple):
     index_map: Integers
     operand_batching: Integers
     indices_batching: Integers
+
+
+class PairwiseForm(NamedTuple):
+    """What a `pairwise_fold` computes: see `pairwise`."""
+
+    extents: Integers
+    """Those of the batch, the kept side and the folded side."""
+    product_count: int
+    folds: tuple[FoldKind, ...]
+    block: int
+    parts: int
+    has_ceilings: bool
 
 
 class DotSide(NamedTuple):
@@ -178,6 +192,10 @@ class Attributes(dict[str, Any]):
     def collective(self) -> CollectiveDescription | None:
         """The key holds a plain tuple, as saved programs do."""
         return CollectiveDescription(*self["collective"]) if "collective" in self else None
+
+    @property
+    def pairwise(self) -> PairwiseForm:
+        return PairwiseForm(*self["pairwise"])
 
     @property
     def slice_bounds(self) -> tuple[Integers, Integers, Integers]:

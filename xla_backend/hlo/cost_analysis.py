@@ -8,6 +8,7 @@ import math
 from xla_backend.hlo import convolution_calls
 from xla_backend.hlo.ir import Computation, Instruction
 from xla_backend.hlo.opcodes import CONTROL_FLOW, ELEMENTWISE
+from xla_backend.hlo.pairwise import split_operands
 
 _TRANSCENDENTAL = frozenset(
     {
@@ -30,6 +31,10 @@ def flops_of(instruction: Instruction) -> int:
         return 2 * count * math.prod(operands[0].dimensions[axis] for axis in contracted)
     if opcode == "ragged_dot":  # As if each row or term were in one group.
         return 2 * operands[0].shape.element_count * instruction.dimensions[-1]
+    if opcode == "pairwise_fold":  # As if no block were skipped.
+        factors, _, matrices, _ = split_operands(attributes.pairwise, operands)
+        lengths = [x.dimensions[-1] for x in (*matrices, *(kept for kept, _ in factors))]
+        return 2 * math.prod(attributes.pairwise.extents) * sum(lengths)
     if opcode == "dft":
         return round(5 * operands[0].shape.element_count * math.log2(operands[0].dimensions[2]))
     if opcode == "convolution":
@@ -45,6 +50,8 @@ def _applications(instruction: Instruction) -> int:
     """How often an op runs its computations."""
     if instruction.opcode in ("reduce", "cumulative", "sort", "argsort"):
         return instruction.operands[0].shape.element_count
+    if instruction.opcode == "pairwise_fold":
+        return math.prod(instruction.attributes.pairwise.extents)
     if instruction.opcode == "scatter":
         return instruction.operands[-1].shape.element_count
     if instruction.opcode == "reduce_window":

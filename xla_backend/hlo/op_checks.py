@@ -9,7 +9,7 @@ import numpy as np
 
 from transfer.element_type import F32, F64, PRED, S32, Kind
 from transfer.shape import Shape
-from xla_backend.hlo import convolution_calls, opcodes, ops
+from xla_backend.hlo import convolution_calls, opcodes, ops, pairwise
 from xla_backend.hlo.attributes import Indexing, dot_sides, split_reduction, split_scatter
 from xla_backend.hlo.ir import Computation, Instruction
 
@@ -347,6 +347,33 @@ def _ragged_dot(x: Instruction, lhs: Instruction, rhs: Instruction, ends: Instru
     stack = ends.dimensions if ragged == "rows" else ends.dimensions[:-1]
     _same([rhs.dimensions[:-1], (*stack, lhs.dimensions[-1])], "the sizes of paired dimensions")
     return ops.ragged_dot(lhs, rhs, ends, ragged, x.element_type)
+
+
+@check("pairwise_fold")
+def _pairwise_fold(x: Instruction, *operands: Instruction) -> Instruction:
+    form = x.attributes.pairwise
+    *batch, kept, folded = form.extents
+    factors, inputs, matrices, ceilings = pairwise.split_operands(form, operands)
+    blocks = -(-kept // form.block), -(-folded // form.block)
+    require(1 <= form.parts <= blocks[1], "a part has no block")
+    for operand in operands:
+        sizes = zip(operand.dimensions[:-2], batch, strict=True)
+        require(all(size in (1, extent) for size, extent in sizes), "the batch dimensions differ")
+    for left, right in factors:
+        _same([left.dimensions[-2:], (kept, right.dimensions[-1])], "the sizes of paired dimensions")
+        _same([left.element_type, right.element_type], "the types of a product's factors")
+    _same([folded, *(y.dimensions[-2] for y in (*matrices, *(y for _, y in factors)))], "the folded sides")
+    fits = (y.dimensions[-2] in (1, kept) and y.dimensions[-1] in (1, folded) for y in inputs)
+    require(all(fits), "an input does not fit the pairs")
+    require(ceilings is None or ceilings.dimensions[-2:] == blocks, "the ceilings do not fit the blocks")
+    number = Shape(x.result_shapes[0].element_type)
+    scalars = [*[number] * len(factors), *_scalars(inputs)]
+    terms, *scoring = x.computations
+    _signature(terms, [*scalars, *[number] * len(scoring)], [number] * len(form.folds))
+    for score in scoring:
+        _signature(score, scalars, [number])
+        require("maximum" not in form.folds, "a maximum cannot be rescaled")
+    return pairwise.pairwise_fold(form, operands, x.computations, x.attributes.precision)
 
 
 @check("convolution")

@@ -16,7 +16,7 @@ from xla_backend.hlo.ir import Computation, Instruction
 VIEWS = frozenset({"reshape", "reinterpret"})
 """Ops whose result is their operand's memory."""
 
-_HEROES = frozenset({"argsort", "cumulative", "dft", "reduce_window"} | opcodes.PRODUCTS)
+_HEROES = frozenset({"argsort", "cumulative", "dft", "pairwise_fold", "reduce_window"} | opcodes.PRODUCTS)
 _FREE_FORM_ATTRIBUTES = frozenset({"convolution_call", "custom_call"})
 _MONOIDS = frozenset({"add", "and", "maximum", "minimum", "multiply", "or", "xor"})
 _NEVER_ROUND = frozenset({"abs", "clamp", "maximum", "minimum", "negate", "select"})

@@ -32,7 +32,7 @@ from xla_backend.hlo import opcodes, traits
 from xla_backend.hlo.attributes import split_reduction, split_scatter
 from xla_backend.hlo.evaluator.grouping import Grouping, grouping_of
 from xla_backend.hlo.ir import Computation, Instruction
-from xla_backend.lowering import convolution, elements, products, reduction_order, types
+from xla_backend.lowering import convolution, elements, pairwise, products, reduction_order, types
 from xla_backend.lowering.elements import Elements, Point
 from xla_backend.lowering.elementwise import elementwise_cost
 
@@ -323,6 +323,13 @@ class FusionLowering:
             return self._stores(self._transposed(linearize(point, hero.result_dimensions)))
 
         return convolution.call_problem(hero, self.elements, stores)
+
+    def _lower_pairwise_fold(self, hero: Instruction) -> Problem:
+        def stores(number: int, position: Index, value: Expression) -> list[Store]:
+            results = zip(self.results, self.computation.results, strict=True)
+            return [Store(buffer, position, value) for buffer, x in results if x.attributes.index == number]
+
+        return pairwise.pairwise_problem(hero, self.elements, stores)
 
     # Updates in place
 

@@ -31,9 +31,13 @@ class Terms(NamedTuple):
     result: Sequence[Index]
 
 
+def format_of(factor: Instruction) -> Format:
+    return _FORMATS.get(factor.element_type, "wide")
+
+
 def formats_of(product: Instruction) -> Formats:
     """The formats of the first two operands of a product or convolution whose accumulation is widened."""
-    lhs, rhs = (_FORMATS.get(operand.element_type, "wide") for operand in product.operands[:2])
+    lhs, rhs = map(format_of, product.operands[:2])
     return lhs, rhs
 
 

@@ -4,7 +4,15 @@ To add an op, write a function under `@rule("opcode")` in the module of its fami
 short one straight into `RULES`.
 """
 
-from xla_backend.hlo.evaluator import elementwise, indexing, movement, products, random_bits, reductions
+from xla_backend.hlo.evaluator import (
+    elementwise,
+    indexing,
+    movement,
+    pairwise,
+    products,
+    random_bits,
+    reductions,
+)
 from xla_backend.hlo.evaluator.interpreter import evaluate, evaluate_constant
 
 __all__ = [
@@ -13,6 +21,7 @@ __all__ = [
     "evaluate_constant",
     "indexing",
     "movement",
+    "pairwise",
     "products",
     "random_bits",
     "reductions",

@@ -184,6 +184,8 @@ def hero_operand_use(hero: Instruction, number: int, group: FusionGroup, costs: 
         contracting = hero.attributes.lhs_contracting_dimensions
         depth = math.prod(hero.operands[0].dimensions[axis] for axis in contracting)
         return Use(group.space, path, is_load=operand.shape.element_count < hero.shape.element_count * depth)
+    if hero.opcode == "pairwise_fold":
+        return Use(group.space, path, is_load=True)
     if hero.opcode == "ragged_dot":
         is_weight = number == 1 and hero.attributes.ragged == "rows"
         is_decoding = is_weight and work.decodes_as_it_reads(hero, number, costs)

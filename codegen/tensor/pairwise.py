@@ -1,0 +1,110 @@
+"""The problem of folding an array over pairs, such as attention's scores, without ever storing it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from codegen.ir import Type
+from codegen.targets.units import Format
+from codegen.tensor.expression import Expression, Placeholder
+from codegen.tensor.index import Axis
+from codegen.tensor.problems import Store
+
+UNDERFLOW = {32: -110.0, 64: -750.0}
+"""For each width of float, a number below which the exponential is zero."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class PairProduct:
+    """A short product: at each pair, `value` is the sum of `kept * folded` over `depth`.
+
+    Its bits must not depend on which factor is on the kept side, since a gradient compares them.
+    """
+
+    depth: Axis
+    kept: Expression
+    folded: Expression
+    format: Format
+    """How both factors are held."""
+    value: Placeholder
+
+
+@dataclass(frozen=True, kw_only=True)
+class Fold:
+    """A sum or a maximum of `term` along the folded side. The stores read `total`."""
+
+    kind: Literal["add", "maximum"]
+    term: Expression
+    total: Placeholder
+    stores: Sequence[Store]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Mix:
+    """A product that contracts the folded side: at each point of `width`, the sum of `term * matrix`.
+
+    The term has the type of the sums, and may be rounded to the matrix's format. The stores read `total`.
+    """
+
+    term: Expression
+    width: Axis
+    matrix: Expression
+    format: Format
+    total: Placeholder
+    stores: Sequence[Store]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Softmax:
+    """Gives the terms a `weight`, `exp(score - peak)`. A line's peak is its highest score, or NaN if any is.
+
+    In that difference, an infinite peak counts as the nearest finite number. Every term is proportional to
+    the weight, and is summed. So a schedule may use the peak so far, and rescale its totals when that rises.
+    The stores read `peak` and `mass`, the sum of the weights.
+    """
+
+    score: Expression
+    weight: Placeholder
+    peak: Placeholder
+    mass: Placeholder
+    stores: Sequence[Store]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Ceilings:
+    """Tells which blocks of pairs may be skipped. `value` depends on the batch and on the two blocks' numbers.
+
+    A block changes no total if `value - peak < UNDERFLOW` for each of its lines, where the peak may be that
+    of any scores of the line and part. Without a softmax, the peak is zero.
+    """
+
+    kept_block: Axis
+    folded_block: Axis
+    value: Expression
+
+
+@dataclass(frozen=True, kw_only=True)
+class PairwiseFold:
+    """At each point of `part`, `batch` and `kept`, which is a *line*, some totals along `folded`.
+
+    Terms and scores are functions of the products' values and of other arrays. The pairs are cut into square
+    blocks. A part takes every `part.extent`-th block of the folded side, from its own number on.
+    """
+
+    part: Axis
+    batch: Sequence[Axis]
+    kept: Axis
+    folded: Axis
+    block: int
+    """The side of a block: a power of two, and at least 16. Blocks at the ends are cut short."""
+    type: Type
+    """That of all products, terms and totals."""
+    products: Sequence[PairProduct]
+    softmax: Softmax | None
+    folds: Sequence[Fold]
+    mixes: Sequence[Mix]
+    ceilings: Ceilings | None
+    keeps_subnormals: bool
+    """Whether no subnormal may count as zero. Otherwise any may, in the terms' arithmetic too."""
