@@ -9,6 +9,7 @@ from codegen.ir import POINTER, Builder, Function, KernelModule, Value
 from codegen.simd.convolution.algorithms import schedule_convolution
 from codegen.simd.fourier import schedule_fourier
 from codegen.simd.map import schedule_map
+from codegen.simd.pairwise.schedule import schedule_pairwise_fold
 from codegen.simd.products.fetching import CACHE_LINE
 from codegen.simd.products.ragged.schedule import schedule_ragged_product
 from codegen.simd.products.schedule import schedule_product
@@ -21,6 +22,7 @@ from codegen.targets.target import Target
 from codegen.tensor.convolution import Convolution
 from codegen.tensor.expression import Buffer
 from codegen.tensor.integers import round_up
+from codegen.tensor.pairwise import PairwiseFold
 from codegen.tensor.problems import (
     Argsort,
     Fourier,
@@ -41,6 +43,7 @@ _SCHEDULES: dict[type, Callable[[Any, Target], SimdSchedule]] = {
     Convolution: schedule_convolution,
     Fourier: schedule_fourier,
     Map: schedule_map,
+    PairwiseFold: schedule_pairwise_fold,
     Product: schedule_product,
     RaggedProduct: schedule_ragged_product,
     Reduce: schedule_reduce,

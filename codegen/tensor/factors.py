@@ -26,6 +26,11 @@ def widen(code: Value, format: Format, type: Type) -> Value:
     return (narrow_floats.decode(code, _FLOATS[format]) if format in _FLOATS else code).convert(type)
 
 
+def narrow(value: Value, format: Format) -> Value:
+    """The code of the format's float that is nearest to a sum."""
+    return narrow_floats.encode(value, _FLOATS[format]) if format in _FLOATS else value
+
+
 def widened(factor: Expression, format: Format, type: Type) -> Expression:
     """As `widen`, for an expression."""
     if factor.type is type:

@@ -14,6 +14,8 @@ from codegen.tensor.problems import Store
 
 UNDERFLOW = {32: -110.0, 64: -750.0}
 """For each width of float, a number below which the exponential is zero."""
+PLAINLY_HIDDEN = -1000.0
+"""Lower scores come from a mask. Blocks with such ceilings are best left until the peaks are known."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -74,7 +76,7 @@ class Softmax:
 
 @dataclass(frozen=True, kw_only=True)
 class Ceilings:
-    """Tells which blocks of pairs may be skipped. `value` depends on the batch and on the two blocks' numbers.
+    """Tells which blocks of pairs may be skipped. `value` depends on the batch and on the blocks' numbers.
 
     A block changes no total if `value - peak < UNDERFLOW` for each of its lines, where the peak may be that
     of any scores of the line and part. Without a softmax, the peak is zero.

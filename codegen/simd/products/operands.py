@@ -88,7 +88,7 @@ def packed_rhs(problem: Product) -> PackedRead | None:
     return rhs if isinstance(rhs, PackedRead) and (rhs.term, rhs.column) == whole else None
 
 
-def _join_cell(cell: Type, _: Builder, codes: Sequence[Value]) -> Value:
+def join_cell(cell: Type, _: Builder, codes: Sequence[Value]) -> Value:
     """The first code is the lowest, as in the memory of every processor that has a unit."""
     unsigned = [code.convert(code.type.with_kind("unsigned")) for code in codes]
     parts = (code.convert(cell) << number * code.type.bits for number, code in enumerate(unsigned))
@@ -270,7 +270,7 @@ class Operands:
             assert whole
             return whole
         members = [substituted(problem.rhs, self._term(member)) for member in range(group)]
-        return Apply(self.cell, functools.partial(_join_cell, self.cell), members, cost=2 * group)
+        return Apply(self.cell, functools.partial(join_cell, self.cell), members, cost=2 * group)
 
     def _in_panels(self, panels: Blocking, width: int) -> Staged:
         """The right operand packed as rows of cells, tile by tile if its columns allow."""

@@ -54,6 +54,24 @@ class PassCosts(NamedTuple):
     most_thin_channels: int = 32
     """A convolution between one channel and up to this many counts as thin."""
 
+    # Pairwise folds
+    fewest_pairs: int = 1 << 14
+    """A smaller array over pairs is stored."""
+    shortest_pair_side: int = 32
+    deepest_pair_product: int = 256
+    """The most terms of a product that is remade, and the most columns of one that consumes it."""
+    longest_pair_sum: int = 32
+    """The same, for a sum of elementwise values, which is unrolled."""
+    pair_block: int = 64
+    """The side of the blocks that may be skipped."""
+    most_pair_blocks: int = 512
+    """Blocks grow rather than be more along a side, which keeps their table small."""
+    wanted_pair_tiles: int = 32
+    """With fewer tiles of lines, the folded side is shared out as well."""
+    fewest_part_blocks: int = 16
+    """Each share has at least so many blocks."""
+    pair_term_work: float = 1.0
+
     # Row tiling
     caches_per_tiled_array: int = 2
     """An array is worth tiling if it fills a core's cache this many times."""

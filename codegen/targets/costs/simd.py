@@ -259,3 +259,9 @@ class SimdCosts(NamedTuple):
     """A depthwise convolution with more taps, and with so many groups, multiplies copies of its windows."""
     in_place_tolerance: float = 1.02
     """The plan with the least scratch is taken among those within this factor of the fastest."""
+
+    # Pairwise folds
+    pair_tile_lines: int = 64
+    pair_tile_steps: int = 64
+    """The sides of a tile of pairs, several of which must fit in the first cache. They are powers of two."""
+    unrolled_pair_steps: int = 2

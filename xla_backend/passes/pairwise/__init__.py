@@ -1,0 +1,6 @@
+"""Never stores a large array over pairs that is cheap to remake, such as attention's scores.
+
+`planes` finds such arrays and the folds that consume them, and `terms` states their elements as scalars.
+`softmax` frees the folds of a softmax from waiting for one another, `ceilings` works out which blocks add
+nothing, and `rewriter` gathers the folds into `pairwise_fold` ops.
+"""

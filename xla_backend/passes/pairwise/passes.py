@@ -1,0 +1,135 @@
+"""Makes one `pairwise_fold` of each group of requests, and weighs those against storing the plane."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from codegen.tensor.integers import ceil_divide, power_above
+from xla_backend.hlo import opcodes, ops
+from xla_backend.hlo.arrays import Array, apply, unpack
+from xla_backend.hlo.attributes import PairwiseForm
+from xla_backend.hlo.ir import Computation, Instruction
+from xla_backend.hlo.pairwise import pairwise_fold
+from xla_backend.lowering.elementwise import elementwise_cost
+from xla_backend.passes.pairwise.ceilings import Ceilings
+from xla_backend.passes.pairwise.digits import volume
+from xla_backend.passes.pairwise.folds import Folds, Request, on_side
+from xla_backend.passes.pairwise.terms import HALVES
+
+Group = Sequence[Request]
+"""Requests that agree on their side and score."""
+
+
+def _roots(group: Group) -> list[Instruction]:
+    return [term for request in group for term in (request.score, request.term) if term]
+
+
+def _joined_parts(results: Sequence[Array], kinds: Sequence[str]) -> list[Array]:
+    """The op's results without their first dimension. An online softmax's are brought to one peak."""
+    if results[0].shape[0] == 1:
+        return [x[0] for x in results]
+    if kinds[0] == "peak":
+        largest = np.finfo(results[0].type.dtype).max
+        own, common = (
+            apply("clamp", -largest, x, largest)
+            for x in (results[0], results[0].reduce("maximum", -np.inf, 0))
+        )
+        results = [results[0], *(x * apply("exponential", own - common) for x in results[1:])]
+    pairs = zip(results, kinds, strict=True)
+    return [
+        (x.reduce("maximum", -np.inf, 0) if kind in ("peak", "maximum") else x.sum(0))[0] for x, kind in pairs
+    ]
+
+
+class FoldPasses:
+    """The passes over one plane."""
+
+    def __init__(self, folds: Folds) -> None:
+        self.folds = folds
+        self.terms = folds.terms
+        self.costs = costs = folds.terms.plane.costs
+        longest = max(self.terms.extents(0)[-2:])
+        self.block = max(costs.pair_block, power_above(ceil_divide(longest, costs.most_pair_blocks)))
+
+    @functools.cached_property
+    def _ceilings(self) -> Ceilings:
+        return Ceilings(self.folds, self.block)
+
+    def _leaves(self, group: Group) -> tuple[list[Instruction], list[Instruction]]:
+        """The terms that are products, and those that are inputs."""
+        cone = list(self.terms.cone(_roots(group)))
+        return [x for x in cone if x in self.terms.products], list(filter(self.terms.is_input, cone))
+
+    def operands(self, group: Group) -> list[Instruction]:
+        """Those of the group's op, but for its ceilings."""
+        terms, kept = self.terms, group[0].kept
+        products, inputs = self._leaves(group)
+        arrays = []
+        for product in map(terms.products.__getitem__, products):
+            pair = [terms.matrix_of(product.factors[side], side, product.depth) for side in (kept, 1 - kept)]
+            is_narrow = pair[0].type is pair[1].type and pair[0].type in HALVES
+            arrays += pair if is_narrow else [x.astype(terms.type) for x in pair]
+        arrays += [on_side(terms.array_of(x), kept) for x in inputs]
+        for view, width, is_narrow in (x.matrix for x in group if x.matrix):
+            matrix = terms.matrix_of(view, 1 - kept, width)
+            arrays.append(matrix if is_narrow else matrix.astype(terms.type))
+        return [x.instruction for x in arrays]
+
+    def _body(self, leaves: Sequence[Instruction], results: Sequence[Instruction]) -> Computation:
+        copies = {x: ops.parameter(x.shape) for x in leaves}
+        parameters = list(copies.values())
+        for x in self.terms.cone(results):
+            if x not in copies:
+                copies[x] = x.with_operands(copies[operand] for operand in x.operands)
+        return Computation(parameters, [copies[x] for x in results])
+
+    def _parts(self, extents: Sequence[int]) -> int:
+        """Few lines share out the folded side, so that many threads or groups have work."""
+        *batch, kept, folded = extents
+        tiles = math.prod(batch) * ceil_divide(kept, self.costs.pair_block)
+        most = ceil_divide(folded, self.block) // self.costs.fewest_part_blocks
+        return max(1, min(self.costs.wanted_pair_tiles // tiles, most))
+
+    def build(self, group: Group) -> dict[Instruction, Instruction]:
+        """What replaces the totals of each request."""
+        terms, weight = self.terms, self.folds.weight
+        kept, score = group[0].kept, group[0].score
+        given = [Request(kept, kind, weight, score=score) for kind in ("peak", "add")] if score else []
+        own = [x for x in group if x not in given]
+        leaves = [x for kind in self._leaves(group) for x in kind]
+        bodies = [self._body([*leaves, *([weight] if score else [])], [x.term for x in own])]
+        bodies += [self._body(leaves, [score])] if score else []
+        operands = self.operands(group)
+        has_ceilings = self._ceilings.has_mask and terms.extents(kept)[-1] > self.block
+        operands += [self._ceilings.of(group).instruction] if has_ceilings else []
+        form = PairwiseForm(
+            extents=terms.extents(kept),
+            product_count=len(self._leaves(group)[0]),
+            folds=tuple(x.kind for x in own if x.kind != "peak"),
+            block=self.block,
+            parts=self._parts(terms.extents(kept)),
+            has_ceilings=has_ceilings,
+        )
+        dots = [*terms.plane.products, *(x.op for x in terms.consumed if x.matrix)]
+        precision = "HIGHEST" if any(x.attributes.precision == "HIGHEST" for x in dots) else "DEFAULT"
+        op = pairwise_fold(form, operands, bodies, precision).changed(location=dots[0].location)
+        served = [*given, *own]
+        results = dict(zip(served, _joined_parts(unpack(op), [x.kind for x in served]), strict=True))
+        return {self.folds.requests[x].instruction: results[x].instruction for x in group}
+
+    # The cost model
+
+    def _work(self, roots: Sequence[Instruction], widths: Sequence[int]) -> float:
+        """The work for each pair of one pass."""
+        terms = self.terms
+        cone = list(terms.cone(roots))
+        depths = [volume(terms.products[x].depth) for x in cone if x in terms.products]
+        computed = [x for x in cone if x.opcode in opcodes.ELEMENTWISE and not terms.is_input(x)]
+        return sum(map(elementwise_cost, computed)) + sum([*depths, *widths]) * self.costs.pair_term_work
+
+    def are_worthwhile(self, groups: Sequence[Group]) -> bool:
+        return True
