@@ -1,0 +1,157 @@
+"""Seeded attention programs, and the check that a fused one is no further from f64 than the unfused one.
+
+python -m tests.support.attention_variants FIRST_SEED COUNT
+"""
+
+import dataclasses
+import importlib.util
+import math
+import sys
+from collections.abc import Callable
+
+import jax
+import numpy as np
+
+import xla_backend
+from tests.support.attention_programs import as_program_has, program
+from tests.support.attention_recipes import Recipe, draw
+from tests.support.attention_reference import reference
+
+ERROR_FACTOR = 2
+"""How many times the unfused program's error the fused one may have, on top of the floor."""
+
+FLOOR_UNITS = 2
+"""The floor, in units of rounding. It is for results so small that the unfused one is near f64 by luck."""
+
+UNFUSED_UNITS = 8
+"""The error beyond which the unfused program is itself wrong, and so no measure."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Expected:
+    name: str
+    values: np.ndarray
+    units: np.ndarray
+    """For each element, what one rounding of every array that leads to it amounts to."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Variant:
+    """`function` takes `arguments`, and returns a flat tuple that matches `expected`."""
+
+    seed: int
+    recipe: Recipe
+    function: Callable
+    arguments: tuple[np.ndarray, ...]
+    expected: tuple[Expected, ...]
+
+    @property
+    def description(self):
+        return f"seed {self.seed}: {self.recipe}"
+
+    @property
+    def needs_flax(self):
+        return self.recipe.spelling.startswith("flax")
+
+
+def variant(seed):
+    return variant_of(seed, *draw(seed))
+
+
+def variant_of(seed, recipe, arrays, clean_arrays):
+    results = reference(recipe, arrays)
+    clean_results = reference(recipe, clean_arrays) if recipe.poisoned else results
+    expected = []
+    for name, (values, variance) in results.items():
+        variance = np.where(np.isfinite(variance), variance, clean_results[name][1])
+        units = np.sqrt(np.nan_to_num(variance, posinf=0))
+        label = f"gradient of {name}" if name in recipe.gradients else name
+        expected.append(Expected(label, *(as_program_has(recipe, name, x) for x in (values, units))))
+    arguments = tuple(as_program_has(recipe, name, array) for name, array in arrays.items())
+    return Variant(seed, recipe, program(recipe, tuple(arrays)), arguments, tuple(expected))
+
+
+def check(variant, fused_results, unfused_results):
+    """Assert that the fused results agree with f64 no worse than the unfused ones do."""
+    found = faults(variant, fused_results, unfused_results)
+    assert not found, f"{variant.description}: {'; '.join(found)}"
+
+
+def faults(variant, fused_results, unfused_results):
+    """What `check` objects to, in words."""
+    # A weight times a seen infinity is NaN if the weight underflows, which a wider or rescaled one may not.
+    may_swap_kinds = math.isinf(variant.recipe.poison) and variant.recipe.is_poison_seen
+    found = []
+    for expected, *results in zip(variant.expected, fused_results, unfused_results, strict=True):
+        fused, unfused = map(np.asarray, results)
+        if (fused.dtype, fused.shape) != (unfused.dtype, expected.values.shape):
+            found.append(f"{expected.name} is {fused.dtype}{list(fused.shape)}")
+            continue
+        fused, unfused = fused.astype(np.float64), unfused.astype(np.float64)
+        fault = _non_finite_fault(fused, unfused, may_swap_kinds) or _error_fault(expected, fused, unfused)
+        if fault:
+            found.append(f"{expected.name} {fault}")
+    return found
+
+
+def _non_finite_fault(fused, unfused, may_swap_kinds):
+    differs = np.isfinite(fused) != np.isfinite(unfused)
+    if not may_swap_kinds:
+        differs |= (np.isnan(fused) != np.isnan(unfused)) | (np.isinf(unfused) & (fused != unfused))
+    if not differs.any():
+        return None
+    place = tuple(np.argwhere(differs)[0].tolist())
+    return f"is {fused[place]} for {unfused[place]} at {place}, one of {differs.sum()} such places"
+
+
+def _error_fault(expected, fused, unfused):
+    is_finite = np.isfinite(unfused)
+    has_reference = np.isfinite(expected.values)
+    # A keyless row's logsumexp is the fill, which would swamp the other rows in a common norm.
+    is_fill = (np.abs(unfused) > 6e4) & (expected.name == "logsumexp")
+    for chosen, truth in (
+        (is_finite & has_reference & ~is_fill, expected.values),
+        (is_finite & has_reference & is_fill, expected.values),
+        (is_finite & ~has_reference, unfused),
+    ):
+        error, unfused_error = (np.linalg.norm(x[chosen] - truth[chosen]) for x in (fused, unfused))
+        unit = np.linalg.norm(expected.units[chosen])
+        if unfused_error > UNFUSED_UNITS * unit:
+            return f"errs by {unfused_error:.3g} unfused, where a unit of rounding is {unit:.3g}"
+        if error > ERROR_FACTOR * unfused_error + FLOOR_UNITS * unit:
+            return (
+                f"errs by {error:.3g}, unfused by {unfused_error:.3g}, and a unit of rounding is {unit:.3g}"
+            )
+    return None
+
+
+def run_unfused(variant):
+    return xla_backend.compile(variant.function, *variant.arguments)(*variant.arguments)
+
+
+def run_fused(variant):
+    with jax.default_device(jax.devices("cpu")[0]):
+        options = {"xla_allow_excess_precision": False, "xla_backend_optimization_level": 0}
+        return jax.jit(variant.function, compiler_options=options)(*variant.arguments)
+
+
+def main(first, count):
+    """Prints a line for each variant that fails, and returns how many did."""
+    failures = skipped = 0
+    for drawn in map(variant, range(first, first + count)):
+        if drawn.needs_flax and not importlib.util.find_spec("flax"):
+            skipped += 1
+            continue
+        try:
+            found = faults(drawn, run_fused(drawn), run_unfused(drawn))
+        except Exception as error:
+            found = [f"{type(error).__name__}: {error}".splitlines()[0]]
+        if found:
+            failures += 1
+            print(f"{drawn.description}: {'; '.join(found)}", flush=True)
+    print(f"{failures} of {count - skipped} variants failed, and {skipped} more need Flax")
+    return failures
+
+
+if __name__ == "__main__":
+    sys.exit(bool(main(*map(int, sys.argv[1:]))))
