@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from codegen.grid.map import schedule_map
+from codegen.grid.pairwise.schedule import schedule_pairwise
 from codegen.grid.products.choice import schedule_convolution, schedule_product, schedule_ragged_product
 from codegen.grid.reduce import schedule_reduce
 from codegen.grid.rows import schedule_row_chain
@@ -20,6 +22,7 @@ from codegen.targets.grid import Grid
 from codegen.tensor.convolution import Convolution
 from codegen.tensor.expression import Buffer
 from codegen.tensor.index import volume
+from codegen.tensor.pairwise import PairwiseFold
 from codegen.tensor.problems import (
     Argsort,
     Map,
@@ -39,6 +42,7 @@ _SCHEDULES: dict[type, Callable[[Any, Grid], GridSchedule]] = {
     Argsort: schedule_argsort,
     Convolution: schedule_convolution,
     Map: schedule_map,
+    PairwiseFold: schedule_pairwise,
     Product: schedule_product,
     RaggedProduct: schedule_ragged_product,
     Reduce: schedule_reduce,
@@ -50,6 +54,7 @@ _SCHEDULES: dict[type, Callable[[Any, Grid], GridSchedule]] = {
 _POINT_COUNTS: dict[type, Callable[[Any], int]] = {
     Argsort: lambda x: volume([*x.axes, x.sorted]) * x.sorted.high.bit_length() ** 2 // 4 + 1,
     Map: lambda x: volume(x.axes),
+    PairwiseFold: lambda x: volume([*x.batch, x.kept, x.folded]),
     Product: lambda x: volume([*x.axes, *x.reduced]),
     RaggedProduct: lambda x: point_count(x.as_reduction()),
     Reduce: lambda x: volume([*x.axes, *x.reduced]),
@@ -90,6 +95,9 @@ def _far_offset(pointer: Value, byte_count: int) -> Value:
 
 def emit_sweep(builder: GridBuilder, sweep: GridSweep, pointers: Mapping[Buffer, Value], grid: Grid) -> None:
     """Emit a sweep into a kernel that is launched with the sweep's groups."""
+    if size := sweep.group_size:
+        subgroup_size = grid.subgroup_size if size >= grid.subgroup_size else 1
+        grid = dataclasses.replace(grid, group_size=size, subgroup_size=subgroup_size)
     scope = GridScope(builder, pointers, grid)
     scope.group = scope.bind(builder.group, sweep.group_count)
     sweep.emit(scope)

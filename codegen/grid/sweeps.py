@@ -25,6 +25,8 @@ class GridSweep:
     emit: Callable[[GridScope], None]
     streamed: Sequence[Buffer] = ()
     """The arrays that it reads whole, if its time goes into that."""
+    group_size: int | None = None
+    """The items in a group, if not the grid's usual number. Such a sweep needs a kernel of its own."""
 
 
 @dataclass(frozen=True)

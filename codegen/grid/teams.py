@@ -81,6 +81,8 @@ def fold(scope: GridScope, teams: Teams, values: Sequence[Value], combine: Combi
 
 def scan(scope: GridScope, size: int, values: Sequence[Value], combine: Combine) -> Sequence[Value]:
     """The combination of the members' values up to each one's own, in teams of neighbours."""
+    if size == 1:
+        return values
     builder = scope.builder
     member = builder.item & (size - 1)
     totals = Variables(values)

@@ -23,7 +23,7 @@ class Grid:
     """The machine that a grid schedule is made for. With the problem, it alone decides the order of a sum."""
 
     group_size: int
-    """The work items in each group of every sweep; a power of two."""
+    """The work items in each group of a sweep, unless that asks for fewer; a power of two."""
     shared_bytes: int
     """The memory that the items of a group have in common."""
     subgroup_size: int

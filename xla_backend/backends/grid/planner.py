@@ -18,6 +18,7 @@ from codegen.targets.costs.passes import PassCosts
 from codegen.targets.grid import Grid
 from codegen.targets.units import MatrixUnit
 from codegen.tensor.expression import Buffer
+from codegen.tensor.pairwise import PairwiseFold
 from codegen.tensor.problems import RowChain
 from transfer.element_type import ELEMENT_TYPES
 from transfer.shape import Shape
@@ -66,6 +67,8 @@ class LaunchPlanner:
         if len(nested) > costs.most_steps_in_loop or any(map(_is_call, kernels)):
             return False
         problems = [self.problems[x].problem for x in kernels]
+        if any(isinstance(x, PairwiseFold) for x in problems):
+            return False  # It picks the size of its groups.
         points = list(map(point_count, problems))
         if sum(points) > costs.most_mean_points_in_loop * len(points) or max(points, default=0) > most:
             return False
@@ -200,9 +203,8 @@ class LaunchPlanner:
                 for x in sweep.streamed
                 if lowered.positions.get(x) in passed
             }
-            builder = self._new_builder(
-                lowered.name, argument_count, sweep.group_count, self.grid.group_size, streamed
-            )
+            group_size = sweep.group_size or self.grid.group_size
+            builder = self._new_builder(lowered.name, argument_count, sweep.group_count, group_size, streamed)
             pointers = scratch.pointers(builder.parameters[-1])
             addresses = dict(zip(passed, builder.parameters, strict=False))
             addresses |= {position: pointers[buffer] for position, buffer in packed.items()}

@@ -1,0 +1,1 @@
+"""The schedule of pairwise folds, such as attention."""
