@@ -162,7 +162,7 @@ def _snapshot(constant: Any) -> np.ndarray:
 
 def _from_function(function: Callable[..., Any], examples: Sequence[Any], platform: str) -> UserProgram:
     jitted = function if isinstance(function, jax.stages.Wrapped) else jax.jit(function, keep_unused=True)
-    traced = jitted.trace(*examples)
+    traced = jax_functions.trace(jitted, examples, platform)
     lowered = jax_functions.lower(traced, platform)
     out_types, out_tree = jax.tree.flatten(lowered.out_info)
     kept, hidden = jax_functions.parameters(lowered)

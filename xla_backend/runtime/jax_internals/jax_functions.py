@@ -2,12 +2,20 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 from jax._src.interpreters import mlir
 
-from xla_backend.runtime.jax_internals import lowerings
+from xla_backend.runtime.jax_internals import cudnn_attention, lowerings
 from xla_backend.support.errors import UnsupportedError
+
+
+def trace(jitted: Any, examples: Sequence[Any], platform: str) -> Any:
+    """Trace a function for one of our platforms, whatever JAX's default device."""
+    lowerings.install(f"xb_{platform}")
+    with cudnn_attention.traced_for_us():
+        return jitted.trace(*examples)
 
 
 def lower(traced: Any, platform: str) -> Any:

@@ -16,7 +16,7 @@ from jax._src.lax import lax as lax_internals
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import func, stablehlo
 
-from xla_backend.runtime.jax_internals import callbacks
+from xla_backend.runtime.jax_internals import callbacks, cudnn_attention
 
 _PREFER_GENERIC = frozenset(
     {
@@ -67,6 +67,7 @@ def install(jax_platform_name: str) -> None:
             return
         if not _jax_platform_names:
             callbacks.install(_jax_platform_names)
+            cudnn_attention.install(_jax_platform_names)
             _extend_rules_chosen_while_lowering()
         tables = mlir._platform_specific_lowerings
         tables[jax_platform_name] = _Rules(jax_platform_name, tables[jax_platform_name])
