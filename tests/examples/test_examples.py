@@ -2,6 +2,7 @@
 
 import json
 import re
+import runpy
 
 import numpy as np
 from safetensors.numpy import save_file
@@ -62,6 +63,44 @@ def test_gpt2(tmp_path):
     assert "All 30 tokens are the same." in output
     assert re.findall(r"(\w+): [\d.]+ tokens per second", output) == ["xb_cpu", "cpu"]
     assert len(set(re.findall(r"w\d+", output))) > 6
+
+
+def write_random_smollm(folder, chats, width=64):
+    config = {"hidden_size": width, "num_attention_heads": 4, "num_key_value_heads": 2}
+    config |= {"num_hidden_layers": 2, "rms_norm_eps": 1e-5, "rope_theta": 100}
+    (folder / "config.json").write_text(json.dumps(config))
+    words = ["?", *sorted(set(" ".join([*chats, *chats.values()]).split()))]
+    tokenizer = Tokenizer(models.WordLevel({word: n for n, word in enumerate(words)}, unk_token="?"))
+    tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    tokenizer.add_special_tokens(["<|im_start|>", "<|im_end|>"])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    layer = {f"self_attn.{part}_proj": (width, width) for part in "qo"}
+    layer |= {f"self_attn.{part}_proj": (width // 2, width) for part in "kv"}
+    layer |= {f"mlp.{part}_proj": (2 * width, width) for part in ("gate", "up")}
+    layer |= {
+        "mlp.down_proj": (width, 2 * width),
+        "input_layernorm": (width,),
+        "post_attention_layernorm": (width,),
+    }
+    shapes = {f"layers.{number}.{name}": shape for number in range(2) for name, shape in layer.items()}
+    shapes |= {"embed_tokens": (len(words) + 2, width), "norm": (width,)}
+    generator = np.random.default_rng(0)
+    weights = {name: generator.standard_normal(shape, np.float32) / 8 for name, shape in shapes.items()}
+    weights = {name: array + 1 if name.endswith("norm") else array for name, array in weights.items()}
+    save_file(
+        {f"model.{name}.weight": array for name, array in weights.items()}, folder / "model.safetensors"
+    )
+
+
+def test_smollm_recites_from_its_cache_what_it_learned_from_packed_chats(tmp_path):
+    chats = runpy.run_path(EXAMPLES / "smollm.py")["CHATS"]
+    write_random_smollm(tmp_path, chats)
+    question, answer = list(chats.items())[1]
+    output = run("smollm.py", "--model", tmp_path, "--prompt", question, "--length", 128, "--steps", 150)
+    assert re.findall("after: '(.*)'", output) == [answer, answer]
+    assert output.count(answer) == 2
+    assert "The answers are the same." in output
+    assert re.findall(r"(?m)^(\w+)(?: +[\d.]+){3}$", output) == ["xb_cpu", "cpu"]
 
 
 def test_flax_training_resumes_with_the_same_losses(tmp_path):
