@@ -40,6 +40,8 @@ class Builder(ArithmeticBuilder):
             Value(self, self.root, "parameter", type, (), number)
             for number, type in enumerate(parameter_types)
         ]
+        self.is_flushing = False
+        """Whether the code being built runs with subnormals flushed."""
         name = name if exported else f"{name}_{len(module.functions)}"
         self.function = Function(
             name, tuple(parameter_types), result_type, exported, self.root, self.parameters
@@ -121,8 +123,9 @@ class Builder(ArithmeticBuilder):
         """If that `is_allowed`, the code built inside may take subnormals for zeros, and on x86-64 does.
 
         Build only the multiplications and sums of a product inside, or calls of functions that hold nothing
-        else: an elementwise op there would lose its subnormals. Loads, stores, shuffles and work on integers
-        are safe. The code must not return or break out. The pool's threads keep their own mode.
+        else: an elementwise op there would lose its subnormals, as only the terms of a pairwise fold may.
+        Loads, stores, shuffles and work on integers are safe. The code must not return or break out. The
+        pool's threads keep their own mode.
 
         Arithmetic stays on the side where it was built. Values and variables may cross in both directions,
         and the mode is put back as it was. Entering and leaving take about 10 ns, or less when nested.
@@ -135,8 +138,11 @@ class Builder(ArithmeticBuilder):
         must_switch = (mode & mxcsr.FLUSHING).ne(mxcsr.FLUSHING)
         with self.if_(must_switch):
             mxcsr.write(mode | mxcsr.FLUSHING)
+        was_flushing = self.is_flushing
+        self.is_flushing = True
         with self._nested(is_loop=False) as body:
             yield
+        self.is_flushing = was_flushing
         self.block.instructions += body.instructions
         with self.if_(must_switch):
             mxcsr.write(mode)

@@ -121,6 +121,15 @@ def encode_bfloat_result(x: Value) -> Value:
     return (round_off(to_bits(x), 16) >> 16).convert(U16)
 
 
+def encode_bfloat_factor(x: Value) -> Value:
+    """The code of a nearest bfloat, in fewer instructions: ties go away from zero, and subnormals towards it.
+
+    It adds half a unit of the last place. A float addition does that to a NaN without harm.
+    """
+    leading_bit = from_bits(to_bits(x) & (1 << 31 | _INFINITY))
+    return (to_bits(x.builder.multiply_add(leading_bit, 2.0**-8, x)) >> 16).convert(U16)
+
+
 def _encode_bfloat(x: Value) -> Value:
     if x.builder.target.has_bfloat_rounding and not _is_bfloat(x):
         return (x.builder.pure("round_to_bfloat", U32, (x,)) >> 16).convert(U16)

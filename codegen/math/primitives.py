@@ -190,9 +190,13 @@ def power_of_two(biased_exponent: Value) -> Value:
     return from_bits(biased_exponent << layout(biased_exponent).mantissa_bits)
 
 
+def _meets_slow_subnormals(x: Value) -> bool:
+    return x.builder.target.has_slow_subnormals and not x.builder.is_flushing
+
+
 def scale_offset(x: Value) -> int:
     """What `scale` wants added to its exponent. It is even, and so does not change how a tie rounds."""
-    return layout(x).bias - 1 if x.builder.target.has_slow_subnormals else 2 * layout(x).bias
+    return layout(x).bias - 1 if _meets_slow_subnormals(x) else 2 * layout(x).bias
 
 
 def scale(x: Value, n: Value, offset_bits: Value) -> Value:
@@ -201,7 +205,7 @@ def scale(x: Value, n: Value, offset_bits: Value) -> Value:
     n lies between 3 - 2 * bias and bias + 1. Where subnormals are slow, only integer instructions see them.
     """
     target = x.builder.target
-    if target.has_slow_subnormals:
+    if _meets_slow_subnormals(x):
         return _scale_in_steps(x, n) if target.has_exponent_instructions else _scale_raised(x, n, offset_bits)
     if target.has_exponent_instructions:
         return _exponent_instruction("scale", x, n)

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import numpy as np
+
 from codegen.ir import I8, I16, U8, U16, Type, Value
+from codegen.ir.types import make_type
 from codegen.math import narrow_floats
 from codegen.targets.units import Format
 from codegen.tensor.expression import Apply, Expression
@@ -27,8 +30,18 @@ def widen(code: Value, format: Format, type: Type) -> Value:
 
 
 def narrow(value: Value, format: Format) -> Value:
-    """The code of the format's float that is nearest to a sum."""
+    """The code of a float of the format that is nearest to a sum, for a unit that flushes subnormals."""
+    if format == "bf16":
+        return narrow_floats.encode_bfloat_factor(value)
     return narrow_floats.encode(value, _FLOATS[format]) if format in _FLOATS else value
+
+
+def infinity_test(format: Format, sums: Type) -> tuple[Type, int, int]:
+    """For a format of floats: an integer type for their bits, the mask of a magnitude, and infinity."""
+    bits = held_as(format, sums).bits
+    mantissa_bits = _FLOATS[format].mantissa_bits if format in _FLOATS else np.finfo(f"f{bits // 8}").nmant
+    sign_bit = 1 << bits - 1
+    return make_type("signed", bits), sign_bit - 1, sign_bit - (1 << mantissa_bits)
 
 
 def widened(factor: Expression, format: Format, type: Type) -> Expression:

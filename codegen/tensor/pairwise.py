@@ -18,7 +18,7 @@ PLAINLY_HIDDEN = -1000.0
 """Lower scores come from a mask. Blocks with such ceilings are best left until the peaks are known."""
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, eq=False)
 class PairProduct:
     """A short product: at each pair, `value` is the sum of `kept * folded` over `depth`.
 
@@ -33,7 +33,7 @@ class PairProduct:
     value: Placeholder
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, eq=False)
 class Fold:
     """A sum or a maximum of `term` along the folded side. The stores read `total`."""
 
@@ -43,7 +43,7 @@ class Fold:
     stores: Sequence[Store]
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, eq=False)
 class Mix:
     """A product that contracts the folded side: at each point of `width`, the sum of `term * matrix`.
 
@@ -58,7 +58,7 @@ class Mix:
     stores: Sequence[Store]
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, eq=False)
 class Softmax:
     """Gives the terms a `weight`, `exp(score - peak)`. A line's peak is its highest score, or NaN if any is.
 
@@ -74,7 +74,7 @@ class Softmax:
     stores: Sequence[Store]
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, eq=False)
 class Ceilings:
     """Tells which blocks of pairs may be skipped. `value` depends on the batch and on the blocks' numbers.
 
@@ -85,9 +85,11 @@ class Ceilings:
     kept_block: Axis
     folded_block: Axis
     value: Expression
+    covers_matrices: bool = True
+    """If not, that holds only for a block in which the matrices are finite."""
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, eq=False)
 class PairwiseFold:
     """At each point of `part`, `batch` and `kept`, which is a *line*, some totals along `folded`.
 

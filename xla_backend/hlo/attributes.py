@@ -65,6 +65,8 @@ class PairwiseForm(NamedTuple):
     block: int
     parts: int
     has_ceilings: bool
+    covers_matrices: bool = True
+    """Whether the ceilings also hold for a block in which a matrix is not finite."""
 
 
 class DotSide(NamedTuple):

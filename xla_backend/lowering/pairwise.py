@@ -76,7 +76,10 @@ def pairwise_problem(hero: Instruction, values: elements.Elements, stores_of: Re
     if operands.ceilings is not None:
         blocks = [Axis(ceil_divide(axis.extent, form.block)) for axis in (kept, folded)]
         ceilings = Ceilings(
-            kept_block=blocks[0], folded_block=blocks[1], value=at(operands.ceilings, *blocks)
+            kept_block=blocks[0],
+            folded_block=blocks[1],
+            value=at(operands.ceilings, *blocks),
+            covers_matrices=form.covers_matrices,
         )
     return PairwiseFold(
         part=part,

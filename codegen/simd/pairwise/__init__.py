@@ -1,1 +1,1 @@
-"""The schedule of pairwise folds, such as attention, on any matrix unit."""
+"""The schedules of pairwise folds, such as attention: in tiles on any matrix unit, or streamed."""

@@ -80,21 +80,23 @@ class TileForm(NamedTuple):
     """The distance between the right operand's fragments along a row of the tile."""
     fetch_interval: int = 0
     """After how many cells it goes on with a fetch each time; 0 for never."""
+    rescales: bool = False
 
 
 def microkernel(module: KernelModule, form: TileForm) -> Function:
     """A function that multiplies `rows` rows by `tiles` panels of the right operand, a tile at a time.
 
     The sums run over `depth` cells. Pitches are the distances between rows or panels. The result is the
-    product, plus what it held if `accumulate` is not zero, less the row `excess` if the use flips a sign.
+    product, plus what it held if `accumulate` is not zero. If the use flips a sign, the row `adjustment` is
+    subtracted. If the form `rescales`, what the result held is first multiplied by that row.
     """
-    use, type, height, width, lhs_step, rhs_step, fragment_pitch, fetch_interval = form
+    use, type, height, width, lhs_step, rhs_step, fragment_pitch, fetch_interval, rescales = form
     costs = module.target.costs.simd
     cell, index = cell_type(use, type), module.index_type
     builder = Builder(
         module, "microkernel", [*[POINTER, index] * 3, index, index, index, I32, POINTER, POINTER]
     )
-    lhs, lhs_pitch, rhs, rhs_pitch, result, result_pitch, *counts, accumulate, excess, fetch = (
+    lhs, lhs_pitch, rhs, rhs_pitch, result, result_pitch, *counts, accumulate, adjustment, fetch = (
         builder.parameters
     )
     rows, tiles, depth = counts
@@ -108,6 +110,9 @@ def microkernel(module: KernelModule, form: TileForm) -> Function:
             with builder.loop(first, stop, use.unit.terms // use.unit.group, runs=True) as term:
                 yield term
 
+    def adjusting(tile: Value, is_used: bool) -> Value | None:
+        return builder.offset(adjustment, tile * width, type) if is_used else None
+
     def in_numbered_registers(top: Value) -> None:
         left = builder.offset(lhs, top * lhs_pitch, cell)
         with builder.loop(0, tiles, runs=True) as tile:
@@ -118,7 +123,7 @@ def microkernel(module: KernelModule, form: TileForm) -> Function:
                     builder.offset(left, term, cell), lhs_pitch, right, rhs_step, fragment_pitch
                 )
             corner = builder.offset(result, top * result_pitch + tile * width, type)
-            sums.store(corner, result_pitch, accumulate)
+            sums.store(corner, result_pitch, accumulate, adjusting(tile, rescales))
 
     def in_vectors(top: Value) -> None:
         # A short last tile repeats its last row, and stores the same sums there more than once.
@@ -135,9 +140,7 @@ def microkernel(module: KernelModule, form: TileForm) -> Function:
                 sums.add_products(lhs_rows, term * lhs_step, panel, rhs_offset, fragment_pitch)
             corner = builder.offset(result, tile * width, type)
             places = [(builder.offset(corner, result_pitch * number, type), 0) for number in numbers]
-            sums.store(
-                places, accumulate, builder.offset(excess, tile * width, type) if use.flips_sign else None
-            )
+            sums.store(places, accumulate, adjusting(tile, use.flips_sign), adjusting(tile, rescales))
 
     with builder.loop(0, rows, height, runs=True) as top:
         (in_numbered_registers if use.unit.tiles else in_vectors)(top)

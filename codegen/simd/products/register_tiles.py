@@ -21,6 +21,14 @@ Row = tuple[Value, int]
 """A pointer, and an offset from it."""
 
 
+def _added(sums: Value, earlier: Value, scales: Value | None, column: int) -> Value:
+    """The sums plus earlier ones, times those of the row at `scales` if there is one."""
+    builder = sums.builder
+    if scales is None:
+        return earlier + sums
+    return builder.multiply_add(earlier, builder.load(sums.type, scales, column), sums)
+
+
 class VectorTile:
     """`height` by `width` sums in ordinary vectors, which start at zero.
 
@@ -66,7 +74,9 @@ class VectorTile:
                 else:
                     total.set(builder.multiply_add(left, factor, total.value))
 
-    def store(self, rows: Sequence[Row], accumulate: Value, excess: Value | None = None) -> None:
+    def store(
+        self, rows: Sequence[Row], accumulate: Value, excess: Value | None = None, scales: Value | None = None
+    ) -> None:
         """Write each row, less the row at `excess`, and plus what is there if `accumulate` is not zero."""
         builder, unit = self._builder, self._use.unit
         places = []
@@ -77,11 +87,11 @@ class VectorTile:
                 sums = builder.shuffle(total.value, range(first, first + count))
                 if excess is not None:
                     sums -= builder.load(sums.type, excess, left)
-                places.append((builder.variable(sums), pointer, offset + left))
+                places.append((builder.variable(sums), pointer, offset + left, left))
         with builder.if_(accumulate.ne(0)):
-            for piece, pointer, offset in places:
-                piece.set(builder.load(piece.type, pointer, offset) + piece.value)
-        for piece, pointer, offset in places:
+            for piece, pointer, offset, left in places:
+                piece.set(_added(piece.value, builder.load(piece.type, pointer, offset), scales, left))
+        for piece, pointer, offset, _ in places:
             builder.store(piece.value, pointer, offset)
 
 
@@ -136,7 +146,7 @@ class NumberedTile:
             offset = pitch * (row * unit.rows) + column * unit.columns
             self._move(self._tiles.store, sums, corner, offset, pitch, self._type)
 
-    def store(self, corner: Value, pitch: Value, accumulate: Value) -> None:
+    def store(self, corner: Value, pitch: Value, accumulate: Value, scales: Value | None = None) -> None:
         """Write the rows, plus what is there if `accumulate` is not zero.
 
         Starting from those earlier sums instead would make one running total, whose error grows.
@@ -152,7 +162,7 @@ class NumberedTile:
             with builder.loop(0, height) as row:
                 for left in range(0, width, unit.columns):
                     earlier = builder.load(vector, corner, row * pitch + left)
-                    total = earlier + builder.load(vector, latest, row * width + left)
+                    total = _added(builder.load(vector, latest, row * width + left), earlier, scales, left)
                     builder.store(total, corner, row * pitch + left)
 
 

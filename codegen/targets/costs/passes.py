@@ -55,9 +55,13 @@ class PassCosts(NamedTuple):
     """A convolution between one channel and up to this many counts as thin."""
 
     # Pairwise folds
-    fewest_pairs: int = 1 << 14
+    fewest_pairs: int = 1 << 12
     """A smaller array over pairs is stored."""
-    shortest_pair_side: int = 32
+    shortest_folded_side: int = 32
+    fewest_pair_lines: int = 1
+    """The shortest kept side."""
+    most_streamed_lines: int = 8
+    """With so few lines, a fold reads the other side where it lies, and gains only by skipping blocks."""
     deepest_pair_product: int = 256
     """The most terms of a product that is remade, and the most columns of one that consumes it."""
     longest_pair_sum: int = 32

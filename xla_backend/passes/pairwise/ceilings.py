@@ -260,22 +260,23 @@ class Ceilings:
                 self._intervals[x] = self._bound(x) or self._unknown(x.element_type)
         return self._intervals[term]
 
-    def _is_harmless(self, request: Request) -> Array:
+    def _is_harmless(self, request: Request, covers_matrices: bool) -> Array:
         """Whether a block adds nothing to a fold."""
         low, high, is_known = self._interval(request.term)
         if request.kind == "maximum":
             return is_known & (high == -np.inf)
         is_zero = is_known & (low == 0) & (high == 0)
-        if request.matrix is None:
+        if request.matrix is None or not covers_matrices:
             return is_zero
         matrix = self.terms.matrix_of(request.matrix.view, 1 - request.kept, request.matrix.width)
         return is_zero & apply("is_finite", _largest_magnitude(matrix, self.terms.type))
 
-    def of(self, requests: Sequence[Request]) -> Array:
+    def of(self, requests: Sequence[Request], covers_matrices: bool) -> Array:
         """The ceilings of the op that serves these requests, which agree on their side and score."""
         kept, score = requests[0].kept, requests[0].score
         scores = self._interval(score) if score else self._exactly(constant(-np.inf, self.terms.type))
-        is_harmless = functools.reduce(operator.and_, map(self._is_harmless, requests), scores.is_known)
+        conditions = (self._is_harmless(x, covers_matrices) for x in requests)
+        is_harmless = functools.reduce(operator.and_, conditions, scores.is_known)
         ceilings = on_side(where(is_harmless, scores.high, np.inf), kept)
         counts = [ceil_divide(length, self.block) for length in self.terms.extents(kept)[-2:]]
         return ceilings.broadcast_to([*ceilings.shape[:-2], *counts])

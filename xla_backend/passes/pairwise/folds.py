@@ -107,11 +107,15 @@ class Folds:
 
     def _kept(self, consumer: Consumer) -> int:
         """The side that stays. If a reduction takes both, the rows are reduced afterwards."""
+        costs = self.terms.plane.costs
+        # A streamed pass sums its products in another order, so no other pass may remake them.
+        shortest = max(costs.shortest_folded_side, costs.most_streamed_lines + 1)
         folded = joined(consumer.folded)
         others = joined(consumer.matrix.layout) if consumer.matrix else ()
         for kept in SIDES:
-            own, other = (self.terms.side_digits[side][0] for side in (kept, 1 - kept))
-            if other in folded and own not in others:
+            own, other = (self.terms.side_digits[side] for side in (kept, 1 - kept))
+            is_long = volume(own) >= costs.fewest_pair_lines and volume(other) >= shortest
+            if is_long and set(other) <= set(folded) and set(own).isdisjoint(others):
                 return kept
         raise Unsuited
 

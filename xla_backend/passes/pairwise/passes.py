@@ -53,6 +53,7 @@ class FoldPasses:
         self.terms = folds.terms
         self.costs = costs = folds.terms.plane.costs
         longest = max(self.terms.extents(0)[-2:])
+        self.is_streamed = min(self.terms.extents(0)[-2:]) <= costs.most_streamed_lines
         self.block = max(costs.pair_block, power_above(ceil_divide(longest, costs.most_pair_blocks)))
 
     @functools.cached_property
@@ -105,7 +106,7 @@ class FoldPasses:
         bodies += [self._body(leaves, [score])] if score else []
         operands = self.operands(group)
         has_ceilings = self._ceilings.has_mask and terms.extents(kept)[-1] > self.block
-        operands += [self._ceilings.of(group).instruction] if has_ceilings else []
+        operands += [self._ceilings.of(group, not self.is_streamed).instruction] if has_ceilings else []
         form = PairwiseForm(
             extents=terms.extents(kept),
             product_count=len(self._leaves(group)[0]),
@@ -113,6 +114,7 @@ class FoldPasses:
             block=self.block,
             parts=self._parts(terms.extents(kept)),
             has_ceilings=has_ceilings,
+            covers_matrices=not self.is_streamed,
         )
         dots = [*terms.plane.products, *(x.op for x in terms.consumed if x.matrix)]
         precision = "HIGHEST" if any(x.attributes.precision == "HIGHEST" for x in dots) else "DEFAULT"

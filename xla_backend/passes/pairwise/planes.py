@@ -123,8 +123,13 @@ class Plane:
         self._inner_digit = functools.cache(lambda number, size: Digit(size))
         """Equal depths and widths share digits, so that two products' views of one matrix are equal."""
 
-    def side_length(self, side: int) -> int:
-        return volume(digit for digit in self.layout if digit.side == side)
+    @property
+    def is_large(self) -> bool:
+        """Whether its sides are long enough for either to be folded."""
+        lengths = [volume(digit for digit in self.layout if digit.side == side) for side in SIDES]
+        return (
+            min(lengths) >= self.costs.fewest_pair_lines and max(lengths) >= self.costs.shortest_folded_side
+        )
 
     def explore(self, results: Sequence[Instruction]) -> None:
         """Find all members and consumers. It raises `Unsuited` if a member is needed whole."""
@@ -185,16 +190,17 @@ class Plane:
         runs = runs_of(layout, dot.dimensions)
         batch_rank = len(dot.attributes.lhs_batching_dimensions)
         free = iter(runs[batch_rank:])
-        factors = {}
+        factors, sides = [], []
         for operand, roles in zip(dot.operands, dot_sides(dot), strict=True):
             depth = self._inner(operand, roles.contracting)
             own = {axis: next(free) for axis in roles.free}
             placed = dict(zip(roles.batching, runs, strict=False)) | depth | own
-            factors[sides_of(joined(*own.values()))] = _placed(operand, placed)
-        wanted = [frozenset([side]) for side in SIDES]
-        if set(factors) != set(wanted):
-            raise Unsuited
-        return ShortProduct(dot, tuple(factors[side] for side in wanted), joined(*depth.values()))
+            factors.append(_placed(operand, placed))
+            sides.append(sides_of(joined(*own.values())))
+        for left, right in (0, 1), (1, 0):
+            if sides[left] <= {ROWS} and sides[right] <= {COLUMNS}:
+                return ShortProduct(dot, (factors[left], factors[right]), joined(*depth.values()))
+        raise Unsuited
 
     def _mix(self, dot: Instruction, member: Instruction, layout: Layout) -> Consumer:
         number = dot.operands.index(member)
@@ -235,7 +241,7 @@ def find_planes(computation: Computation, costs: PassCosts) -> Iterator[Plane]:
     taken: set[Instruction] = set()
     for seed in seeds:
         plane = Plane(seed, users, costs)
-        if seed in tried or seed in taken or min(map(plane.side_length, SIDES)) < costs.shortest_pair_side:
+        if seed in tried or seed in taken or not plane.is_large:
             continue
         try:
             plane.explore(computation.results)

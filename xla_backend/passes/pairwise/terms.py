@@ -138,7 +138,8 @@ class Terms:
             return self._short_sum(value, layout, depth)
         if value.opcode in VIEWS:
             return self._element(View(value.operands[0], layout_before(value, layout)), depth)
-        if value.opcode in opcodes.ELEMENTWISE and sides_of(layout) == BOTH_SIDES:
+        is_over_pairs = value in self.plane.members or sides_of(layout) == BOTH_SIDES
+        if value.opcode in opcodes.ELEMENTWISE and is_over_pairs:
             return self._elementwise(value, [self._element(View(x, layout), depth) for x in value.operands])
         if value.opcode == "iota":
             run = runs_of(layout, value.dimensions)[value.attributes.iota_dimension]
@@ -193,8 +194,6 @@ class Terms:
                 if digit.side == side and digit not in joined(*others):
                     alike[tuple(digit in x for x in sets)].append(digit)
             chosen.append(tuple(max(alike.values(), key=volume, default=())))
-        if min(map(volume, chosen)) < self.plane.costs.shortest_pair_side:
-            raise Unsuited
         return chosen
 
     def extents(self, side: int) -> tuple[int, ...]:

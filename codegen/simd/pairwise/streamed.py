@@ -1,0 +1,250 @@
+"""The schedule of a pairwise fold with a few lines, such as one query against a long cache.
+
+Its time goes into reading the folded side, so it reads that once, where it lies, and packs nothing. A task
+takes all lines through one part. Products have their vectors along depths and widths, and the terms have
+theirs along the folded side.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+
+from codegen.ir import Value
+from codegen.math.exponential import exp
+from codegen.simd.loops import AxisLoop, walk
+from codegen.simd.map import MapLoops
+from codegen.simd.pairwise.walk import (
+    IDENTITIES,
+    FoldedWalk,
+    Stretch,
+    final_peak,
+    higher,
+    nearest_finite,
+    rescaling,
+)
+from codegen.simd.products.thin.tile import ThinTile, cells_along
+from codegen.simd.sweeps import SimdSchedule, TaskSweep
+from codegen.targets.target import Target
+from codegen.tensor import factors
+from codegen.tensor import lanes as lane_ops
+from codegen.tensor.analysis import Body
+from codegen.tensor.expression import Apply, Buffer, Choose, Expression, Read, scratch_for
+from codegen.tensor.index import ZERO, Axis, Index, Place, flatten, lane_axis, locate, volume
+from codegen.tensor.integers import ceil_divide, power_below
+from codegen.tensor.pairwise import Mix, PairProduct, PairwiseFold
+from codegen.tensor.problems import Combine, Store
+from codegen.tensor.scope import Scope
+
+
+class StreamedFold:
+    """The scratch and the sweep of one problem. Each buffer has a row for each line."""
+
+    def __init__(self, problem: PairwiseFold, target: Target) -> None:
+        self.problem = problem
+        self.target = target
+        self.steps = min(problem.block, target.costs.simd.pair_tile_steps)
+        self.lanes = target.lanes(problem.type.element_bytes)
+        self.breadth = power_below(target.vector_registers // 2 // problem.kept.extent)
+        """How many vectors of sums each line keeps in registers."""
+        self._private: list[Buffer] = []
+        self.kept_factors = {x: self._rows(x.depth.extent) for x in problem.products}
+        self.values = {x: self._rows(self.steps) for x in problem.products}
+        self.scores = self._rows(self.steps)
+        self.peak, self.mass, self.scales = (self._rows(1) for _ in range(3))
+        self.totals = {x: self._rows(1) for x in problem.folds if x.stores}
+        self.terms = {x: self._rows(self.steps) for x in problem.mixes if x.stores}
+        self.sums = {x: self._rows(x.width.extent) for x in self.terms}
+
+    def _rows(self, length: int) -> Buffer:
+        self._private.append(scratch_for(self.problem.type, self.problem.kept.extent * length))
+        return self._private[-1]
+
+    def schedule(self) -> SimdSchedule:
+        axes = [self.problem.part, *self.problem.batch]
+
+        def emit(scope: Scope, task: Value) -> None:
+            _Task(self, scope, locate({}, axes, scope.bind(task, volume(axes)))).emit()
+
+        return SimdSchedule([TaskSweep(volume(axes), emit)], private=self._private)
+
+
+class _Task:
+    """Emits the work on one part at one position of the batch."""
+
+    def __init__(self, fold: StreamedFold, scope: Scope, at: Place) -> None:
+        self.fold = fold
+        self.problem = fold.problem
+        self.scope = scope
+        self.builder = scope.builder
+        self.at = at
+        self.lines = range(fold.problem.kept.extent)
+        self.vector = fold.problem.type.with_lanes(fold.lanes)
+
+    def emit(self) -> None:
+        fold, problem = self.fold, self.problem
+        self._start()
+        walk = FoldedWalk(self.scope, problem, self.at, ZERO, fold.steps)
+        with self.builder.flushing_subnormals(not problem.keeps_subnormals):
+            with walk.stretches(self._lowest_peak) as stretch:
+                for product in problem.products:
+                    self._multiply(product, stretch)
+                with self.builder.loop(0, len(self.lines)) as line:
+                    self._add_terms(self.scope.bind(line, len(self.lines)), stretch)
+                for mix in fold.sums:
+                    self._mix(mix, stretch)
+        self._finish()
+
+    def _number(self, number: float) -> Expression:
+        type = self.problem.type
+        return Apply(type, lambda builder, _: builder.constant(number, type), cost=0)
+
+    def _map(self, axes: Sequence[Axis], stores: Sequence[Store]) -> None:
+        if stores:
+            MapLoops(axes, stores, self.fold.target).emit(self.scope, outer=self.at)
+
+    def _start(self) -> None:
+        fold, kept = self.fold, self.problem.kept
+        for product, scratch in fold.kept_factors.items():
+            factor = factors.widened(product.kept, product.format, self.problem.type)
+            self._map([kept, product.depth], [Store(scratch, flatten([kept, product.depth]), factor)])
+        initial = dict.fromkeys([fold.mass, *fold.sums.values()], 0.0) | {fold.peak: -math.inf}
+        initial |= {scratch: IDENTITIES[x.kind] for x, scratch in fold.totals.items()}
+        for scratch, number in initial.items():
+            axis = Axis(scratch.size)
+            self._map([axis], [Store(scratch, axis.index, self._number(number))])
+
+    def _finish(self) -> None:
+        fold, kept = self.fold, self.problem.kept
+        stores = [store for x in fold.totals for store in x.stores]
+        for x, scratch in fold.totals.items():
+            x.total.define(Read(scratch, kept.index))
+        if softmax := self.problem.softmax:
+            peak, mass = (Read(x, kept.index) for x in (fold.peak, fold.mass))
+            softmax.peak.define(Apply(peak.type, lambda _, values: final_peak(*values), [peak, mass]))
+            softmax.mass.define(mass)
+            stores += softmax.stores
+        self._map([kept], stores)
+        for mix, scratch in fold.sums.items():
+            mix.total.define(Read(scratch, flatten([kept, mix.width])))
+            self._map([kept, mix.width], mix.stores)
+
+    def _lowest_peak(self) -> Value:
+        peaks = self.scope.read(self.fold.peak, lane_axis(len(self.lines)).index)
+        return lane_ops.fold_lanes([peaks], _joining("minimum"))[0]
+
+    def _position(self, stretch: Stretch, step: Value) -> Place:
+        """A step's place, or that of the last step if it lies past the end."""
+        folded = self.problem.folded
+        position = stretch.first + step
+        position = (
+            self.builder.minimum(position, folded.high) if folded.extent % self.fold.steps else position
+        )
+        return {self.problem.folded: self.scope.bind(position, folded.extent)}
+
+    def _runs(self, axis: Axis, length: int) -> Iterator[tuple[Place, int]]:
+        """Yield, inside a loop, the place of a run of an axis and how long that is."""
+        for point in walk(
+            self.scope, [AxisLoop(axis, length, is_vector=True)], Body(), self.at, unroll=False
+        ):
+            yield point.at, point.lanes
+
+    def _vectors(self, factor: Expression, at: Place, length: int) -> list[Value]:
+        """A run of a factor as whole vectors, the last of which is filled with zeros."""
+        (run,) = self.scope.evaluate([factor], at)
+        return cells_along(self.builder.splat(run, length), 1, self.fold.lanes)
+
+    def _multiply(self, product: PairProduct, stretch: Stretch) -> None:
+        """Make a short product's values."""
+        fold, builder, depth = self.fold, self.builder, product.depth
+        together = min(fold.breadth, fold.lanes)
+        folded = factors.widened(product.folded, product.format, self.problem.type)
+        rows = [Read(fold.kept_factors[product], depth.index + line * depth.extent) for line in self.lines]
+        with builder.loop(0, stretch.size, together, runs=True) as step:
+            places = [self._position(stretch, step + number) for number in range(together)]
+            tile = ThinTile(builder, self.vector, None, len(rows), together)
+            for at, length in self._runs(depth, fold.lanes):
+                rights = [self._vectors(folded, {**at, **place}, length)[0] for place in places]
+                tile.add_products((self._vectors(row, at, length)[0] for row in rows), rights)
+            for line, values in enumerate(tile.folded_runs(together)):
+                builder.store(values, self.scope.pointers[fold.values[product]], step + line * fold.steps)
+
+    def _mix(self, mix: Mix, stretch: Stretch) -> None:
+        fold, scope, builder = self.fold, self.scope, self.builder
+        matrix = factors.widened(mix.matrix, mix.format, self.problem.type)
+        for at, length in self._runs(mix.width, fold.breadth * fold.lanes):
+            tile = ThinTile(builder, self.vector, None, len(self.lines), ceil_divide(length, fold.lanes))
+            with builder.loop(0, stretch.size, runs=True) as step:
+                row = builder.offset(scope.pointers[fold.terms[mix]], step, self.problem.type)
+                terms = (builder.load(self.problem.type, row, line * fold.steps) for line in self.lines)
+                tile.add_products(
+                    terms, self._vectors(matrix, {**at, **self._position(stretch, step)}, length)
+                )
+            for line, sums in enumerate(tile.runs(length)):
+                offset = mix.width.index.substitute(at) + line * mix.width.extent
+                earlier = scope.read(fold.sums[mix], offset)
+                earlier = earlier * scope.read(fold.scales, ZERO + line) if self.problem.softmax else earlier
+                scope.write(fold.sums[mix], offset, earlier + sums)
+
+    def _steps(self, line: Index, stretch: Stretch) -> Iterator[tuple[Index, Place, dict[Expression, Value]]]:
+        """Yield, inside a loop, a vector of steps: its offset in scratch, its place, and its products."""
+        fold, problem = self.fold, self.problem
+        with self.builder.loop(0, fold.steps // fold.lanes) as number:
+            steps = (
+                self.scope.bind(number, fold.steps // fold.lanes) * fold.lanes + lane_axis(fold.lanes).index
+            )
+            offset = line * fold.steps + steps
+            at = {**self.at, problem.kept: line, problem.folded: stretch.number * fold.steps + steps}
+            yield (
+                offset,
+                at,
+                {x.value: self.scope.read(scratch, offset) for x, scratch in fold.values.items()},
+            )
+
+    def _inside(self, term: Expression, kind: str) -> Expression:
+        """The term, or past the end of the folded side what changes no total."""
+        folded = self.problem.folded
+        return Choose([folded.high - folded.index], term, self._number(IDENTITIES[kind]))
+
+    def _raise_peak(self, score: Expression, line: Index, stretch: Stretch) -> Value:
+        """Make the scores, and bring the totals to their new peak. Returns the nearest finite number."""
+        fold, scope = self.fold, self.scope
+        before = scope.read(fold.peak, line)
+        peaks = self.builder.variable(before, self.vector)
+        for offset, at, given in self._steps(line, stretch):
+            (scores,) = scope.evaluate([self._inside(score, "maximum")], at, given)
+            scope.write(fold.scores, offset, scores)
+            peaks.set(higher(scores, peaks.value))
+        (after,) = lane_ops.fold_lanes([peaks.value], lambda x, y: [higher(x[0], y[0])])
+        factor = rescaling(before, after)
+        scope.write_each([fold.peak, fold.scales], line, [after, factor])
+        for scratch in (fold.mass, *fold.totals.values()):
+            scope.write(scratch, line, scope.read(scratch, line) * factor)
+        return nearest_finite(after)
+
+    def _add_terms(self, line: Index, stretch: Stretch) -> None:
+        """Add a line's terms to the folds' totals, and leave those of the mixes in scratch."""
+        fold, scope, builder, softmax = self.fold, self.scope, self.builder, self.problem.softmax
+        totals = [(scratch, x.kind, x.term) for x, scratch in fold.totals.items()]
+        if softmax:
+            shift = self._raise_peak(softmax.score, line, stretch)
+            totals.append((fold.mass, "add", softmax.weight))
+        roots = [
+            *(self._inside(x.term, "add") for x in fold.terms),
+            *(self._inside(x, kind) for _, kind, x in totals),
+        ]
+        partials = [builder.variable(IDENTITIES[kind], self.vector) for _, kind, _ in totals]
+        for offset, at, given in self._steps(line, stretch):
+            if softmax:
+                given[softmax.weight] = exp(scope.read(fold.scores, offset) - shift)
+            terms = scope.evaluate(roots, at, given)
+            scope.write_each(list(fold.terms.values()), offset, terms[: len(fold.terms)])
+            for partial, (_, kind, _), term in zip(partials, totals, terms[len(fold.terms) :], strict=True):
+                partial.set(builder.binary(kind, partial.value, term))
+        for partial, (scratch, kind, _) in zip(partials, totals, strict=True):
+            (total,) = lane_ops.fold_lanes([partial.value], _joining(kind))
+            scope.write(scratch, line, builder.binary(kind, scope.read(scratch, line), total))
+
+
+def _joining(kind: str) -> Combine:
+    return lambda earlier, later: [earlier[0].builder.binary(kind, earlier[0], later[0])]

@@ -1,0 +1,124 @@
+"""What both schedules share: the walk along the folded side, and the arithmetic of an online softmax."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from codegen.ir import BOOL, Value
+from codegen.math.exponential import exp
+from codegen.math.primitives import clamp, select
+from codegen.simd.loops import AxisLoop, walk
+from codegen.tensor import factors
+from codegen.tensor import lanes as lane_ops
+from codegen.tensor.analysis import Body
+from codegen.tensor.index import Index, Place
+from codegen.tensor.integers import ceil_divide
+from codegen.tensor.pairwise import PLAINLY_HIDDEN, UNDERFLOW, PairwiseFold
+from codegen.tensor.scope import Scope
+
+IDENTITIES = {"add": 0.0, "maximum": -math.inf}
+
+
+def higher(value: Value, peak: Value) -> Value:
+    """One instruction, which passes over a NaN. That shows in the mass instead: see `final_peak`."""
+    return select(value > peak, value, peak)
+
+
+def final_peak(peak: Value, mass: Value) -> Value:
+    return select(mass.ne(mass), mass, peak)
+
+
+def nearest_finite(peak: Value) -> Value:
+    largest = float(np.finfo(f"f{peak.type.element_bytes}").max)
+    return clamp(peak, -largest, largest)
+
+
+def rescaling(before: Value, after: Value) -> Value:
+    """The factor that brings totals from one peak to a higher one."""
+    return exp(nearest_finite(before) - nearest_finite(after))
+
+
+class Stretch(NamedTuple):
+    """The positions of the folded side in one tile of pairs."""
+
+    number: Index
+    first: Value
+    size: Value
+
+
+class FoldedWalk:
+    """Loops over the stretches of `steps` positions that count for some lines, from `first_line` on."""
+
+    def __init__(self, scope: Scope, problem: PairwiseFold, at: Place, first_line: Index, steps: int) -> None:
+        self.scope = scope
+        self.builder = scope.builder
+        self.problem = problem
+        self.at = at
+        self.first_line = first_line
+        self.steps = steps
+
+    @contextlib.contextmanager
+    def stretches(self, lowest_peak: Callable[[], Value]) -> Iterator[Stretch]:
+        scope, builder, steps = self.scope, self.builder, self.steps
+        length = self.problem.folded.extent
+        count, together = ceil_divide(length, steps), self.problem.block // steps
+        with self._blocks(lowest_peak) as block:
+            start = scope.value(block * together)
+            stop = builder.minimum(start + together, count) if count % together else start + together
+            with builder.loop(start, stop) as counter:
+                number = scope.bind(counter, count)
+                first = scope.value(number * steps)
+                size = builder.minimum(length - first, steps) if length % steps else builder.index(steps)
+                yield Stretch(number, first, size)
+
+    @contextlib.contextmanager
+    def _blocks(self, lowest_peak: Callable[[], Value]) -> Iterator[Index]:
+        """Those that a mask seems to hide come last, in a second round."""
+        scope, builder, problem, ceilings = self.scope, self.builder, self.problem, self.problem.ceilings
+        count = ceil_divide(problem.folded.extent, problem.block)
+        numbers = scope.value(self.at[problem.part]), count, problem.part.extent
+        if ceilings is None:
+            with builder.loop(*numbers) as number:
+                yield scope.bind(number, count)
+            return
+        floor = builder.variable(
+            nearest_finite(builder.constant(-math.inf if problem.softmax else 0, problem.type))
+        )
+        with builder.loop(0, 2) as round, builder.loop(*numbers) as number:
+            block = scope.bind(number, count)
+            place = {ceilings.kept_block: self.first_line // problem.block, ceilings.folded_block: block}
+            (ceiling,) = scope.evaluate([ceilings.value], {**self.at, **place})
+            is_due = (ceiling < PLAINLY_HIDDEN) ^ round.eq(0)
+            counts = builder.variable(is_due & ~(ceiling - floor.value < UNDERFLOW[problem.type.bits]))
+            if not ceilings.covers_matrices:
+                with builder.if_(is_due & ~counts.value):
+                    counts.set(self._has_odd_matrix(block))
+            with builder.if_(counts.value):
+                yield block
+                if problem.softmax:
+                    floor.set(nearest_finite(lowest_peak()))
+
+    def _has_odd_matrix(self, block: Index) -> Value:
+        """Whether a block of any matrix holds a NaN or an infinity."""
+        scope, builder, problem = self.scope, self.builder, self.problem
+        found = builder.constant(False, BOOL)
+        first = scope.value(block * problem.block)
+        for mix in problem.mixes:
+            code, magnitude, infinity = factors.infinity_test(mix.format, problem.type)
+            lanes = builder.target.lanes(code.element_bytes)
+            largest = builder.variable(0, code.with_lanes(lanes))
+            with builder.loop(
+                first, builder.minimum(first + problem.block, problem.folded.extent)
+            ) as position:
+                at = {**self.at, problem.folded: scope.bind(position, problem.folded.extent)}
+                for point in walk(scope, [AxisLoop(mix.width, lanes, is_vector=True)], Body(), at):
+                    (elements,) = scope.evaluate([mix.matrix], point.at)
+                    bits = lane_ops.resize(elements.bitcast(code), lanes) & magnitude
+                    largest.set(builder.maximum(largest.value, bits))
+            found |= builder.any(largest.value >= infinity)
+        return found
