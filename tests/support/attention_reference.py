@@ -178,6 +178,10 @@ class _Attention:
             gradient = weights * pulled - self.shares * mean
             common = self.shares * np.sqrt(_row_sum(variance) + self._score_rounding(mean))
             variance = variance + self.weight_variance * mean**2
+            if recipe.spelling == "by hand":
+                # The peak's gradient is a sum that cancels, and the largest score gets its error.
+                is_peak = self.shares >= 0.9 * self.shares.max(-1, keepdims=True)
+                variance = variance + is_peak * (_row_sum(variance) + _row_sum(common) ** 2)
         else:
             gradient, common = self.weight_slope * pulled, np.zeros_like(pulled)
             variance = self.weight_variance * pulled**2 + self.weight_slope**2 * variance

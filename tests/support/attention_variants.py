@@ -20,8 +20,14 @@ from tests.support.attention_reference import reference
 ERROR_FACTOR = 2
 """How many times the unfused program's error the fused one may have, on top of the floor."""
 
-FLOOR_UNITS = 2
-"""The floor, in units of rounding. It is for results so small that the unfused one is near f64 by luck."""
+FLOOR_UNITS = 0.5
+"""The floor, in `Expected.units`. The usual error is a third of one, or two roundings of the result."""
+
+LUCK_UNITS = 4
+"""More floor, in units of the largest row. A result that few rows decide may be near f64 by luck."""
+
+ROW_UNITS = 16
+"""The floor for each row on its own, since the norm of a large result would hide one wrong row."""
 
 UNFUSED_UNITS = 8
 """The error beyond which the unfused program is itself wrong, and so no measure."""
@@ -109,19 +115,29 @@ def _error_fault(expected, fused, unfused):
     has_reference = np.isfinite(expected.values)
     # A keyless row's logsumexp is the fill, which would swamp the other rows in a common norm.
     is_fill = (np.abs(unfused) > 6e4) & (expected.name == "logsumexp")
-    for chosen, truth in (
-        (is_finite & has_reference & ~is_fill, expected.values),
-        (is_finite & has_reference & is_fill, expected.values),
-        (is_finite & ~has_reference, unfused),
-    ):
-        error, unfused_error = (np.linalg.norm(x[chosen] - truth[chosen]) for x in (fused, unfused))
-        unit = np.linalg.norm(expected.units[chosen])
-        if unfused_error > UNFUSED_UNITS * unit:
-            return f"errs by {unfused_error:.3g} unfused, where a unit of rounding is {unit:.3g}"
-        if error > ERROR_FACTOR * unfused_error + FLOOR_UNITS * unit:
-            return (
-                f"errs by {error:.3g}, unfused by {unfused_error:.3g}, and a unit of rounding is {unit:.3g}"
-            )
+    return (
+        _norm_fault(is_finite & has_reference & ~is_fill, expected.values, expected.units, fused, unfused)
+        or _norm_fault(is_finite & has_reference & is_fill, expected.values, expected.units, fused, unfused)
+        or _norm_fault(is_finite & ~has_reference, unfused, expected.units, fused, unfused)
+    )
+
+
+def _norm_fault(chosen, truth, units, fused, unfused):
+    def row_norms(values):
+        return np.linalg.norm(np.atleast_2d(np.where(chosen, values, 0)), axis=-1)
+
+    with np.errstate(invalid="ignore"):
+        rows = row_norms(fused - truth), row_norms(unfused - truth), row_norms(units)
+    error, unfused_error, unit = map(np.linalg.norm, rows)
+    row_errors, unfused_row_errors, row_units = rows
+    figures = f"errs by {error:.3g}, unfused by {unfused_error:.3g}, and a unit is {unit:.3g}"
+    if unfused_error > UNFUSED_UNITS * unit:
+        return f"is wrong even unfused: it {figures}"
+    if error > ERROR_FACTOR * unfused_error + FLOOR_UNITS * unit + LUCK_UNITS * row_units.max():
+        return figures
+    wrong_rows = np.argwhere(row_errors > ERROR_FACTOR * unfused_row_errors + ROW_UNITS * row_units)
+    if len(wrong_rows):
+        return f"is wrong in {len(wrong_rows)} rows, first in {wrong_rows[0].tolist()}: it {figures}"
     return None
 
 
