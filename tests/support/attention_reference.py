@@ -134,8 +134,9 @@ class _Attention:
         peak = scores.max(-1, keepdims=True)
         shift = np.where(np.isfinite(peak), peak, 0)
         exponentials = np.exp(scores - shift)
-        self.shares = weights = exponentials / _row_sum(exponentials)
-        logsumexp = shift + np.log(_row_sum(exponentials))
+        self.totals = _row_sum(exponentials)
+        self.shares = weights = exponentials / self.totals
+        logsumexp = shift + np.log(self.totals)
         sees_keys = self.visible.any(-1, keepdims=True)
         self.logsumexp = np.where(sees_keys, logsumexp, rounded(logsumexp, recipe.score_type))
         if recipe.spelling == "logsumexp":
@@ -160,6 +161,13 @@ class _Attention:
             results["logsumexp"] = (self.logsumexp[..., 0], self.logsumexp_variance[..., 0])
         return results
 
+    def _mean_variance(self, mean):
+        """A quotient's gradient divides by the square of the total. In f16 that may overflow."""
+        if self.recipe.score_type != F16 or self.recipe.spelling in ("logsumexp", "log_softmax"):
+            return self._score_rounding(mean)
+        relative = self._score_rounding(self.totals**-2) * self.totals**4
+        return mean**2 * np.where(self.totals > 255, 1, relative)
+
     def _score_gradient(self, cotangent):
         """The gradient of the scores, each element's variance, and the error common to each row."""
         recipe, weights = self.recipe, self.weights
@@ -176,7 +184,7 @@ class _Attention:
             if recipe.returns_logsumexp and recipe.spelling != "jax.nn":
                 mean = mean - self.arrays["logsumexp_cotangent"][..., None]
             gradient = weights * pulled - self.shares * mean
-            common = self.shares * np.sqrt(_row_sum(variance) + self._score_rounding(mean))
+            common = self.shares * np.sqrt(_row_sum(variance) + self._mean_variance(mean))
             variance = variance + self.weight_variance * mean**2
             if recipe.spelling == "by hand":
                 # The peak's gradient is a sum that cancels, and the largest score gets its error.
