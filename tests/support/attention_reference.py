@@ -89,6 +89,8 @@ class _Attention:
         recipe, q, k = self.recipe, self.q, self.k
         query_variance = _rounding(q, recipe.dtype) if recipe.scaling == "query" else 0
         self.unscaled, variance = _product(q, query_variance, k.mT)
+        # A large score is a sum that grows steadily, and rounds at every step.
+        variance = variance + _rounding(self.unscaled, F32) * recipe.head_size / 8
         if recipe.spelling == "gaussian dot":
             squares = _row_sum(q**2) + _row_sum(k**2).mT
             self.unscaled = 2 * self.unscaled - squares
