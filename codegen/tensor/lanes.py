@@ -122,7 +122,7 @@ def join(values: Sequence[Value], lanes: int) -> Value:
     front = 1 << (len(values) - 1).bit_length() - 1
     count = front * values[0].type.lanes
     first, second = join(values[:front], count), join(values[front:], count)
-    return first.builder.shuffle(first, range(min(lanes, 2 * count)), second)
+    return first.builder.shuffle(first, range(min(lanes, 2 * count)), resize(second, count))
 
 
 def sum_runs(vectors: Sequence[Value], length: int) -> list[Value]:
