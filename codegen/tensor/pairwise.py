@@ -79,7 +79,7 @@ class Ceilings:
     """Tells which blocks of pairs may be skipped. `value` depends on the batch and on the blocks' numbers.
 
     A block changes no total if `value - peak < UNDERFLOW` for each of its lines, where the peak may be that
-    of any scores of the line and part. Without a softmax, the peak is zero.
+    of any scores of the line. Without a softmax, the peak is zero.
     """
 
     kept_block: Axis
@@ -109,6 +109,9 @@ class PairwiseFold:
     softmax: Softmax | None
     folds: Sequence[Fold]
     mixes: Sequence[Mix]
+    crosses: Sequence[Mix] = ()
+    """Mixes that contract the kept side, which only CPUs take. With any, there is no softmax, and the parts
+    take blocks of the kept side. Only the crosses' stores then depend on the part."""
     ceilings: Ceilings | None
     keeps_subnormals: bool
     """Whether no subnormal may count as zero. Otherwise any may, in the terms' arithmetic too."""

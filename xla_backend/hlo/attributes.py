@@ -16,8 +16,9 @@ if TYPE_CHECKING:  # These hold instructions, which hold attributes.
 _T = TypeVar("_T")
 Integers = tuple[int, ...]
 Pairs = tuple[tuple[int, int], ...]
-FoldKind = Literal["add", "maximum", "mix"]
-"""A `mix` sums its term times a row of a matrix. It may first round the term to the matrix's type."""
+FoldKind = Literal["add", "maximum", "mix", "cross"]
+"""A `mix` sums its term times a row of a matrix. It may first round the term to the matrix's type. A `cross`
+is a mix along the kept side."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -67,6 +68,10 @@ class PairwiseForm(NamedTuple):
     has_ceilings: bool
     covers_matrices: bool = True
     """Whether the ceilings also hold for a block in which a matrix is not finite."""
+
+    @property
+    def matrix_folds(self) -> list[FoldKind]:
+        return [kind for kind in self.folds if kind in ("mix", "cross")]
 
 
 class DotSide(NamedTuple):

@@ -355,14 +355,16 @@ def _pairwise_fold(x: Instruction, *operands: Instruction) -> Instruction:
     *batch, kept, folded = form.extents
     factors, inputs, matrices, ceilings = pairwise.split_operands(form, operands)
     blocks = -(-kept // form.block), -(-folded // form.block)
-    require(1 <= form.parts <= blocks[1], "a part has no block")
+    require(1 <= form.parts <= blocks["cross" not in form.folds], "a part has no block")
     for operand in operands:
         sizes = zip(operand.dimensions[:-2], batch, strict=True)
         require(all(size in (1, extent) for size, extent in sizes), "the batch dimensions differ")
     for left, right in factors:
         _same([left.dimensions[-2:], (kept, right.dimensions[-1])], "the sizes of paired dimensions")
         _same([left.element_type, right.element_type], "the types of a product's factors")
-    _same([folded, *(y.dimensions[-2] for y in (*matrices, *(y for _, y in factors)))], "the folded sides")
+        _same([right.dimensions[-2], folded], "the folded sides")
+    for kind, matrix in zip(form.matrix_folds, matrices, strict=True):
+        _same([matrix.dimensions[-2], kept if kind == "cross" else folded], "the sides of a mix")
     fits = (y.dimensions[-2] in (1, kept) and y.dimensions[-1] in (1, folded) for y in inputs)
     require(all(fits), "an input does not fit the pairs")
     require(ceilings is None or ceilings.dimensions[-2:] == blocks, "the ceilings do not fit the blocks")
@@ -372,7 +374,7 @@ def _pairwise_fold(x: Instruction, *operands: Instruction) -> Instruction:
     _signature(terms, [*scalars, *[number] * len(scoring)], [number] * len(form.folds))
     for score in scoring:
         _signature(score, scalars, [number])
-        require("maximum" not in form.folds, "a maximum cannot be rescaled")
+        require({*form.folds} <= {"add", "mix"}, "a fold cannot be rescaled")
     return pairwise.pairwise_fold(form, operands, x.computations, x.attributes.precision)
 
 

@@ -10,7 +10,11 @@ this difference an infinite one counts as the nearest finite number. Each term m
 weight, and be summed. Two more results then come first: the peak, and the sum of the weights.
 
 Each result is `[parts, *batch, kept, width]`. The folded side is cut into blocks, which are dealt out to the
-parts in turn, and each part has a peak and totals of its own.
+parts in turn, and each part has a peak and totals of its own. A part may take a higher score of the same line
+for its peak, which changes nothing once the parts are joined.
+
+An op with a `cross` folds both sides in one pass, and has no softmax. Its parts take blocks of the kept side.
+So a cross gives `[parts, *batch, folded, width]`, and the other results have a single part.
 """
 
 from __future__ import annotations
@@ -33,7 +37,7 @@ class Operands(NamedTuple, Generic[_T]):
     inputs: Sequence[_T]
     """Each is `[*batch, kept, folded]`, with a size of one on any side along which it does not vary."""
     matrices: Sequence[_T]
-    """For each mix, `[*batch, folded, width]`."""
+    """For each mix, `[*batch, folded, width]`, and for each cross, `[*batch, kept, width]`."""
     ceilings: _T | None
     """A number for each square block of pairs, which never changes a result. It promises that the block adds
     nothing to any line whose peak is so far above it that `exp(ceiling - peak)` is zero. Without a softmax,
@@ -43,7 +47,7 @@ class Operands(NamedTuple, Generic[_T]):
 def split_operands(form: PairwiseForm, operands: Sequence[_T]) -> Operands[_T]:
     first = 2 * form.product_count
     stop = len(operands) - form.has_ceilings
-    middle = stop - form.folds.count("mix")
+    middle = stop - len(form.matrix_folds)
     factors = list(zip(operands[:first:2], operands[1:first:2], strict=True))
     ceilings = operands[-1] if form.has_ceilings else None
     return Operands(factors, operands[first:middle], operands[middle:stop], ceilings)
@@ -55,8 +59,12 @@ def pairwise_fold(
     """The op, on operands in the order of `Operands`. Products, terms, scores and results have one type."""
     element_type = computations[-1].results[0].element_type
     matrices = iter(split_operands(form, operands).matrices)
-    widths = [1, 1] * (len(computations) - 1)
-    widths += [next(matrices).dimensions[-1] if kind == "mix" else 1 for kind in form.folds]
-    shapes = [Shape(element_type, (form.parts, *form.extents[:-1], width)) for width in widths]
+    *batch, kept, folded = form.extents
+    kept_parts = 1 if "cross" in form.folds else form.parts
+    shapes = []
+    for kind in [*["maximum", "add"] * (len(computations) - 1), *form.folds]:
+        parts, lines = (form.parts, folded) if kind == "cross" else (kept_parts, kept)
+        width = next(matrices).dimensions[-1] if kind in form.matrix_folds else 1
+        shapes.append(Shape(element_type, (parts, *batch, lines, width)))
     attributes = {"pairwise": tuple(form), "precision": precision}
     return Instruction("pairwise_fold", Shape.tuple_of(shapes), operands, attributes, computations)

@@ -28,8 +28,9 @@ def pairwise_problem(hero: Instruction, values: elements.Elements, stores_of: Re
         pairs = zip((*batch, *last), operand.dimensions, strict=True)
         return values.at(operand, [axis.index if size > 1 else ZERO for axis, size in pairs])
 
-    def stores(number: int, total: Expression, width: Sequence[Axis] = ()) -> list[Store]:
-        return stores_of(number, flatten([part, *batch, kept, *width]), total)
+    def stores(number: int, total: Expression, width: Sequence[Axis] = (), side: Axis = kept) -> list[Store]:
+        is_divided = side is folded or "cross" not in form.folds
+        return stores_of(number, flatten([*[part] * is_divided, *batch, side, *width]), total)
 
     def short_product(left: Instruction, right: Instruction) -> PairProduct:
         depth = Axis(left.dimensions[-1])
@@ -52,24 +53,26 @@ def pairwise_problem(hero: Instruction, values: elements.Elements, stores_of: Re
             score=score, weight=weight, peak=peak, mass=mass, stores=stores(0, peak) + stores(1, mass)
         )
         scalars.append(weight)
-    folds, mixes = [], []
+    folds = []
+    mixes: dict[str, list[Mix]] = {"mix": [], "cross": []}
     matrices = iter(operands.matrices)
     pairs = zip(form.folds, elements.call(terms, scalars), strict=True)
     for number, (kind, term) in enumerate(pairs, 2 * len(scoring)):
         total = Placeholder(type)
-        if kind != "mix":
+        if kind == "add" or kind == "maximum":
             folds.append(Fold(kind=kind, term=term, total=total, stores=stores(number, total)))
             continue
         matrix = next(matrices)
         width = Axis(matrix.dimensions[-1])
-        mixes.append(
+        contracted, side = (folded, kept) if kind == "mix" else (kept, folded)
+        mixes[kind].append(
             Mix(
                 term=term,
                 width=width,
-                matrix=at(matrix, folded, width),
+                matrix=at(matrix, contracted, width),
                 format=products.format_of(matrix),
                 total=total,
-                stores=stores(number, total, [width]),
+                stores=stores(number, total, [width], side),
             )
         )
     ceilings = None
@@ -91,7 +94,8 @@ def pairwise_problem(hero: Instruction, values: elements.Elements, stores_of: Re
         products=short_products,
         softmax=softmax,
         folds=folds,
-        mixes=mixes,
+        mixes=mixes["mix"],
+        crosses=mixes["cross"],
         ceilings=ceilings,
         keeps_subnormals=products.keeps_subnormals(hero),
     )

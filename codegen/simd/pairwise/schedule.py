@@ -10,5 +10,5 @@ from codegen.tensor.pairwise import PairwiseFold
 
 
 def schedule_pairwise_fold(problem: PairwiseFold, target: Target) -> SimdSchedule:
-    is_streamed = problem.kept.extent <= target.costs.passes.most_streamed_lines
+    is_streamed = problem.kept.extent <= target.costs.passes.most_streamed_lines and not problem.crosses
     return (StreamedFold if is_streamed else TiledFold)(problem, target).schedule()

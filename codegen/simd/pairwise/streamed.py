@@ -7,34 +7,57 @@ theirs along the folded side.
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 
-from codegen.ir import Value
+from codegen.ir import I32, Value
 from codegen.math.exponential import exp
+from codegen.math.primitives import select
 from codegen.simd.loops import AxisLoop, walk
 from codegen.simd.map import MapLoops
 from codegen.simd.pairwise.walk import (
     IDENTITIES,
     FoldedWalk,
     Stretch,
+    fill,
     final_peak,
     higher,
     nearest_finite,
     rescaling,
 )
-from codegen.simd.products.thin.tile import ThinTile, cells_along
+from codegen.simd.products.fetching import CACHE_LINE
+from codegen.simd.products.thin.tile import ThinTile, cells_across, cells_along
 from codegen.simd.sweeps import SimdSchedule, TaskSweep
 from codegen.targets.target import Target
+from codegen.targets.units import Format, uses_of
 from codegen.tensor import factors
 from codegen.tensor import lanes as lane_ops
 from codegen.tensor.analysis import Body
 from codegen.tensor.expression import Apply, Buffer, Choose, Expression, Read, scratch_for
-from codegen.tensor.index import ZERO, Axis, Index, Place, flatten, lane_axis, locate, volume
+from codegen.tensor.index import ZERO, Axis, Index, Place, compose, flatten, lane_axis, locate, volume
 from codegen.tensor.integers import ceil_divide, power_below
 from codegen.tensor.pairwise import Mix, PairProduct, PairwiseFold
 from codegen.tensor.problems import Combine, Store
 from codegen.tensor.scope import Scope
+
+
+class _Way:
+    """How factors of a format are multiplied: on a unit whose lanes are independent, or else widened."""
+
+    def __init__(self, format: Format, problem: PairwiseFold, target: Target) -> None:
+        formats = format, format
+        uses = uses_of(
+            target.matrix_units, factors.sums_name(problem.type), formats, problem.keeps_subnormals
+        )
+        self.use = next((x for x in uses if x.unit.is_lanewise), None)
+        self.group = self.use.unit.group if self.use else 1
+        self.format: Format = format if self.use else "wide"
+        self.code = factors.held_as(self.format, problem.type)
+        self._source = format
+
+    def held(self, factor: Expression) -> Expression:
+        return factors.widened(factor, self._source, self.code)
 
 
 class StreamedFold:
@@ -48,16 +71,19 @@ class StreamedFold:
         self.breadth = power_below(target.vector_registers // 2 // problem.kept.extent)
         """How many vectors of sums each line keeps in registers."""
         self._private: list[Buffer] = []
-        self.kept_factors = {x: self._rows(x.depth.extent) for x in problem.products}
+        self.kept_factors = {x: self._rows(x.depth.extent, x.format) for x in problem.products}
         self.values = {x: self._rows(self.steps) for x in problem.products}
         self.scores = self._rows(self.steps)
         self.peak, self.mass, self.scales = (self._rows(1) for _ in range(3))
         self.totals = {x: self._rows(1) for x in problem.folds if x.stores}
-        self.terms = {x: self._rows(self.steps) for x in problem.mixes if x.stores}
+        self.terms = {x: self._rows(self.steps, x.format) for x in problem.mixes if x.stores}
         self.sums = {x: self._rows(x.width.extent) for x in self.terms}
 
-    def _rows(self, length: int) -> Buffer:
-        self._private.append(scratch_for(self.problem.type, self.problem.kept.extent * length))
+    def way(self, format: Format) -> _Way:
+        return _Way(format, self.problem, self.target)
+
+    def _rows(self, length: int, format: Format = "wide") -> Buffer:
+        self._private.append(scratch_for(self.way(format).code, self.problem.kept.extent * length))
         return self._private[-1]
 
     def schedule(self) -> SimdSchedule:
@@ -86,7 +112,7 @@ class _Task:
         self._start()
         walk = FoldedWalk(self.scope, problem, self.at, ZERO, fold.steps)
         with self.builder.flushing_subnormals(not problem.keeps_subnormals):
-            with walk.stretches(self._lowest_peak) as stretch:
+            with walk.stretches(self._lowest_peak, self._clear_totals) as stretch:
                 for product in problem.products:
                     self._multiply(product, stretch)
                 with self.builder.loop(0, len(self.lines)) as line:
@@ -106,13 +132,16 @@ class _Task:
     def _start(self) -> None:
         fold, kept = self.fold, self.problem.kept
         for product, scratch in fold.kept_factors.items():
-            factor = factors.widened(product.kept, product.format, self.problem.type)
+            factor = fold.way(product.format).held(product.kept)
             self._map([kept, product.depth], [Store(scratch, flatten([kept, product.depth]), factor)])
-        initial = dict.fromkeys([fold.mass, *fold.sums.values()], 0.0) | {fold.peak: -math.inf}
-        initial |= {scratch: IDENTITIES[x.kind] for x, scratch in fold.totals.items()}
-        for scratch, number in initial.items():
-            axis = Axis(scratch.size)
-            self._map([axis], [Store(scratch, axis.index, self._number(number))])
+        fill(self.scope, fold.peak, -math.inf)
+        self._clear_totals()
+
+    def _clear_totals(self) -> None:
+        for scratch in (self.fold.mass, *self.fold.sums.values()):
+            fill(self.scope, scratch, 0)
+        for x, scratch in self.fold.totals.items():
+            fill(self.scope, scratch, IDENTITIES[x.kind])
 
     def _finish(self) -> None:
         fold, kept = self.fold, self.problem.kept
@@ -149,41 +178,73 @@ class _Task:
         ):
             yield point.at, point.lanes
 
-    def _vectors(self, factor: Expression, at: Place, length: int) -> list[Value]:
-        """A run of a factor as whole vectors, the last of which is filled with zeros."""
-        (run,) = self.scope.evaluate([factor], at)
-        return cells_along(self.builder.splat(run, length), 1, self.fold.lanes)
+    def _run(self, factor: Expression, at: Place, length: int) -> Value:
+        return self.builder.splat(self.scope.evaluate([factor], at)[0], length)
+
+    def _prefetch(self, factor: Expression, along: Axis, position: Value) -> None:
+        """Ask for a row. The processor would not guess it, since blocks are skipped and heads interleaved."""
+        scope, folded = self.scope, self.problem.folded
+        row = scope.bind(self.builder.minimum(position, folded.high), folded.extent)
+        for read, offset in Body(values=[factor]).reads({**self.at, folded: row}):
+            if offset.stride(along) == 1 and not offset.sources():
+                start = scope.value(offset.substitute({along: ZERO}))
+                for line in range(0, along.extent, CACHE_LINE // read.type.element_bytes):
+                    self.builder.prefetch(scope.pointers[read.buffer], start + line, read.type)
 
     def _multiply(self, product: PairProduct, stretch: Stretch) -> None:
-        """Make a short product's values."""
+        """Make a short product's values, while the matrices' rows are on their way."""
         fold, builder, depth = self.fold, self.builder, product.depth
         together = min(fold.breadth, fold.lanes)
-        folded = factors.widened(product.folded, product.format, self.problem.type)
+        way = fold.way(product.format)
+        folded = way.held(product.folded)
         rows = [Read(fold.kept_factors[product], depth.index + line * depth.extent) for line in self.lines]
         with builder.loop(0, stretch.size, together, runs=True) as step:
             places = [self._position(stretch, step + number) for number in range(together)]
-            tile = ThinTile(builder, self.vector, None, len(rows), together)
-            for at, length in self._runs(depth, fold.lanes):
-                rights = [self._vectors(folded, {**at, **place}, length)[0] for place in places]
-                tile.add_products((self._vectors(row, at, length)[0] for row in rows), rights)
+            for number, mix in itertools.product(range(together), fold.sums):
+                self._prefetch(mix.matrix, mix.width, stretch.first + step + number)
+            tile = ThinTile(builder, self.vector, way.use, len(rows), together)
+            for at, length in self._runs(depth, fold.lanes * way.group):
+                runs = [
+                    *(self._run(x, at, length) for x in rows),
+                    *(self._run(folded, {**at, **x}, length) for x in places),
+                ]
+                cells = [cells_along(run, way.group, fold.lanes)[0] for run in runs]
+                tile.add_products(cells[: len(rows)], cells[len(rows) :])
             for line, values in enumerate(tile.folded_runs(together)):
                 builder.store(values, self.scope.pointers[fold.values[product]], step + line * fold.steps)
 
     def _mix(self, mix: Mix, stretch: Stretch) -> None:
-        fold, scope, builder = self.fold, self.scope, self.builder
-        matrix = factors.widened(mix.matrix, mix.format, self.problem.type)
+        """Add a stretch to a mix's sums, while the factors of the part's next one are on their way."""
+        fold, problem, scope, builder = self.fold, self.problem, self.scope, self.builder
+        way = fold.way(mix.format)
+        matrix = way.held(mix.matrix)
+        cell = I32 if way.use else problem.type
+        leap = fold.steps + (problem.part.extent - 1) * problem.block
         for at, length in self._runs(mix.width, fold.breadth * fold.lanes):
-            tile = ThinTile(builder, self.vector, None, len(self.lines), ceil_divide(length, fold.lanes))
-            with builder.loop(0, stretch.size, runs=True) as step:
-                row = builder.offset(scope.pointers[fold.terms[mix]], step, self.problem.type)
-                terms = (builder.load(self.problem.type, row, line * fold.steps) for line in self.lines)
+            is_first = scope.value(mix.width.index.substitute(compose(at, {lane_axis(length): ZERO}))).eq(0)
+            tile = ThinTile(builder, self.vector, way.use, len(self.lines), ceil_divide(length, fold.lanes))
+            with builder.loop(0, stretch.size, way.group, runs=True) as start:
+                steps = [start + number for number in range(way.group)]
+                with builder.if_(is_first):
+                    for step, product in itertools.product(steps, problem.products):
+                        self._prefetch(product.folded, product.depth, stretch.first + step + leap)
+                rows = [self._run(matrix, {**at, **self._position(stretch, step)}, length) for step in steps]
+                if problem.folded.extent % way.group:
+                    rows = [
+                        select(step < stretch.size, row, 0) for step, row in zip(steps, rows, strict=True)
+                    ]
+                terms = fold.terms[mix]
+                addresses = (
+                    builder.offset(scope.pointers[terms], start + x * fold.steps, terms.type)
+                    for x in self.lines
+                )
                 tile.add_products(
-                    terms, self._vectors(matrix, {**at, **self._position(stretch, step)}, length)
+                    (builder.load(cell, x) for x in addresses), cells_across(rows, way.group, fold.lanes)
                 )
             for line, sums in enumerate(tile.runs(length)):
                 offset = mix.width.index.substitute(at) + line * mix.width.extent
                 earlier = scope.read(fold.sums[mix], offset)
-                earlier = earlier * scope.read(fold.scales, ZERO + line) if self.problem.softmax else earlier
+                earlier = earlier * scope.read(fold.scales, ZERO + line) if problem.softmax else earlier
                 scope.write(fold.sums[mix], offset, earlier + sums)
 
     def _steps(self, line: Index, stretch: Stretch) -> Iterator[tuple[Index, Place, dict[Expression, Value]]]:
@@ -238,7 +299,8 @@ class _Task:
             if softmax:
                 given[softmax.weight] = exp(scope.read(fold.scores, offset) - shift)
             terms = scope.evaluate(roots, at, given)
-            scope.write_each(list(fold.terms.values()), offset, terms[: len(fold.terms)])
+            for (mix, scratch), term in zip(fold.terms.items(), terms, strict=False):
+                scope.write(scratch, offset, factors.narrow(term, fold.way(mix.format).format))
             for partial, (_, kind, _), term in zip(partials, totals, terms[len(fold.terms) :], strict=True):
                 partial.set(builder.binary(kind, partial.value, term))
         for partial, (scratch, kind, _) in zip(partials, totals, strict=True):

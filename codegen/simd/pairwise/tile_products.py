@@ -6,6 +6,7 @@ microkernel makes it, and the right operand of a mix as the microkernel takes it
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator, Sequence
 
 from codegen.ir import Type, Value
@@ -20,7 +21,7 @@ from codegen.targets.target import Target
 from codegen.targets.units import Format
 from codegen.tensor import factors
 from codegen.tensor.analysis import Body
-from codegen.tensor.expression import Buffer, Choose, Expression, Read, scratch_for, substituted, zero
+from codegen.tensor.expression import Apply, Buffer, Choose, Expression, Read, scratch_for, substituted, zero
 from codegen.tensor.index import Axis, Index, Place, flatten, volume
 from codegen.tensor.integers import ceil_divide, round_up
 from codegen.tensor.pairwise import Mix, PairProduct, PairwiseFold
@@ -55,9 +56,8 @@ class TileSizes:
             )
         )
         has_enough_tasks = volume(problem.batch) >= costs.tasks_per_thread * target.thread_count
-        self.packs_in_task = (
-            has_enough_tasks and problem.part.extent == 1 and 2 * factors_size <= target.l2_bytes
-        )
+        takes_all = problem.part.extent == 1 and (has_enough_tasks or bool(problem.crosses))
+        self.packs_in_task = takes_all and 2 * factors_size <= target.l2_bytes
         """Whether a task takes all tiles at a position of the batch, and packs their folded side itself."""
 
     def lines_of(self, scope: Scope, tile: Index) -> Value:
@@ -73,6 +73,12 @@ def _padded(matrix: Expression, padded: Place) -> Expression:
     inside = [axis.high - index for axis, index in padded.items() if index.high > axis.high]
     value = substituted(matrix, padded)
     return Choose(inside, value, zero(matrix.type)) if inside else value
+
+
+def _runs_of_tiles(columns: int, width: int) -> list[tuple[int, int, int]]:
+    """The first column, width and count of whole tiles in registers, and of a narrower last one."""
+    whole, rest = divmod(columns, width)
+    return [run for run in ((0, width, whole), (columns - rest, rest, 1)) if run[1] and run[2]]
 
 
 class PackedSide:
@@ -133,19 +139,17 @@ class TileProduct:
     def _held(self, factor: Expression) -> Expression:
         return factors.widened(factor, self._format, factors.held_as(self.use.formats[0], self.type))
 
-    def _runs_of_tiles(self, lines: Value) -> Iterator[tuple[int, int, int, int]]:
-        """Yield, in a branch for each number of lines, the first line, height, width and count of tiles."""
+    def _runs(self, lines: Value) -> Iterator[tuple[int, int, int, int]]:
+        """Yield, in a branch for each number of lines, the height of the tiles and each run of them."""
         for count, (height, width) in self._tiles.items():
-            whole, rest = divmod(count, width)
             with lines.builder.if_(lines.eq(count)):
-                yield from [(0, height, width, whole)] if whole else []
-                yield from [(count - rest, height, rest, 1)] if rest else []
+                yield from ((height, *run) for run in _runs_of_tiles(count, width))
 
     def _multiply(
         self, scope: Scope, lhs: Value, lines: Value, rows: Value | int, cells: Value | int
     ) -> None:
         builder = scope.builder
-        for first, height, width, count in self._runs_of_tiles(lines):
+        for height, first, width, count in self._runs(lines):
             form = TileForm(
                 self.use,
                 self.type,
@@ -250,3 +254,64 @@ class MixTiles(TileProduct):
                 builder.store(zeros, scope.pointers[self.panel], offset)
         lhs = self.packed.address(scope, at, stretch.number * (self.rows * self.terms))
         self._multiply(scope, lhs, lines, self.mix.width.extent, cells)
+
+
+class CrossTiles:
+    """Adds tiles of terms times a cross's matrix to `sums`, which has the whole folded side as its rows.
+
+    Here the terms are the left operand. The right one is the matrix's rows for the tile's lines.
+    """
+
+    def __init__(self, sizes: TileSizes, mix: Mix) -> None:
+        self.sizes = sizes
+        self.mix = mix
+        problem, target = sizes.problem, sizes.target
+        formats, width = (mix.format, mix.format), mix.width.extent
+        self.use = use = choose_unit(
+            sizes.steps, width, [sizes.lines], problem.type, formats, problem.keeps_subnormals, target
+        )
+        self.cell = cell_type(use, problem.type)
+        self.pitch = round_up(width, sizes.lanes)
+        self._lines = round_up(sizes.lines, use.unit.terms)
+        self._height, self._width = choose_tile([(1, sizes.steps)], self.pitch, use.unit, target)
+        spare = self._height if use.unit.tiles else 0
+        code = factors.held_as(use.formats[0], problem.type)
+        self.terms = scratch_for(code, (sizes.steps + spare) * self._lines)
+        self.sums = scratch_for(problem.type, (problem.folded.extent + spare) * self.pitch)
+        self._panel = scratch_for(self.cell, self._lines // use.unit.group * self.pitch)
+        self.scratch = [self.terms, self.sums, self._panel]
+        self._packing = self._plan_packing(factors.widened(mix.matrix, mix.format, code))
+        mix.total.define(Read(self.sums, problem.folded.index * self.pitch + mix.width.index))
+        self.storing = MapLoops([problem.folded, mix.width], mix.stores, target)
+
+    def _plan_packing(self, matrix: Expression) -> MapLoops:
+        sizes, group = self.sizes, self.use.unit.group
+        self._tile = Axis(sizes.count)
+        cell, column = Axis(self._lines // group), Axis(self.pitch)
+        lines = (self._tile.index * sizes.lines + cell.index * group + member for member in range(group))
+        codes = [_padded(matrix, {sizes.problem.kept: line, self.mix.width: column.index}) for line in lines]
+        value = Apply(self.cell, functools.partial(join_cell, self.cell), codes) if group > 1 else codes[0]
+        store = Store(self._panel, flatten([cell, column]), value)
+        return MapLoops([cell, column], [store], sizes.target, is_packing=True)
+
+    def start_tile(self, scope: Scope, at: Place, number: Index) -> None:
+        self._packing.emit(scope, outer={**at, self._tile: number})
+
+    def write_terms(self, scope: Scope, step: Value, line: Value, terms: Sequence[Value]) -> None:
+        corner = scope.builder.offset(scope.pointers[self.terms], step * self._lines + line, self.terms.type)
+        for number, term in enumerate(terms):
+            scope.builder.store(factors.narrow(term, self.use.formats[0]), corner, number * self._lines)
+
+    def add(self, scope: Scope, lines: Value, stretch: Stretch) -> None:
+        builder, unit, type = scope.builder, self.use.unit, self.sums.type
+        cells = (lines + (unit.terms - 1)) // unit.terms * (unit.terms // unit.group)
+        corner = builder.offset(scope.pointers[self.sums], stretch.first * self.pitch, type)
+        for first, width, count in _runs_of_tiles(self.pitch, self._width):
+            form = TileForm(self.use, type, self._height, width, 1, self.pitch, unit.columns)
+            builder.call(
+                builder.module.once(microkernel, form),
+                *(scope.pointers[self.terms], self._lines // unit.group),
+                *(builder.offset(scope.pointers[self._panel], first, self.cell), width),
+                *(builder.offset(corner, first, type), self.pitch),
+                *(stretch.size, count, cells, 1, 0, 0),
+            )

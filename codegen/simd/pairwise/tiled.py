@@ -16,11 +16,19 @@ from codegen.math.exponential import exp
 from codegen.math.primitives import select
 from codegen.simd.loops import MovingView
 from codegen.simd.map import MapLoops
-from codegen.simd.pairwise.tile_products import MixTiles, ShortProductTiles, TileProduct, TileSizes, axes_of
+from codegen.simd.pairwise.tile_products import (
+    CrossTiles,
+    MixTiles,
+    ShortProductTiles,
+    TileProduct,
+    TileSizes,
+    axes_of,
+)
 from codegen.simd.pairwise.walk import (
     IDENTITIES,
     FoldedWalk,
     Stretch,
+    fill,
     final_peak,
     higher,
     nearest_finite,
@@ -32,7 +40,8 @@ from codegen.targets.target import Target
 from codegen.tensor import lanes as lane_ops
 from codegen.tensor.analysis import Body
 from codegen.tensor.expression import Buffer, Expression, Placeholder, Read, scratch_for
-from codegen.tensor.index import ZERO, Axis, Index, Place, flatten, lane_axis, locate, volume
+from codegen.tensor.index import Axis, Index, Place, flatten, lane_axis, locate, volume
+from codegen.tensor.integers import ceil_divide
 from codegen.tensor.pairwise import PairwiseFold
 from codegen.tensor.problems import Store
 from codegen.tensor.scope import Scope
@@ -83,14 +92,20 @@ class TiledFold:
         self.mixes = [
             MixTiles(sizes, x, self.scales if problem.softmax else None) for x in problem.mixes if x.stores
         ]
+        self.crosses = [CrossTiles(sizes, x) for x in problem.crosses if x.stores]
         self.multiplied: list[TileProduct] = [*self.products, *self.mixes]
         self.totals = {x: scratch_for(problem.type, sizes.lines) for x in problem.folds if x.stores}
         self.terms = [*(x.term for x in self.totals), *(x.mix.term for x in self.mixes)]
+        self.terms += [x.mix.term for x in self.crosses]
         self.unroll = max([target.costs.simd.unrolled_pair_steps, *(x.use.unit.group for x in self.mixes)])
         self.inputs = dict(self._inputs())
         self.outputs = list(self._outputs())
         self._tile = Axis(sizes.count)
-        self._task_axes = [problem.part, *problem.batch, *([] if sizes.packs_in_task else [self._tile])]
+        self._task_axes = [
+            problem.part,
+            *problem.batch,
+            *([] if sizes.packs_in_task or problem.crosses else [self._tile]),
+        ]
 
     def _inputs(self) -> Iterator[tuple[Read, _Staged]]:
         """What varies along the kept side goes through scratch, which has whole vectors in any layout."""
@@ -115,21 +130,40 @@ class TiledFold:
     def schedule(self) -> SimdSchedule:
         private = [self.peak, self.mass, self.scales, self.scores, *self.totals.values()]
         private += [buffer for x in self.multiplied for buffer in x.scratch]
+        private += [buffer for x in self.crosses for buffer in x.scratch]
         private += [x.scratch for x in self.inputs.values()]
         unit = next((x.use.unit for x in self.multiplied), None)
         folding = SimdSchedule([TaskSweep(volume(self._task_axes), self._emit)], private=private, unit=unit)
         return in_sequence(*(x.packed.preparation() for x in self.multiplied), folding)
 
+    def _tiles(self, scope: Scope, at: Place) -> Iterator[Index]:
+        """Yield once, inside a loop over a task's tiles of lines."""
+        builder, count = scope.builder, self.sizes.count
+        if self._tile in at:
+            yield at[self._tile]
+            return
+        together = ceil_divide(self.problem.block, self.sizes.lines)
+        first = scope.value(at[self.problem.part] * together)
+        with builder.loop(first, count, self.problem.part.extent * together) as start:
+            with builder.loop(start, builder.minimum(start + together, count)) as number:
+                yield scope.bind(number, count)
+
     def _emit(self, scope: Scope, task: Value) -> None:
-        builder = scope.builder
         at = locate({}, self._task_axes, scope.bind(task, volume(self._task_axes)))
-        first = scope.value(at.pop(self._tile, ZERO))
         for x in self.multiplied:
             x.packed.start_task(scope, at)
-        units = [x.use.unit for x in self.multiplied if x.use.unit.tiles]
-        with unit_ready(builder, units[0]) if units else contextlib.nullcontext():
-            with builder.loop(first, first + (self.sizes.count if self.sizes.packs_in_task else 1)) as tile:
-                _TileOfLines(self, scope, at, scope.bind(tile, self.sizes.count)).emit()
+        for cross in self.crosses:
+            fill(scope, cross.sums, 0)
+        units = [x.use.unit for x in self.multiplied] + [x.use.unit for x in self.crosses]
+        with (
+            unit_ready(scope.builder, next((x for x in units if x.tiles), units[0]))
+            if units
+            else contextlib.nullcontext()
+        ):
+            for number in self._tiles(scope, at):
+                _TileOfLines(self, scope, at, number).emit()
+        for cross in self.crosses:
+            cross.storing.emit(scope, outer=at)
 
 
 class _TileOfLines:
@@ -142,6 +176,7 @@ class _TileOfLines:
         self.scope = scope
         self.builder = scope.builder
         self.at = at
+        self.number = number
         self.first_line = number * sizes.lines
         self.lines = sizes.lines_of(scope, number)
         self.vector = fold.problem.type.with_lanes(sizes.lanes)
@@ -157,7 +192,7 @@ class _TileOfLines:
         self._start(first_line)
         walk = FoldedWalk(scope, self.problem, at, self.first_line, self.sizes.steps)
         with self.builder.flushing_subnormals(not self.problem.keeps_subnormals):
-            with walk.stretches(self._lowest_peak) as stretch:
+            with walk.stretches(self._lowest_peak, self._clear_totals) as stretch:
                 for product in fold.products:
                     product.make(scope, at, self.lines, stretch)
                 for staged in (x for x in fold.inputs.values() if x.across):
@@ -166,29 +201,36 @@ class _TileOfLines:
                     vector.add_terms(stretch)
                 for mix in fold.mixes:
                     mix.add(scope, at, self.lines, stretch)
+                for cross in fold.crosses:
+                    cross.add(scope, self.lines, stretch)
         for vector in self.vectors() if self.problem.softmax else ():
             vector.store(final_peak(vector.load(fold.peak), vector.load(fold.mass)), fold.peak)
         for staged in fold.outputs:
             staged.copy(scope, at, first_line)
 
     def _start(self, first_line: Value) -> None:
-        fold, scope, builder = self.fold, self.scope, self.builder
+        fold, scope = self.fold, self.scope
         for product in fold.products:
             product.start_tile(scope, self.at, first_line)
         for staged in (x for x in fold.inputs.values() if not x.across):
             staged.copy(scope, self.at, first_line)
-        initial = {x.sums: 0.0 for x in fold.mixes} | {fold.mass: 0.0, fold.peak: -math.inf}
-        initial |= {scratch: IDENTITIES[x.kind] for x, scratch in fold.totals.items()}
-        for scratch, number in initial.items():
-            with builder.loop(0, scratch.size, self.sizes.lanes) as offset:
-                builder.store(builder.constant(number, self.vector), scope.pointers[scratch], offset)
+        for cross in fold.crosses:
+            cross.start_tile(scope, self.at, self.number)
+            fill(scope, cross.terms, 0)  # A unit may take more terms than the last tile has lines.
+        fill(scope, fold.peak, -math.inf)
+        self._clear_totals()
+
+    def _clear_totals(self) -> None:
+        for scratch in (self.fold.mass, *(x.sums for x in self.fold.mixes)):
+            fill(self.scope, scratch, 0)
+        for x, scratch in self.fold.totals.items():
+            fill(self.scope, scratch, IDENTITIES[x.kind])
 
     def _lowest_peak(self) -> Value:
         lowest = self.builder.variable(math.inf, self.vector)
         for vector in self.vectors():
             peak = vector.load(self.fold.peak)
-            is_line = self.scope.value(vector.lines) < self.problem.kept.extent
-            lowest.set(select(is_line & (peak < lowest.value), peak, lowest.value))
+            lowest.set(select(vector.is_line & (peak < lowest.value), peak, lowest.value))
         return lane_ops.fold_lanes([lowest.value], lambda x, y: [select(x[0] < y[0], x[0], y[0])])[0]
 
 
@@ -203,6 +245,7 @@ class _Vector:
         self.builder = tile.builder
         self.line = line
         self.lines = tile.first_line + tile.scope.bind(line, sizes.lines) + lane_axis(sizes.lanes).index
+        self.is_line = tile.scope.value(self.lines) < tile.problem.kept.extent
         self.has_tail = tile.problem.folded.extent % tile.fold.unroll != 0
         self._steady: dict[Expression, Value] = {}
 
@@ -264,7 +307,7 @@ class _Vector:
             totals = {fold.mass: "add", **totals}
             roots = [softmax.weight, *roots]
         partials = [builder.variable(IDENTITIES[kind], self.tile.vector) for kind in totals.values()]
-        kinds = [*totals.values(), *["add"] * len(fold.mixes)]
+        kinds = [*totals.values(), *["add"] * (len(fold.mixes) + len(fold.crosses))]
         with builder.loop(0, stretch.size, fold.unroll, runs=True) as start:
             columns: list[list[Value]] = [[] for _ in roots]
             for number, step in enumerate(self._steps(start, stretch)):
@@ -281,7 +324,11 @@ class _Vector:
             for partial, kind, terms in zip(partials, kinds, columns, strict=False):
                 join = functools.partial(builder.binary, kind)
                 partial.set(join(partial.value, functools.reduce(join, terms)))
-            for mix, terms in zip(fold.mixes, columns[len(totals) :], strict=True):
+            for mix, terms in zip(fold.mixes, columns[len(totals) :], strict=False):
                 mix.write_terms(self.scope, start, self.line, terms)
+            for cross, terms in zip(fold.crosses, columns[len(totals) + len(fold.mixes) :], strict=True):
+                is_ragged = fold.problem.kept.extent % self.sizes.lanes
+                terms = [select(self.is_line, x, 0) for x in terms] if is_ragged else terms
+                cross.write_terms(self.scope, start, self.line, terms)
         for partial, (scratch, kind) in zip(partials, totals.items(), strict=True):
             self.store(builder.binary(kind, self.load(scratch), partial.value), scratch)

@@ -16,12 +16,22 @@ from codegen.simd.loops import AxisLoop, walk
 from codegen.tensor import factors
 from codegen.tensor import lanes as lane_ops
 from codegen.tensor.analysis import Body
+from codegen.tensor.expression import Buffer
 from codegen.tensor.index import Index, Place
 from codegen.tensor.integers import ceil_divide
-from codegen.tensor.pairwise import PLAINLY_HIDDEN, UNDERFLOW, PairwiseFold
+from codegen.tensor.pairwise import PLAINLY_HIDDEN, UNDERFLOW, Ceilings, PairwiseFold
 from codegen.tensor.scope import Scope
 
 IDENTITIES = {"add": 0.0, "maximum": -math.inf}
+
+
+def fill(scope: Scope, scratch: Buffer, number: float) -> None:
+    builder = scope.builder
+    lanes = math.gcd(scratch.size, builder.target.lanes(scratch.type.element_bytes))
+    with builder.loop(0, scratch.size, lanes) as offset:
+        builder.store(
+            builder.constant(number, scratch.type.with_lanes(lanes)), scope.pointers[scratch], offset
+        )
 
 
 def higher(value: Value, peak: Value) -> Value:
@@ -63,11 +73,13 @@ class FoldedWalk:
         self.steps = steps
 
     @contextlib.contextmanager
-    def stretches(self, lowest_peak: Callable[[], Value]) -> Iterator[Stretch]:
+    def stretches(
+        self, lowest_peak: Callable[[], Value], clear_totals: Callable[[], None]
+    ) -> Iterator[Stretch]:
         scope, builder, steps = self.scope, self.builder, self.steps
         length = self.problem.folded.extent
         count, together = ceil_divide(length, steps), self.problem.block // steps
-        with self._blocks(lowest_peak) as block:
+        with self._blocks(lowest_peak, clear_totals) as block:
             start = scope.value(block * together)
             stop = builder.minimum(start + together, count) if count % together else start + together
             with builder.loop(start, stop) as counter:
@@ -77,36 +89,56 @@ class FoldedWalk:
                 yield Stretch(number, first, size)
 
     @contextlib.contextmanager
-    def _blocks(self, lowest_peak: Callable[[], Value]) -> Iterator[Index]:
-        """Those that a mask seems to hide come last, in a second round."""
+    def _blocks(self, lowest_peak: Callable[[], Value], clear_totals: Callable[[], None]) -> Iterator[Index]:
+        """Those that a mask seems to hide come in the last round, when the peaks are known.
+
+        A part that has only such blocks could skip none of them. So in a round before, it borrows a peak: it
+        goes through a visible block of another part, and then forgets the totals.
+        """
         scope, builder, problem, ceilings = self.scope, self.builder, self.problem, self.problem.ceilings
         count = ceil_divide(problem.folded.extent, problem.block)
-        numbers = scope.value(self.at[problem.part]), count, problem.part.extent
+        parts = 1 if problem.crosses else problem.part.extent
+        own = scope.value(self.at[problem.part] % parts)
         if ceilings is None:
-            with builder.loop(*numbers) as number:
+            with builder.loop(own, count, parts) as number:
                 yield scope.bind(number, count)
             return
+        may_borrow = problem.softmax is not None and parts > 1
         floor = builder.variable(
             nearest_finite(builder.constant(-math.inf if problem.softmax else 0, problem.type))
         )
-        with builder.loop(0, 2) as round, builder.loop(*numbers) as number:
-            block = scope.bind(number, count)
-            place = {ceilings.kept_block: self.first_line // problem.block, ceilings.folded_block: block}
-            (ceiling,) = scope.evaluate([ceilings.value], {**self.at, **place})
-            is_due = (ceiling < PLAINLY_HIDDEN) ^ round.eq(0)
-            counts = builder.variable(is_due & ~(ceiling - floor.value < UNDERFLOW[problem.type.bits]))
-            if not ceilings.covers_matrices:
-                with builder.if_(is_due & ~counts.value):
-                    counts.set(self._has_odd_matrix(block))
-            with builder.if_(counts.value):
-                yield block
-                if problem.softmax:
-                    floor.set(nearest_finite(lowest_peak()))
+        has_peak = builder.variable(False, BOOL)
+        with builder.loop(0, 2 + may_borrow) as round:
+            is_borrowing = round.eq(1) & may_borrow
+            first = builder.select(is_borrowing, 0, own)
+            step = builder.select(is_borrowing, builder.index(1), parts)
+            with builder.loop(0, (count - first + step - 1) // step) as trip:
+                block = scope.bind(first + trip * step, count)
+                ceiling = self._ceiling(ceilings, block)
+                is_due = ((ceiling < PLAINLY_HIDDEN) ^ (round <= may_borrow)) & ~(
+                    is_borrowing & has_peak.value
+                )
+                counts = builder.variable(is_due & ~(ceiling - floor.value < UNDERFLOW[problem.type.bits]))
+                if not ceilings.covers_matrices:
+                    with builder.if_(is_due & ~counts.value):
+                        counts.set(self._has_odd_matrix(block))
+                with builder.if_(counts.value):
+                    yield block
+                    if problem.softmax:
+                        floor.set(nearest_finite(lowest_peak()))
+                    if may_borrow:
+                        has_peak.set(True)
+                        with builder.if_(is_borrowing):
+                            clear_totals()
+
+    def _ceiling(self, ceilings: Ceilings, block: Index) -> Value:
+        place = {ceilings.kept_block: self.first_line // self.problem.block, ceilings.folded_block: block}
+        return self.scope.evaluate([ceilings.value], {**self.at, **place})[0]
 
     def _has_odd_matrix(self, block: Index) -> Value:
-        """Whether a block of any matrix holds a NaN or an infinity."""
+        """Whether a block of any matrix may hold a NaN or an infinity."""
         scope, builder, problem = self.scope, self.builder, self.problem
-        found = builder.constant(False, BOOL)
+        found = builder.constant(bool(problem.crosses), BOOL)
         first = scope.value(block * problem.block)
         for mix in problem.mixes:
             code, magnitude, infinity = factors.infinity_test(mix.format, problem.type)

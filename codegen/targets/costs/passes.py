@@ -70,11 +70,25 @@ class PassCosts(NamedTuple):
     """The side of the blocks that may be skipped."""
     most_pair_blocks: int = 512
     """Blocks grow rather than be more along a side, which keeps their table small."""
-    wanted_pair_tiles: int = 32
-    """With fewer tiles of lines, the folded side is shared out as well."""
+    wanted_pair_tasks: int = 32
+    """With fewer, a side is shared out. That shapes sums, so it must not depend on the number of threads."""
     fewest_part_blocks: int = 16
-    """Each share has at least so many blocks."""
+    """Each share of the folded side has at least so many blocks."""
+    fewest_crossed_blocks: int = 4
+    """The same for the kept side, which a pass that folds both sides shares out."""
+    shortest_streamed_side: int = 1024
     pair_term_work: float = 1.0
+    """The work of one term of a product, beside that of elementwise ops."""
+    online_softmax_work: int = 20
+    pair_storing: int = 12
+    """What each fold loses if the pairs are stored."""
+    pair_tile_overhead: float = 1.05
+    """How much longer products take in small tiles."""
+    pair_line_work: int = 24
+    """Packing a line and writing its totals take as long as so many of its pairs."""
+    negligible_sparing: int = 4
+    sparing_worth_twice_the_time: int = 40
+    """Both say how many times as many pairs there are as elements of a factor."""
 
     # Row tiling
     caches_per_tiled_array: int = 2

@@ -196,7 +196,7 @@ class Ceilings:
         cone = list(terms.cone(x.score or x.term for x in folds.requests))
         self.has_mask = any(terms.is_input(x) and terms.sides[x] and folds.is_early(x) for x in cone)
         """Whether anything but the products could tell one block from another."""
-        self._masks = {x.operands[0] for x in cone if self._hides_outright(x)}
+        self.masks = {x.operands[0] for x in cone if self._hides_outright(x)}
         """Where there are such conditions, they alone are followed. That spares reading the factors again."""
 
     def _hides_outright(self, term: Instruction) -> bool:
@@ -241,17 +241,17 @@ class Ceilings:
         if self.terms.is_input(term):
             return self._of_input(term)
         if term in self.terms.products:
-            return None if self._masks else self._of_product(term)
+            return None if self.masks else self._of_product(term)
         rule = _RULES.get(term.element_type, _ANY_TYPE).get(term.opcode)
         operands = [self._intervals[x] for x in term.operands]
-        if term.opcode == "select" and term.operands[0] in self._masks:
+        if term.opcode == "select" and term.operands[0] in self.masks:
             operands[1:] = map(self._behind_mask, term.operands[1:], itertools.repeat(term.operands[0]))
         return rule and rule(term, *operands)
 
     def _behind_mask(self, arm: Instruction, mask: Instruction) -> Interval:
         """What a mask lets through is not worth bounding, unless another mask acts on it."""
         cone = set(self.terms.cone([arm]))
-        is_plain = cone.isdisjoint(self._masks - {mask}) and not cone.isdisjoint(self.terms.products)
+        is_plain = cone.isdisjoint(self.masks - {mask}) and not cone.isdisjoint(self.terms.products)
         return self._unknown(arm.element_type) if is_plain else self._intervals[arm]
 
     def _interval(self, term: Instruction) -> Interval:
@@ -272,7 +272,7 @@ class Ceilings:
         return is_zero & apply("is_finite", _largest_magnitude(matrix, self.terms.type))
 
     def of(self, requests: Sequence[Request], covers_matrices: bool) -> Array:
-        """The ceilings of the op that serves these requests, which agree on their side and score."""
+        """The ceilings of the op that serves these requests. The first gives its side and score."""
         kept, score = requests[0].kept, requests[0].score
         scores = self._interval(score) if score else self._exactly(constant(-np.inf, self.terms.type))
         conditions = (self._is_harmless(x, covers_matrices) for x in requests)

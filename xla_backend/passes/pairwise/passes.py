@@ -1,4 +1,4 @@
-"""Makes one `pairwise_fold` of each group of requests, and weighs those against storing the plane."""
+"""Makes one `pairwise_fold` of each group of requests."""
 
 from __future__ import annotations
 
@@ -9,40 +9,38 @@ from collections.abc import Sequence
 import numpy as np
 
 from codegen.tensor.integers import ceil_divide, power_above
-from xla_backend.hlo import opcodes, ops
+from xla_backend.hlo import ops
 from xla_backend.hlo.arrays import Array, apply, unpack
 from xla_backend.hlo.attributes import PairwiseForm
 from xla_backend.hlo.ir import Computation, Instruction
 from xla_backend.hlo.pairwise import pairwise_fold
-from xla_backend.lowering.elementwise import elementwise_cost
 from xla_backend.passes.pairwise.ceilings import Ceilings
-from xla_backend.passes.pairwise.digits import volume
 from xla_backend.passes.pairwise.folds import Folds, Request, on_side
 from xla_backend.passes.pairwise.terms import HALVES
 
 Group = Sequence[Request]
-"""Requests that agree on their side and score."""
+"""Requests that agree on their score. The first gives the kept side, and those of the other are crosses."""
 
 
-def _roots(group: Group) -> list[Instruction]:
+def roots_of(group: Group) -> list[Instruction]:
     return [term for request in group for term in (request.score, request.term) if term]
+
+
+def _has_crosses(group: Group) -> bool:
+    return any(x.kept != group[0].kept for x in group)
 
 
 def _joined_parts(results: Sequence[Array], kinds: Sequence[str]) -> list[Array]:
     """The op's results without their first dimension. An online softmax's are brought to one peak."""
-    if results[0].shape[0] == 1:
-        return [x[0] for x in results]
-    if kinds[0] == "peak":
+    if kinds[0] == "peak" and results[0].shape[0] > 1:
         largest = np.finfo(results[0].type.dtype).max
         own, common = (
             apply("clamp", -largest, x, largest)
             for x in (results[0], results[0].reduce("maximum", -np.inf, 0))
         )
         results = [results[0], *(x * apply("exponential", own - common) for x in results[1:])]
-    pairs = zip(results, kinds, strict=True)
-    return [
-        (x.reduce("maximum", -np.inf, 0) if kind in ("peak", "maximum") else x.sum(0))[0] for x, kind in pairs
-    ]
+    joins = (("maximum", -np.inf) if kind in ("peak", "maximum") else ("add", 0) for kind in kinds)
+    return [(x.reduce(*join, 0) if x.shape[0] > 1 else x)[0] for x, join in zip(results, joins, strict=True)]
 
 
 class FoldPasses:
@@ -57,12 +55,12 @@ class FoldPasses:
         self.block = max(costs.pair_block, power_above(ceil_divide(longest, costs.most_pair_blocks)))
 
     @functools.cached_property
-    def _ceilings(self) -> Ceilings:
+    def ceilings(self) -> Ceilings:
         return Ceilings(self.folds, self.block)
 
     def _leaves(self, group: Group) -> tuple[list[Instruction], list[Instruction]]:
         """The terms that are products, and those that are inputs."""
-        cone = list(self.terms.cone(_roots(group)))
+        cone = list(self.terms.cone(roots_of(group)))
         return [x for x in cone if x in self.terms.products], list(filter(self.terms.is_input, cone))
 
     def operands(self, group: Group) -> list[Instruction]:
@@ -75,8 +73,8 @@ class FoldPasses:
             is_narrow = pair[0].type is pair[1].type and pair[0].type in HALVES
             arrays += pair if is_narrow else [x.astype(terms.type) for x in pair]
         arrays += [on_side(terms.array_of(x), kept) for x in inputs]
-        for view, width, is_narrow in (x.matrix for x in group if x.matrix):
-            matrix = terms.matrix_of(view, 1 - kept, width)
+        for side, (view, width, is_narrow) in ((x.kept, x.matrix) for x in group if x.matrix):
+            matrix = terms.matrix_of(view, 1 - side, width)
             arrays.append(matrix if is_narrow else matrix.astype(terms.type))
         return [x.instruction for x in arrays]
 
@@ -88,12 +86,15 @@ class FoldPasses:
                 copies[x] = x.with_operands(copies[operand] for operand in x.operands)
         return Computation(parameters, [copies[x] for x in results])
 
-    def _parts(self, extents: Sequence[int]) -> int:
-        """Few lines share out the folded side, so that many threads or groups have work."""
-        *batch, kept, folded = extents
-        tiles = math.prod(batch) * ceil_divide(kept, self.costs.pair_block)
-        most = ceil_divide(folded, self.block) // self.costs.fewest_part_blocks
-        return max(1, min(self.costs.wanted_pair_tiles // tiles, most))
+    def _parts(self, group: Group) -> int:
+        """Into how many parts a side is shared out, so that many threads or groups have work."""
+        *batch, kept, folded = self.terms.extents(group[0].kept)
+        if _has_crosses(group):
+            tasks, most = math.prod(batch), ceil_divide(kept, self.block) // self.costs.fewest_crossed_blocks
+        else:
+            tasks = math.prod(batch) * ceil_divide(kept, self.costs.pair_block)
+            most = ceil_divide(folded, self.block) // self.costs.fewest_part_blocks
+        return max(1, min(self.costs.wanted_pair_tasks // tasks, most))
 
     def build(self, group: Group) -> dict[Instruction, Instruction]:
         """What replaces the totals of each request."""
@@ -105,14 +106,14 @@ class FoldPasses:
         bodies = [self._body([*leaves, *([weight] if score else [])], [x.term for x in own])]
         bodies += [self._body(leaves, [score])] if score else []
         operands = self.operands(group)
-        has_ceilings = self._ceilings.has_mask and terms.extents(kept)[-1] > self.block
-        operands += [self._ceilings.of(group, not self.is_streamed).instruction] if has_ceilings else []
+        has_ceilings = self.ceilings.has_mask and terms.extents(kept)[-1] > self.block
+        operands += [self.ceilings.of(group, not self.is_streamed).instruction] if has_ceilings else []
         form = PairwiseForm(
             extents=terms.extents(kept),
             product_count=len(self._leaves(group)[0]),
-            folds=tuple(x.kind for x in own if x.kind != "peak"),
+            folds=tuple(x.kind if x.kept == kept else "cross" for x in own if x.kind != "peak"),
             block=self.block,
-            parts=self._parts(terms.extents(kept)),
+            parts=self._parts(group),
             has_ceilings=has_ceilings,
             covers_matrices=not self.is_streamed,
         )
@@ -122,16 +123,3 @@ class FoldPasses:
         served = [*given, *own]
         results = dict(zip(served, _joined_parts(unpack(op), [x.kind for x in served]), strict=True))
         return {self.folds.requests[x].instruction: results[x].instruction for x in group}
-
-    # The cost model
-
-    def _work(self, roots: Sequence[Instruction], widths: Sequence[int]) -> float:
-        """The work for each pair of one pass."""
-        terms = self.terms
-        cone = list(terms.cone(roots))
-        depths = [volume(terms.products[x].depth) for x in cone if x in terms.products]
-        computed = [x for x in cone if x.opcode in opcodes.ELEMENTWISE and not terms.is_input(x)]
-        return sum(map(elementwise_cost, computed)) + sum([*depths, *widths]) * self.costs.pair_term_work
-
-    def are_worthwhile(self, groups: Sequence[Group]) -> bool:
-        return True

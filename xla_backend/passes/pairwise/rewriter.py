@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -12,11 +13,12 @@ from codegen.targets.costs.passes import PassCosts
 from xla_backend.hlo.ir import Computation, Instruction
 from xla_backend.hlo.rewrite import rewrite, substitute
 from xla_backend.passes.base import ComputationPass
-from xla_backend.passes.pairwise.digits import Unsuited
+from xla_backend.passes.pairwise.digits import SIDES, Unsuited
 from xla_backend.passes.pairwise.folds import Folds, Request
 from xla_backend.passes.pairwise.passes import FoldPasses
 from xla_backend.passes.pairwise.planes import Plane, find_planes
 from xla_backend.passes.pairwise.terms import Terms
+from xla_backend.passes.pairwise.worth import is_worthwhile
 
 Needs = Mapping[Instruction, Sequence[Instruction]]
 """What some values are computed from, in place of their operands."""
@@ -49,17 +51,30 @@ def _latest_stages(
 
 
 def _groups(
-    folds: Folds, stages: Mapping[Instruction, int], latest: Mapping[Instruction, float]
+    folds: Folds, stages: Mapping[Instruction, int], latest: Mapping[Instruction, float], may_cross: bool
 ) -> list[list[Request]]:
     """The requests that share a pass. Those of one stage do, and others join later ones if they can wait."""
-    groups: dict[tuple[int, Instruction | None], dict[int, list[Request]]] = collections.defaultdict(dict)
+    groups: dict[Instruction | None, dict[int, list[Request]]] = collections.defaultdict(dict)
     live = {x: totals.instruction for x, totals in folds.requests.items() if totals.instruction in stages}
     for request in sorted(live, key=lambda x: -stages[live[x]]):
-        alike = groups[request.kept, request.score]
+        alike = groups[request.score]
         earliest = stages[live[request]]
         stage = next((x for x in alike if earliest <= x <= latest[live[request]]), earliest)
         alike.setdefault(stage, []).append(request)
-    return [group for alike in groups.values() for group in alike.values()]
+    return [
+        x for alike in groups.values() for group in alike.values() for x in _by_side(folds, group, may_cross)
+    ]
+
+
+def _by_side(folds: Folds, requests: Sequence[Request], may_cross: bool) -> list[list[Request]]:
+    """One group for each side, or one for both if those of one side are plain mixes."""
+    sides = [own for side in SIDES if (own := [x for x in requests if x.kept == side])]
+    # The longer side is better kept, since it is shared among threads, and so is that with more to fold.
+    sides.sort(key=lambda own: (folds.terms.extents(own[0].kept)[-2], len(own)), reverse=True)
+    for kept, crossed in itertools.permutations(sides, 2) if may_cross else ():
+        if all(x.matrix and x.score is None for x in crossed):
+            return [kept + crossed]
+    return sides
 
 
 def _folds_of(computation: Computation, planes: Sequence[Plane]) -> Iterator[Folds]:
@@ -74,9 +89,16 @@ class PairwiseFolding(ComputationPass):
     """Replaces each plane, with its consumers, by `pairwise_fold` ops."""
 
     costs: PassCosts
+    is_for_grid: bool = False
+    """A grid's schedules neither stream a few lines, nor fold both sides in one pass."""
 
     def run_on(self, computation: Computation) -> Computation:
-        planes = list(find_planes(computation, self.costs))
+        costs = self.costs
+        if self.is_for_grid:
+            costs = costs._replace(
+                fewest_pair_lines=max(costs.fewest_pair_lines, costs.most_streamed_lines + 1)
+            )
+        planes = list(find_planes(computation, costs))
         if not planes:
             return computation
         candidates = [FoldPasses(folds) for folds in _folds_of(computation, planes)]
@@ -91,8 +113,8 @@ class PairwiseFolding(ComputationPass):
         latest = _latest_stages(stages, counted, needs)
         replaced: dict[Instruction, Instruction] = {}
         for passes in candidates:
-            groups = _groups(passes.folds, stages, latest)
-            if passes.are_worthwhile(groups):
+            groups = _groups(passes.folds, stages, latest, may_cross=not self.is_for_grid)
+            if groups and is_worthwhile(passes, groups):
                 replaced |= passes.folds.replaced
                 for group in groups:
                     replaced |= passes.build(group)

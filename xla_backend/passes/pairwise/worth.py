@@ -1,0 +1,83 @@
+"""The cost model, which weighs the passes over a plane against storing it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+
+from transfer.element_type import Kind
+from xla_backend.hlo import opcodes
+from xla_backend.hlo.ir import Instruction
+from xla_backend.lowering.elementwise import elementwise_cost
+from xla_backend.passes.pairwise.digits import Layout, Unsuited, View, joined, layout_before, volume
+from xla_backend.passes.pairwise.passes import FoldPasses, Group, roots_of
+from xla_backend.passes.pairwise.planes import VIEWS
+from xla_backend.passes.pairwise.terms import BOTH_SIDES, Terms
+
+
+def _work(terms: Terms, roots: Iterable[Instruction], widths: Iterable[Layout]) -> float:
+    """The work for each pair of computing some terms, and of mixes of such widths."""
+    cone = list(terms.cone(roots))
+    lengths = [*(terms.products[x].depth for x in cone if x in terms.products), *widths]
+    computed = [x for x in cone if x.opcode in opcodes.ELEMENTWISE and not terms.is_input(x)]
+    return sum(map(elementwise_cost, computed)) + sum(map(volume, lengths)) * terms.plane.costs.pair_term_work
+
+
+def _pass_work(terms: Terms, group: Group) -> float:
+    softmax = terms.plane.costs.online_softmax_work if group[0].score else 0
+    return _work(terms, roots_of(group), [x.matrix.width for x in group if x.matrix]) + softmax
+
+
+def _compares_integers(term: Instruction) -> bool:
+    """Whether it may compare positions or segments. Random bits are unsigned."""
+    return term.opcode == "compare" and term.operands[0].element_type.kind is Kind.SIGNED
+
+
+def _visible_share(passes: FoldPasses) -> float:
+    """A guess at the blocks that count. Comparing the two sides, as a causal mask does, hides about half."""
+    terms = passes.terms
+    comparisons = (x for x in terms.cone(terms.consumed.values()) if _compares_integers(x))
+    if any(terms.sides[x] == BOTH_SIDES for x in comparisons):
+        return min(1.0, 0.5 + 0.5 * passes.block / min(terms.extents(0)[-2:]))
+    return 1.0
+
+
+def _lies_in_rows(view: View, inner: Layout) -> bool:
+    """Whether a matrix is stored, rather than computed or dequantised, and has its inner digits last."""
+    value, layout = view
+    try:
+        while value.opcode in VIEWS or value.opcode == "convert":
+            value, layout = value.operands[0], layout_before(value, layout)
+    except Unsuited:
+        return False
+    inner = joined(inner)
+    return value.opcode not in opcodes.ELEMENTWISE and layout[len(layout) - len(inner) :] == inner
+
+
+def _is_worth_streaming(passes: FoldPasses, groups: Sequence[Group]) -> bool:
+    """A few lines store little. They gain from one pass over a long side that a mask may cut short."""
+    terms = passes.terms
+    if len(groups) > 1 or not passes.ceilings.masks:
+        return False
+    kept = groups[0][0].kept
+    matrices = [(x.factors[1 - kept], x.depth) for x in terms.products.values()]
+    matrices += [(x.matrix.view, x.matrix.width) for x in groups[0] if x.matrix]
+    is_long = terms.extents(kept)[-1] >= passes.costs.shortest_streamed_side
+    return is_long and all(_lies_in_rows(View(x, joined(layout)), inner) for (x, layout), inner in matrices)
+
+
+def is_worthwhile(passes: FoldPasses, groups: Sequence[Group]) -> bool:
+    terms, costs = passes.terms, passes.costs
+    pairs = volume(terms.plane.layout)
+    if not terms.products and any(x.value.shape.element_count >= pairs for x in terms.views.values()):
+        return False  # It is made from an array as large as itself.
+    if passes.is_streamed:
+        return _is_worth_streaming(passes, groups)
+    shorter = min(terms.extents(0)[-2:])
+    widths = [x.width for x in terms.consumed if x.matrix]
+    inner = [*widths, *(x.depth for x in terms.products.values())]
+    stored = _work(terms, terms.consumed.values(), widths) + costs.pair_storing * len(terms.consumed)
+    share = _visible_share(passes) * costs.pair_tile_overhead + costs.pair_line_work / shorter
+    remade = sum(_pass_work(terms, x) for x in groups) * share
+    # The more memory it spares, the more time it may take.
+    spared = max(shorter / max(map(volume, inner)) - costs.negligible_sparing, 0)
+    return remade <= stored * (1 + spared / costs.sparing_worth_twice_the_time)
