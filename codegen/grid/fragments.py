@@ -157,6 +157,15 @@ class Sums:
             else:
                 total.set(self._builder.multiply_add(left, right, total.value))
 
+    def scale_rows(self, factors: Sequence[Value]) -> None:
+        """Multiply each of the item's rows, in ascending order, by a factor."""
+        by_row = dict(zip(self.block.positions(0), factors, strict=True))
+        for fragment, total in self._variables.items():
+            sums, offsets = total.value, enumerate(self.block.offsets(fragment))
+            total.set(
+                self._builder.pack([self._builder.extract(sums, n) * by_row[x] for n, (x, _) in offsets])
+            )
+
     def values(self) -> list[Value]:
         """The item's sums in row-major order."""
         placed = {

@@ -41,6 +41,7 @@ _OVERLAP = LaunchOverlap(
     ),
 )
 _OLDEST_OVERLAPPING = 90
+QUICK_EXP2 = '%result = call float asm "ex2.approx.ftz.f32 $0, $1;", "=f,f"(float %exponent)'
 
 
 def ptx_overlap(architecture: int) -> LaunchOverlap | None:

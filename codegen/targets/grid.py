@@ -33,5 +33,8 @@ class Grid:
     has_cheap_barriers: bool = True
     matrix_units: tuple[MatrixUnit, ...] = ()
     """Those that the items of a subgroup drive together."""
+    quick_exp2: str = ""
+    """LLVM instructions for the f32 `%result` of two to the `%exponent`, but for its last two bits.
+    They are exact at zero and the infinities, keep a NaN, and may flush subnormals."""
     overlap: LaunchOverlap | None = None
     costs: Costs = GPU_COSTS

@@ -8,14 +8,19 @@ from typing import Any
 
 from codegen import ir
 from codegen.llvm.grid import emit_grid_llvm
-from codegen.llvm.ptx import ptx_spelling
+from codegen.llvm.ptx import QUICK_EXP2, ptx_spelling
 from codegen.targets.grid import Grid
 from codegen.targets.tensor_cores import TENSOR_CORES
 from stream_executor.cuda.assembler import Binary, assemble, nearest_architecture, needs_ptx
 from stream_executor.cuda.driver import Context, check, cu
 
 GRID = Grid(
-    group_size=256, shared_bytes=48 << 10, subgroup_size=32, parallel_items=1 << 17, matrix_units=TENSOR_CORES
+    group_size=256,
+    shared_bytes=48 << 10,
+    subgroup_size=32,
+    parallel_items=1 << 17,
+    matrix_units=TENSOR_CORES,
+    quick_exp2=QUICK_EXP2,
 )
 """What kernels are made for. It is the same for every GPU, so that all of them sum in the same order."""
 MOST_KERNEL_ARGUMENTS = 500

@@ -31,7 +31,7 @@ _launch_lock = threading.Lock()
 def runtime():
     with tempfile.TemporaryDirectory() as folder:
         source, library = Path(__file__).with_name("fibers.c"), Path(folder, "fibers.so")
-        subprocess.run(["gcc", "-O1", "-shared", "-fPIC", source, "-o", library], check=True)
+        subprocess.run(["gcc", "-O1", "-shared", "-fPIC", source, "-o", library, "-lm"], check=True)
         return ctypes.CDLL(str(library), ctypes.RTLD_GLOBAL)
 
 
@@ -103,6 +103,7 @@ class FiberCompiler(xb.LlvmCompiler):
                 @fiber_rhs = external global <2 x i32>
                 @fiber_sums = external global <4 x i32>
                 declare void @fiber_mma(i32, i32) convergent
+                declare float @fiber_exp2(float)
                 declare void @fiber_barrier() convergent
                 declare i32 @fiber_shuffle(i32, i32) convergent
             """,
@@ -150,7 +151,8 @@ class TensorCoreCompiler(FiberCompiler):
 
     def schedule_target(self, executor):
         units = tuple(map(_modelled, TENSOR_CORES))
-        return dataclasses.replace(super().schedule_target(executor), matrix_units=units)
+        exp2 = "%result = call float @fiber_exp2(float %exponent)"
+        return dataclasses.replace(super().schedule_target(executor), matrix_units=units, quick_exp2=exp2)
 
 
 def device_with_tensor_cores(**changes):

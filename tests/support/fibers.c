@@ -3,6 +3,7 @@
    A subgroup runs as far as it can before the next one starts, and their order turns round after each
    barrier, so a missing barrier gives wrong values on every run. */
 
+#include <math.h>
 #include <string.h>
 #include <ucontext.h>
 
@@ -73,6 +74,9 @@ void fiber_mma(Format left, Format right) {
   }
   memcpy(fiber_sums, sums, sizeof sums);
 }
+
+/* A model of NVIDIA's ex2.approx.ftz, but for its error. */
+float fiber_exp2(float exponent) { return exponent < -126 ? 0 : exp2f(exponent); }
 
 /* The calling convention lets a kernel ignore the arguments that it lacks. */
 static void run_item(void) {

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from codegen.grid.access import spread
 from codegen.grid.fragments import Pair
-from codegen.grid.pairwise.tile import PairLayout, PairTile, Rows
+from codegen.grid.pairwise.tile import PairLayout, PairTile, Rows, as_rows
 from codegen.grid.products.matrices import Factor
 from codegen.grid.scope import aligned
 from codegen.ir import Value
@@ -105,10 +105,6 @@ def _add_products(sums: Variables, left: Sequence[Value], right: Sequence[Value]
     sums.set([x.builder.multiply_add(x, y, total) for (x, y), total in pairs])
 
 
-def _rows(values: Sequence[Value], length: int) -> Rows:
-    return [values[start : start + length] for start in range(0, len(values), length)]
-
-
 class PlainProduct:
     """Sums its terms in their order, whatever the layout."""
 
@@ -132,7 +128,7 @@ class PlainProduct:
                 lines = kept.read(tile.team * layout.item_lines, term, layout.item_lines)
                 starts = [tile.member * layout.run + x for x in layout.column_offsets[:: layout.run]]
                 _add_products(sums, lines, [x for at in starts for x in folded.read(at, term, layout.run)])
-        return _rows(sums.values, layout.item_columns)
+        return as_rows(sums.values, layout.item_columns)
 
 
 class PlainMix:
@@ -170,6 +166,6 @@ class PlainMix:
     def store(self) -> None:
         tile, run = self._tile, self._run
         offsets = [start + x for start in self._sums for x in range(run)]
-        pieces = [_rows(sums.values, run) for sums in self._sums.values()]
+        pieces = [as_rows(sums.values, run) for sums in self._sums.values()]
         totals = [list(itertools.chain(*rows)) for rows in zip(*pieces, strict=True)]
         tile.store_mix(self._mix, tile.member * run, offsets, run, totals)

@@ -3,18 +3,22 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterator
+import functools
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
-from codegen.grid.pairwise.plain import PlainMix, PlainProduct, borrowed_bytes
-from codegen.grid.pairwise.tile import PairLayout, PairTile
+from codegen.grid.pairwise.on_unit import DirectTile, StagedTile, UnitMix, UnitProduct
+from codegen.grid.pairwise.plain import PlainMix, PlainProduct
+from codegen.grid.pairwise.plan import Plan, best_plan
+from codegen.grid.pairwise.tile import PairTile
 from codegen.grid.pairwise.totals import LineTotals
-from codegen.grid.pairwise.walk import Walk, list_bytes
-from codegen.grid.scope import GridScope, aligned
+from codegen.grid.pairwise.walk import Steps, Walk
+from codegen.grid.scope import GridScope
 from codegen.grid.sweeps import GridSchedule, GridSweep
+from codegen.ir import Value
 from codegen.targets.grid import Grid
 from codegen.tensor.expression import specialize
-from codegen.tensor.integers import ceil_divide, power_above, power_below
-from codegen.tensor.pairwise import Mix, PairProduct, PairwiseFold
+from codegen.tensor.pairwise import PairwiseFold
 
 
 def _needed(problem: PairwiseFold) -> PairwiseFold:
@@ -27,46 +31,83 @@ def _needed(problem: PairwiseFold) -> PairwiseFold:
     return dataclasses.replace(problem, products=products, folds=folds, mixes=mixes)
 
 
-def _plain_layouts(problem: PairwiseFold, grid: Grid) -> Iterator[PairLayout]:
-    """Ever smaller tiles, down to a single pair."""
-    costs = grid.costs.grid
-    side = costs.pair_item_side
-    lines = min(power_above(problem.kept.extent), costs.longest_pair_tile)
-    columns = min(power_above(problem.folded.extent), costs.longest_pair_tile, problem.block)
-    while True:
-        members = min(max(columns // side, grid.group_size // lines, 1), columns, grid.group_size)
-        teams = min(lines, grid.group_size // members)
-        sums = sum(ceil_divide(mix.width.extent, members) for mix in problem.mixes)
-        item_lines = min(side, lines // teams, power_below(costs.most_pair_sums // max(sums, 1)))
-        item_columns = min(side, columns // members)
-        yield PairLayout(teams, members, item_lines, item_columns, item_columns)
-        lines, columns = (lines // 2, columns) if lines > columns else (lines, columns // 2)
+def _halves(problem: PairwiseFold) -> list[PairwiseFold]:
+    """Two problems that share out the mixes. The first has all other stores."""
+    middle = len(problem.mixes) // 2
+    softmax = problem.softmax and dataclasses.replace(problem.softmax, stores=())
+    return [
+        dataclasses.replace(problem, mixes=problem.mixes[:middle]),
+        dataclasses.replace(problem, mixes=problem.mixes[middle:], folds=(), softmax=softmax),
+    ]
 
 
-def _shared_bytes(problem: PairwiseFold, layout: PairLayout, grid: Grid) -> int:
-    exchanged = layout.item_lines * aligned(layout.group_size * problem.type.element_bytes)
-    users: list[PairProduct | Mix] = [*problem.products, *problem.mixes]
-    borrowed = [borrowed_bytes(problem, x, layout, grid.costs.grid) for x in users]
-    return list_bytes(problem, layout.group_size) + max([exchanged, *borrowed])
+class _Kernel:
+    """The code of one item. Where a unit's operands are staged, each half of a step fetches for the next."""
+
+    def __init__(self, plan: Plan, scope: GridScope) -> None:
+        problem = plan.problem
+        self.builder = scope.builder
+        self.tile = tile = PairTile(scope, problem, plan.layout)
+        self.totals = LineTotals(tile, is_narrow=plan.unit is not None)
+        sources = {
+            key: (StagedTile if x in plan.staged else DirectTile)(tile, x) for key, x in plan.operands.items()
+        }
+        staged = [x for x in sources.values() if isinstance(x, StagedTile)]
+        self.factors = [x for x in staged if not x.operand.is_matrix]
+        self.matrices = [x for x in staged if x.operand.is_matrix]
+        self.products: list[UnitProduct | PlainProduct] = [
+            UnitProduct(x, sources[x.value]) if x.value in sources else PlainProduct(tile, x)
+            for x in problem.products
+        ]
+        self.mixes: list[UnitMix | PlainMix] = [
+            UnitMix(x, sources[x.total]) if x.total in sources else PlainMix(tile, x) for x in problem.mixes
+        ]
+
+    @contextmanager
+    def _fetching(self, tiles: Sequence[StagedTile], steps: Steps, step: Value) -> Iterator[None]:
+        """Load some tiles of a step, if there is such a one, while the code in here runs."""
+        builder = self.builder
+        if self.factors or self.matrices:
+            builder.barrier()
+        if not tiles:
+            yield
+            return
+        first = steps.first_column(builder.minimum(step, steps.length - 1))
+        for tile in tiles:
+            tile.fetch(first)
+        yield
+        for tile in tiles:
+            tile.publish()
+
+    def _take(self, steps: Steps) -> None:
+        builder = self.builder
+        if self.factors:
+            with builder.if_(steps.length > 0), self._fetching(self.factors, steps, builder.index(0)):
+                pass
+        with builder.loop(0, steps.length) as step:
+            first = steps.first_column(step)
+            with self._fetching(self.matrices, steps, step):
+                terms, factors = self.totals.step(first, [x.values(first) for x in self.products])
+            with self._fetching(self.factors, steps, step + 1):
+                for mix, own in zip(self.mixes, terms, strict=True):
+                    mix.add(first, own, factors)
+
+    def emit(self) -> None:
+        with Walk(self.tile).batches(self.totals.lowest_peak) as steps:
+            self._take(steps)
+        self.totals.store()
+        for mix in self.mixes:
+            mix.store()
 
 
 def schedule_pairwise(problem: PairwiseFold, grid: Grid) -> GridSchedule:
+    """Mixes whose totals overflow the registers get sweeps of their own, each of which remakes the terms."""
     problem = _needed(problem)
-    layouts = _plain_layouts(problem, grid)
-    layout = next(x for x in layouts if _shared_bytes(problem, x, grid) <= grid.shared_bytes)
-
-    def emit(scope: GridScope) -> None:
-        tile = PairTile(scope, problem, layout)
-        totals = LineTotals(tile)
-        products = {x.value: PlainProduct(tile, x) for x in problem.products}
-        mixes = [PlainMix(tile, x) for x in problem.mixes]
-        with Walk(tile).batches(totals.lowest_peak) as steps, scope.builder.loop(0, steps.length) as step:
-            first = steps.first_column(step)
-            terms, factors = totals.step(first, {value: x.values(first) for value, x in products.items()})
-            for mix, own in zip(mixes, terms, strict=True):
-                mix.add(first, own, factors)
-        totals.store()
-        for mix in mixes:
-            mix.store()
-
-    return GridSchedule([GridSweep(layout.group_count(problem), emit, group_size=layout.group_size)])
+    plan = best_plan(problem, grid)
+    if plan.unit and len(problem.mixes) > 1 and plan.registers > grid.costs.grid.most_pair_registers:
+        return functools.reduce(GridSchedule.then, (schedule_pairwise(x, grid) for x in _halves(problem)))
+    layout = plan.layout
+    sweep = GridSweep(
+        layout.group_count(problem), lambda scope: _Kernel(plan, scope).emit(), group_size=layout.group_size
+    )
+    return GridSchedule([sweep], unit=plan.unit)

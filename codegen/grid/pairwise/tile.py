@@ -22,6 +22,10 @@ Rows = Sequence[Sequence[Value]]
 """An item's values, by its lines and then by its columns."""
 
 
+def as_rows(values: Sequence[Value], length: int) -> Rows:
+    return [values[start : start + length] for start in range(0, len(values), length)]
+
+
 class PairLayout(NamedTuple):
     """How a group divides its tile. A team of neighbouring items has some consecutive lines to itself.
 

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
 from codegen.grid.pairwise.tile import PairTile, Rows
 from codegen.grid.teams import Teams, fold
-from codegen.ir import Value
+from codegen.ir import F32, Value
 from codegen.math import exponential
 from codegen.tensor.expression import Expression
 from codegen.tensor.index import Index
@@ -46,11 +46,12 @@ def _note(known: _Known, expression: Expression, rows: Rows) -> None:
 class LineTotals:
     """A team's members agree on their lines' peaks at each step. They join their other totals at the end."""
 
-    def __init__(self, tile: PairTile, exp: Callable[[Value], Value] = exponential.exp) -> None:
+    def __init__(self, tile: PairTile, is_narrow: bool) -> None:
+        """If operands are narrow, their own rounding dwarfs the error of the grid's quick exponential."""
         self._tile = tile
         self._problem = problem = tile.problem
         self._builder = tile.scope.builder
-        self._exp = exp
+        self._quick_exp2 = tile.scope.grid.quick_exp2 if is_narrow and not problem.keeps_subnormals else ""
         self._folds = [self._start(x.kind) for x in problem.folds]
         if problem.softmax:
             self._peaks, self._masses = self._start("maximum"), self._start("add")
@@ -58,6 +59,11 @@ class LineTotals:
     def _start(self, kind: str) -> Variables:
         identity = self._builder.constant(_IDENTITIES[kind], self._problem.type)
         return Variables([identity] * self._tile.layout.item_lines)
+
+    def _exp(self, x: Value) -> Value:
+        if not self._quick_exp2:
+            return exponential.exp(x)
+        return self._builder.spelled(self._quick_exp2, F32, exponent=x * exponential.LOG2_E)
 
     def lowest_peak(self) -> Value:
         """That of the whole tile, as a weight takes it. All items of the group must come here."""
@@ -93,12 +99,12 @@ class LineTotals:
         is_weight = self._problem.softmax and term is self._problem.softmax.weight
         return rows if is_weight else self._tile.masked(rows, first, identity)
 
-    def step(self, first: Index, products: Mapping[Expression, Rows]) -> tuple[list[Rows], list[Value]]:
+    def step(self, first: Index, products: Sequence[Rows]) -> tuple[list[Rows], list[Value]]:
         """Take a step's pairs. Returns each mix's terms, and any factors by which its totals shrink first."""
         problem, layout = self._problem, self._tile.layout
         known: _Known = [[{} for _ in range(layout.item_columns)] for _ in range(layout.item_lines)]
-        for value, rows in products.items():
-            _note(known, value, rows)
+        for product, rows in zip(problem.products, products, strict=True):
+            _note(known, product.value, rows)
         factors = self._weigh(problem.softmax, first, known) if problem.softmax else []
         for x, totals in zip(problem.folds, self._folds, strict=True):
             self._add(x.kind, totals, self._terms(x.term, first, known, _IDENTITIES[x.kind]), factors)

@@ -17,7 +17,7 @@ from codegen.grid.teams import sum_before
 from codegen.ir import I32, Value
 from codegen.tensor.index import ZERO, Index
 from codegen.tensor.integers import ceil_divide
-from codegen.tensor.pairwise import UNDERFLOW, Ceilings, PairwiseFold
+from codegen.tensor.pairwise import PLAINLY_HIDDEN, UNDERFLOW, Ceilings, PairwiseFold
 
 
 class Steps(NamedTuple):
@@ -99,6 +99,6 @@ class Walk:
             is_hidden = ceiling - lowest_peak() < UNDERFLOW[problem.type.bits]
             is_taken = scope.is_below(block, self._blocks) & ~is_hidden
             if problem.softmax:
-                is_low = ceiling < -scope.grid.costs.grid.late_ceiling_depth
+                is_low = ceiling < PLAINLY_HIDDEN
                 is_taken &= is_low ^ scope.value(round).eq(0)
             yield self._listed(block, is_taken)

@@ -27,6 +27,17 @@ _ACCESSES_IN_BANKS = 8
 """So many of the widest accesses reach every bank of shared memory once."""
 
 
+def loading_role(layout: FragmentLayout, along_terms: bool, member: Index) -> Index:
+    """The item whose fragments a subgroup's member loads, such that neighbours read neighbouring memory."""
+    bits = sorted(range(len(layout.items)), key=lambda bit: not layout.items[bit][along_terms])
+    return weigh_bits(member, [1 << bit for bit in bits])
+
+
+def bank_slot(scope: GridScope, member: Index, width: int) -> Index:
+    """Where an item's words lie in a shared fragment. Neither readers nor writers then meet in a bank."""
+    return scope.bind(scope.value(member) ^ scope.value(member // _ACCESSES_IN_BANKS), width)
+
+
 class _Side:
     """One operand, and how its lines are divided among groups and subgroups."""
 
@@ -68,20 +79,9 @@ class _SharedTiles:
         subgroup, member = divmod(scope.item, self.width)
         blocks = side.fragments // loaded.counts[0], depth // loaded.counts[1]
         self.numbers = delinearize(subgroup % (blocks[0] * blocks[1]), blocks)
-        self.role = self._role(member)
-        self.read_slot = self._slot(member)
-        self.write_slot = self._slot(self.role)
-
-    def _role(self, member: Index) -> Index:
-        """The item whose fragments this one loads, such that neighbours read neighbouring memory."""
-        steps = self.side.layout.items
-        bits = sorted(range(len(steps)), key=lambda bit: not steps[bit][self.side.factor.along_terms])
-        return weigh_bits(member, [1 << bit for bit in bits])
-
-    def _slot(self, member: Index) -> Index:
-        """Where an item's words lie in a fragment. Neither readers nor writers then meet in a bank."""
-        number = self.scope.value(member)
-        return self.scope.bind(number ^ self.scope.value(member // _ACCESSES_IN_BANKS), self.width)
+        self.role = loading_role(side.layout, side.factor.along_terms, member)
+        self.read_slot = bank_slot(scope, member, self.width)
+        self.write_slot = bank_slot(scope, self.role, self.width)
 
     def _start(self, stage: Index, line: Index, term: Index, slot: Index) -> Index:
         return (((stage * self.side.fragments + line) * self.depth + term) * self.width + slot) * self.words

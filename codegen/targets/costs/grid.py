@@ -117,15 +117,18 @@ class GridCosts(NamedTuple):
     """With one column and more bytes, a plain reduction is as fast."""
 
     # Pairwise folds
-    late_ceiling_depth: float = 1000.0
-    """A block whose ceiling is further below zero waits until the others have raised the peaks."""
     longest_pair_tile: int = 64
     pair_item_side: int = 4
-    """Without a matrix unit, the most lines and columns in a group's tile and in an item's; powers of two."""
+    """The most columns in a group's tile, and without a unit its most lines and an item's; powers of two."""
     most_pair_sums: int = 64
     """An item takes fewer lines if it would hold more of the mixes' totals."""
     pair_tile_loads: int = 4
     """How many loads an item has under way as it fills a tile; a power of two."""
+    pair_subgroups: int = 4
+    most_pair_fragments: int = 2
+    """On a unit, the subgroups in a group, and the most fragments along the lines of each; powers of two."""
+    most_pair_registers: int = 208
+    """An item may use so many for sums and operands, which leaves the rest for addresses and terms."""
 
     # Launches that overlap
     fewest_filling_groups: int = 128
