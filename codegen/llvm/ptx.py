@@ -7,7 +7,7 @@ import re
 
 from codegen.llvm.grid_target import LlvmTarget
 from codegen.llvm.machine_code import ObjectJob, balanced_parts
-from codegen.targets.grid import LaunchOverlap
+from codegen.targets.grid import LaunchOverlap, QuickMath
 from codegen.targets.target import Target
 
 _PTX_ARCHITECTURES = (80, 86, 89, 90)
@@ -41,7 +41,8 @@ _OVERLAP = LaunchOverlap(
     ),
 )
 _OLDEST_OVERLAPPING = 90
-QUICK_EXP2 = '%result = call float asm "ex2.approx.ftz.f32 $0, $1;", "=f,f"(float %exponent)'
+_APPROXIMATION = '%result = call float asm "{}.approx.ftz.f32 $0, $1;", "=f,f"(float %operand)'
+QUICK_MATH = QuickMath(exp2=_APPROXIMATION.format("ex2"), reciprocal=_APPROXIMATION.format("rcp"))
 
 
 def ptx_overlap(architecture: int) -> LaunchOverlap | None:

@@ -18,6 +18,16 @@ class LaunchOverlap(NamedTuple):
     """Brings `%bytes` at `%address` into a cache that all groups share. It may precede the wait."""
 
 
+class QuickMath(NamedTuple):
+    """LLVM instructions that make an f32 `%result` from an `%operand`, right but for the last two bits.
+
+    They are exact at zero and the infinities, keep a NaN, and may take subnormals for zeros.
+    """
+
+    exp2: str
+    reciprocal: str
+
+
 @dataclass(frozen=True, kw_only=True)
 class Grid:
     """The machine that a grid schedule is made for. With the problem, it alone decides the order of a sum."""
@@ -33,8 +43,6 @@ class Grid:
     has_cheap_barriers: bool = True
     matrix_units: tuple[MatrixUnit, ...] = ()
     """Those that the items of a subgroup drive together."""
-    quick_exp2: str = ""
-    """LLVM instructions for the f32 `%result` of two to the `%exponent`, but for its last two bits.
-    They are exact at zero and the infinities, keep a NaN, and may flush subnormals."""
+    quick_math: QuickMath | None = None
     overlap: LaunchOverlap | None = None
     costs: Costs = GPU_COSTS

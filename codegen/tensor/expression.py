@@ -63,6 +63,23 @@ class Apply(Expression):
         self.function = function
 
 
+class Elementwise(Apply):
+    """An op of the program, under its `opcode`. A pairwise fold may have a quicker form of it."""
+
+    __slots__ = ("opcode",)
+
+    def __init__(
+        self,
+        opcode: str,
+        type: Type,
+        function: Callable[[Builder, Sequence[Value]], Value],
+        operands: Sequence[Expression],
+        cost: int,
+    ) -> None:
+        super().__init__(type, function, operands, cost)
+        self.opcode = opcode
+
+
 class Read(Expression):
     """An element of a buffer. An offset outside the buffer touches no memory and gives any value."""
 

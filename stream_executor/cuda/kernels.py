@@ -8,7 +8,7 @@ from typing import Any
 
 from codegen import ir
 from codegen.llvm.grid import emit_grid_llvm
-from codegen.llvm.ptx import QUICK_EXP2, ptx_spelling
+from codegen.llvm.ptx import QUICK_MATH, ptx_spelling
 from codegen.targets.grid import Grid
 from codegen.targets.tensor_cores import TENSOR_CORES
 from stream_executor.cuda.assembler import Binary, assemble, nearest_architecture, needs_ptx
@@ -20,7 +20,7 @@ GRID = Grid(
     subgroup_size=32,
     parallel_items=1 << 17,
     matrix_units=TENSOR_CORES,
-    quick_exp2=QUICK_EXP2,
+    quick_math=QUICK_MATH,
 )
 """What kernels are made for. It is the same for every GPU, so that all of them sum in the same order."""
 MOST_KERNEL_ARGUMENTS = 500

@@ -15,6 +15,7 @@ import numpy as np
 
 import xla_backend as xb
 from codegen.llvm.jit import LoadedCode
+from codegen.targets.grid import QuickMath
 from codegen.targets.host import host_target
 from codegen.targets.tensor_cores import TENSOR_CORES
 from stream_executor import StreamExecutor
@@ -104,6 +105,7 @@ class FiberCompiler(xb.LlvmCompiler):
                 @fiber_sums = external global <4 x i32>
                 declare void @fiber_mma(i32, i32) convergent
                 declare float @fiber_exp2(float)
+                declare float @fiber_reciprocal(float)
                 declare void @fiber_barrier() convergent
                 declare i32 @fiber_shuffle(i32, i32) convergent
             """,
@@ -151,8 +153,8 @@ class TensorCoreCompiler(FiberCompiler):
 
     def schedule_target(self, executor):
         units = tuple(map(_modelled, TENSOR_CORES))
-        exp2 = "%result = call float @fiber_exp2(float %exponent)"
-        return dataclasses.replace(super().schedule_target(executor), matrix_units=units, quick_exp2=exp2)
+        math = QuickMath(*(f"%result = call float @fiber_{x}(float %operand)" for x in QuickMath._fields))
+        return dataclasses.replace(super().schedule_target(executor), matrix_units=units, quick_math=math)
 
 
 def device_with_tensor_cores(**changes):

@@ -75,8 +75,10 @@ void fiber_mma(Format left, Format right) {
   memcpy(fiber_sums, sums, sizeof sums);
 }
 
-/* A model of NVIDIA's ex2.approx.ftz, but for its error. */
-float fiber_exp2(float exponent) { return exponent < -126 ? 0 : exp2f(exponent); }
+/* Models of NVIDIA's ex2.approx.ftz and rcp.approx.ftz, but for their errors. */
+static float flushed(float x) { return fabsf(x) < 0x1p-126f ? 0 * x : x; }
+float fiber_exp2(float x) { return flushed(exp2f(x)); }
+float fiber_reciprocal(float x) { return flushed(1 / flushed(x)); }
 
 /* The calling convention lets a kernel ignore the arguments that it lacks. */
 static void run_item(void) {

@@ -11,7 +11,16 @@ from collections.abc import Callable, Generator, Mapping, Sequence
 from typing import Any, TypeVar
 
 from codegen.ir import BOOL, I32, I64, Builder, Value
-from codegen.tensor.expression import Apply, Choose, Expression, PackedRead, Placeholder, Position, Read
+from codegen.tensor.expression import (
+    Apply,
+    Choose,
+    Elementwise,
+    Expression,
+    PackedRead,
+    Placeholder,
+    Position,
+    Read,
+)
 from codegen.tensor.index import ZERO, Axis, Index, delinearize, linearize
 from codegen.tensor.scope import Scope
 from transfer.element_type import PRED, S32, S64, ElementType
@@ -176,7 +185,9 @@ def _elementwise(instruction: Instruction, point: Point) -> Steps:
         operands.append((yield operand, point))
     type = types.register_type(instruction.element_type)
     cost = elementwise_cost(instruction)
-    return Apply(type, lambda _, values: lower_elementwise(instruction, values), operands, cost)
+    return Elementwise(
+        instruction.opcode, type, lambda _, x: lower_elementwise(instruction, x), operands, cost
+    )
 
 
 def _broadcast(instruction: Instruction, point: Point) -> Steps:

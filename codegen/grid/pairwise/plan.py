@@ -12,11 +12,14 @@ from collections.abc import Iterator
 from codegen.grid.fragments import powers, subgroup_size
 from codegen.grid.pairwise.on_unit import UnitOperand, can_chain, unit_layout
 from codegen.grid.pairwise.plain import borrowed_bytes
+from codegen.grid.pairwise.quick import quick_math, quickened
 from codegen.grid.pairwise.tile import PairLayout
+from codegen.grid.pairwise.totals import pair_work
 from codegen.grid.pairwise.walk import list_bytes
 from codegen.grid.scope import aligned
 from codegen.targets.grid import Grid
 from codegen.targets.units import MatrixUnit
+from codegen.tensor.analysis import reads, total_cost
 from codegen.tensor.expression import Expression
 from codegen.tensor.factors import sums_name
 from codegen.tensor.integers import ceil_divide, power_above, power_below
@@ -64,7 +67,7 @@ class Plan:
 
     @property
     def registers(self) -> int:
-        """Those that an item needs for its sums, its kept factors, and what it fetches at one time."""
+        """Those that an item needs for its sums, its kept factors, and what it loads at one time."""
         layout, problem = self.layout, self.problem
         sums = sum(ceil_divide(x.width.extent, layout.members) for x in problem.mixes)
         sums += max(len(problem.products), 1) * layout.item_columns
@@ -72,7 +75,8 @@ class Plan:
         fetched = (
             sum(x.trips * x.piece_words for x in self.staged if x.is_matrix == y) for y in (False, True)
         )
-        return layout.item_lines * (sums + kept) + max(fetched)
+        inputs = sum(problem.folded in offset.axes() for _, offset in reads(pair_work(problem)))
+        return layout.item_lines * (sums + kept) + max(fetched) + inputs * layout.item_columns // 2
 
 
 def _plain_layouts(problem: PairwiseFold, grid: Grid) -> Iterator[PairLayout]:
@@ -123,10 +127,15 @@ def best_plan(problem: PairwiseFold, grid: Grid) -> Plan:
         plain = (Plan(problem, layout, grid) for layout in _plain_layouts(problem, grid))
         return next(plan for plan in plain if plan.fits)
 
+    if math := quick_math(problem, grid):
+        problem = quickened(problem, [x.value for x in problem.products if _takes(unit, x)], math)
+    costs, pair_cost = grid.costs.grid, total_cost(pair_work(problem))
+
     def merit(plan: Plan) -> tuple[int, ...]:
         layout = plan.layout
-        spilled = max(plan.registers - grid.costs.grid.most_pair_registers, 0)
+        spilled = max(plan.registers - costs.most_pair_registers, 0)
         pairs = layout.item_lines * layout.item_columns
-        return plan.fits, layout.group_size, len(plan.staged), -spilled, pairs, layout.item_lines
+        excess = max(pairs * pair_cost - costs.most_pair_step_cost, 0)
+        return plan.fits, layout.group_size, len(plan.staged), -spilled, -excess, pairs, layout.item_lines
 
     return max((Plan(problem, x, grid, unit) for x in _unit_layouts(problem, unit, grid)), key=merit)

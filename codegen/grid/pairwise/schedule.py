@@ -10,25 +10,24 @@ from contextlib import contextmanager
 from codegen.grid.pairwise.on_unit import DirectTile, StagedTile, UnitMix, UnitProduct
 from codegen.grid.pairwise.plain import PlainMix, PlainProduct
 from codegen.grid.pairwise.plan import Plan, best_plan
+from codegen.grid.pairwise.quick import quick_exp, quick_math
 from codegen.grid.pairwise.tile import PairTile
-from codegen.grid.pairwise.totals import LineTotals
+from codegen.grid.pairwise.totals import LineTotals, pair_work
 from codegen.grid.pairwise.walk import Steps, Walk
 from codegen.grid.scope import GridScope
 from codegen.grid.sweeps import GridSchedule, GridSweep
 from codegen.ir import Value
+from codegen.math import exponential
 from codegen.targets.grid import Grid
-from codegen.tensor.expression import specialize
 from codegen.tensor.pairwise import PairwiseFold
 
 
 def _needed(problem: PairwiseFold) -> PairwiseFold:
     """The problem without the totals that nothing stores, and the products that only they read."""
     folds, mixes = [x for x in problem.folds if x.stores], [x for x in problem.mixes if x.stores]
-    roots = [*(x.term for x in folds), *(x.term for x in mixes)]
-    roots += [problem.softmax.score] if problem.softmax else []
-    read = {node for node, _, _ in specialize(roots, {})}
-    products = [x for x in problem.products if x.value in read]
-    return dataclasses.replace(problem, products=products, folds=folds, mixes=mixes)
+    problem = dataclasses.replace(problem, folds=folds, mixes=mixes)
+    read = {node for node, _, _ in pair_work(problem)}
+    return dataclasses.replace(problem, products=[x for x in problem.products if x.value in read])
 
 
 def _halves(problem: PairwiseFold) -> list[PairwiseFold]:
@@ -48,7 +47,8 @@ class _Kernel:
         problem = plan.problem
         self.builder = scope.builder
         self.tile = tile = PairTile(scope, problem, plan.layout)
-        self.totals = LineTotals(tile, is_narrow=plan.unit is not None)
+        math = quick_math(problem, scope.grid) if plan.unit else None
+        self.totals = LineTotals(tile, functools.partial(quick_exp, math) if math else exponential.exp)
         sources = {
             key: (StagedTile if x in plan.staged else DirectTile)(tile, x) for key, x in plan.operands.items()
         }
@@ -65,19 +65,19 @@ class _Kernel:
 
     @contextmanager
     def _fetching(self, tiles: Sequence[StagedTile], steps: Steps, step: Value) -> Iterator[None]:
-        """Load some tiles of a step, if there is such a one, while the code in here runs."""
+        """Half of a step. It finds the tiles that were fetched before, and fetches some of a later step."""
         builder = self.builder
-        if self.factors or self.matrices:
-            builder.barrier()
-        if not tiles:
-            yield
-            return
         first = steps.first_column(builder.minimum(step, steps.length - 1))
         for tile in tiles:
             tile.fetch(first)
+        if self.factors or self.matrices:
+            builder.barrier()
         yield
-        for tile in tiles:
-            tile.publish()
+        if tiles:
+            # Outside a branch, NVIDIA's assembler would move this up, and so wait for the loads too soon.
+            with builder.if_(step < steps.length):
+                for tile in tiles:
+                    tile.publish()
 
     def _take(self, steps: Steps) -> None:
         builder = self.builder

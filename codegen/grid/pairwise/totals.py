@@ -4,17 +4,16 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from codegen.grid.pairwise.tile import PairTile, Rows
 from codegen.grid.teams import Teams, fold
-from codegen.ir import F32, Value
-from codegen.math import exponential
-from codegen.tensor.expression import Expression
+from codegen.ir import Value
+from codegen.tensor.expression import Expression, Step, specialize
 from codegen.tensor.index import Index
-from codegen.tensor.pairwise import Softmax
+from codegen.tensor.pairwise import PairwiseFold, Softmax
 from codegen.tensor.problems import Combine
 from codegen.tensor.totals import Variables
 
@@ -22,6 +21,12 @@ _IDENTITIES = {"add": 0.0, "maximum": -math.inf}
 
 _Known = Sequence[Sequence[dict[Expression, Value]]]
 """For each of an item's pairs, the values of some expressions."""
+
+
+def pair_work(problem: PairwiseFold) -> list[Step]:
+    """What is evaluated at each pair: the score and the terms."""
+    scores = [problem.softmax.score] if problem.softmax else []
+    return specialize([*scores, *(x.term for x in problem.folds), *(x.term for x in problem.mixes)], {})
 
 
 def _each(op: str) -> Combine:
@@ -46,12 +51,11 @@ def _note(known: _Known, expression: Expression, rows: Rows) -> None:
 class LineTotals:
     """A team's members agree on their lines' peaks at each step. They join their other totals at the end."""
 
-    def __init__(self, tile: PairTile, is_narrow: bool) -> None:
-        """If operands are narrow, their own rounding dwarfs the error of the grid's quick exponential."""
+    def __init__(self, tile: PairTile, exp: Callable[[Value], Value]) -> None:
         self._tile = tile
         self._problem = problem = tile.problem
         self._builder = tile.scope.builder
-        self._quick_exp2 = tile.scope.grid.quick_exp2 if is_narrow and not problem.keeps_subnormals else ""
+        self._exp = exp
         self._folds = [self._start(x.kind) for x in problem.folds]
         if problem.softmax:
             self._peaks, self._masses = self._start("maximum"), self._start("add")
@@ -59,11 +63,6 @@ class LineTotals:
     def _start(self, kind: str) -> Variables:
         identity = self._builder.constant(_IDENTITIES[kind], self._problem.type)
         return Variables([identity] * self._tile.layout.item_lines)
-
-    def _exp(self, x: Value) -> Value:
-        if not self._quick_exp2:
-            return exponential.exp(x)
-        return self._builder.spelled(self._quick_exp2, F32, exponent=x * exponential.LOG2_E)
 
     def lowest_peak(self) -> Value:
         """That of the whole tile, as a weight takes it. All items of the group must come here."""

@@ -129,6 +129,8 @@ class GridCosts(NamedTuple):
     """On a unit, the subgroups in a group, and the most fragments along the lines of each; powers of two."""
     most_pair_registers: int = 208
     """An item may use so many for sums and operands, which leaves the rest for addresses and terms."""
+    most_pair_step_cost: int = 1200
+    """What the scores and terms of an item's pairs may cost in one step."""
 
     # Launches that overlap
     fewest_filling_groups: int = 128
