@@ -10,7 +10,7 @@ import xla_backend as xb
 from tests.support.opencl_devices import execute, whole_numbers
 from tests.support.programs import run
 from transfer import Shape
-from transfer.element_type import S32, ElementType
+from transfer.element_type import F32, S32, ElementType
 from xla_backend.hlo import ops
 from xla_backend.hlo.arrays import Array, apply, where
 from xla_backend.hlo.attributes import PairwiseForm
@@ -201,3 +201,87 @@ def random_fold(seed, types, sums=np.float32, longest=150, widest=80):
         unused=tuple(dice.sample(range(result_count), min(dice.choice([0, 0, 1, 2]), result_count - 1))),
         seed=seed,
     )
+
+
+def attention(dtype, head=32, **changes):
+    return FoldCase(products=((head, dtype),), mixes=((head, dtype),), **changes)
+
+
+def check_skipping(device, dtype, hidden_score, has_softmax=True):
+    """Blocks that no line sees hold NaNs, but their ceilings let the device skip them.
+
+    They come before those that raise the peaks. The last tile of lines is cut short.
+    """
+    case = attention(dtype, kept=37, folded=300, window=50, block=16, has_ceilings=True, parts=2)
+    case = dataclasses.replace(case, hidden_score=hidden_score, has_softmax=has_softmax)
+    poisoned = case.arguments()
+    poisoned[2][: np.flatnonzero(case.visible.any(0))[0] // case.block * case.block] = np.nan
+    assert np.isnan(poisoned[2][200]).all()
+    check_fold(device, case, poisoned=poisoned)
+
+
+def check_non_finite(device, dtype):
+    """Lines with a NaN score, an infinite one and no finite one. The last column has an infinite value."""
+    case = attention(dtype, kept=20, folded=77, biases=("kf",), folds=("add",), block=32)
+    *_, bias, matrix = arguments = case.arguments()
+    bias[1, 40], bias[2, 50], bias[3], bias[4, :70] = np.nan, np.inf, -np.inf, -np.inf
+    matrix[-1, 0] = np.inf
+    check_fold(device, case, arguments)
+
+
+def _fold_of(term, kind, factors, inputs=(), matrices=()):
+    """One fold of a function of a product and some inputs. Each matrix is mixed by the same term."""
+    extents = tuple(x.dimensions[0] for x in factors)
+    form = PairwiseForm(extents, 1, (kind, *["mix"] * len(matrices)), 64, 1, False)
+    terms = ops.trace(
+        lambda *x: [term(*map(Array, x)).instruction] * len(form.folds), [Shape(F32)] * (1 + len(inputs))
+    )
+    return ops.unpack(pairwise_fold(form, [*factors, *inputs, *matrices], [terms], "DEFAULT"))
+
+
+def _results(device, program, *arguments):
+    module = Module(name="folds", entry=ops.trace(program, map(Shape.of, arguments)))
+    return execute(device, device.compile(module, xb.Options(verify=True)), arguments)
+
+
+def check_remade_scores(device, dtype):
+    """A kernel that keeps the other side, and holds other things, finds each line's highest score again."""
+
+    def score(product):
+        return apply("tanh", product / 77)
+
+    def program(queries, keys, matrix):
+        (peaks,) = _fold_of(score, "maximum", [queries, keys])
+        along_folded = ops.reshape(peaks, (1, len(arguments[0])))
+        return _fold_of(
+            lambda x, y: (score(x) == y).astype(F32), "add", [keys, queries], [along_folded], [matrix]
+        )
+
+    generator = np.random.default_rng(0)
+    arguments = [generator.standard_normal(shape).astype(dtype) for shape in [(12, 100), (90, 100)]]
+    counts, mixed = _results(device, program, *arguments, np.eye(12, dtype=np.float32))
+    assert counts.sum() == 12
+    np.testing.assert_array_equal(mixed[0].sum(0), np.ones(12))
+
+
+def check_functions_of_products(device):
+    """Those that have quick forms are close to the true ones, and exact quotients stay exact."""
+    functions = [
+        (lambda x: apply("exponential", x), np.exp, 1e-5),
+        (lambda x: apply("logistic", x), lambda x: 1 / (1 + np.exp(-x)), 1e-5),
+        (lambda x: apply("tanh", x), np.tanh, 1e-6),
+        (lambda x: x / 41, lambda x: np.float32(x) / np.float32(41), 0),
+        (lambda x: x / 0, lambda x: x / 0, 0),
+        (lambda x: x / (x * x + 1), lambda x: x / (x * x + 1), 1e-6),
+    ]
+    numbers = [0, 1e-9, *np.geomspace(1e-3, 80, 50), 41, 82, 123, 1e6, np.inf, np.nan]
+    values = np.array([*numbers, *np.negative(numbers)]).astype(bf16)
+
+    def program(*factors):
+        return [_fold_of(function, "add", factors)[0] for function, _, _ in functions]
+
+    results = _results(device, program, values[:, None], np.ones((1, 1), bf16))
+    for result, (_, truth, tolerance) in zip(results, functions, strict=True):
+        with np.errstate(all="ignore"):
+            expected = truth(values.astype(np.float64) + 0).astype(np.float32)
+        np.testing.assert_allclose(result.ravel(), expected, rtol=tolerance, atol=2.0**-126)

@@ -1,12 +1,30 @@
-"""The schedule of pairwise folds, on ops that are built by hand."""
+"""The schedule of pairwise folds, on ops that are built by hand. NVIDIA's unit runs on a model."""
+
+import dataclasses
 
 import numpy as np
 import pytest
 
+import xla_backend as xb
 from tests.support.c_compiler import needs_gcc
+from tests.support.cuda import absent_gpu
 from tests.support.fiber_device import device_with_tensor_cores
-from tests.support.grid_folds import bf16, check_fold, random_fold
-from tests.support.opencl_devices import device_with
+from tests.support.grid_folds import (
+    FoldCase,
+    attention,
+    bf16,
+    check_fold,
+    check_functions_of_products,
+    check_non_finite,
+    check_remade_scores,
+    check_skipping,
+    random_fold,
+)
+from tests.support.opencl_devices import device_with, kernel_kinds
+
+
+def uses_unit(executable):
+    return "call void @fiber_mma" in executable.program.source
 
 
 @needs_gcc
@@ -24,3 +42,73 @@ def test_random_folds_on_any_grid(seed):
 @pytest.mark.parametrize("seed", range(8, 10))
 def test_random_folds_on_opencl(seed):
     check_fold(device_with(), random_fold(seed, [bf16, np.float32], longest=80, widest=40))
+
+
+def test_tiles_smaller_than_the_group_on_opencl():
+    products = ((8, np.float32),) * 2
+    case = FoldCase(
+        kept=6, folded=56, products=products, folds=("add",), window=40, has_ceilings=True, block=16
+    )
+    check_fold(device_with(max_group_size=256), case)
+
+
+@needs_gcc
+@pytest.mark.parametrize("seed", range(10, 18))
+def test_random_folds_on_the_unit(seed):
+    device = device_with_tensor_cores(
+        max_group_size=[256, 256, 32][seed % 3],
+        parallel_items=[16, 8192][seed % 2],
+        shared_memory_bytes=4 << 10 if seed % 4 == 1 else 48 << 10,
+    )
+    case = random_fold(seed, [[bf16], [np.float16, bf16, np.float32]][seed // 2 % 2])
+    is_narrow = any(dtype is not np.float32 for _, dtype in case.mixes + case.products)
+    assert uses_unit(check_fold(device, case)) == is_narrow
+
+
+@needs_gcc
+def test_mixes_that_overflow_the_registers_get_kernels_of_their_own():
+    """They also have more operands than a kernel has arguments, and more tiles than shared memory holds."""
+    products, mixes = ((128, bf16), *[(3, bf16)] * 3), ((256, bf16), (130, bf16), (1, bf16))
+    case = FoldCase(kept=9, folded=20, products=products, mixes=mixes, folds=("add",), biases=("k", "f"))
+    device = device_with_tensor_cores(shared_memory_bytes=8 << 10)
+    kinds = kernel_kinds(check_fold(device, case))
+    assert kinds.count("pairwisefold") > 1 and "pack" in kinds
+
+
+@needs_gcc
+def test_a_profile_names_the_unit_unless_the_precision_forbids_it(tmp_path):
+    def units(case):
+        options = xb.Options(profile_dir=tmp_path)
+        sites = device_with_tensor_cores().compile(case.module(case.arguments()), options).program.sites
+        return [site.unit.name for site in sites if site.unit]
+
+    case = attention(bf16, head=8, kept=8, folded=8)
+    assert units(case) == ["mma.m16n8k16"]
+    assert units(dataclasses.replace(case, precision="HIGHEST")) == []
+
+
+@needs_gcc
+@pytest.mark.parametrize(
+    ("dtype", "hidden_score", "has_softmax"),
+    [(bf16, -1e30, True), (np.float32, -np.inf, True), (np.float16, -np.inf, False)],
+)
+def test_hidden_blocks_are_skipped(dtype, hidden_score, has_softmax):
+    check_skipping(device_with_tensor_cores(), dtype, hidden_score, has_softmax)
+
+
+@needs_gcc
+@pytest.mark.parametrize("dtype", [bf16, np.float32])
+@pytest.mark.parametrize("check", [check_non_finite, check_remade_scores])
+def test_exact_properties(check, dtype):
+    check(device_with_tensor_cores(), dtype)
+
+
+@needs_gcc
+def test_functions_of_products():
+    check_functions_of_products(device_with_tensor_cores())
+
+
+def test_attention_assembles_for_tensor_cores():
+    case = attention(bf16, kept=100, folded=100, window=100, has_ceilings=True)
+    executable = absent_gpu("sm_80").compile(case.module(case.arguments()), xb.Options())
+    assert all(x in executable.text("asm") for x in ("mma.sync", "ex2.approx"))

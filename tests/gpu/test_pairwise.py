@@ -1,0 +1,64 @@
+"""Pairwise folds in our own kernels, on tensor cores and off them, against the evaluator."""
+
+import numpy as np
+import pytest
+
+from tests.support.grid_folds import (
+    FoldCase,
+    attention,
+    bf16,
+    check_fold,
+    check_functions_of_products,
+    check_non_finite,
+    check_remade_scores,
+    check_skipping,
+    random_fold,
+)
+from tests.support.opencl_devices import execute
+
+TYPES = [bf16, np.float16, np.float32]
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_random_folds(cuda, seed):
+    sums = np.float64 if seed % 10 == 9 else np.float32
+    check_fold(cuda, random_fold(seed, [TYPES[seed % 3], *TYPES], sums, longest=300, widest=256))
+
+
+@pytest.mark.parametrize("head", [64, 80, 128, 256])
+def test_attention_that_fills_the_machine_gives_the_same_bits_each_time(cuda, head):
+    case = attention(bf16, head, batch=(64,), kept=500, folded=520, window=300, has_ceilings=True)
+    executable = check_fold(cuda, case)
+    assert "mma.sync" in executable.text("asm")
+    first, second = (execute(cuda, executable, case.arguments()) for _ in range(2))
+    assert all(map(np.array_equal, first, second))
+
+
+@pytest.mark.parametrize("head", [64, 128])
+@pytest.mark.parametrize("mix_count", [1, 2])
+def test_the_shapes_of_a_gradient(cuda, head, mix_count):
+    operand = ((head, bf16),)
+    shape = {
+        "batch": (64,),
+        "kept": 512,
+        "folded": 512,
+        "products": operand * 2,
+        "mixes": operand * mix_count,
+    }
+    check_fold(cuda, FoldCase(**shape, biases=("k", "f"), has_softmax=False, window=512, has_ceilings=True))
+
+
+@pytest.mark.parametrize("dtype", TYPES)
+@pytest.mark.parametrize("hidden_score", [-np.inf, -1e30])
+def test_hidden_blocks_are_skipped(cuda, dtype, hidden_score):
+    check_skipping(cuda, dtype, hidden_score)
+
+
+@pytest.mark.parametrize("dtype", TYPES)
+@pytest.mark.parametrize("check", [check_non_finite, check_remade_scores])
+def test_exact_properties(cuda, check, dtype):
+    check(cuda, dtype)
+
+
+def test_functions_of_products(cuda):
+    check_functions_of_products(cuda)
