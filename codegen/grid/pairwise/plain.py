@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from codegen.grid.access import spread
 from codegen.grid.fragments import Pair
 from codegen.grid.pairwise.tile import PairLayout, PairTile, Rows, as_rows
+from codegen.grid.pairwise.totals import accumulate
 from codegen.grid.products.matrices import Factor
 from codegen.grid.scope import aligned
 from codegen.ir import Value
@@ -132,7 +133,10 @@ class PlainProduct:
 
 
 class PlainMix:
-    """A team's members show each other their terms, and divide each piece of the width among them."""
+    """A team's members show each other their terms, and divide each piece of the width among them.
+
+    Each step is summed apart, so that no sum runs over the whole folded side.
+    """
 
     def __init__(self, tile: PairTile, mix: Mix) -> None:
         self._tile = tile
@@ -157,11 +161,11 @@ class PlainMix:
                     scope.builder.barrier()
                 matrix.fill(value, mix.width, problem.folded, (ZERO + start, first))
                 scope.builder.barrier()
-                if factors:
-                    sums.set([x * factors[number // run] for number, x in enumerate(sums.values)])
+                added = _zeros(tile, layout.item_lines * run)
                 with scope.loop(layout.columns) as column:
                     own = shown.read(line, column, layout.item_lines)
-                    _add_products(sums, own, matrix.read(tile.member * run, column, run))
+                    _add_products(added, own, matrix.read(tile.member * run, column, run))
+                accumulate(sums, "add", added.values, [x for x in factors for _ in range(run)])
 
     def store(self) -> None:
         tile, run = self._tile, self._run

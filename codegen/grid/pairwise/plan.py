@@ -27,6 +27,8 @@ from codegen.tensor.pairwise import Mix, PairProduct, PairwiseFold
 
 _LEAST_BYTES_FOR_UNIT = 4096
 """With so much shared memory, a unit's smallest tile has room for any plain product or mix."""
+_SHORTEST_BLOCK = 16
+"""A step takes at least a unit's terms, and must lie within a block."""
 
 
 def _users(problem: PairwiseFold) -> dict[Expression, PairProduct | Mix]:
@@ -72,9 +74,10 @@ class Plan:
         sums = sum(ceil_divide(x.width.extent, layout.members) for x in problem.mixes)
         sums += max(len(problem.products), 1) * layout.item_columns
         kept = sum(x.counts[1] * x.piece_words for x in self.operands.values() if not x.is_matrix)
-        fetched = (
-            sum(x.trips * x.piece_words for x in self.staged if x.is_matrix == y) for y in (False, True)
-        )
+        fetched = [0, 0]
+        for operand in self.staged:
+            fetched[operand.is_matrix] += operand.trips * operand.piece_words
+        # About half of the inputs' elements wait in registers at any time.
         inputs = sum(problem.folded in offset.axes() for _, offset in reads(pair_work(problem)))
         return layout.item_lines * (sums + kept) + max(fetched) + inputs * layout.item_columns // 2
 
@@ -115,18 +118,19 @@ def _unit(problem: PairwiseFold, grid: Grid) -> MatrixUnit | None:
     def suits(unit: MatrixUnit) -> bool:
         is_exact = unit.keeps_subnormals or not problem.keeps_subnormals
         has_room = subgroup_size(unit) <= grid.group_size and grid.shared_bytes >= _LEAST_BYTES_FOR_UNIT
-        return unit.sums == sums_name(problem.type) and is_exact and has_room and can_chain(unit)
+        has_shape = unit.terms <= _SHORTEST_BLOCK and can_chain(unit)
+        return unit.sums == sums_name(problem.type) and is_exact and has_room and has_shape
 
     unit = max(filter(suits, grid.matrix_units), key=lambda x: x.speed, default=None)
     return unit if unit and any(_takes(unit, x) for x in _users(problem).values()) else None
 
 
 def best_plan(problem: PairwiseFold, grid: Grid) -> Plan:
+    """The largest tile that fits. On a unit, the plan's problem has the quick forms."""
     unit = _unit(problem, grid)
     if unit is None:
         plain = (Plan(problem, layout, grid) for layout in _plain_layouts(problem, grid))
         return next(plan for plan in plain if plan.fits)
-
     if math := quick_math(problem, grid):
         problem = quickened(problem, [x.value for x in problem.products if _takes(unit, x)], math)
     costs, pair_cost = grid.costs.grid, total_cost(pair_work(problem))

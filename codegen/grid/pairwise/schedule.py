@@ -65,7 +65,7 @@ class _Kernel:
 
     @contextmanager
     def _fetching(self, tiles: Sequence[StagedTile], steps: Steps, step: Value) -> Iterator[None]:
-        """Half of a step. It finds the tiles that were fetched before, and fetches some of a later step."""
+        """Half of a step. It sees what the half before has fetched, and meanwhile fetches these tiles."""
         builder = self.builder
         first = steps.first_column(builder.minimum(step, steps.length - 1))
         for tile in tiles:
@@ -82,6 +82,7 @@ class _Kernel:
     def _take(self, steps: Steps) -> None:
         builder = self.builder
         if self.factors:
+            # No step precedes the first, so its factors are fetched with nothing to do meanwhile.
             with builder.if_(steps.length > 0), self._fetching(self.factors, steps, builder.index(0)):
                 pass
         with builder.loop(0, steps.length) as step:

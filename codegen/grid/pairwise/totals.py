@@ -37,6 +37,14 @@ def _folded(op: str, values: Sequence[Value]) -> Value:
     return functools.reduce(functools.partial(values[0].builder.binary, op), values)
 
 
+def accumulate(totals: Variables, kind: str, values: Sequence[Value], factors: Sequence[Value]) -> None:
+    """Fold a value into each total. If there are factors, the totals are sums, and are first rescaled."""
+    if factors:
+        totals.set(list(map(values[0].builder.multiply_add, totals.values, factors, values)))
+    else:
+        totals.set(_each(kind)(totals.values, values))
+
+
 def _nearest_finite(peak: Value) -> Value:
     largest = float(np.finfo(f"float{peak.type.bits}").max)
     return peak.builder.minimum(peak.builder.maximum(peak, -largest), largest)
@@ -73,11 +81,7 @@ class LineTotals:
         return _nearest_finite(lowest)
 
     def _add(self, kind: str, totals: Variables, terms: Rows, factors: Sequence[Value]) -> None:
-        own = [_folded(kind, row) for row in terms]
-        if factors:
-            totals.set(list(map(self._builder.multiply_add, totals.values, factors, own)))
-        else:
-            totals.set(_each(kind)(totals.values, own))
+        accumulate(totals, kind, [_folded(kind, row) for row in terms], factors)
 
     def _weigh(self, softmax: Softmax, first: Index, known: _Known) -> list[Value]:
         """Raise the peaks, and note the weights. Returns the factors that rescale each line's totals."""
