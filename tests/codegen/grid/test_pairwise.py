@@ -1,11 +1,14 @@
 """The schedule of pairwise folds, on ops that are built by hand. NVIDIA's unit runs on a model."""
 
 import dataclasses
+import functools
 
+import jax
 import numpy as np
 import pytest
 
 import xla_backend as xb
+from codegen.targets.costs.passes import PassCosts
 from tests.support.c_compiler import needs_gcc
 from tests.support.cuda import absent_gpu
 from tests.support.fiber_device import device_with_tensor_cores
@@ -20,7 +23,10 @@ from tests.support.grid_folds import (
     check_skipping,
     random_fold,
 )
-from tests.support.opencl_devices import device_with, kernel_kinds
+from tests.support.opencl_devices import device_with, execute, kernel_kinds
+from tests.support.programs import module_of, run
+from xla_backend.passes.call_inliner import CallInliner
+from xla_backend.passes.pairwise.rewriter import PairwiseFolding
 
 
 def uses_unit(executable):
@@ -112,3 +118,22 @@ def test_attention_assembles_for_tensor_cores():
     case = attention(bf16, kept=100, folded=100, window=100, has_ceilings=True)
     executable = absent_gpu("sm_80").compile(case.module(case.arguments()), xb.Options())
     assert all(x in executable.text("asm") for x in ("mma.sync", "ex2.approx"))
+
+
+@needs_gcc
+def test_a_jax_gradient_runs_on_the_unit():
+    def gradients(q, k, v, cotangent):
+        attend = functools.partial(jax.nn.dot_product_attention, is_causal=True)
+        return jax.vjp(attend, q, k, v)[1](cotangent)
+
+    generator = np.random.default_rng(0)
+    arguments = [generator.standard_normal((1, 90, heads, 24)).astype(bf16) for heads in (2, 1, 1, 2)]
+    folding = PairwiseFolding(PassCosts(pair_block=16))
+    module = folding.run(CallInliner().run(module_of(gradients, *arguments)))
+    device = device_with_tensor_cores()
+    executable = device.compile(module, xb.Options(verify=True))
+    assert kernel_kinds(executable).count("pairwisefold") == 3 and uses_unit(executable)
+    wide = [x.astype(np.float32) for x in arguments]
+    expected = run(module_of(gradients, *wide), *wide)
+    for actual, wanted in zip(execute(device, executable, arguments), expected, strict=True):
+        assert np.linalg.norm(actual.astype(np.float32) - wanted) < 2.0**-7 * np.linalg.norm(wanted)
