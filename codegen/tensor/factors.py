@@ -31,7 +31,7 @@ def widen(code: Value, format: Format, type: Type) -> Value:
 
 def narrow(value: Value, format: Format) -> Value:
     """The code of a float of the format that is nearest to a sum, for a unit that flushes subnormals."""
-    if format == "bf16":
+    if format == "bf16" and not value.builder.target.has_bfloat_rounding:
         return narrow_floats.encode_bfloat_factor(value)
     return narrow_floats.encode(value, _FLOATS[format]) if format in _FLOATS else value
 
