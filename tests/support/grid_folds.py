@@ -41,6 +41,7 @@ class FoldCase:
     window: int | None = None
     hidden_score: float = -np.inf
     has_ceilings: bool = False
+    covers_matrices: bool = True
     block: int = 64
     parts: int = 1
     unused: tuple = ()
@@ -116,7 +117,13 @@ class FoldCase:
         rank, first = len(self.batch) + 2, 2 * len(self.products)
         extents = (*self.batch, self.kept, self.folded)
         form = PairwiseForm(
-            extents, len(self.products), self.kinds, self.block, self.parts, self.has_ceilings
+            extents,
+            len(self.products),
+            self.kinds,
+            self.block,
+            self.parts,
+            self.has_ceilings,
+            self.covers_matrices,
         )
         number = Shape(ElementType.from_dtype(np.dtype(self.sums)))
         scalars = [*[number] * (len(self.products) + len(self.biases)), Shape(S32), Shape(S32)]

@@ -103,6 +103,10 @@ class _Kernel:
 
 def schedule_pairwise(problem: PairwiseFold, grid: Grid) -> GridSchedule:
     """Mixes whose totals overflow the registers get sweeps of their own, each of which remakes the terms."""
+    assert not problem.crosses, "a grid folds one side at a time"
+    if problem.ceilings and not problem.ceilings.covers_matrices:
+        # Looking through a block's matrices would cost about as much as taking the block.
+        problem = dataclasses.replace(problem, ceilings=None)
     problem = _needed(problem)
     plan = best_plan(problem, grid)
     if plan.unit and len(problem.mixes) > 1 and plan.registers > grid.costs.grid.most_pair_registers:

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import xla_backend as xb
+from codegen.targets.costs import Costs
 from codegen.targets.costs.passes import PassCosts
 from tests.support.c_compiler import needs_gcc
 from tests.support.cuda import absent_gpu
@@ -25,8 +26,6 @@ from tests.support.grid_folds import (
 )
 from tests.support.opencl_devices import device_with, execute, kernel_kinds
 from tests.support.programs import module_of, run
-from xla_backend.passes.call_inliner import CallInliner
-from xla_backend.passes.pairwise.rewriter import PairwiseFolding
 
 
 def uses_unit(executable):
@@ -103,6 +102,14 @@ def test_hidden_blocks_are_skipped(dtype, hidden_score, has_softmax):
 
 
 @needs_gcc
+def test_a_hidden_nan_spreads_if_the_ceilings_do_not_cover_the_matrices():
+    case = attention(np.float32, 4, kept=3, folded=64, window=5, block=16, has_ceilings=True)
+    arguments = case.arguments()
+    arguments[2][0, 0] = np.nan
+    check_fold(device_with_tensor_cores(), dataclasses.replace(case, covers_matrices=False), arguments)
+
+
+@needs_gcc
 @pytest.mark.parametrize("dtype", [bf16, np.float32])
 @pytest.mark.parametrize("check", [check_non_finite, check_remade_scores])
 def test_exact_properties(check, dtype):
@@ -121,17 +128,19 @@ def test_attention_assembles_for_tensor_cores():
 
 
 @needs_gcc
-def test_a_jax_gradient_runs_on_the_unit():
+def test_a_jax_gradient_runs_on_the_unit(monkeypatch):
     def gradients(q, k, v, cotangent):
         attend = functools.partial(jax.nn.dot_product_attention, is_causal=True)
         return jax.vjp(attend, q, k, v)[1](cotangent)
 
     generator = np.random.default_rng(0)
     arguments = [generator.standard_normal((1, 90, heads, 24)).astype(bf16) for heads in (2, 1, 1, 2)]
-    folding = PairwiseFolding(PassCosts(pair_block=16))
-    module = folding.run(CallInliner().run(module_of(gradients, *arguments)))
+    monkeypatch.setattr(
+        "xla_backend.backends.grid.compiler.GPU_COSTS",
+        Costs(passes=PassCosts(pair_block=16, pair_storing=10_000)),
+    )
     device = device_with_tensor_cores()
-    executable = device.compile(module, xb.Options(verify=True))
+    executable = device.compile(module_of(gradients, *arguments), xb.Options(verify=True))
     assert kernel_kinds(executable).count("pairwisefold") == 3 and uses_unit(executable)
     wide = [x.astype(np.float32) for x in arguments]
     expected = run(module_of(gradients, *wide), *wide)
