@@ -66,6 +66,8 @@ class PassCosts(NamedTuple):
     """The most terms of a product that is remade, and the most columns of one that consumes it."""
     longest_pair_sum: int = 32
     """The same, for a sum of elementwise values, which is unrolled."""
+    least_remade_gain: int = 2
+    """An array is remade beyond a loop, branch or barrier only if it is this many times its leaves' size."""
     pair_block: int = 64
     """The side of the blocks that may be skipped."""
     most_pair_blocks: int = 512

@@ -23,6 +23,7 @@ from xla_backend.passes.convolutions.zero_points import ConvolutionZeroPoints
 from xla_backend.passes.expanders.expansion import Expansion, prefers_lapack
 from xla_backend.passes.fusion.planner import Fusion
 from xla_backend.passes.pairwise.caches import FiniteCacheTracking
+from xla_backend.passes.pairwise.loops import PairwiseRemaking
 from xla_backend.passes.pairwise.rewriter import PairwiseFolding
 from xla_backend.passes.reinterpret_expander import ReinterpretExpander
 from xla_backend.passes.scheduler import Scheduler
@@ -63,6 +64,7 @@ def cpu_passes(
         *if_convolutions(PoolingGradientLayoutAssignment(costs)),
         Expansion(costs, keep=calls_lapack, has_dft=not target.saves_memory),
         *([ReinterpretExpander()] if is_freestanding or target.byte_order != "little" else []),
+        PairwiseRemaking(costs),
         PairwiseFolding(costs),
         FiniteCacheTracking(),
         *simplification_passes(costs, target.saves_memory),
