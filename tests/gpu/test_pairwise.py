@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from tests.support.grid_folds import (
+from tests.support.fold_cases import (
     FoldCase,
     attention,
     bf16,

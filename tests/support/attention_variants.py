@@ -6,16 +6,20 @@ python -m tests.support.attention_variants FIRST_SEED COUNT
 import dataclasses
 import importlib.util
 import math
+import random
+import shutil
 import sys
 from collections.abc import Callable
 
-import jax
 import numpy as np
 
-import xla_backend
 from tests.support.attention_programs import as_program_has, program
-from tests.support.attention_recipes import Recipe, draw
+from tests.support.attention_recipes import BF16, Recipe, draw
 from tests.support.attention_reference import reference
+from tests.support.costs import folding_all_pairs, storing_all_pairs
+from tests.support.cpu import HOST, TARGETS, execute, optimize
+from tests.support.matrix_units import target_with
+from tests.support.programs import module_of
 
 ERROR_FACTOR = 2
 """How many times the unfused program's error the fused one may have, on top of the floor."""
@@ -141,14 +145,22 @@ def _norm_fault(chosen, truth, units, fused, unfused):
     return None
 
 
+def _run(variant, target):
+    module = module_of(variant.function, *variant.arguments)
+    return execute(optimize(module, target), variant.arguments, target)
+
+
 def run_unfused(variant):
-    return xla_backend.compile(variant.function, *variant.arguments)(*variant.arguments)
+    return _run(variant, storing_all_pairs(HOST))
 
 
 def run_fused(variant):
-    with jax.default_device(jax.devices("cpu")[0]):
-        options = {"xla_allow_excess_precision": False, "xla_backend_optimization_level": 0}
-        return jax.jit(variant.function, compiler_options=options)(*variant.arguments)
+    """The seed picks a variant of this machine, or a model of a matrix unit, and the size of a block."""
+    dice = random.Random(variant.seed)
+    target = dice.choice([HOST, HOST, *TARGETS.values()])
+    if variant.recipe.dtype == BF16 and shutil.which("gcc") and dice.random() < 0.5:
+        target = target_with(dice.choice(["amx-bf16", "avx512-bf16", "bfmmla"]))
+    return _run(variant, folding_all_pairs(target, pair_block=dice.choice([16, 32, 64, 128])))
 
 
 def main(first, count):

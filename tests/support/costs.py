@@ -1,5 +1,7 @@
 """Cost records other than the built-in ones."""
 
+import dataclasses
+
 
 def scaled(section, factor):
     """A section with every whole number scaled by a power of two, so that powers of two stay so."""
@@ -10,3 +12,19 @@ def scaled(section, factor):
         return max(1, int(value * factor)) if isinstance(value, int) else value
 
     return type(section)(*map(scale, section))
+
+
+def with_pass_costs(target, **changes):
+    costs = dataclasses.replace(target.costs, passes=target.costs.passes._replace(**changes))
+    return dataclasses.replace(target, costs=costs)
+
+
+def folding_all_pairs(target, **changes):
+    """The target, for which no array over pairs is too small to be folded, or to be shared out in parts."""
+    eager = dict.fromkeys(("fewest_pairs", "shortest_folded_side", "shortest_streamed_side"), 2)
+    eager |= {"pair_storing": 10**6, "fewest_part_blocks": 2, "fewest_crossed_blocks": 1}
+    return with_pass_costs(target, **eager | changes)
+
+
+def storing_all_pairs(target):
+    return with_pass_costs(target, fewest_pairs=1 << 62)

@@ -13,7 +13,7 @@ from codegen.targets.costs.passes import PassCosts
 from tests.support.c_compiler import needs_gcc
 from tests.support.cuda import absent_gpu
 from tests.support.fiber_device import device_with_tensor_cores
-from tests.support.grid_folds import (
+from tests.support.fold_cases import (
     FoldCase,
     attention,
     bf16,

@@ -17,7 +17,7 @@ from xla_backend.passes.f64_demotion import F64Demotion
 from xla_backend.passes.fusion.planner import Fusion
 from xla_backend.passes.native_ops import NativeOps
 from xla_backend.passes.own_passes import OwnPass
-from xla_backend.passes.pairwise.rewriter import PairwiseFolding
+from xla_backend.passes.pairwise import PairwiseFusion
 from xla_backend.passes.ragged_dot_expander import RaggedDotExpander
 from xla_backend.passes.scheduler import Scheduler
 from xla_backend.passes.standard import simplification_passes
@@ -49,7 +49,7 @@ def kernel_passes(
         Expansion(costs),
         *([] if capabilities.has_f64 else [F64Demotion(is_allowed=options.demote_f64)]),
         *native,
-        PairwiseFolding(costs, is_for_grid=True),
+        PairwiseFusion(costs, is_for_grid=True),
         *libraries,
         *simplification_passes(costs),
         ScatterSorting(grid),

@@ -22,9 +22,7 @@ from xla_backend.passes.convolutions.rewriter import ConvolutionRewriter
 from xla_backend.passes.convolutions.zero_points import ConvolutionZeroPoints
 from xla_backend.passes.expanders.expansion import Expansion, prefers_lapack
 from xla_backend.passes.fusion.planner import Fusion
-from xla_backend.passes.pairwise.caches import FiniteCacheTracking
-from xla_backend.passes.pairwise.loops import PairwiseRemaking
-from xla_backend.passes.pairwise.rewriter import PairwiseFolding
+from xla_backend.passes.pairwise import PairwiseFusion
 from xla_backend.passes.reinterpret_expander import ReinterpretExpander
 from xla_backend.passes.scheduler import Scheduler
 from xla_backend.passes.standard import cleanup_passes, simplification_passes
@@ -64,9 +62,7 @@ def cpu_passes(
         *if_convolutions(PoolingGradientLayoutAssignment(costs)),
         Expansion(costs, keep=calls_lapack, has_dft=not target.saves_memory),
         *([ReinterpretExpander()] if is_freestanding or target.byte_order != "little" else []),
-        PairwiseRemaking(costs),
-        PairwiseFolding(costs),
-        FiniteCacheTracking(),
+        PairwiseFusion(costs),
         *simplification_passes(costs, target.saves_memory),
         *if_convolutions(*convolutions),
         *([OnlyWith(("exponential",), TinyOperandMarking())] if avoids_subnormals else []),

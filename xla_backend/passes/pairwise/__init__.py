@@ -1,6 +1,35 @@
 """Never stores a large array over pairs that is cheap to remake, such as attention's scores.
 
 `planes` finds such arrays and the folds that consume them, and `terms` states their elements as scalars.
-`softmax` frees the folds of a softmax from waiting for one another, `ceilings` works out which blocks add
+`folds` frees the folds of a softmax from waiting for one another, `ceilings` works out which blocks add
 nothing, and `passes` makes the `pairwise_fold` ops. `rewriter` drives all that, where `worth` says it pays.
+Before it, `loops` brings the arrays into the computations that fold them.
 """
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from codegen.targets.costs.passes import PassCosts
+from xla_backend.hlo.ir import Module
+from xla_backend.passes.base import HloPass
+from xla_backend.passes.pairwise.seeds import seeds_of
+
+
+@dataclass(frozen=True)
+class PairwiseFusion(HloPass):
+    """Runs the passes of this package. To keep start-up short, it imports them on first use."""
+
+    costs: PassCosts
+    is_for_grid: bool = False
+    """A grid's schedules neither stream a few lines, nor fold both sides in one pass."""
+
+    def run(self, module: Module) -> Module:
+        if not any(seeds_of(x, self.costs) for x in module.entry.distinct_computations()):
+            return module
+        from xla_backend.passes.pairwise.caches import FiniteCacheTracking
+        from xla_backend.passes.pairwise.loops import PairwiseRemaking
+        from xla_backend.passes.pairwise.rewriter import PairwiseFolding
+
+        folding = PairwiseFolding(self.costs, self.is_for_grid)
+        return FiniteCacheTracking().run(folding.run(PairwiseRemaking(folding).run(module)))

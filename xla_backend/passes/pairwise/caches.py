@@ -19,7 +19,7 @@ from xla_backend.hlo.pairwise import split_operands
 from xla_backend.hlo.rewrite import substitute
 from xla_backend.hlo.widening import holds
 from xla_backend.passes.base import RewritePass
-from xla_backend.passes.pairwise.planes import VIEWS
+from xla_backend.passes.pairwise.seeds import VIEWS
 
 
 def _with_finite(flag: Array, values: Sequence[Instruction]) -> Instruction:

@@ -16,7 +16,6 @@ from xla_backend.hlo.ir import Computation, Instruction, Module
 from xla_backend.hlo.rewrite import rewrite
 from xla_backend.passes.base import HloPass, with_entry
 from xla_backend.passes.pairwise import crossings
-from xla_backend.passes.pairwise.planes import _seeds
 from xla_backend.passes.pairwise.recipes import Formula, Recipes, kind_of
 from xla_backend.passes.pairwise.rewriter import PairwiseFolding
 from xla_backend.passes.pairwise.stacks import LazyStack, chained, lazy_stack, sliced, stacks_of
@@ -130,20 +129,17 @@ def _computations(computation: Computation) -> Iterator[Computation]:
 class PairwiseRemaking(HloPass):
     """Remakes large arrays where they are folded, in place of passing them there."""
 
-    costs: PassCosts
-    is_for_grid: bool = False
-    """Both are those of the `PairwiseFolding` that follows."""
+    folding: PairwiseFolding
+    """The pass that follows."""
 
     def run(self, module: Module) -> Module:
         computations = list(_computations(module.entry))
         found = {x.opcode for computation in computations for x in computation.instructions}
         if found.isdisjoint(_BOUNDARIES) or "tiled_call" in found:
             return module
-        if not any(_seeds(x, self.costs) for x in computations):
-            return module
         refused: set[Hashable] = set()
         while True:
-            attempt = _Attempt(self.costs, refused)
+            attempt = _Attempt(self.folding.costs, refused)
             entry = attempt.visit(module.entry)
             left = set(self._stored(entry, attempt.moved)) if attempt.moved else set()
             if left <= refused:
@@ -157,5 +153,5 @@ class PairwiseRemaking(HloPass):
                 if x.opcode == "tiled_call":
                     yield from _telling_kinds(x.computations[0])
             if not moved.isdisjoint(map(kind_of, computation.instructions)):
-                folded = PairwiseFolding(self.costs, self.is_for_grid).run_on(computation)
+                folded = self.folding.run_on(computation)
                 yield from (kind for kind in map(kind_of, folded.instructions) if kind in moved)

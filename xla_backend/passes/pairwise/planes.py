@@ -1,7 +1,7 @@
 """Finds the *planes* of a computation: large arrays over pairs that only folds along a side consume.
 
-A plane starts at a *seed*, an op that makes many pairs from little data. Its *members* are all that follows
-from seeds element by element, in any arrangement. Those are the arrays that are never stored.
+A plane starts at a *seed*, such as a short product. Its *members* are all that follows from seeds element by
+element, in any arrangement. Those are the arrays that are never stored.
 """
 
 from __future__ import annotations
@@ -12,7 +12,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from codegen.targets.costs.passes import PassCosts
-from xla_backend.hlo import opcodes, traits
 from xla_backend.hlo.attributes import FoldKind, dot_sides
 from xla_backend.hlo.ir import Computation, Instruction
 from xla_backend.passes.pairwise.digits import (
@@ -30,9 +29,7 @@ from xla_backend.passes.pairwise.digits import (
     sides_of,
     volume,
 )
-
-VIEWS = frozenset({"broadcast_in_dim", "reshape", "transpose"})
-_FOLD_KINDS: dict[str, FoldKind] = {"add": "add", "maximum": "maximum"}
+from xla_backend.passes.pairwise.seeds import fold_kind, is_pointwise, is_short_product, seeds_of
 
 
 @dataclass(frozen=True)
@@ -57,44 +54,6 @@ class Consumer:
     matrix: View | None = None
     width: Layout = ()
     """The matrix's own digits."""
-
-
-def _is_pointwise(op: Instruction) -> bool:
-    """Whether each element comes from one element of each operand, and none is repeated."""
-    if op.opcode in VIEWS:
-        return op.shape.element_count == op.operands[0].shape.element_count
-    return op.opcode in opcodes.ELEMENTWISE
-
-
-def _fold_kind(reduce: Instruction) -> FoldKind | None:
-    """That of a reduction of one array of floats."""
-    monoids = traits.monoids(reduce.computations[0])
-    is_plain = monoids and len(monoids) == 1 and monoids[0].element_type.is_float
-    return _FOLD_KINDS.get(monoids[0].opcode) if monoids and is_plain else None
-
-
-def _is_short_product(op: Instruction, costs: PassCosts) -> bool:
-    if op.opcode != "dot_general" or not all(x.element_type.is_float for x in (op, *op.operands)):
-        return False
-    depth = math.prod(op.operands[0].dimensions[axis] for axis in op.attributes.lhs_contracting_dimensions)
-    return 0 < depth <= costs.deepest_pair_product
-
-
-def _is_short_sum(op: Instruction, costs: PassCosts) -> bool:
-    """Whether it sums a few elementwise values, as a distance over coordinates does."""
-    if op.opcode != "get_tuple_element" or (reduce := op.operands[0]).opcode != "reduce":
-        return False
-    is_short = 0 < traits.reduced_count(reduce) <= costs.longest_pair_sum
-    return is_short and _fold_kind(reduce) == "add" and reduce.operands[0].opcode in opcodes.ELEMENTWISE
-
-
-def _is_outer_op(op: Instruction) -> bool:
-    """Whether it combines two arrays of floats that are broadcast in different ways."""
-    if op.opcode not in opcodes.BINARY or not op.element_type.is_float:
-        return False
-    if any(x.opcode != "broadcast_in_dim" or traits.splat_value(x) is not None for x in op.operands):
-        return False
-    return not any(map(_is_pointwise, op.operands))
 
 
 def _seed_layout(seed: Instruction) -> Layout:
@@ -153,17 +112,17 @@ class Plane:
 
     def _followers(self, member: Instruction, layout: Layout) -> Iterator[View]:
         for user in self._users[member]:
-            if _is_pointwise(user):
+            if is_pointwise(user):
                 yield View(user, layout_after(user, layout))
             elif user.opcode == "dot_general":
                 self.consumers.append(self._mix(user, member, layout))
-            elif user.opcode == "reduce" and (kind := _fold_kind(user)):
+            elif user.opcode == "reduce" and (kind := fold_kind(user)):
                 runs = runs_of(layout, member.dimensions)
                 folded = joined(*(runs[axis] for axis in user.attributes.dimensions))
                 result = tuple(digit for digit in joined(layout) if digit not in folded)
                 if folded:
                     self.consumers.append(Consumer(user, member, kind, folded, result))
-                elif _is_short_sum(self._users[user][0], self.costs):
+                elif kind == "add":  # Of one element, as the gradient of a broadcast along a size of one is.
                     yield View(self._users[user][0], result)
                 else:
                     raise Unsuited
@@ -175,9 +134,9 @@ class Plane:
         pending = [View(member, layout)]
         while pending:
             value, layout = pending.pop()
-            if value is not member and _is_short_product(value, self.costs):
+            if value is not member and is_short_product(value, self.costs):
                 yield View(value, layout)
-            elif _is_pointwise(value) and value not in self._searched:
+            elif is_pointwise(value) and value not in self._searched:
                 self._searched.add(value)
                 pending += [View(operand, layout_before(value, layout)) for operand in value.operands]
 
@@ -222,20 +181,9 @@ def _placed(value: Instruction, runs: Mapping[int, Layout]) -> View:
     return View(value, joined(*(runs[axis] for axis in sorted(runs))))
 
 
-def _seeds(computation: Computation, costs: PassCosts) -> list[Instruction]:
-    """The ops that may start a plane, the most telling kind first, and of those the largest."""
-    large = [x for x in computation.instructions if x.shape.element_count >= costs.fewest_pairs]
-    large.sort(key=lambda x: -x.shape.element_count)
-    return [
-        *(x for x in large if _is_short_product(x, costs)),
-        *(x for x in large if _is_short_sum(x, costs)),
-        *filter(_is_outer_op, large),
-    ]
-
-
 def find_planes(computation: Computation, costs: PassCosts) -> Iterator[Plane]:
     """Planes that share no member or consumer, and that need none of one another's members."""
-    seeds = _seeds(computation, costs)
+    seeds = seeds_of(computation, costs)
     users = computation.users() if seeds else {}
     tried: set[Instruction] = set()
     taken: set[Instruction] = set()

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from codegen.targets.costs.passes import PassCosts
 from xla_backend.hlo import opcodes, ops, traits
 from xla_backend.hlo.ir import Computation, Instruction, post_order
-from xla_backend.passes.pairwise.planes import VIEWS, _fold_kind, _is_short_product, _is_short_sum
+from xla_backend.passes.pairwise.seeds import VIEWS, fold_kind, is_short_product, is_short_sum
 
 _POINTWISE = opcodes.ELEMENTWISE | VIEWS | {"iota"}
 
@@ -101,16 +101,16 @@ class Recipes:
             return Recipe(frozenset()) if traits.is_small(op) else None
         if op.opcode == "tiled_call":
             return Recipe(frozenset(op.operands), size)
-        if _is_short_product(op, self._costs):
+        if is_short_product(op, self._costs):
             is_compact = _bytes(op.operands) * self._costs.least_remade_gain <= size
             return Recipe(frozenset(op.operands), size, has_product=True) if is_compact else None
         if op.opcode not in _POINTWISE and op.opcode != "reduce":
             return None
         parts = [self._known[x] or Recipe(frozenset([unshaped(x)])) for x in op.operands]
-        is_short_sum = _is_short_sum(value, self._costs)
-        has_product = is_short_sum or any(x.has_product for x in parts)
+        is_sum = is_short_sum(value, self._costs)
+        has_product = is_sum or any(x.has_product for x in parts)
         # A maximum is remade with its scores, so that it bounds them however the new place rounds them.
-        if op.opcode == "reduce" and not (is_short_sum or (has_product and _fold_kind(op) == "maximum")):
+        if op.opcode == "reduce" and not (is_sum or (has_product and fold_kind(op) == "maximum")):
             return None
         leaves = frozenset().union(*(x.leaves for x in parts))
         spared = max([size, *(x.spared_bytes for x in parts)])

@@ -90,7 +90,6 @@ class PairwiseFolding(ComputationPass):
 
     costs: PassCosts
     is_for_grid: bool = False
-    """A grid's schedules neither stream a few lines, nor fold both sides in one pass."""
 
     def run_on(self, computation: Computation) -> Computation:
         costs = self.costs

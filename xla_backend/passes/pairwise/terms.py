@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import functools
 import itertools
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 
@@ -24,7 +25,8 @@ from xla_backend.passes.pairwise.digits import (
     sides_of,
     volume,
 )
-from xla_backend.passes.pairwise.planes import VIEWS, Plane, ShortProduct
+from xla_backend.passes.pairwise.planes import Plane, ShortProduct
+from xla_backend.passes.pairwise.seeds import VIEWS
 
 BOTH_SIDES = frozenset(SIDES)
 HALVES = (BF16, F16)
@@ -162,20 +164,24 @@ class Terms:
         is_scaling = op.opcode == "divide" and self.sides[operands[1]] != BOTH_SIDES
         if is_scaling and self._is_smooth and op in self.plane.members:
             return ops.elementwise("multiply", operands[0], ops.elementwise("divide", 1, operands[1]))
+        if op.opcode == "negate" and self._is_smooth and op.element_type.is_float:
+            return ops.elementwise("multiply", operands[0], -1)  # As a factor, it may leave a sum.
         return op.changed(Shape(self._working_type(op, op)), operands)
 
     def _short_sum(self, result: Instruction, layout: Layout, depth: int) -> Instruction:
         (reduce,) = result.operands
         operand, initial = reduce.operands
+        if (operand.element_type is F64) != (self.type is F64):
+            raise Unsuited
         reduced = reduce.attributes.dimensions
-        total = ops.convert(self._element(View(initial, ()), depth), self.type)
+        addends = [] if traits.splat_value(initial) == 0 else [View(initial, ())]
         for position in itertools.product(*(range(operand.dimensions[axis]) for axis in reduced)):
             runs = runs_of(layout, result.dimensions)
             for axis, number in zip(reduced, position, strict=True):
                 runs.insert(axis, (Digit(operand.dimensions[axis], pinned=number),))
-            term = self._element(View(operand, joined(*runs)), depth)
-            total = ops.elementwise("add", total, ops.convert(term, self.type))
-        return total
+            addends.append(View(operand, joined(*runs)))
+        terms = (ops.convert(self._element(x, depth), self.type) for x in addends)
+        return functools.reduce(functools.partial(ops.elementwise, "add"), terms)
 
     # The arrays behind terms
 

@@ -10,7 +10,7 @@ from xla_backend.hlo.ir import Instruction
 from xla_backend.lowering.elementwise import elementwise_cost
 from xla_backend.passes.pairwise.digits import Layout, Unsuited, View, joined, layout_before, volume
 from xla_backend.passes.pairwise.passes import FoldPasses, Group, roots_of
-from xla_backend.passes.pairwise.planes import VIEWS
+from xla_backend.passes.pairwise.seeds import VIEWS
 from xla_backend.passes.pairwise.terms import BOTH_SIDES, Terms
 
 

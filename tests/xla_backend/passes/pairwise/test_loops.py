@@ -96,7 +96,7 @@ GRADIENTS = {
 def remade(function, *arguments):
     """The module before and after the pass, which changes no bit of what the evaluator gives."""
     before = CallInliner().run(module_of(function, *arguments))
-    after = PairwiseRemaking(COSTS).run(before)
+    after = PairwiseRemaking(PairwiseFolding(COSTS)).run(before)
     if after is not before:
         for actual, expected in zip(run(after, *arguments), run(before, *arguments), strict=True):
             np.testing.assert_array_equal(actual, expected, strict=True)

@@ -1,4 +1,4 @@
-"""Seeded `pairwise_fold`s, built by hand, and their comparison with the evaluator on a device."""
+"""Seeded `pairwise_fold`s, built by hand, and their comparison with the evaluator on a device or a target."""
 
 import dataclasses
 import random
@@ -7,6 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 
 import xla_backend as xb
+from codegen.targets.target import Target
+from tests.support import cpu
 from tests.support.opencl_devices import execute, whole_numbers
 from tests.support.programs import run
 from transfer import Shape
@@ -33,6 +35,7 @@ class FoldCase:
     """The depth and the type of each."""
     mixes: tuple = ()
     """The width and the type of each."""
+    crosses: tuple = ()
     folds: tuple = ()
     biases: tuple = ()
     """Each is `k`, `f`, `kf` or `fk` for the sides along which it varies, as memory has them, or is empty."""
@@ -74,6 +77,7 @@ class FoldCase:
             *(numbers(dtype, side, depth) for depth, dtype in self.products for side in sides.values()),
             *(numbers(self.sums, *(sizes.get(x) or map(sides.get, x))) for x in self.biases),
             *(numbers(dtype, self.folded, width) for width, dtype in self.mixes),
+            *(numbers(dtype, self.kept, width) for width, dtype in self.crosses),
             *([self._ceilings()] if self.has_ceilings else []),
         ]
 
@@ -110,7 +114,7 @@ class FoldCase:
 
     @property
     def kinds(self):
-        return ("mix",) * len(self.mixes) + self.folds
+        return ("mix",) * len(self.mixes) + ("cross",) * len(self.crosses) + self.folds
 
     def module(self, arguments, magnitudes=False):
         """With `magnitudes`, the module sums those of the terms and the matrices."""
@@ -150,20 +154,37 @@ class FoldCase:
         """One for each result that is used."""
         types = [
             *[self.sums] * 2 * self.has_softmax,
-            *(x for _, x in self.mixes),
+            *(x for _, x in self.mixes + self.crosses),
             *[self.sums] * len(self.folds),
         ]
         return [_ROUNDING[x] for number, x in enumerate(types) if number not in self.unused]
+
+    def joined(self, results):
+        """The totals of all parts of a softmax together, since a part may take another's peak."""
+        if not self.has_softmax or self.parts == 1 or 0 in self.unused:
+            return results
+        peaks, *totals = results
+        largest = np.finfo(self.sums).max
+        shifts = np.clip(peaks, -largest, largest)
+        return [peaks.max(0), *((x * np.exp(shifts - shifts.max(0))).sum(0) for x in totals)]
+
+
+def _execute(device, module, arguments):
+    """The results, and the executable. The device may be a CPU's `Target`, which gives none."""
+    if isinstance(device, Target):
+        return cpu.execute(cpu.optimize(module, device), arguments, device), None
+    executable = device.compile(module, xb.Options(verify=True))
+    return execute(device, executable, arguments), executable
 
 
 def check_fold(device, case, arguments=None, poisoned=None):
     """Compare with the evaluator, and return the executable. Only the device gets `poisoned` arguments."""
     arguments = arguments or case.arguments()
     module = case.module(arguments)
-    executable = device.compile(module, xb.Options(verify=True))
+    results, executable = _execute(device, module, poisoned or arguments)
     with np.errstate(all="ignore"):
         expected, scales = run(module, *arguments), run(case.module(arguments, magnitudes=True), *arguments)
-    results = execute(device, executable, poisoned or arguments)
+        results, expected, scales = map(case.joined, (results, expected, scales))
     for actual, wanted, scale, rounding in zip(results, expected, scales, case.roundings, strict=True):
         is_finite = np.isfinite(wanted)
         np.testing.assert_array_equal(actual[~is_finite], wanted[~is_finite], strict=True, err_msg=str(case))
@@ -248,7 +269,7 @@ def _fold_of(term, kind, factors, inputs=(), matrices=()):
 
 def _results(device, program, *arguments):
     module = Module(name="folds", entry=ops.trace(program, map(Shape.of, arguments)))
-    return execute(device, device.compile(module, xb.Options(verify=True)), arguments)
+    return _execute(device, module, arguments)[0]
 
 
 def check_remade_scores(device, dtype):
