@@ -114,4 +114,9 @@ class PairwiseFold:
     take blocks of the kept side. Only the crosses' stores then depend on the part."""
     ceilings: Ceilings | None
     keeps_subnormals: bool
-    """Whether no subnormal may count as zero. Otherwise any may, in the terms' arithmetic too."""
+    """Whether products must not treat a subnormal as zero."""
+
+    @property
+    def may_flush_terms(self) -> bool:
+        """Whether the terms' arithmetic may do so. A plain fold could consist of nothing but subnormals."""
+        return not self.keeps_subnormals and (self.softmax is not None or not self.folds)

@@ -36,7 +36,7 @@ from codegen.tensor import lanes as lane_ops
 from codegen.tensor.analysis import Body
 from codegen.tensor.expression import Apply, Buffer, Choose, Expression, Read, scratch_for
 from codegen.tensor.index import ZERO, Axis, Index, Place, compose, flatten, lane_axis, locate, volume
-from codegen.tensor.integers import ceil_divide, power_below
+from codegen.tensor.integers import ceil_divide, power_below, round_up
 from codegen.tensor.pairwise import Mix, PairProduct, PairwiseFold
 from codegen.tensor.problems import Combine, Store
 from codegen.tensor.scope import Scope
@@ -106,12 +106,14 @@ class _Task:
         self.at = at
         self.lines = range(fold.problem.kept.extent)
         self.vector = fold.problem.type.with_lanes(fold.lanes)
+        self._reach = Axis(round_up(fold.problem.folded.extent, fold.steps))
+        """The folded side with its last stretch filled up."""
 
     def emit(self) -> None:
         fold, problem = self.fold, self.problem
         self._start()
         walk = FoldedWalk(self.scope, problem, self.at, ZERO, fold.steps)
-        with self.builder.flushing_subnormals(not problem.keeps_subnormals):
+        with self.builder.flushing_subnormals(problem.may_flush_terms):
             with walk.stretches(self._lowest_peak, self._clear_totals) as stretch:
                 for product in problem.products:
                     self._multiply(product, stretch)
@@ -255,7 +257,8 @@ class _Task:
                 self.scope.bind(number, fold.steps // fold.lanes) * fold.lanes + lane_axis(fold.lanes).index
             )
             offset = line * fold.steps + steps
-            at = {**self.at, problem.kept: line, problem.folded: stretch.number * fold.steps + steps}
+            position = stretch.number * fold.steps + steps
+            at = {**self.at, problem.kept: line, problem.folded: position, self._reach: position}
             yield (
                 offset,
                 at,
@@ -264,8 +267,7 @@ class _Task:
 
     def _inside(self, term: Expression, kind: str) -> Expression:
         """The term, or past the end of the folded side what changes no total."""
-        folded = self.problem.folded
-        return Choose([folded.high - folded.index], term, self._number(IDENTITIES[kind]))
+        return Choose([self.problem.folded.high - self._reach.index], term, self._number(IDENTITIES[kind]))
 
     def _raise_peak(self, score: Expression, line: Index, stretch: Stretch) -> Value:
         """Make the scores, and bring the totals to their new peak. Returns the nearest finite number."""

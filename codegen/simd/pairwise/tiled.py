@@ -191,7 +191,7 @@ class _TileOfLines:
         first_line = scope.value(self.first_line)
         self._start(first_line)
         walk = FoldedWalk(scope, self.problem, at, self.first_line, self.sizes.steps)
-        with self.builder.flushing_subnormals(not self.problem.keeps_subnormals):
+        with self.builder.flushing_subnormals(self.problem.may_flush_terms):
             with walk.stretches(self._lowest_peak, self._clear_totals) as stretch:
                 for product in fold.products:
                     product.make(scope, at, self.lines, stretch)

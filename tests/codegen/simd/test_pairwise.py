@@ -45,6 +45,10 @@ def test_random_folds(seed):
     check_fold(PLAIN_TARGETS[seed % len(PLAIN_TARGETS)], random_case(seed, types, sums))
 
 
+def test_a_folded_side_of_one():
+    check_fold(HOST, attention(bf16, 1, kept=3, folded=1, folds=("add",)))
+
+
 @needs_gcc
 @pytest.mark.parametrize("unit", UNITS)
 def test_on_each_unit(unit):

@@ -115,6 +115,11 @@ def test_a_gaussian_kernel_needs_no_product_to_start_from():
     assert folds_of(check(apply, normal(300, 3), normal(500, 3), normal(500, 5), atol=2e-5))
 
 
+def test_a_sum_of_subnormals_keeps_them():
+    module = check(lambda x, y: jnp.exp(x @ y.T / 9 - 95).sum(1), normal(300, 3), normal(500, 3), rtol=1e-3)
+    assert folds_of(module)
+
+
 def test_doubles_stay_doubles():
     with jax.enable_x64():
         attend = gradient(SPELLINGS["where"])
