@@ -12,7 +12,15 @@ FOLDERS = r"(?:\.ci|benchmarks|codegen|docs|examples|scripts|stream_executor|tes
 
 
 @pytest.mark.parametrize(
-    "name", ["README.md", "docs/api.md", "docs/jax.md", "docs/matrix-units.md", "docs/numerics.md"]
+    "name",
+    [
+        "README.md",
+        "docs/api.md",
+        "docs/attention.md",
+        "docs/jax.md",
+        "docs/matrix-units.md",
+        "docs/numerics.md",
+    ],
 )
 def test_the_examples(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

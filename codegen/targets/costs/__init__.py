@@ -24,7 +24,7 @@ class Costs:
 
 
 CPU_COSTS = Costs()
-GPU_COSTS = Costs(passes=PassCosts(storing=40, most_decoding_rows=128, fewest_pairs=1 << 31))
+GPU_COSTS = Costs(passes=PassCosts(storing=40, most_decoding_rows=128, fewest_pairs=1 << 32))
 """Pairwise folds have not been timed on a GPU, so they take only pairs that would fill most of its memory."""
 HELIUM_COSTS = Costs(
     simd=SimdCosts(shuffled_access_cost=4, gathered_lane_cost=3, shortest_transposed_side=1 << 30)

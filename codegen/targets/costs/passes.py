@@ -57,6 +57,8 @@ class PassCosts(NamedTuple):
     # Pairwise folds
     fewest_pairs: int = 1 << 12
     """A smaller array over pairs is stored."""
+    fewest_pairs_to_save_memory: int = 1 << 17
+    """Where memory is scarce, it must also be much larger than a fold's tiles."""
     shortest_folded_side: int = 32
     fewest_pair_lines: int = 1
     """The shortest kept side."""

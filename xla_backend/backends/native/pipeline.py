@@ -46,6 +46,7 @@ def cpu_passes(
         return not is_freestanding and prefers_lapack(instruction, costs)
 
     avoids_subnormals = target.has_slow_subnormals and not target.saves_code
+    fewest_pairs = costs.fewest_pairs_to_save_memory if target.saves_memory else costs.fewest_pairs
     convolutions = [
         ConvolutionZeroPoints(),
         ConvolutionRewriter(costs),
@@ -62,7 +63,7 @@ def cpu_passes(
         *if_convolutions(PoolingGradientLayoutAssignment(costs)),
         Expansion(costs, keep=calls_lapack, has_dft=not target.saves_memory),
         *([ReinterpretExpander()] if is_freestanding or target.byte_order != "little" else []),
-        PairwiseFusion(costs),
+        PairwiseFusion(costs._replace(fewest_pairs=fewest_pairs)),
         *simplification_passes(costs, target.saves_memory),
         *if_convolutions(*convolutions),
         *([OnlyWith(("exponential",), TinyOperandMarking())] if avoids_subnormals else []),
