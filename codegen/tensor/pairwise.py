@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
 from codegen.ir import Type
+from codegen.targets.costs.passes import PassCosts
 from codegen.targets.units import Format
 from codegen.tensor.expression import Expression, Placeholder
 from codegen.tensor.index import Axis
+from codegen.tensor.integers import ceil_divide
 from codegen.tensor.problems import Store
 
 UNDERFLOW = {32: -110.0, 64: -750.0}
@@ -120,3 +123,14 @@ class PairwiseFold:
     def may_flush_terms(self) -> bool:
         """Whether the terms' arithmetic may do so. A plain fold could consist of nothing but subnormals."""
         return not self.keeps_subnormals and (self.softmax is not None or not self.folds)
+
+
+def part_count(extents: Sequence[int], block: int, has_crosses: bool, costs: PassCosts) -> int:
+    """Enough parts for many threads or groups. The extents are the batch's, the kept and the folded one."""
+    *batch, kept, folded = extents
+    if has_crosses:
+        tasks, most = math.prod(batch), ceil_divide(kept, block) // costs.fewest_crossed_blocks
+    else:
+        tasks = math.prod(batch) * ceil_divide(kept, costs.pair_block)
+        most = ceil_divide(folded, block) // costs.fewest_part_blocks
+    return max(1, min(costs.wanted_pair_tasks // tasks, most))

@@ -1,7 +1,8 @@
-"""Convolutions, biases and activations on device memory, in the manner of cuDNN. See docs/dnn.md."""
+"""Convolutions, attention, biases and activations on device memory, as in cuDNN. See docs/dnn.md."""
 
 from stream_executor.dnn.descriptors import (
     ActivationDescriptor,
+    AttentionDescriptor,
     ConvolutionDescriptor,
     FilterDescriptor,
     Operation,
@@ -14,6 +15,7 @@ from stream_executor.dnn.support import AlgorithmResult, DnnSupport
 __all__ = [
     "ActivationDescriptor",
     "AlgorithmResult",
+    "AttentionDescriptor",
     "BadParameterError",
     "ConvolutionDescriptor",
     "DnnError",

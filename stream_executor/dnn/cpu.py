@@ -14,8 +14,10 @@ from codegen.llvm.jit import LoadedCode, load_module
 from codegen.simd.context import CONTEXT, Status
 from codegen.simd.convolution.algorithms import rank_algorithms, unit_of
 from codegen.simd.schedule import KernelCode, schedule
+from codegen.simd.sweeps import SimdSchedule, in_sequence
 from stream_executor.cpu.executor import HostExecutor
-from stream_executor.dnn.descriptors import Operation
+from stream_executor.dnn.buffers import sum_type
+from stream_executor.dnn.descriptors import KINDS, Operation
 from stream_executor.dnn.errors import require
 from stream_executor.dnn.problems import (
     Statement,
@@ -23,7 +25,6 @@ from stream_executor.dnn.problems import (
     geometry_of,
     keeps_subnormals,
     scalars_of,
-    sum_type,
 )
 from stream_executor.dnn.support import AlgorithmResult, DnnSupport
 from stream_executor.host.launch import PROGRAM, launcher
@@ -40,6 +41,7 @@ class HostDnnSupport(DnnSupport):
     """Ranks, compiles and launches the CPU's kernels, and keeps the latest of them."""
 
     version = (1, 0, 0)
+    operation_kinds = frozenset(KINDS)
 
     def __init__(self, thread_count: int | None = None) -> None:
         self._pool = shared_thread_pool(thread_count)
@@ -54,11 +56,13 @@ class HostDnnSupport(DnnSupport):
 
     def _code(self, statement: Statement) -> KernelCode:
         buffers = [*statement.buffers.values(), statement.scalars]
-        scheduled = schedule(statement.problem, self._target)
+        steps = (schedule(problem, self._target) for problem in statement.problems)
+        scheduled = in_sequence(SimdSchedule(shared=statement.intermediates), *steps)
         return KernelCode("dnn", scheduled, buffers, KernelModule(self._target))
 
     def _describe(self, operation: Operation, algorithm: str) -> AlgorithmResult:
-        codes = [self._code(Statement(operation, algorithm, has_beta)) for has_beta in (False, True)]
+        betas = (False,) if operation.attention else (False, True)
+        codes = [self._code(Statement(operation, algorithm, has_beta, self._target)) for has_beta in betas]
         return AlgorithmResult(
             algorithm=algorithm,
             workspace_bytes=max(x.shared_bytes + x.private_bytes * self._pool.thread_count for x in codes),
@@ -80,7 +84,7 @@ class HostDnnSupport(DnnSupport):
 
     def _compile(self, operation: Operation, algorithm: str, has_beta: bool) -> tuple[LoadedCode, list[str]]:
         """The code and its buffers' names. The entry takes those buffers, the scalars and the workspace."""
-        statement = Statement(operation, algorithm, has_beta)
+        statement = Statement(operation, algorithm, has_beta, self._target)
         code = self._code(statement)
         builder = Builder(code.module, "entry", [POINTER] * 4, I32, exported=True)
         arguments, _, _, context = builder.parameters

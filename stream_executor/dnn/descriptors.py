@@ -1,20 +1,22 @@
-"""Immutable descriptions of tensors, convolutions, activations and operations, checked as they are made."""
+"""Immutable descriptions of tensors and of the operations on them, checked as they are made."""
 
 from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import ml_dtypes
 import numpy as np
 
 from stream_executor.dnn.errors import BadParameterError, real_number, require, require_choice, require_type
 
-_DTYPES = tuple(map(np.dtype, (np.float32, np.float64, np.float16, ml_dtypes.bfloat16, np.int8)))
+_DTYPES = tuple(map(np.dtype, (np.float32, np.float64, np.float16, ml_dtypes.bfloat16, np.int8, np.int32)))
 _ACTIVATIONS = ("identity", "sigmoid", "relu", "tanh", "clipped_relu", "elu", "swish")
+_LONGEST_SEQUENCE = 1 << 30
+"""Masks add and subtract positions in 32 bits."""
 
 
 def _dtype(value: Any) -> np.dtype[Any]:
@@ -53,6 +55,7 @@ class TensorDescriptor:
 
     `dimensions` are (N, C, *spatial) in any layout, with 1 to 3 spatial ones. `strides` count elements.
     Without `strides` the tensor is dense: channels first by default and for the layout NCHW, last for NHWC.
+    Attention reads the dimensions as (batch, heads, length, head size).
     """
 
     dtype: Any
@@ -152,21 +155,87 @@ class ActivationDescriptor:
         require_type(self.propagates_nan, bool, "propagates_nan")
 
 
-_FIELDS = {
-    "forward": ("convolution", "x", "w", "y"),
-    "backward_data": ("convolution", "y", "w", "x"),
-    "backward_filter": ("convolution", "x", "y", "w"),
-    "fused_forward": ("convolution", "activation", "x", "w", "bias", "y"),
-    "backward_bias": ("y", "bias"),
-    "add": ("x", "y"),
-    "activation": ("activation", "x", "y"),
+@dataclass(frozen=True, kw_only=True)
+class AttentionDescriptor:
+    """How `softmax(scale * q @ k.T + bias) @ v` scales its scores, and which keys a query sees."""
+
+    scale: float
+    mask: str = "none"
+    """With `causal`, query i sees the keys up to i. With `causal_bottom_right`, the last query sees the keys
+    up to the last, and each query before it one fewer."""
+    window: int | None = None
+    """A query sees at most so many keys: the last of those that a causal mask leaves it."""
+
+    def __post_init__(self) -> None:
+        _normalize(self, scale=real_number(self.scale, "scale"))
+        require(math.isfinite(self.scale), "scale", f"{self.scale} is not finite")
+        require_choice(self.mask, ("none", "causal", "causal_bottom_right"), "mask")
+        if self.window is not None:
+            _normalize(self, window=_whole_numbers([self.window], 1, "window")[0])
+            require(self.mask != "none", "window", "it needs a causal mask")
+
+
+class _Fields(NamedTuple):
+    """What a kind of operation takes."""
+
+    sources: tuple[str, ...]
+    destinations: tuple[str, ...]
+    optional: tuple[str, ...] = ()
+
+
+LENGTHS = {"q_lengths": "q", "kv_lengths": "k"}
+"""Each tensor of lengths, and a tensor whose positions it counts."""
+_MASKS = ("bias", *LENGTHS)
+KINDS = {
+    "forward": _Fields(("convolution", "x", "w"), ("y",)),
+    "backward_data": _Fields(("convolution", "y", "w"), ("x",)),
+    "backward_filter": _Fields(("convolution", "x", "y"), ("w",)),
+    "fused_forward": _Fields(("convolution", "activation", "x", "w", "bias"), ("y",)),
+    "backward_bias": _Fields(("y",), ("bias",)),
+    "add": _Fields(("x",), ("y",)),
+    "activation": _Fields(("activation", "x"), ("y",)),
+    "attention_forward": _Fields(
+        ("attention", "q", "k", "v", *_MASKS), ("statistics", "o"), optional=(*_MASKS, "statistics")
+    ),
+    "attention_backward": _Fields(
+        ("attention", "q", "k", "v", *_MASKS, "statistics", "o", "do"), ("dq", "dk", "dv"), optional=_MASKS
+    ),
 }
-"""What each kind needs, with its destination last."""
 _TYPES: dict[str, type] = {
     **dict.fromkeys(("x", "w", "y", "bias"), TensorDescriptor),
     "convolution": ConvolutionDescriptor,
     "activation": ActivationDescriptor,
+    "attention": AttentionDescriptor,
+    **dict.fromkeys(("q", "k", "v", "o", "statistics", *LENGTHS, "do", "dq", "dk", "dv"), TensorDescriptor),
 }
+
+
+def _require_broadcast(name: str, dimensions: Sequence[int], whole: Sequence[int]) -> None:
+    fits = len(dimensions) == len(whole) and all(x in (1, y) for x, y in zip(dimensions, whole, strict=True))
+    require(fits, f"{name}.dimensions", f"{dimensions} do not broadcast to {whole}")
+
+
+def _attention_dimensions(tensors: Mapping[str, TensorDescriptor]) -> dict[str, tuple[int, ...]]:
+    """Those that follow from q, k and v, for any tensor but the bias, which is checked here."""
+    for name in "qkv":
+        given = tensors[name].dimensions
+        field = f"{name}.dimensions"
+        require(len(given) == 4, field, f"expected (batch, heads, length, head size), got {given}")
+        require(given[2] <= _LONGEST_SEQUENCE, field, f"the length {given[2]} exceeds {_LONGEST_SEQUENCE}")
+    batch, heads, queries, depth = tensors["q"].dimensions
+    _, key_heads, keys, _ = tensors["k"].dimensions
+    width = tensors["v"].dimensions[3]
+    require(heads % key_heads == 0, "k.dimensions", f"its {key_heads} heads do not divide the {heads} of q")
+    if "bias" in tensors:
+        _require_broadcast("bias", tensors["bias"].dimensions, (batch, heads, queries, keys))
+    return {
+        **dict.fromkeys(("k", "dk"), (batch, key_heads, keys, depth)),
+        **dict.fromkeys(("v", "dv"), (batch, key_heads, keys, width)),
+        **dict.fromkeys(("o", "do"), (batch, heads, queries, width)),
+        **dict.fromkeys(LENGTHS, (batch, 1, 1, 1)),
+        "dq": (batch, heads, queries, depth),
+        "statistics": (batch, heads, queries, 1),
+    }
 
 
 def _has_distinct_elements(tensor: TensorDescriptor) -> bool:
@@ -184,6 +253,7 @@ class Operation:
     """A kind of work and its descriptors, which are checked to agree as it is made.
 
     Tensors are named after their role in the forward pass: in a backward one, `y` describes dy.
+    Attention's backward pass reads the forward one's tensors too, so its gradients have names of their own.
     """
 
     kind: str
@@ -193,56 +263,90 @@ class Operation:
     bias: TensorDescriptor | None = None
     convolution: ConvolutionDescriptor | None = None
     activation: ActivationDescriptor | None = None
+    attention: AttentionDescriptor | None = None
+    q: TensorDescriptor | None = None
+    k: TensorDescriptor | None = None
+    v: TensorDescriptor | None = None
+    o: TensorDescriptor | None = None
+    statistics: TensorDescriptor | None = None
+    """The logarithm of the sum of the exponentials of each query's scores."""
+    q_lengths: TensorDescriptor | None = None
+    kv_lengths: TensorDescriptor | None = None
+    do: TensorDescriptor | None = None
+    dq: TensorDescriptor | None = None
+    dk: TensorDescriptor | None = None
+    dv: TensorDescriptor | None = None
 
     def __post_init__(self) -> None:
-        require_choice(self.kind, _FIELDS, "kind")
+        require_choice(self.kind, KINDS, "kind")
+        sources, destinations, optional = KINDS[self.kind]
         for name, type in _TYPES.items():
-            if name in _FIELDS[self.kind]:
-                require_type(getattr(self, name), type, name)
-            else:
-                require(getattr(self, name) is None, name, f"{self.kind} has none")
+            given = getattr(self, name)
+            if name not in (*sources, *destinations):
+                require(given is None, name, f"{self.kind} has none")
+            elif given is not None or name not in optional:
+                require_type(given, type, name)
         self._check_dimensions()
         self._check_types()
-        destination = self.tensors[self.destination]
-        problem = f"{destination.strides} make elements of the destination overlap or interleave"
-        require(_has_distinct_elements(destination), f"{self.destination}.strides", problem)
+        for name in self.destinations:
+            destination = self.tensors[name]
+            problem = f"{destination.strides} make elements of the destination overlap or interleave"
+            require(_has_distinct_elements(destination), f"{name}.strides", problem)
 
     @property
     def tensors(self) -> dict[str, TensorDescriptor]:
-        """The tensors by name, with the destination last."""
-        return {x: getattr(self, x) for x in _FIELDS[self.kind] if _TYPES[x] is TensorDescriptor}
+        """The tensors by name, with the destinations last."""
+        sources, destinations, _ = KINDS[self.kind]
+        fields = {name: getattr(self, name) for name in (*sources, *destinations)}
+        return {name: x for name, x in fields.items() if isinstance(x, TensorDescriptor)}
+
+    @property
+    def destinations(self) -> tuple[str, ...]:
+        """The names of the tensors that it writes. Only attention may have several."""
+        return tuple(name for name in KINDS[self.kind].destinations if getattr(self, name))
 
     @property
     def destination(self) -> str:
-        return _FIELDS[self.kind][-1]
+        """The last of the `destinations`."""
+        return self.destinations[-1]
 
     def _check_dimensions(self) -> None:
         tensors = self.tensors
-        y = tuple(tensors["y"].dimensions)
-        expected = {"bias": (1, y[1], *[1] * (len(y) - 2))} if self.bias else {}
-        if self.convolution:
-            expected = {"y": self.convolution.output_dimensions(tensors["x"], tensors["w"]), **expected}
-        elif self.kind == "add":
-            x = tensors["x"].dimensions
-            fits = len(x) == len(y) and all(size in (1, full) for size, full in zip(x, y, strict=True))
-            require(fits, "x.dimensions", f"{x} do not broadcast to {y}")
-        elif self.x:
-            expected["x"] = y
+        expected = _attention_dimensions(tensors) if self.attention else self._image_dimensions()
         for name, dimensions in expected.items():
-            actual = tensors[name].dimensions
-            require(actual == dimensions, f"{name}.dimensions", f"expected {dimensions}, got {actual}")
+            if name in tensors:
+                actual = tensors[name].dimensions
+                require(actual == dimensions, f"{name}.dimensions", f"expected {dimensions}, got {actual}")
+
+    def _image_dimensions(self) -> dict[str, tuple[int, ...]]:
+        """Those that follow from other tensors' in an operation that has a y."""
+        tensors = self.tensors
+        y = tuple(tensors["y"].dimensions)
+        expected = {"bias": (1, y[1], *[1] * (len(y) - 2))}
+        if self.convolution:
+            return {"y": self.convolution.output_dimensions(tensors["x"], tensors["w"]), **expected}
+        if self.kind == "add":
+            _require_broadcast("x", tensors["x"].dimensions, y)
+            return {}
+        return {**expected, "x": y}
 
     def _check_types(self) -> None:
-        """All types are equal, except that int8 goes with an f32 bias or addend, and may give f32."""
         (first, source), *others = self.tensors.items()
-        int8, float32 = np.dtype(np.int8), np.dtype(np.float32)
-        is_backward = self.kind.startswith("backward")
-        require(source.dtype != int8 or not is_backward, f"{first}.dtype", f"{self.kind} does not take int8")
+        takes_int8 = not self.attention and not self.kind.startswith("backward")
+        is_refused = source.dtype == np.int32 or (source.dtype == np.int8 and not takes_int8)
+        require(not is_refused, f"{first}.dtype", f"{self.kind} does not take {source.dtype}")
         for name, tensor in others:
-            allowed = [source.dtype]
-            if source.dtype == int8 and self.convolution and name != "w":
-                allowed = [float32] if name == "bias" else [int8, float32]
-            elif source.dtype == float32 and self.kind == "add":
-                allowed.append(int8)
+            allowed = self._allowed_types(name, source.dtype)
             problem = f"with {first} of {source.dtype} expected {' or '.join(map(str, allowed))}"
             require(tensor.dtype in allowed, f"{name}.dtype", f"{problem}, got {tensor.dtype}")
+
+    def _allowed_types(self, name: str, source: np.dtype[Any]) -> list[np.dtype[Any]]:
+        """Those of a tensor, given the first one's. Mostly they are equal."""
+        int8, float32 = np.dtype(np.int8), np.dtype(np.float32)
+        if name in LENGTHS:
+            return [np.dtype(np.int32)]
+        if self.attention and source.itemsize < float32.itemsize:
+            return {"statistics": [float32], "bias": [source, float32]}.get(name, [source])
+        if source == int8 and self.convolution and name != "w":
+            return [float32] if name == "bias" else [int8, float32]
+        return [source, int8] if source == float32 and self.kind == "add" else [source]

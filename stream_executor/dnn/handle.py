@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 import math
 import numbers
 import threading
@@ -14,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from stream_executor.dnn.descriptors import Operation
+from stream_executor.dnn.descriptors import LENGTHS, Operation
 from stream_executor.dnn.errors import (
     DnnError,
     NotSupportedError,
@@ -63,7 +64,7 @@ class _Limits:
 
 
 def _check_memories(operation: Operation, memories: Mapping[str, Any]) -> None:
-    tensors, destination = operation.tensors, operation.destination
+    tensors = operation.tensors
     if operation.kind == "fused_forward":
         tensors["side_input"] = tensors["y"]
     for name in memories:
@@ -72,7 +73,7 @@ def _check_memories(operation: Operation, memories: Mapping[str, Any]) -> None:
         require_type(memories.get(name), DeviceMemory, name)
         size = memories[name].size
         require(size >= tensor.byte_size, name, f"needs {tensor.byte_size} bytes, got {size}")
-    for name, tensor in tensors.items():
+    for (name, tensor), destination in itertools.product(tensors.items(), operation.destinations):
         if name != destination and _is_same_memory(memories[name], memories[destination]):
             is_pointwise = name == "side_input" or operation.kind in ("activation", "add")
             forms = {(x.dtype, x.dimensions, x.strides) for x in (tensor, tensors[destination])}
@@ -139,8 +140,15 @@ class Handle:
 
     # Algorithms
 
-    def _ranked(self, operation: Operation, limits: _Limits) -> list[AlgorithmResult]:
+    def _require_known(self, operation: Operation) -> None:
+        """Keep from a library the kinds that it was not written for."""
         require_type(operation, Operation, "operation")
+        if operation.kind not in self._support.operation_kinds:
+            device = self.stream.executor.device_kind
+            raise NotSupportedError(f"operation: the DNN library of {device} does not offer {operation.kind}")
+
+    def _ranked(self, operation: Operation, limits: _Limits) -> list[AlgorithmResult]:
+        self._require_known(operation)
         return [entry for entry in self._support.algorithms(operation) if limits.allow(operation, entry)]
 
     def rank_algorithms(
@@ -166,17 +174,18 @@ class Handle:
         """Those of `rank_algorithms`, timed on memory of its own, fastest first. It waits for the stream."""
         with self._call("find_algorithms", operation):
             entries = self._ranked(operation, _Limits(workspace_limit, deterministic, excluded_notes))
-            memories = self._ones(operation)
+            memories = self._trial_memories(operation)
             results = [self._timed(operation, entry, memories) for entry in entries]
             return sorted(results, key=lambda result: math.inf if result.time is None else result.time)
 
-    def _ones(self, operation: Operation) -> dict[str, DeviceMemory]:
-        """Memory to time the operation on. It holds ones, as stale bytes may be subnormal."""
+    def _trial_memories(self, operation: Operation) -> dict[str, DeviceMemory]:
+        """Memory to time on. It has full lengths, and ones, as stale bytes may be subnormal."""
         memories = {}
         for name, tensor in operation.tensors.items():
-            ones = np.ones(tensor.byte_size // tensor.dtype.itemsize, tensor.dtype).view(np.uint8)
+            value = operation.tensors[LENGTHS[name]].dimensions[2] if name in LENGTHS else 1
+            filled = np.full(tensor.byte_size // tensor.dtype.itemsize, value, tensor.dtype)
             memories[name] = self.stream.executor.allocate(tensor.byte_size)
-            self.stream.copy_to_device(memories[name], ones)
+            self.stream.copy_to_device(memories[name], filled.view(np.uint8))
             self.stream.record_event().wait()
         if operation.kind == "fused_forward":
             memories["side_input"] = memories["y"]
@@ -228,7 +237,7 @@ class Handle:
     ) -> AlgorithmResult:
         """The `stored` algorithm if it still applies and passes the filters, or else the best plain sum."""
         with self._call("choose_algorithm", operation, stored):
-            require_type(operation, Operation, "operation")
+            self._require_known(operation)
             return self._choose(operation, stored, _Limits(workspace_limit, deterministic, excluded_notes))
 
     # Running
@@ -247,11 +256,14 @@ class Handle:
 
         `fused_forward` is `y = activation(alpha * x * w + beta * side_input + bias)`, where the side
         input is y unless given. Without `workspace` the handle allocates one; without `algorithm` it takes a
-        deterministic one that fits. Nothing is written if an argument is refused.
+        deterministic one that fits. Nothing is written if an argument is refused. Attention is not scaled.
         """
         with self._call("run", operation, alpha, beta, algorithm):
-            require_type(operation, Operation, "operation")
+            self._require_known(operation)
             alpha, beta = real_number(alpha, "alpha"), real_number(beta, "beta")
+            if operation.attention:
+                require(alpha == 1, "alpha", f"attention takes only 1, got {alpha}")
+                require(beta == 0, "beta", f"attention takes only 0, got {beta}")
             if operation.kind == "fused_forward" and "y" in memories:
                 memories.setdefault("side_input", memories["y"])
             _check_memories(operation, memories)

@@ -1,50 +1,26 @@
-"""States the library's element types, activations and operations in the terms of kernels."""
+"""States the library's activations and operations in the terms of kernels."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from codegen.ir import F32, F64, I8, I32, U16, Type, Value
-from codegen.math import exponential, narrow_floats
-from codegen.math.rounding import round_nearest_even
-from codegen.targets.units import Format, Formats
+from codegen.ir import Value
+from codegen.math import exponential
+from codegen.targets.grid import Grid
+from codegen.targets.target import Target
+from codegen.targets.units import Formats
 from codegen.tensor.convolution import Convolution, Geometry, Point
-from codegen.tensor.expression import Apply, Buffer, Expression, Placeholder, Read, zero
-from codegen.tensor.index import ZERO, Axis, Index, by_stride, weighted_sum
-from codegen.tensor.problems import Map, Problem, Reduce, Store, add
+from codegen.tensor.expression import Buffer, Expression, Placeholder, Read
+from codegen.tensor.index import ZERO, Axis, by_stride
+from codegen.tensor.problems import Map, Problem, Store
+from stream_executor.dnn.attention import state_attention
+from stream_executor.dnn.buffers import TensorBuffers, computed, format_of, scaling_type, sum_type, summation
 from stream_executor.dnn.descriptors import ActivationDescriptor, Operation
 
-STORAGE_TYPES = {"float32": F32, "float64": F64, "float16": U16, "bfloat16": U16, "int8": I8}
-_NARROW_FLOATS = {"float16": narrow_floats.HALF, "bfloat16": narrow_floats.BFLOAT}
-_FORMATS: dict[str, Format] = {"float16": "f16", "bfloat16": "bf16", "int8": "s8"}
 _ACTIVATION_COST = 12
-
-
-def scaling_type(dtype: np.dtype[Any]) -> Type:
-    """The type of alpha, beta and all arithmetic after the sums."""
-    return F64 if dtype == np.float64 else F32
-
-
-def sum_type(dtype: np.dtype[Any]) -> Type:
-    return I32 if dtype == np.int8 else scaling_type(dtype)
-
-
-def widen(value: Value, dtype: np.dtype[Any], type: Type) -> Value:
-    format = _NARROW_FLOATS.get(dtype.name)
-    return narrow_floats.decode(value, format) if format else value.convert(type)
-
-
-def narrow(value: Value, dtype: np.dtype[Any]) -> Value:
-    """A result as it is stored. To int8 it rounds to even and saturates, and a NaN becomes zero."""
-    if dtype == np.int8:
-        builder = value.builder
-        clamped = builder.minimum(builder.maximum(builder.select(value.eq(value), value, 0), -128), 127)
-        return round_nearest_even(clamped).convert(I32).convert(I8)
-    format = _NARROW_FLOATS.get(dtype.name)
-    return narrow_floats.encode(value, format) if format else value
 
 
 def _relu(x: Value, activation: ActivationDescriptor) -> Value:
@@ -78,7 +54,7 @@ def geometry_of(operation: Operation) -> Geometry:
 
 def formats_of(operation: Operation) -> Formats:
     """How a convolution's two operands are held."""
-    source, weight, *_ = (_FORMATS.get(x.dtype.name, "wide") for x in operation.tensors.values())
+    source, weight, *_ = (format_of(x.dtype) for x in operation.tensors.values())
     return source, weight
 
 
@@ -93,66 +69,48 @@ def scalars_of(operation: Operation, alpha: float, beta: float) -> np.ndarray[An
         return np.array([alpha, beta], np.float64 if is_double else np.float32)
 
 
-def _computed(type: Type, function: Callable[..., Value], *operands: Expression, cost: int = 1) -> Expression:
-    return Apply(type, lambda _, arguments: function(*arguments), operands, cost)
+class Statement(TensorBuffers):
+    """An operation as kernel `problems` that run in order.
 
+    They are over the named `buffers`, the `scalars` alpha and beta, and `intermediates` in the workspace.
+    """
 
-class Statement:
-    """An operation as a kernel `problem`, over the named `buffers` and the `scalars` alpha and beta."""
-
-    def __init__(self, operation: Operation, algorithm: str, has_beta: bool) -> None:
+    def __init__(self, operation: Operation, algorithm: str, has_beta: bool, target: Target | Grid) -> None:
         self.operation = operation
         self.has_beta = has_beta
-        self.tensors = operation.tensors
+        tensors = operation.tensors
         self.destination = self.previous = operation.destination
         if operation.kind == "fused_forward":
             self.previous = "side_input"
-            self.tensors["side_input"] = self.tensors["y"]
-        self.type = scaling_type(self.tensors[self.destination].dtype)
-        self.scalars = Buffer(self.type, 2)
+            tensors["side_input"] = tensors["y"]
         is_pointwise = operation.kind in ("activation", "add")
-        self.buffers = {
-            name: Buffer(
-                STORAGE_TYPES[tensor.dtype.name],
-                tensor.byte_size // tensor.dtype.itemsize,
-                is_stable=not is_pointwise and name not in (self.destination, self.previous),
-            )
-            for name, tensor in self.tensors.items()
-        }
-        if operation.convolution:
-            self.problem: Problem = self._convolution(algorithm)
+        super().__init__(tensors, tensors if is_pointwise else (*operation.destinations, self.previous))
+        self.type = scaling_type(tensors[self.destination].dtype)
+        self.scalars = Buffer(self.type, 2)
+        self.intermediates: list[Buffer] = []
+        if operation.attention:
+            self.problems, self.intermediates = state_attention(operation, self, target)
+        elif operation.convolution:
+            self.problems = [self._convolution(algorithm)]
         else:
-            self.problem = self._pointwise("x") if is_pointwise else self._backward_bias()
-
-    def _offset(self, name: str, point: Sequence[Index]) -> Index:
-        """Where a tensor's element lies. A dimension of size one is broadcast."""
-        tensor = self.tensors[name]
-        strides = [x if size > 1 else 0 for x, size in zip(tensor.strides, tensor.dimensions, strict=True)]
-        return weighted_sum(zip(point, strides, strict=True))
-
-    def _load(self, name: str, point: Sequence[Index], type: Type) -> Expression:
-        read = Read(self.buffers[name], self._offset(name, point))
-        dtype = self.tensors[name].dtype
-        return read if read.type is type else _computed(type, lambda x: widen(x, dtype, type), read)
+            self.problems = [self._pointwise("x") if is_pointwise else self._backward_bias()]
 
     def _activated(self, value: Expression) -> Expression:
         activation = self.operation.activation
         assert activation
         apply = _ACTIVATIONS[activation.mode]
-        return _computed(self.type, lambda x: apply(x, activation), value, cost=_ACTIVATION_COST)
+        return computed(self.type, lambda x: apply(x, activation), value, cost=_ACTIVATION_COST)
 
     def _stores(self, point: Point, result: Expression) -> list[Store]:
-        type, dtype = self.type, self.tensors[self.destination].dtype
+        type = self.type
         alpha, beta = Read(self.scalars, ZERO), Read(self.scalars, ZERO + 1)
-        value = _computed(type, lambda x, scale: x.convert(type) * scale, result, alpha)
+        value = computed(type, lambda x, scale: x.convert(type) * scale, result, alpha)
         if self.has_beta:
-            previous = self._load(self.previous, point, type)
-            value = _computed(type, lambda x, old, scale: x + old * scale, value, previous, beta)
+            previous = self.load(self.previous, point, type)
+            value = computed(type, lambda x, old, scale: x + old * scale, value, previous, beta)
         if self.operation.kind == "fused_forward":
-            value = self._activated(_computed(type, Value.__add__, value, self._load("bias", point, type)))
-        buffer = self.buffers[self.destination]
-        stored = _computed(buffer.type, lambda x: narrow(x, dtype), value)
-        return [Store(buffer, self._offset(self.destination, point), stored)]
+            value = self._activated(computed(type, Value.__add__, value, self.load("bias", point, type)))
+        return [self.store(self.destination, point, value)]
 
     def _convolution(self, algorithm: str) -> Problem:
         source, weight, *_ = self.tensors
@@ -160,8 +118,8 @@ class Statement:
         return Convolution(
             geometry=geometry_of(self.operation),
             type=type,
-            source=lambda point: Read(self.buffers[source], self._offset(source, point)),
-            weight=lambda point: Read(self.buffers[weight], self._offset(weight, point)),
+            source=lambda point: self.read(source, point),
+            weight=lambda point: self.read(weight, point),
             epilogue=self._stores,
             algorithm=algorithm,
             formats=formats_of(self.operation),
@@ -171,7 +129,7 @@ class Statement:
     def _pointwise(self, source: str) -> Problem:
         axes = [Axis(size) for size in self.tensors["y"].dimensions]
         point = tuple(axis.index for axis in axes)
-        x = self._load(source, point, self.type)
+        x = self.load(source, point, self.type)
         stores = self._stores(point, self._activated(x) if self.operation.kind == "activation" else x)
         return Map(axes=by_stride(axes, stores[0].offset), stores=stores)
 
@@ -179,13 +137,7 @@ class Statement:
         image, channel, *places = axes = [Axis(size) for size in self.tensors["y"].dimensions]
         point = tuple(axis.index for axis in axes)
         total = Placeholder(self.type)
-        return Reduce(
-            axes=[channel],
-            reduced=by_stride([image, *places], self._offset("y", point)),
-            inputs=[self._load("y", point, self.type)],
-            initial=[zero(self.type)],
-            accumulate=add,
-            combine=add,
-            totals=[total],
-            stores=self._stores(point, total),
+        reduced = by_stride([image, *places], self.offset("y", point))
+        return summation(
+            [channel], reduced, self.load("y", point, self.type), total, self._stores(point, total)
         )

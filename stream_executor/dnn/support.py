@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass
 
 from stream_executor.dnn.descriptors import Operation
@@ -31,6 +31,11 @@ class AlgorithmResult:
 
 class DnnSupport(ABC):
     """One device's library. `Handle` has checked all arguments, and any thread may call any method."""
+
+    operation_kinds: Set[str] = frozenset(
+        {"forward", "backward_data", "backward_filter", "fused_forward", "backward_bias", "add", "activation"}
+    )
+    """The kinds that the methods understand; a handle refuses others. This default never grows."""
 
     @property
     @abstractmethod
@@ -68,4 +73,5 @@ class DnnSupport(ABC):
 
         `memories` has the keys of `operation.tensors`. For `fused_forward`, `beta` scales the further one
         `side_input`, which is laid out as y. With `beta` 0 what it scales must not be read.
+        Attention writes all its `destinations`, and always has `alpha` 1 and `beta` 0.
         """

@@ -12,6 +12,12 @@ from numpy.testing import assert_array_equal
 
 import xla_backend as xb
 from stream_executor import dnn
+from tests.stream_executor.dnn.test_attention import (  # noqa: F401
+    test_attention_and_its_gradients,
+    test_attention_keeps_to_its_workspace_and_needs_no_statistics,
+    test_hidden_blocks_are_skipped,
+    test_random_attention,
+)
 from tests.stream_executor.dnn.test_handle import (  # noqa: F401
     ARRAYS,
     FORWARD,
@@ -28,6 +34,7 @@ from tests.stream_executor.dnn.test_values import (  # noqa: F401
 )
 from tests.support.cpu import whole_numbers
 from tests.support.dnn import describe, run
+from tests.support.dnn_attention import AttentionCase
 
 Handle = dnn.Handle
 
@@ -131,6 +138,17 @@ def test_fused_engines_keep_nan_and_ignore_an_unscaled_side_input(dtype):
     for entry in handle.rank_algorithms(operation, excluded_notes=["fft", "winograd"]):
         actual = run(handle, operation, {**arrays, "y": np.nan}, algorithm=entry.algorithm)
         assert_array_equal(actual.astype(np.float64), np.maximum(sums + arrays["bias"], 0), entry.algorithm)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float16, ml_dtypes.bfloat16])
+def test_attention_of_a_usual_size_repeats_its_bits(dtype):
+    case = AttentionCase(
+        dtype=dtype, key_heads=2, members=4, queries=1024, keys=1024, depth=128, width=128, mask="causal"
+    )
+    handle, inputs = dnn.Handle(), case.inputs()
+    case.check(handle)
+    first, second = (case.results(handle, inputs) for _ in range(2))
+    assert all(first[name].tobytes() == second[name].tobytes() for name in first)
 
 
 def test_threads_with_a_handle_and_a_stream_each(cuda):

@@ -28,7 +28,11 @@ def describe(array, layout="NCHW"):
 
 
 def run(handle, operation, arrays, **options):
-    """The destination afterwards. The gaps that its strides leave must keep their bytes."""
+    return run_all(handle, operation, arrays, **options)[operation.destination]
+
+
+def run_all(handle, operation, arrays, **options):
+    """The destinations afterwards, by name. The gaps that their strides leave must keep their bytes."""
     descriptors = {**operation.tensors, "side_input": operation.y}
     flats = {}
     for name, array in arrays.items():
@@ -37,9 +41,10 @@ def run(handle, operation, arrays, **options):
         view(flats[name], descriptor)[...] = array
     memories = {name: upload(handle, flat) for name, flat in flats.items()}
     handle.run(operation, **memories, **options)
-    name = operation.destination
-    after = download(handle, memories[name], flats[name].dtype)
-    result = view(after, descriptors[name]).copy()
-    view(flats[name], descriptors[name])[...] = result
-    assert after.tobytes() == flats[name].tobytes()
-    return result
+    results = {}
+    for name in operation.destinations:
+        after = download(handle, memories[name], flats[name].dtype)
+        results[name] = view(after, descriptors[name]).copy()
+        view(flats[name], descriptors[name])[...] = results[name]
+        assert after.tobytes() == flats[name].tobytes()
+    return results

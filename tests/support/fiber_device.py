@@ -36,6 +36,14 @@ def runtime():
         return ctypes.CDLL(str(library), ctypes.RTLD_GLOBAL)
 
 
+def launch_on_fibers(library, name, addresses, group_count, group_size, subgroup_size):
+    function = ctypes.c_void_p(library.address(name))
+    table = (ctypes.c_void_p * _ARGUMENT_COUNT)(*addresses)
+    with _launch_lock:
+        if runtime().fiber_launch(function, table, group_count, group_size, subgroup_size):
+            raise RuntimeError(f"only some items of {name} came to a barrier or a shuffle")
+
+
 class FiberExecutor(StreamExecutor):
     """A handle is an object that only this executor can turn into bytes."""
 
@@ -67,13 +75,9 @@ class FiberExecutable(xb.KernelExecutable):
 
     def launch(self, kernel, arguments):
         addresses = [self.executor.blocks[memory.handle].ctypes.data for memory in arguments]
-        function = ctypes.c_void_p(self.library.address(kernel.name))
-        table = (ctypes.c_void_p * _ARGUMENT_COUNT)(*addresses)
-        with _launch_lock:
-            if self.runtime.fiber_launch(
-                function, table, kernel.group_count, kernel.group_size, self.subgroup_size
-            ):
-                raise RuntimeError(f"only some items of {kernel.name} came to a barrier or a shuffle")
+        launch_on_fibers(
+            self.library, kernel.name, addresses, kernel.group_count, kernel.group_size, self.subgroup_size
+        )
 
     def synchronize(self):
         """Launches block."""

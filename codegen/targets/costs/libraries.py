@@ -24,6 +24,11 @@ class LibraryCosts(NamedTuple):
     fewest_columns_per_row: int = 4
     """That copy only matters if the other operand is so many times as large."""
 
+    # Attention
+    fewest_crossed_heads: int = 8
+    """With so many in the batch, a CPU makes all three gradients in one pass. Fewer would need many parts of
+    that pass to keep the threads busy, and a copy of the keys' gradients for each."""
+
     # Fourier transforms
     fewest_fft_elements: int = 1 << 12
     """The size of the smallest batch of transforms that goes to a library."""

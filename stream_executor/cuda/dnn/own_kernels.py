@@ -14,15 +14,18 @@ from codegen.grid.sweeps import GridSchedule, GridSweep
 from codegen.ir import F32
 from codegen.ir.grid import GridBuilder
 from codegen.llvm.ptx import ptx_target
-from codegen.tensor.expression import Apply, Buffer, Placeholder, Read, zero
+from codegen.targets.grid import Grid
+from codegen.targets.target import Target
+from codegen.tensor.expression import Apply, Buffer, Placeholder, Read
 from codegen.tensor.index import ZERO, Axis
 from codegen.tensor.integers import ceil_divide, round_up
-from codegen.tensor.problems import Problem, Reduce, Store, add
+from codegen.tensor.problems import Problem, Reduce, Store
 from stream_executor.cuda.dnn.engines import Runner
 from stream_executor.cuda.driver import ALIGNMENT, Context, check, cu
 from stream_executor.cuda.kernels import GRID, LoadedKernel, compile_kernels
 from stream_executor.dnn import AlgorithmResult, Operation
-from stream_executor.dnn.problems import Statement, scalars_of, widen
+from stream_executor.dnn.buffers import summation, widen
+from stream_executor.dnn.problems import Statement, scalars_of
 
 FALLBACK = "implicit_gemm"
 FINISHED = "+finish"
@@ -35,30 +38,43 @@ _MOST_REPAIR_GROUPS = 1024
 """A repair usually has nothing to do, and its time is then that of starting its groups."""
 
 
-class _Kernels(Statement):
-    """An operation as kernels, compiled when first needed. Each takes the buffers and then the workspace."""
+class GridStatement(Statement):
+    """An operation as a kernel for each of its `sweeps`. Each takes the buffers and then the workspace."""
 
-    def __init__(self, context: Context, operation: Operation, has_beta: bool) -> None:
-        super().__init__(operation, FALLBACK, has_beta)
-        self._context = context
+    def __init__(self, operation: Operation, has_beta: bool, grid: Grid) -> None:
+        super().__init__(operation, FALLBACK, has_beta, grid)
+        self._grid = grid
         scheduled = self._schedule()
-        self.sweeps = scheduled.sweeps
+        self.sweeps = {f"dnn_{number}": sweep for number, sweep in enumerate(scheduled.sweeps)}
+        """By the names of their kernels."""
         self._scratch = ScratchLayout(scheduled.scratch)
         self.workspace_bytes = _SCALAR_BYTES + self._scratch.byte_count
 
     def _schedule(self) -> GridSchedule:
-        return schedule(self.problem, GRID)
+        steps = (schedule(problem, self._grid) for problem in self.problems)
+        return functools.reduce(GridSchedule.then, steps, GridSchedule([], self.intermediates))
 
-    @functools.cached_property
-    def functions(self) -> list[LoadedKernel]:
-        code = ir.KernelModule(ptx_target(self._context.architecture))
-        names = [f"dnn_{number}" for number in range(len(self.sweeps))]
-        for name, sweep in zip(names, self.sweeps, strict=True):
-            builder = GridBuilder(code, name, len(self.buffers) + 1, GRID.group_size)
+    def code(self, target: Target) -> ir.KernelModule:
+        code = ir.KernelModule(target)
+        for name, sweep in self.sweeps.items():
+            group_size = sweep.group_size or self._grid.group_size
+            builder = GridBuilder(code, name, len(self.buffers) + 1, group_size)
             pointers = dict(zip([*self.buffers.values(), self.scalars], builder.parameters, strict=True))
             pointers |= self._scratch.pointers(builder.offset(builder.parameters[-1], _SCALAR_BYTES))
-            emit_sweep(builder, sweep, pointers, GRID)
-        return list(map(compile_kernels(code, self._context).__getitem__, names))
+            emit_sweep(builder, sweep, pointers, self._grid)
+        return code
+
+
+class _Kernels(GridStatement):
+    """Those kernels on a GPU, compiled when first needed."""
+
+    def __init__(self, context: Context, operation: Operation, has_beta: bool) -> None:
+        super().__init__(operation, has_beta, GRID)
+        self._context = context
+
+    @functools.cached_property
+    def functions(self) -> dict[str, LoadedKernel]:
+        return compile_kernels(self.code(ptx_target(self._context.architecture)), self._context)
 
 
 @functools.lru_cache(_CACHED_KERNELS)
@@ -82,8 +98,8 @@ class OwnRunner(Runner):
         for number, word in enumerate(self._words):
             check(cu.cuMemsetD32Async(workspace + 4 * number, word, 1, stream))
         arguments = [*(addresses[name] for name in kernels.buffers), workspace]
-        for function, sweep in zip(kernels.functions, kernels.sweeps, strict=True):
-            function.launch(stream, sweep.group_count, arguments)
+        for name, sweep in kernels.sweeps.items():
+            kernels.functions[name].launch(stream, sweep.group_count, arguments)
 
 
 class _Finish(_Kernels):
@@ -151,16 +167,8 @@ class _Repair(_Kernels):
         total = Placeholder(F32)
         read = Read(destination, place.index)
         value = Apply(self.type, lambda _, x: widen(x[0], dtype, self.type), (read,))
-        return Reduce(
-            axes=[],
-            reduced=[place],
-            inputs=[Apply(F32, lambda _, x: (~x[0].eq(x[0])).convert(F32), (value,))],
-            initial=[zero(F32)],
-            accumulate=add,
-            combine=add,
-            totals=[total],
-            stores=[Store(count, ZERO, total)],
-        )
+        is_nan = Apply(F32, lambda _, x: (~x[0].eq(x[0])).convert(F32), (value,))
+        return summation([], [place], is_nan, total, [Store(count, ZERO, total)])
 
     def _schedule(self) -> GridSchedule:
         count = Buffer(F32, 1, is_stable=False)

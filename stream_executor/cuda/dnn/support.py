@@ -22,6 +22,7 @@ from stream_executor.cuda.dnn.trial import EngineTrial
 from stream_executor.cuda.driver import ContextExecutor
 from stream_executor.cuda.stream import CudaStream
 from stream_executor.dnn import AlgorithmResult, DnnSupport, Operation
+from stream_executor.dnn.descriptors import KINDS
 from stream_executor.dnn.errors import require
 from stream_executor.memory import DeviceMemory
 from stream_executor.stream import Stream
@@ -60,6 +61,8 @@ def _suits_programs(operation: Operation, runner: Runner) -> bool:
 
 class CudaDnnSupport(DnnSupport):
     """One GPU's library. It lists, chooses and runs only engines that passed a trial on the operation."""
+
+    operation_kinds = frozenset(KINDS)
 
     def __init__(self, executor: ContextExecutor) -> None:
         self._context = executor.context

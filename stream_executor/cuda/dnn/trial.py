@@ -19,7 +19,7 @@ from stream_executor.cuda.dnn.patterns import Pattern, Vector, draw_pattern, spo
 from stream_executor.cuda.driver import THREAD_STREAM, Context, ContextExecutor, check, cu
 from stream_executor.cuda.kernels import LoadedKernel, compile_kernels
 from stream_executor.dnn import Operation
-from stream_executor.dnn.problems import STORAGE_TYPES, narrow, scaling_type, widen
+from stream_executor.dnn.buffers import STORAGE_TYPES, narrow, scaling_type, widen
 from stream_executor.memory import DeviceMemory
 
 _RANK = 5

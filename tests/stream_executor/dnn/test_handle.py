@@ -66,8 +66,11 @@ def test_the_public_names_are_documented_and_the_manual_runs():
     for name in dnn.__all__:
         assert getattr(dnn, name).__doc__
         assert f"`{name}`" in (ROOT / "docs" / "api.md").read_text()
-    (example,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "dnn.md").read_text(), re.DOTALL)
-    exec(example, {})
+    convolution, attention = re.findall(
+        r"```python\n(.*?)```", (ROOT / "docs" / "dnn.md").read_text(), re.DOTALL
+    )
+    exec(convolution, {})
+    exec(attention, {})
 
 
 def test_threads_with_a_handle_and_an_asynchronous_stream_each():
@@ -147,6 +150,7 @@ MALFORMED = [
     ("y.dimensions", lambda: forward(y=tensor(1, 16, 4, 4))),
     ("y.strides", lambda: forward(y=tensor(1, 16, 6, 6, strides=[0, 1, 6, 1]))),
     ("w.dtype", lambda: forward(w=tensor(16, 8, 3, 3, dtype=np.float64))),
+    ("x.dtype", lambda: forward(x=tensor(1, 8, 6, 6, dtype=np.int32))),
     ("bias.dimensions", lambda: dnn.Operation(kind="backward_bias", y=FORWARD.y, bias=tensor(16, 1, 1, 1))),
     ("x.dimensions", lambda: dnn.Operation(kind="add", x=tensor(16, 1, 1, 1), y=FORWARD.y)),
     ("excluded_notes", lambda: dnn.Handle().rank_algorithms(FORWARD, excluded_notes=["vinograd"])),
