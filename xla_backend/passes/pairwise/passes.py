@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Sequence
 
 import numpy as np
 
 from codegen.tensor.integers import ceil_divide, power_above
+from codegen.tensor.pairwise import part_count
 from xla_backend.hlo import ops
 from xla_backend.hlo.arrays import Array, apply, unpack
 from xla_backend.hlo.attributes import PairwiseForm
@@ -24,10 +24,6 @@ Group = Sequence[Request]
 
 def roots_of(group: Group) -> list[Instruction]:
     return [term for request in group for term in (request.score, request.term) if term]
-
-
-def _has_crosses(group: Group) -> bool:
-    return any(x.kept != group[0].kept for x in group)
 
 
 def _joined_parts(results: Sequence[Array], kinds: Sequence[str]) -> list[Array]:
@@ -86,16 +82,6 @@ class FoldPasses:
                 copies[x] = x.with_operands(copies[operand] for operand in x.operands)
         return Computation(parameters, [copies[x] for x in results])
 
-    def _parts(self, group: Group) -> int:
-        """Into how many parts a side is shared out, so that many threads or groups have work."""
-        *batch, kept, folded = self.terms.extents(group[0].kept)
-        if _has_crosses(group):
-            tasks, most = math.prod(batch), ceil_divide(kept, self.block) // self.costs.fewest_crossed_blocks
-        else:
-            tasks = math.prod(batch) * ceil_divide(kept, self.costs.pair_block)
-            most = ceil_divide(folded, self.block) // self.costs.fewest_part_blocks
-        return max(1, min(self.costs.wanted_pair_tasks // tasks, most))
-
     def build(self, group: Group) -> dict[Instruction, Instruction]:
         """What replaces the totals of each request."""
         terms, weight = self.terms, self.folds.weight
@@ -113,7 +99,7 @@ class FoldPasses:
             product_count=len(self._leaves(group)[0]),
             folds=tuple(x.kind if x.kept == kept else "cross" for x in own if x.kind != "peak"),
             block=self.block,
-            parts=self._parts(group),
+            parts=part_count(terms.extents(kept), self.block, any(x.kept != kept for x in group), self.costs),
             has_ceilings=has_ceilings,
             covers_matrices=not self.is_streamed,
         )
