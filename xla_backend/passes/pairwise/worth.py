@@ -67,9 +67,8 @@ def _is_worth_streaming(passes: FoldPasses, groups: Sequence[Group]) -> bool:
 
 def is_worthwhile(passes: FoldPasses, groups: Sequence[Group]) -> bool:
     terms, costs = passes.terms, passes.costs
-    pairs = volume(terms.plane.layout)
-    if not terms.products and any(x.value.shape.element_count >= pairs for x in terms.views.values()):
-        return False  # It is made from an array as large as itself.
+    if not terms.products and any(terms.sides[x] == BOTH_SIDES for x in terms.views):
+        return False  # It is a stored array in another form, which a product decodes better itself.
     if passes.is_streamed:
         return _is_worth_streaming(passes, groups)
     shorter = min(terms.extents(0)[-2:])

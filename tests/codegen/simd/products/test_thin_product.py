@@ -33,8 +33,9 @@ def schedules(monkeypatch):
 
 
 def in_small_blocks(target):
-    """Small arrays then get several blocks, parts and panels."""
+    """Small arrays then get several blocks, parts and panels. A unit for bf16 changes no choice."""
     simd = target.costs.simd._replace(
+        most_thin_rows_beside_units=16,
         smallest_thin_operand=1,
         thin_terms_per_row=1,
         task_work=64,
