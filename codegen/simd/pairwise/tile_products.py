@@ -12,7 +12,7 @@ from collections.abc import Iterator, Sequence
 from codegen.ir import Type, Value
 from codegen.simd.loops import MovingView
 from codegen.simd.map import MapLoops, schedule_stores
-from codegen.simd.pairwise.walk import Stretch
+from codegen.simd.pairwise.walk import Stretch, fill
 from codegen.simd.products.microkernel import TileForm, choose_tile, microkernel
 from codegen.simd.products.operands import join_cell
 from codegen.simd.products.unit_choice import cell_type, choose_unit
@@ -22,7 +22,7 @@ from codegen.targets.units import Format
 from codegen.tensor import factors
 from codegen.tensor.analysis import Body
 from codegen.tensor.expression import Apply, Buffer, Choose, Expression, Read, scratch_for, substituted, zero
-from codegen.tensor.index import Axis, Index, Place, flatten, volume
+from codegen.tensor.index import ZERO, Axis, Index, Place, flatten, volume
 from codegen.tensor.integers import ceil_divide, round_up
 from codegen.tensor.pairwise import Mix, PairProduct, PairwiseFold
 from codegen.tensor.problems import Store
@@ -279,10 +279,36 @@ class CrossTiles:
         self.terms = scratch_for(code, (sizes.steps + spare) * self._lines)
         self.sums = scratch_for(problem.type, (problem.folded.extent + spare) * self.pitch)
         self._panel = scratch_for(self.cell, self._lines // use.unit.group * self.pitch)
-        self.scratch = [self.terms, self.sums, self._panel]
+        self.scratch = [self.terms, self._panel]
         self._packing = self._plan_packing(factors.widened(mix.matrix, mix.format, code))
-        mix.total.define(Read(self.sums, problem.folded.index * self.pitch + mix.width.index))
-        self.storing = MapLoops([problem.folded, mix.width], mix.stores, target)
+        self._result = None if spare else self._as_result()
+        if self._result is None:
+            self.scratch.append(self.sums)
+            mix.total.define(Read(self.sums, problem.folded.index * self.pitch + mix.width.index))
+
+    def _as_result(self) -> Read | None:
+        """The first element of the result, if the sums can be made there."""
+        folded, width = self.sizes.problem.folded, self.mix.width
+        store, *others = self.mix.stores
+        strides = store.offset.stride(folded), store.offset.stride(width)
+        if (
+            others
+            or store.value is not self.mix.total
+            or strides != (self.pitch, 1)
+            or width.extent < self.pitch
+        ):
+            return None
+        return Read(store.buffer, store.offset).at({folded: ZERO, width: ZERO})
+
+    def start_task(self, scope: Scope, at: Place) -> None:
+        if self._result:
+            scope.pointers[self.sums] = scope.address(self._result.buffer, self._result.offset, at)
+        fill(scope, self.sums, 0)
+
+    def finish_task(self, scope: Scope, at: Place) -> None:
+        if self._result is None:
+            axes = [self.sizes.problem.folded, self.mix.width]
+            MapLoops(axes, self.mix.stores, self.sizes.target).emit(scope, outer=at)
 
     def _plan_packing(self, matrix: Expression) -> MapLoops:
         sizes, group = self.sizes, self.use.unit.group

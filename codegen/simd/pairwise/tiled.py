@@ -153,7 +153,7 @@ class TiledFold:
         for x in self.multiplied:
             x.packed.start_task(scope, at)
         for cross in self.crosses:
-            fill(scope, cross.sums, 0)
+            cross.start_task(scope, at)
         units = [x.use.unit for x in self.multiplied] + [x.use.unit for x in self.crosses]
         with (
             unit_ready(scope.builder, next((x for x in units if x.tiles), units[0]))
@@ -163,7 +163,7 @@ class TiledFold:
             for number in self._tiles(scope, at):
                 _TileOfLines(self, scope, at, number).emit()
         for cross in self.crosses:
-            cross.storing.emit(scope, outer=at)
+            cross.finish_task(scope, at)
 
 
 class _TileOfLines:

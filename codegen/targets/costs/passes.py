@@ -78,7 +78,7 @@ class PassCosts(NamedTuple):
     """With fewer, a side is shared out. That shapes sums, so it must not depend on the number of threads."""
     fewest_part_blocks: int = 16
     """Each share of the folded side has at least so many blocks."""
-    fewest_crossed_blocks: int = 4
+    fewest_crossed_blocks: int = 8
     """The same for the kept side, which a pass that folds both sides shares out."""
     shortest_streamed_side: int = 1024
     pair_term_work: float = 1.0

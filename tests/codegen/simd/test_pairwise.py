@@ -58,6 +58,7 @@ def test_on_each_unit(unit):
     check_fold(
         target, attention(bf16, 40, kept=133, folded=67, has_softmax=False, crosses=((21, bf16),), parts=2)
     )
+    check_fold(target, attention(bf16, kept=70, folded=67, has_softmax=False, crosses=((32, bf16),), parts=2))
     check_remade_scores(target, bf16)
 
 

@@ -18,7 +18,7 @@ from codegen.targets.units import MatrixUnit
 from stream_executor.cpu.executor import HostExecutor
 from stream_executor.host.thread_pool import shared_thread_pool
 from transfer import Literal, Shape, element_type
-from transfer.element_type import ElementType
+from transfer.element_type import BF16, F16, ElementType
 from xla_backend.hlo import ir, ops
 from xla_backend.hlo.cost_analysis import flops_of
 from xla_backend.hlo.opcodes import PRODUCTS
@@ -29,6 +29,7 @@ from xla_backend.runtime.timings import Site
 from xla_backend.runtime.tolerances import Tolerances
 from xla_backend.support.options import Options
 
+_MULTIPLYING = PRODUCTS | {"pairwise_fold"}
 _TASK_CYCLES = 2_000_000
 _MATRIX_SIDES = (128, 512, 2048, 4096)
 _SLOW_PRODUCT_SECONDS = 0.01
@@ -137,7 +138,7 @@ def _unit_ceiling(device: Device, threads: int | None, site: Site) -> Ceiling | 
         return None
     if step.opcode == "native_call":
         return _library_ceiling(device, threads, step)
-    products = [x for body in step.computations for x in body.walk() if x.opcode in PRODUCTS]
+    products = [x for body in step.computations for x in body.walk() if x.opcode in _MULTIPLYING]
     if not products:
         return None
     product = max(products, key=flops_of)
@@ -146,7 +147,10 @@ def _unit_ceiling(device: Device, threads: int | None, site: Site) -> Ceiling | 
     if isinstance(device.executor, HostExecutor):
         return Ceiling(unit.name, _host_flops(unit, threads))
     if site.unit:
-        kind = _ProductKind(product.operands[0].element_type, product.operands[1].element_type, sums)
+        types = [x.element_type for x in product.operands]
+        if product.opcode == "pairwise_fold":
+            types = [x for x in types if x in (BF16, F16)][:1] * 2
+        kind = _ProductKind(types[0], types[1], sums)
     else:
         may_narrow = device.compiler.tolerances(device.executor).product_bits < Tolerances().product_bits
         kind = _ProductKind(sums, sums, sums, "HIGHEST" if may_narrow else "DEFAULT")
