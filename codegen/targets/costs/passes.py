@@ -86,9 +86,9 @@ class PassCosts(NamedTuple):
     online_softmax_work: int = 20
     pair_storing: int = 12
     """What each fold loses if the pairs are stored."""
-    pair_tile_overhead: float = 1.05
-    """How much longer products take in small tiles."""
-    pair_line_work: int = 24
+    pair_tile_overhead: float = 1.1
+    """How much longer products take in small tiles, with a margin for the longer compile."""
+    pair_line_work: int = 44
     """Packing a line and writing its totals take as long as so many of its pairs."""
     negligible_sparing: int = 4
     sparing_worth_twice_the_time: int = 40

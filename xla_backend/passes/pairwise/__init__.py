@@ -13,12 +13,12 @@ from dataclasses import dataclass
 from codegen.targets.costs.passes import PassCosts
 from xla_backend.hlo.ir import Module
 from xla_backend.passes.base import HloPass
-from xla_backend.passes.pairwise.seeds import seeds_of
+from xla_backend.passes.pairwise.seeds import BOUNDARIES, seeds_of
 
 
 @dataclass(frozen=True)
 class PairwiseFusion(HloPass):
-    """Runs the passes of this package. To keep start-up short, it imports them on first use."""
+    """Runs the passes of this package. To keep start-up short, it imports each only where it may apply."""
 
     costs: PassCosts
     is_for_grid: bool = False
@@ -27,9 +27,17 @@ class PairwiseFusion(HloPass):
     def run(self, module: Module) -> Module:
         if not any(seeds_of(x, self.costs) for x in module.entry.distinct_computations()):
             return module
-        from xla_backend.passes.pairwise.caches import FiniteCacheTracking
-        from xla_backend.passes.pairwise.loops import PairwiseRemaking
+        from xla_backend.passes.pairwise.planes import find_planes
+
+        has_boundaries = any(x.opcode in BOUNDARIES for x in module.entry.instructions)
+        if not has_boundaries and not any(find_planes(module.entry, self.costs)):
+            return module
         from xla_backend.passes.pairwise.rewriter import PairwiseFolding
 
         folding = PairwiseFolding(self.costs, self.is_for_grid)
+        if not has_boundaries:
+            return folding.run(module)
+        from xla_backend.passes.pairwise.caches import FiniteCacheTracking
+        from xla_backend.passes.pairwise.loops import PairwiseRemaking
+
         return FiniteCacheTracking().run(folding.run(PairwiseRemaking(folding).run(module)))

@@ -18,9 +18,8 @@ from xla_backend.passes.base import HloPass, with_entry
 from xla_backend.passes.pairwise import crossings
 from xla_backend.passes.pairwise.recipes import Formula, Recipes, kind_of
 from xla_backend.passes.pairwise.rewriter import PairwiseFolding
+from xla_backend.passes.pairwise.seeds import BOUNDARIES
 from xla_backend.passes.pairwise.stacks import LazyStack, chained, lazy_stack, sliced, stacks_of
-
-_BOUNDARIES = frozenset({"case", "optimization_barrier", "while"})
 
 
 def _telling_kinds(formula: Computation) -> Iterator[Hashable]:
@@ -45,7 +44,7 @@ class _Attempt:
             first: dict[Hashable, Instruction] = {}
 
             def rule(x: Instruction) -> Instruction | None:
-                if x.opcode in _BOUNDARIES:
+                if x.opcode in BOUNDARIES:
                     return self._sink(x, recipes) or self._enter(x) or self._lift(x)
                 if x.opcode in ("dynamic_slice", "slice") and (new := sliced(x)):
                     return new
@@ -121,7 +120,7 @@ def _computations(computation: Computation) -> Iterator[Computation]:
     """Those on arrays, without the formulas of lazy stacks."""
     yield computation
     for x in computation.instructions:
-        for nested in x.computations if x.opcode in _BOUNDARIES else ():
+        for nested in x.computations if x.opcode in BOUNDARIES else ():
             yield from _computations(nested)
 
 
@@ -133,10 +132,8 @@ class PairwiseRemaking(HloPass):
     """The pass that follows."""
 
     def run(self, module: Module) -> Module:
-        computations = list(_computations(module.entry))
-        found = {x.opcode for computation in computations for x in computation.instructions}
-        if found.isdisjoint(_BOUNDARIES) or "tiled_call" in found:
-            return module
+        if any(x.opcode == "tiled_call" for x in module.entry.walk()):
+            return module  # It would be taken for a lazy stack.
         refused: set[Hashable] = set()
         while True:
             attempt = _Attempt(self.folding.costs, refused)

@@ -10,6 +10,8 @@ from xla_backend.hlo.attributes import FoldKind
 from xla_backend.hlo.ir import Computation, Instruction
 
 VIEWS = frozenset({"broadcast_in_dim", "reshape", "transpose"})
+BOUNDARIES = frozenset({"case", "optimization_barrier", "while"})
+"""Ops across which no plane reaches."""
 _FOLD_KINDS: dict[str, FoldKind] = {"add": "add", "maximum": "maximum"}
 
 
