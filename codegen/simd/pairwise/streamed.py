@@ -7,6 +7,7 @@ theirs along the folded side.
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from collections.abc import Iterator, Sequence
@@ -68,7 +69,9 @@ class StreamedFold:
         self.target = target
         self.steps = min(problem.block, target.costs.simd.pair_tile_steps)
         self.lanes = target.lanes(problem.type.element_bytes)
-        self.breadth = power_below(target.vector_registers // 2 // problem.kept.extent)
+        self.breadth = (
+            power_below(target.vector_registers // 2 // problem.kept.extent) if self.lanes > 1 else 1
+        )
         """How many vectors of sums each line keeps in registers."""
         self._private: list[Buffer] = []
         self.kept_factors = {x: self._rows(x.depth.extent, x.format) for x in problem.products}
@@ -161,8 +164,8 @@ class _Task:
             self._map([kept, mix.width], mix.stores)
 
     def _lowest_peak(self) -> Value:
-        peaks = self.scope.read(self.fold.peak, lane_axis(len(self.lines)).index)
-        return lane_ops.fold_lanes([peaks], _joining("minimum"))[0]
+        peaks = (self.scope.read(self.fold.peak, ZERO + line) for line in self.lines)
+        return functools.reduce(self.builder.minimum, peaks)
 
     def _position(self, stretch: Stretch, step: Value) -> Place:
         """A step's place, or that of the last step if it lies past the end."""

@@ -94,6 +94,9 @@ class TiledFold:
         ]
         self.crosses = [CrossTiles(sizes, x) for x in problem.crosses if x.stores]
         self.multiplied: list[TileProduct] = [*self.products, *self.mixes]
+        units = [x.use.unit for x in self.multiplied] + [x.use.unit for x in self.crosses]
+        self.unit = max(units, key=lambda unit: unit.speed, default=None)
+        """The fastest that it uses. No other needs to be set up, or to be asked for."""
         self.totals = {x: scratch_for(problem.type, sizes.lines) for x in problem.folds if x.stores}
         self.terms = [*(x.term for x in self.totals), *(x.mix.term for x in self.mixes)]
         self.terms += [x.mix.term for x in self.crosses]
@@ -132,8 +135,9 @@ class TiledFold:
         private += [buffer for x in self.multiplied for buffer in x.scratch]
         private += [buffer for x in self.crosses for buffer in x.scratch]
         private += [x.scratch for x in self.inputs.values()]
-        unit = next((x.use.unit for x in self.multiplied), None)
-        folding = SimdSchedule([TaskSweep(volume(self._task_axes), self._emit)], private=private, unit=unit)
+        folding = SimdSchedule(
+            [TaskSweep(volume(self._task_axes), self._emit)], private=private, unit=self.unit
+        )
         return in_sequence(*(x.packed.preparation() for x in self.multiplied), folding)
 
     def _tiles(self, scope: Scope, at: Place) -> Iterator[Index]:
@@ -154,12 +158,7 @@ class TiledFold:
             x.packed.start_task(scope, at)
         for cross in self.crosses:
             cross.start_task(scope, at)
-        units = [x.use.unit for x in self.multiplied] + [x.use.unit for x in self.crosses]
-        with (
-            unit_ready(scope.builder, next((x for x in units if x.tiles), units[0]))
-            if units
-            else contextlib.nullcontext()
-        ):
+        with unit_ready(scope.builder, self.unit) if self.unit else contextlib.nullcontext():
             for number in self._tiles(scope, at):
                 _TileOfLines(self, scope, at, number).emit()
         for cross in self.crosses:

@@ -112,7 +112,9 @@ class FoldedWalk:
             is_borrowing = round.eq(1) & may_borrow
             first = builder.select(is_borrowing, 0, own)
             step = builder.select(is_borrowing, builder.index(1), parts)
-            with builder.loop(0, (count - first + step - 1) // step) as trip:
+            with builder.loop(
+                0, builder.select(is_borrowing, count, (count - own + parts - 1) // parts)
+            ) as trip:
                 block = scope.bind(first + trip * step, count)
                 ceiling = self._ceiling(ceilings, block)
                 is_due = ((ceiling < PLAINLY_HIDDEN) ^ (round <= may_borrow)) & ~(

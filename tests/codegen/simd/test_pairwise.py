@@ -7,8 +7,9 @@ import numpy as np
 import pytest
 
 from tests.support.c_compiler import needs_gcc
-from tests.support.cpu import HOST, TARGETS
+from tests.support.cpu import HOST, TARGETS, optimize
 from tests.support.fold_cases import (
+    FoldCase,
     attention,
     bf16,
     check_fold,
@@ -19,6 +20,7 @@ from tests.support.fold_cases import (
     random_fold,
 )
 from tests.support.matrix_units import target_with
+from xla_backend.backends.native.program import emit_program
 
 LIKE_INTEL = dataclasses.replace(HOST, cpu="icelake-server", matrix_units=(), thread_count=1)
 PLAIN_TARGETS = [*TARGETS.values(), LIKE_INTEL]
@@ -79,3 +81,10 @@ def test_a_part_that_sees_nothing_skips_everything(kept):
 def test_numbers_that_are_not_finite(target):
     check_non_finite(target, bf16)
     check_functions_of_products(target)
+
+
+@needs_gcc
+def test_a_kernel_names_the_unit_that_needs_permission():
+    case = FoldCase(kept=64, folded=64, products=((32, np.float32),), mixes=((32, bf16),))
+    target = target_with("amx-bf16")
+    assert emit_program(optimize(case.module(case.arguments()), target), target).unit.tiles

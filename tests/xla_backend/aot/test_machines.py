@@ -2,12 +2,17 @@
 
 import re
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
 from tests.support.aot.machines import MACHINES, run_tool, tool
 from tests.support.aot.models import EXACT, MODELS, case
+from tests.support.programs import run
 from xla_backend.aot.build import build
+from xla_backend.aot.functions import AotFunction
+from xla_backend.frontend.programs import read_program
 from xla_backend.tools.testing.comparison import mismatch
 
 DIVISION = {
@@ -72,3 +77,21 @@ def test_a_vendor_names_its_own_llc_and_data_layout(tmp_path):
     assert b'target datalayout = "e-m:e-i8:8:32' in built.files["model.ll"]
     assert b"<4 x float>" in built.files["model.ll"]
     assert built.stack_bytes > 0
+
+
+@pytest.mark.parametrize("name", ["c", "armv7-neon"])
+def test_fused_attention_needs_no_vectors_and_no_division(name, tmp_path):
+    def attend(q, k, v, filled):
+        return jax.nn.softmax(jnp.where(jnp.arange(len(k)) < filled, q @ k.T, -1e30)) @ v
+
+    numbers = np.random.default_rng(0).standard_normal((2100, 5)).astype(np.float32)
+    cases = [(numbers[:queries], numbers, numbers, np.int32(150)) for queries in (3, 70)]
+    calls = [
+        (AotFunction.of_program(f"model_{number}", read_program(attend, arguments, "cpu")), arguments)
+        for number, arguments in enumerate(cases)
+    ]
+    built = build([function for function, _ in calls], MACHINES[name].options)
+    assert built.workspace_bytes < 70 * 2100 * 4
+    assert not built.support_routines
+    for (function, arguments), results in zip(calls, MACHINES[name].run(built, calls, tmp_path), strict=True):
+        np.testing.assert_allclose(results, run(function.module, *arguments), atol=1e-5)
