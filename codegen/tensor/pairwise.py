@@ -7,7 +7,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from codegen.ir import Type
+import numpy as np
+
+from codegen.ir import Type, Value
+from codegen.math.primitives import clamp
 from codegen.targets.costs.passes import PassCosts
 from codegen.targets.units import Format
 from codegen.tensor.expression import Expression, Placeholder
@@ -19,6 +22,14 @@ UNDERFLOW = {32: -110.0, 64: -750.0}
 """For each width of float, a number below which the exponential is zero."""
 PLAINLY_HIDDEN = -1000.0
 """Lower scores come from a mask. Blocks with such ceilings are best left until the peaks are known."""
+IDENTITIES = {"add": 0.0, "maximum": -math.inf}
+"""What each kind of fold starts from."""
+
+
+def nearest_finite(peak: Value) -> Value:
+    """A peak as a weight takes it."""
+    largest = float(np.finfo(f"f{peak.type.element_bytes}").max)
+    return clamp(peak, -largest, largest)
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

@@ -6,18 +6,14 @@ import functools
 import math
 from collections.abc import Callable, Sequence
 
-import numpy as np
-
 from codegen.grid.pairwise.tile import PairTile, Rows
 from codegen.grid.teams import Teams, fold
 from codegen.ir import Value
 from codegen.tensor.expression import Expression, Step, specialize
 from codegen.tensor.index import Index
-from codegen.tensor.pairwise import PairwiseFold, Softmax
+from codegen.tensor.pairwise import IDENTITIES, PairwiseFold, Softmax, nearest_finite
 from codegen.tensor.problems import Combine
 from codegen.tensor.totals import Variables
-
-_IDENTITIES = {"add": 0.0, "maximum": -math.inf}
 
 _Known = Sequence[Sequence[dict[Expression, Value]]]
 """For each of an item's pairs, the values of some expressions."""
@@ -45,11 +41,6 @@ def accumulate(totals: Variables, kind: str, values: Sequence[Value], factors: S
         totals.set(_each(kind)(totals.values, values))
 
 
-def _nearest_finite(peak: Value) -> Value:
-    largest = float(np.finfo(f"float{peak.type.bits}").max)
-    return peak.builder.minimum(peak.builder.maximum(peak, -largest), largest)
-
-
 def _note(known: _Known, expression: Expression, rows: Rows) -> None:
     for pairs, row in zip(known, rows, strict=True):
         for pair, value in zip(pairs, row, strict=True):
@@ -69,7 +60,7 @@ class LineTotals:
             self._peaks, self._masses = self._start("maximum"), self._start("add")
 
     def _start(self, kind: str) -> Variables:
-        identity = self._builder.constant(_IDENTITIES[kind], self._problem.type)
+        identity = self._builder.constant(IDENTITIES[kind], self._problem.type)
         return Variables([identity] * self._tile.layout.item_lines)
 
     def lowest_peak(self) -> Value:
@@ -78,7 +69,7 @@ class LineTotals:
             return self._builder.constant(0, self._problem.type)
         scope, own = self._tile.scope, _folded("minimum", self._peaks.values)
         (lowest,) = fold(scope, Teams(1, scope.grid.group_size), [own], _each("minimum"))
-        return _nearest_finite(lowest)
+        return nearest_finite(lowest)
 
     def _add(self, kind: str, totals: Variables, terms: Rows, factors: Sequence[Value]) -> None:
         accumulate(totals, kind, [_folded(kind, row) for row in terms], factors)
@@ -90,8 +81,8 @@ class LineTotals:
         highest = tile.join([_folded("maximum", row) for row in scores], _each("maximum"))
         peaks = _each("maximum")(before, highest)
         self._peaks.set(peaks)
-        shifts = list(map(_nearest_finite, peaks))
-        factors = [self._exp(_nearest_finite(x) - shift) for x, shift in zip(before, shifts, strict=True)]
+        shifts = list(map(nearest_finite, peaks))
+        factors = [self._exp(nearest_finite(x) - shift) for x, shift in zip(before, shifts, strict=True)]
         weights = [[self._exp(x - shift) for x in row] for row, shift in zip(scores, shifts, strict=True)]
         self._add("add", self._masses, weights, factors)
         _note(known, softmax.weight, weights)
@@ -110,7 +101,7 @@ class LineTotals:
             _note(known, product.value, rows)
         factors = self._weigh(problem.softmax, first, known) if problem.softmax else []
         for x, totals in zip(problem.folds, self._folds, strict=True):
-            self._add(x.kind, totals, self._terms(x.term, first, known, _IDENTITIES[x.kind]), factors)
+            self._add(x.kind, totals, self._terms(x.term, first, known, IDENTITIES[x.kind]), factors)
         return [self._terms(mix.term, first, known, 0) for mix in problem.mixes], factors
 
     def store(self) -> None:

@@ -17,16 +17,7 @@ from codegen.math.exponential import exp
 from codegen.math.primitives import select
 from codegen.simd.loops import AxisLoop, walk
 from codegen.simd.map import MapLoops
-from codegen.simd.pairwise.walk import (
-    IDENTITIES,
-    FoldedWalk,
-    Stretch,
-    fill,
-    final_peak,
-    higher,
-    nearest_finite,
-    rescaling,
-)
+from codegen.simd.pairwise.walk import FoldedWalk, Stretch, fill, final_peak, higher, rescaling
 from codegen.simd.products.fetching import CACHE_LINE
 from codegen.simd.products.thin.tile import ThinTile, cells_across, cells_along
 from codegen.simd.sweeps import SimdSchedule, TaskSweep
@@ -38,7 +29,7 @@ from codegen.tensor.analysis import Body
 from codegen.tensor.expression import Apply, Buffer, Choose, Expression, Read, scratch_for
 from codegen.tensor.index import ZERO, Axis, Index, Place, compose, flatten, lane_axis, locate, volume
 from codegen.tensor.integers import ceil_divide, power_below, round_up
-from codegen.tensor.pairwise import Mix, PairProduct, PairwiseFold
+from codegen.tensor.pairwise import IDENTITIES, Mix, PairProduct, PairwiseFold, nearest_finite
 from codegen.tensor.problems import Combine, Store
 from codegen.tensor.scope import Scope
 

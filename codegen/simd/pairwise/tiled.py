@@ -24,16 +24,7 @@ from codegen.simd.pairwise.tile_products import (
     TileSizes,
     axes_of,
 )
-from codegen.simd.pairwise.walk import (
-    IDENTITIES,
-    FoldedWalk,
-    Stretch,
-    fill,
-    final_peak,
-    higher,
-    nearest_finite,
-    rescaling,
-)
+from codegen.simd.pairwise.walk import FoldedWalk, Stretch, fill, final_peak, higher, rescaling
 from codegen.simd.products.register_tiles import unit_ready
 from codegen.simd.sweeps import SimdSchedule, TaskSweep, in_sequence
 from codegen.targets.target import Target
@@ -42,7 +33,7 @@ from codegen.tensor.analysis import Body
 from codegen.tensor.expression import Buffer, Expression, Placeholder, Read, scratch_for
 from codegen.tensor.index import Axis, Index, Place, flatten, lane_axis, locate, volume
 from codegen.tensor.integers import ceil_divide
-from codegen.tensor.pairwise import PairwiseFold
+from codegen.tensor.pairwise import IDENTITIES, PairwiseFold, nearest_finite
 from codegen.tensor.problems import Store
 from codegen.tensor.scope import Scope
 

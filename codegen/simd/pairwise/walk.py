@@ -7,11 +7,9 @@ import math
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-import numpy as np
-
 from codegen.ir import BOOL, Value
 from codegen.math.exponential import exp
-from codegen.math.primitives import clamp, select
+from codegen.math.primitives import select
 from codegen.simd.loops import AxisLoop, walk
 from codegen.tensor import factors
 from codegen.tensor import lanes as lane_ops
@@ -19,10 +17,8 @@ from codegen.tensor.analysis import Body
 from codegen.tensor.expression import Buffer
 from codegen.tensor.index import Index, Place
 from codegen.tensor.integers import ceil_divide
-from codegen.tensor.pairwise import PLAINLY_HIDDEN, UNDERFLOW, Ceilings, PairwiseFold
+from codegen.tensor.pairwise import PLAINLY_HIDDEN, UNDERFLOW, Ceilings, PairwiseFold, nearest_finite
 from codegen.tensor.scope import Scope
-
-IDENTITIES = {"add": 0.0, "maximum": -math.inf}
 
 
 def fill(scope: Scope, scratch: Buffer, number: float) -> None:
@@ -41,11 +37,6 @@ def higher(value: Value, peak: Value) -> Value:
 
 def final_peak(peak: Value, mass: Value) -> Value:
     return select(mass.ne(mass), mass, peak)
-
-
-def nearest_finite(peak: Value) -> Value:
-    largest = float(np.finfo(f"f{peak.type.element_bytes}").max)
-    return clamp(peak, -largest, largest)
 
 
 def rescaling(before: Value, after: Value) -> Value:

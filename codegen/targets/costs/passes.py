@@ -84,6 +84,8 @@ class PassCosts(NamedTuple):
     pair_term_work: float = 1.0
     """The work of one term of a product, beside that of elementwise ops."""
     online_softmax_work: int = 20
+    pair_input_work: int = 24
+    """That of bringing a stored array over pairs into a tile, and of bounding its blocks."""
     pair_storing: int = 12
     """What each fold loses if the pairs are stored."""
     pair_tile_overhead: float = 1.1

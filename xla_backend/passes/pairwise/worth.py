@@ -23,8 +23,10 @@ def _work(terms: Terms, roots: Iterable[Instruction], widths: Iterable[Layout]) 
 
 
 def _pass_work(terms: Terms, group: Group) -> float:
-    softmax = terms.plane.costs.online_softmax_work if group[0].score else 0
-    return _work(terms, roots_of(group), [x.matrix.width for x in group if x.matrix]) + softmax
+    costs, roots = terms.plane.costs, roots_of(group)
+    staged = [x for x in terms.cone(roots) if x in terms.views and terms.sides[x] == BOTH_SIDES]
+    extra = costs.pair_input_work * len(staged) + (costs.online_softmax_work if group[0].score else 0)
+    return _work(terms, roots, [x.matrix.width for x in group if x.matrix]) + extra
 
 
 def _compares_integers(term: Instruction) -> bool:
@@ -65,6 +67,14 @@ def _is_worth_streaming(passes: FoldPasses, groups: Sequence[Group]) -> bool:
     return is_long and all(_lies_in_rows(View(x, joined(layout)), inner) for (x, layout), inner in matrices)
 
 
+def _allowance(terms: Terms, sparing: float) -> float:
+    """The more memory a plane spares, the more time it may take. One that reads as much spares none."""
+    costs = terms.plane.costs
+    if any(x.value.shape.element_count >= volume(terms.plane.layout) for x in terms.views.values()):
+        return 1
+    return 1 + max(sparing - costs.negligible_sparing, 0) / costs.sparing_worth_twice_the_time
+
+
 def is_worthwhile(passes: FoldPasses, groups: Sequence[Group]) -> bool:
     terms, costs = passes.terms, passes.costs
     if not terms.products and any(terms.sides[x] == BOTH_SIDES for x in terms.views):
@@ -77,6 +87,4 @@ def is_worthwhile(passes: FoldPasses, groups: Sequence[Group]) -> bool:
     stored = _work(terms, terms.consumed.values(), widths) + costs.pair_storing * len(terms.consumed)
     share = _visible_share(passes) * costs.pair_tile_overhead + costs.pair_line_work / shorter
     remade = sum(_pass_work(terms, x) for x in groups) * share
-    # The more memory it spares, the more time it may take.
-    spared = max(shorter / max(map(volume, inner)) - costs.negligible_sparing, 0)
-    return remade <= stored * (1 + spared / costs.sparing_worth_twice_the_time)
+    return remade <= stored * _allowance(terms, shorter / max(map(volume, inner)))

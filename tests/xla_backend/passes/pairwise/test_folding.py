@@ -184,8 +184,12 @@ def test_a_gradient_through_the_maximum_finds_it_again():
             lambda x, w: (x * x.mean(1, keepdims=True) * (w[:, 0] * x[:, :1])) @ w,
             [normal(500, 300), normal(300, 4)],
         ),
+        (
+            lambda y, down, up: jax.nn.softmax(jax.nn.standardize(y + down @ up)) @ up.T,
+            [normal(2048, 2048), normal(2048, 8), normal(8, 2048)],
+        ),
     ],
-    ids=["short", "perceptron", "weights returned", "argmax", "from a stored array"],
+    ids=["short", "perceptron", "weights returned", "argmax", "from a stored array", "low-rank update"],
 )
 def test_pairs_are_stored_where_that_is_faster_or_they_are_needed_whole(function, arguments):
     assert not folds_of(folded(function, *arguments))
