@@ -20,7 +20,6 @@ def main():
     devices = {architecture: absent_device("cuda", architecture) for architecture in ARCHITECTURES}
     sources = [
         *benchmark_sources(BENCHMARKS / "workloads.py", "cuda"),
-        *benchmark_sources(BENCHMARKS / "attention_workloads.py", "cuda"),
         *case_sources(arguments.cases, arguments.every),
     ]
     modules = [(name, source.read()) for name, source in sources]

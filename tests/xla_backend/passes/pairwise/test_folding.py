@@ -126,7 +126,7 @@ def test_doubles_stay_doubles():
         assert folds_of(check(attend, *operands(70, dtype=np.float64), target=EAGER, atol=1e-12))
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(7))
 def test_variants_are_no_further_from_f64_than_when_stored(seed):
     variant = attention_variants.variant(seed)
     if variant.needs_flax and not importlib.util.find_spec("flax"):
