@@ -19,7 +19,7 @@ from tests.support.attention_reference import reference
 from tests.support.costs import folding_all_pairs, storing_all_pairs
 from tests.support.cpu import HOST, TARGETS, execute, optimize
 from tests.support.matrix_units import target_with
-from tests.support.programs import module_of
+from xla_backend.frontend.programs import read_program
 
 ERROR_FACTOR = 2
 """How many times the unfused program's error the fused one may have, on top of the floor."""
@@ -146,8 +146,9 @@ def _norm_fault(chosen, truth, units, fused, unfused):
 
 
 def _run(variant, target):
-    module = module_of(variant.function, *variant.arguments)
-    return execute(optimize(module, target), variant.arguments, target)
+    read = read_program(variant.function, variant.arguments, "cpu")
+    arguments = [*read.convention.hidden, *variant.arguments]  # Newer JAX passes its constants first.
+    return execute(optimize(read.source.read(), target), arguments, target)
 
 
 def run_unfused(variant):

@@ -21,6 +21,7 @@ COSTS = folding_all_pairs(HOST, pair_block=BLOCK).costs.passes
 ROW, COLUMN = np.ogrid[:LENGTH, :LENGTH]
 Q, K, V = np.random.default_rng(0).standard_normal((3, LENGTH, 4)).astype(np.float32)
 SEGMENTS = (np.arange(LENGTH) // 37).astype(np.int32)
+ARRAY = (ROW // 32 + COLUMN // 16) % 3 == 0
 
 
 def hidden_blocks(function, *arguments):
@@ -39,11 +40,11 @@ def any_in_block(pairs):
 
 
 MASKS = {
-    "causal": lambda row, column, _: column <= row,
-    "window": lambda row, column, _: abs(row - column) < 20,
-    "length": lambda row, column, segments: column < 30 * segments[-1],
-    "segments": lambda row, column, segments: (segments[:, None] == segments) & ~(column > row),
-    "array": lambda *_: np.asarray((ROW // 32 + COLUMN // 16) % 3 == 0),
+    "causal": lambda row, column, *_: column <= row,
+    "window": lambda row, column, *_: abs(row - column) < 20,
+    "length": lambda row, column, segments, _: column < 30 * segments[-1],
+    "segments": lambda row, column, segments, _: (segments[:, None] == segments) & ~(column > row),
+    "array": lambda row, column, _, array: array,
 }
 APPLICATIONS = {
     "where": lambda scores, mask: jax.nn.softmax(jnp.where(mask, scores, -1e30)),
@@ -55,15 +56,15 @@ APPLICATIONS = {
 @pytest.mark.parametrize("application", APPLICATIONS)
 @pytest.mark.parametrize("mask", MASKS)
 def test_exactly_the_hidden_blocks_are_found(mask, application):
-    def attend(q, k, v, segments):
-        visible = MASKS[mask](jnp.arange(LENGTH)[:, None], jnp.arange(LENGTH), segments)
-        return APPLICATIONS[application](q @ k.T, jnp.asarray(visible)) @ v
+    def attend(q, k, v, segments, array):
+        visible = MASKS[mask](jnp.arange(LENGTH)[:, None], jnp.arange(LENGTH), segments, array)
+        return APPLICATIONS[application](q @ k.T, visible) @ v
 
-    expected = ~any_in_block(MASKS[mask](ROW, COLUMN, SEGMENTS))
+    expected = ~any_in_block(MASKS[mask](ROW, COLUMN, SEGMENTS, ARRAY))
     assert expected.any()
-    np.testing.assert_array_equal(hidden_blocks(attend, Q, K, V, SEGMENTS), expected)
+    np.testing.assert_array_equal(hidden_blocks(attend, Q, K, V, SEGMENTS, ARRAY), expected)
     poisoned = np.where(ROW == 100, np.inf, V)
-    assert not hidden_blocks(attend, Q, K, poisoned, SEGMENTS).any()
+    assert not hidden_blocks(attend, Q, K, poisoned, SEGMENTS, ARRAY).any()
 
 
 _ODD_FLOATS = [np.nan, np.inf, -np.inf, 0, 3e38, -3e38, -200]
