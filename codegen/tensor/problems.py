@@ -33,6 +33,11 @@ def add(earlier: Sequence[Value], later: Sequence[Value]) -> list[Value]:
     return [x + y for x, y in zip(earlier, later, strict=True)]
 
 
+def joining(op: str) -> Combine:
+    """The `Combine` of any of the kernel IR's binary ops."""
+    return lambda earlier, later: [x.builder.binary(op, x, y) for x, y in zip(earlier, later, strict=True)]
+
+
 @dataclass(frozen=True)
 class Store:
     """A write of one element."""

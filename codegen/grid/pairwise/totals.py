@@ -12,7 +12,7 @@ from codegen.ir import Value
 from codegen.tensor.expression import Expression, Step, specialize
 from codegen.tensor.index import Index
 from codegen.tensor.pairwise import IDENTITIES, PairwiseFold, Softmax, nearest_finite
-from codegen.tensor.problems import Combine
+from codegen.tensor.problems import joining
 from codegen.tensor.totals import Variables
 
 _Known = Sequence[Sequence[dict[Expression, Value]]]
@@ -25,10 +25,6 @@ def pair_work(problem: PairwiseFold) -> list[Step]:
     return specialize([*scores, *(x.term for x in problem.folds), *(x.term for x in problem.mixes)], {})
 
 
-def _each(op: str) -> Combine:
-    return lambda left, right: [x.builder.binary(op, x, y) for x, y in zip(left, right, strict=True)]
-
-
 def _folded(op: str, values: Sequence[Value]) -> Value:
     return functools.reduce(functools.partial(values[0].builder.binary, op), values)
 
@@ -38,7 +34,7 @@ def accumulate(totals: Variables, kind: str, values: Sequence[Value], factors: S
     if factors:
         totals.set(list(map(values[0].builder.multiply_add, totals.values, factors, values)))
     else:
-        totals.set(_each(kind)(totals.values, values))
+        totals.set(joining(kind)(totals.values, values))
 
 
 def _note(known: _Known, expression: Expression, rows: Rows) -> None:
@@ -68,7 +64,7 @@ class LineTotals:
         if not self._problem.softmax:
             return self._builder.constant(0, self._problem.type)
         scope, own = self._tile.scope, _folded("minimum", self._peaks.values)
-        (lowest,) = fold(scope, Teams(1, scope.grid.group_size), [own], _each("minimum"))
+        (lowest,) = fold(scope, Teams(1, scope.grid.group_size), [own], joining("minimum"))
         return nearest_finite(lowest)
 
     def _add(self, kind: str, totals: Variables, terms: Rows, factors: Sequence[Value]) -> None:
@@ -78,8 +74,8 @@ class LineTotals:
         """Raise the peaks, and note the weights. Returns the factors that rescale each line's totals."""
         tile, before = self._tile, self._peaks.values
         scores = tile.masked(tile.evaluate(softmax.score, first, known), first, -math.inf)
-        highest = tile.join([_folded("maximum", row) for row in scores], _each("maximum"))
-        peaks = _each("maximum")(before, highest)
+        highest = tile.join([_folded("maximum", row) for row in scores], joining("maximum"))
+        peaks = joining("maximum")(before, highest)
         self._peaks.set(peaks)
         shifts = list(map(nearest_finite, peaks))
         factors = [self._exp(nearest_finite(x) - shift) for x, shift in zip(before, shifts, strict=True)]
@@ -109,11 +105,11 @@ class LineTotals:
         tile, problem, scope = self._tile, self._problem, self._tile.scope
         stores = [store for x in problem.folds for store in x.stores]
         pairs = zip(problem.folds, self._folds, strict=True)
-        totals = {x.total: tile.join(own.values, _each(x.kind)) for x, own in pairs}
+        totals = {x.total: tile.join(own.values, joining(x.kind)) for x, own in pairs}
         if (softmax := problem.softmax) and softmax.stores:
             stores += softmax.stores
             totals[softmax.peak] = self._peaks.values
-            totals[softmax.mass] = tile.join(self._masses.values, _each("add"))
+            totals[softmax.mass] = tile.join(self._masses.values, joining("add"))
         if not stores:
             return
         with scope.when(scope.is_below(tile.member, 1)):

@@ -30,7 +30,7 @@ from codegen.tensor.expression import Apply, Buffer, Choose, Expression, Read, s
 from codegen.tensor.index import ZERO, Axis, Index, Place, compose, flatten, lane_axis, locate, volume
 from codegen.tensor.integers import ceil_divide, power_below, round_up
 from codegen.tensor.pairwise import IDENTITIES, Mix, PairProduct, PairwiseFold, nearest_finite
-from codegen.tensor.problems import Combine, Store
+from codegen.tensor.problems import Store, joining
 from codegen.tensor.scope import Scope
 
 
@@ -300,9 +300,5 @@ class _Task:
             for partial, (_, kind, _), term in zip(partials, totals, terms[len(fold.terms) :], strict=True):
                 partial.set(builder.binary(kind, partial.value, term))
         for partial, (scratch, kind, _) in zip(partials, totals, strict=True):
-            (total,) = lane_ops.fold_lanes([partial.value], _joining(kind))
+            (total,) = lane_ops.fold_lanes([partial.value], joining(kind))
             scope.write(scratch, line, builder.binary(kind, scope.read(scratch, line), total))
-
-
-def _joining(kind: str) -> Combine:
-    return lambda earlier, later: [earlier[0].builder.binary(kind, earlier[0], later[0])]

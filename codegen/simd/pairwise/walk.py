@@ -103,14 +103,12 @@ class FoldedWalk:
             is_borrowing = round.eq(1) & may_borrow
             first = builder.select(is_borrowing, 0, own)
             step = builder.select(is_borrowing, builder.index(1), parts)
-            with builder.loop(
-                0, builder.select(is_borrowing, count, (count - own + parts - 1) // parts)
-            ) as trip:
+            trips = builder.select(is_borrowing, count, (count - own + parts - 1) // parts)
+            with builder.loop(0, trips) as trip:
                 block = scope.bind(first + trip * step, count)
                 ceiling = self._ceiling(ceilings, block)
-                is_due = ((ceiling < PLAINLY_HIDDEN) ^ (round <= may_borrow)) & ~(
-                    is_borrowing & has_peak.value
-                )
+                suits_round = (ceiling < PLAINLY_HIDDEN) ^ (round <= may_borrow)
+                is_due = suits_round & ~(is_borrowing & has_peak.value)
                 counts = builder.variable(is_due & ~(ceiling - floor.value < UNDERFLOW[problem.type.bits]))
                 if not ceilings.covers_matrices:
                     with builder.if_(is_due & ~counts.value):
