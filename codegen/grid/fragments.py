@@ -53,13 +53,16 @@ def own_count(layout: FragmentLayout, dimension: int) -> int:
 class Order:
     """Which positions along one dimension of a tile go where in its fragments."""
 
-    def __init__(self, layout: FragmentLayout, dimension: int, run: int) -> None:
-        """Each item of that layout gets runs of `run` neighbours, or all that it holds of one fragment."""
+    def __init__(self, layout: FragmentLayout, dimension: int, run: int | None) -> None:
+        """Each item of that layout gets runs of `run` neighbours, or all that it holds of one fragment.
+
+        Without a run, the tile's order is the unit's.
+        """
         own = sorted(step[dimension] for step in layout.elements if step[dimension])
         of_items = sorted(step[dimension] for step in layout.items if step[dimension])
         self.extent = 1 << len(own) + len(of_items)
         """That of one fragment."""
-        self._steps = [*own, *powers(self.extent, max(run >> len(own), 1)), *of_items]
+        self._steps = [*own, *powers(self.extent, max(run >> len(own), 1)), *of_items] if run else []
 
     def moved(self, step: int) -> int:
         """What a step in the unit's matrix, or from one such matrix to a later one, is in the tile."""
@@ -92,11 +95,17 @@ class Block:
 
     def _offsets(self, dimension: int, fragment: int) -> list[int]:
         order = self.orders[dimension]
-        steps = powers(order.extent, self.counts[dimension])
+        steps = powers(order.extent, 1 << fragment.bit_length())
         offsets = [sum(order.moved(step) for bit, step in enumerate(steps) if fragment >> bit & 1)]
         for step in self.layout.elements:
             offsets += [offset + order.moved(step[dimension]) for offset in offsets]
         return offsets
+
+    def row_major(self, elements: Sequence[Value]) -> list[Value]:
+        """An item's elements, which are given fragment by fragment."""
+        offsets = [offset for fragment in self.fragments for offset in self.offsets(fragment)]
+        placed = dict(zip(offsets, elements, strict=True))
+        return [placed[offset] for offset in sorted(placed)]
 
     def positions(self, dimension: int) -> list[int]:
         """All of an item's offsets along a dimension, in ascending order."""
@@ -168,9 +177,7 @@ class Sums:
 
     def values(self) -> list[Value]:
         """The item's sums in row-major order."""
-        placed = {
-            offset: self._builder.extract(total.value, element)
-            for fragment, total in self._variables.items()
-            for element, offset in enumerate(self.block.offsets(fragment))
-        }
-        return [placed[offset] for offset in sorted(placed)]
+        totals = (total.value for total in self._variables.values())
+        return self.block.row_major(
+            [self._builder.extract(x, n) for x in totals for n in range(x.type.lanes)]
+        )

@@ -166,6 +166,8 @@ class Function:
     """The work items in each group of a grid kernel; 0 for any other function."""
     shared_bytes: int = 0
     """The size of a grid kernel's shared memory."""
+    shared_alignment: int = 1
+    """What its address must be a multiple of, if of more than any access needs."""
     resident_groups: int = 1
     """At least so many of a grid kernel's groups should fit into the registers of one processor."""
 

@@ -60,7 +60,8 @@ class _GridEmitter(FunctionEmitter):
         attributes = _filled(words.attributes, group_size=function.group_size)
         if function.resident_groups > 1 and self.target.architecture == "nvptx64":
             attributes += f' "nvvm.minctasm"="{function.resident_groups}"'
-        shared = f"[{max(function.shared_bytes, 1)} x i8] undef, align {WIDEST_ACCESS}"
+        alignment = max(function.shared_alignment, WIDEST_ACCESS)
+        shared = f"[{max(function.shared_bytes, 1)} x i8] undef, align {alignment}"
         header = (
             f"{self.shared_name} = internal addrspace({words.shared_space}) global {shared}\n"
             f"define {words.calling_convention} void @{function.name}({', '.join(pointers)}) "

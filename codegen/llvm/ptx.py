@@ -50,6 +50,11 @@ def ptx_overlap(architecture: int) -> LaunchOverlap | None:
     return _OVERLAP if architecture >= _OLDEST_OVERLAPPING else None
 
 
+def architecture_suffix(source: str) -> str:
+    """An `a` if LLVM IR or PTX has instructions that only one architecture has, and no later one."""
+    return "a" if "wgmma.mma_async" in source else ""
+
+
 def ptx_spelling(architecture: int) -> LlvmTarget:
     """How to spell kernels for an architecture, given as the number in a name such as sm_90."""
     nearest = max(known for known in _PTX_ARCHITECTURES if known <= architecture)
@@ -89,6 +94,8 @@ def split_kernels(source: str, most_parts: int) -> list[tuple[list[str], str]]:
 
 def emit_ptx(source: str, architecture: int) -> bytes:
     """Compile LLVM IR to PTX. Threads may run this at the same time."""
-    job = ObjectJob(source, ptx_target(architecture), promote_locals=True)
+    target = ptx_target(architecture)
+    target = dataclasses.replace(target, cpu=target.cpu + architecture_suffix(source))
+    job = ObjectJob(source, target, promote_locals=True)
     job.run(as_text=True)
     return job.result()

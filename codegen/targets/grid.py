@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from codegen.targets.costs import GPU_COSTS, Costs
-from codegen.targets.units import MatrixUnit
+from codegen.targets.units import AsyncUnit, MatrixUnit
 
 
 class LaunchOverlap(NamedTuple):
@@ -43,6 +43,7 @@ class Grid:
     has_cheap_barriers: bool = True
     matrix_units: tuple[MatrixUnit, ...] = ()
     """Those that the items of a subgroup drive together."""
+    async_unit: AsyncUnit | None = None
     quick_math: QuickMath | None = None
     overlap: LaunchOverlap | None = None
     costs: Costs = GPU_COSTS

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Literal, NamedTuple
 
-Format = Literal["s8", "u8", "s16", "bf16", "f16", "wide"]
-"""How the elements of a product's operand are held. `wide` is the type of the sums."""
+Format = Literal["s8", "u8", "s16", "bf16", "f16", "tf32", "wide"]
+"""How the elements of a product's operand are held. `wide` is the type of the sums, and only a unit has `tf32`."""
 Formats = tuple[Format, Format]
 """Those of the left and the right operand."""
 WIDE: Formats = ("wide", "wide")
@@ -87,6 +87,37 @@ class MatrixUnit(NamedTuple):
     def speed(self) -> float:
         """The multiply-adds in a cycle."""
         return self.rows * self.columns * self.terms / self.cycles
+
+
+class AsyncUnit(NamedTuple):
+    """A grid's unit that works while its items go on, and reads its right operand from shared memory.
+
+    That operand lies in *panels*, which are aligned to 1,024 bytes. A panel has rows of 128 bytes, and the
+    n-th 16 bytes of row r are at place `n ^ r % 8` in it. The texts are LLVM instructions, in which `%tiles`
+    is the address of the first panel.
+    """
+
+    unit: MatrixUnit
+    """What each subgroup holds and gets. Its instruction gives the same bits."""
+    subgroups: int
+    """How many neighbouring subgroups drive it together."""
+    shared_bytes: int
+    """The shared memory that a kernel which uses it may have."""
+    multiply: Callable[[Format, int, bool, bool], str]
+    """Starts a product. It takes the format, the number of columns, whether the panel's rows are terms rather
+    than columns, and whether to add to `%sums`. The right operand starts `16 * %place` bytes into the tiles."""
+    begin: str
+    """Precedes products whose registers other instructions have written."""
+    commit: str
+    """Makes a batch of the products since the last one."""
+    waits: tuple[str, ...]
+    """The n-th waits until no more than the latest n batches are under way."""
+    settle: Callable[[int], str]
+    """For so many `%sums` that have been waited for, gives a `%result` that other instructions may use."""
+    copy: str
+    """Starts to fill the 16 bytes at `%offset` in the tiles: from `%source` if `%is_read`, else with zeros."""
+    finish_copies: str
+    """Waits for the item's copies. After a barrier, the unit then sees them."""
 
 
 class UnitUse(NamedTuple):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from codegen.ir import I8, I16, U8, U16, Type, Value
+from codegen.ir import F32, I8, I16, U8, U16, U32, Type, Value
 from codegen.ir.types import make_type
 from codegen.math import narrow_floats
 from codegen.targets.units import Format
@@ -31,6 +31,10 @@ def widen(code: Value, format: Format, type: Type) -> Value:
 
 def narrow(value: Value, format: Format) -> Value:
     """The code of a float of the format that is nearest to a sum, for a unit that flushes subnormals."""
+    if format == "tf32":
+        # The unit drops the lowest 13 bits. Adding half of what they can hold, as a float, keeps a NaN.
+        power = (value.bitcast(U32) & 0xFF800000).bitcast(F32)
+        return value.builder.multiply_add(power, value.builder.constant(2.0**-11, F32), value).bitcast(U32)
     if format == "bf16" and not value.builder.target.has_bfloat_rounding:
         return narrow_floats.encode_bfloat_factor(value)
     return narrow_floats.encode(value, _FLOATS[format]) if format in _FLOATS else value

@@ -6,7 +6,7 @@ import functools
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
-from codegen.llvm.ptx import emit_ptx, split_kernels
+from codegen.llvm.ptx import architecture_suffix, emit_ptx, split_kernels
 from stream_executor.cuda.driver import OLDEST_ARCHITECTURE, CudaError
 from stream_executor.cuda.library import not_loadable
 from stream_executor.host.system import available_threads
@@ -36,10 +36,10 @@ def _linker() -> Any:
     return nvjitlink
 
 
-def _new_job(architecture: int) -> int | None:
+def _new_job(architecture: int, suffix: str = "") -> int | None:
     """Start a job of the linker, or return None for an architecture that it does not know."""
     linker = _linker()
-    options = [f"-arch=sm_{architecture}", "-no-cache"]
+    options = [f"-arch=sm_{architecture}{suffix}", "-no-cache"]
     try:
         return linker.create(len(options), options)
     except linker.nvJitLinkError:
@@ -63,9 +63,9 @@ def needs_ptx(built_for: int, gpu: int) -> bool:
     return built_for // 10 != gpu // 10
 
 
-def _machine_code(ptx: bytes, architecture: int) -> bytes:
+def _machine_code(ptx: bytes, architecture: int, suffix: str) -> bytes:
     linker = _linker()
-    job = _new_job(architecture)
+    job = _new_job(architecture, suffix)
     if job is None:
         release = ".".join(map(str, linker.version()))
         raise CudaError(
@@ -88,7 +88,7 @@ def _machine_code(ptx: bytes, architecture: int) -> bytes:
 @functools.lru_cache(_CACHED_PARTS)
 def _compile(source: str, architecture: int) -> tuple[bytes, bytes]:
     ptx = emit_ptx(source, architecture)
-    return ptx, _machine_code(ptx, architecture)
+    return ptx, _machine_code(ptx, architecture, architecture_suffix(source))
 
 
 def assemble(source: str, architecture: int) -> list[Binary]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,9 +11,11 @@ from codegen import ir
 from codegen.llvm.grid import emit_grid_llvm
 from codegen.llvm.ptx import QUICK_MATH, ptx_spelling
 from codegen.targets.grid import Grid
-from codegen.targets.tensor_cores import TENSOR_CORES
+from codegen.targets.tensor_cores import TENSOR_CORES, TF32_TENSOR_CORE
+from codegen.targets.warpgroups import WARPGROUPS
 from stream_executor.cuda.assembler import Binary, assemble, nearest_architecture, needs_ptx
 from stream_executor.cuda.driver import Context, check, cu
+from stream_executor.cuda.library import allows_tf32
 
 GRID = Grid(
     group_size=256,
@@ -22,9 +25,16 @@ GRID = Grid(
     matrix_units=TENSOR_CORES,
     quick_math=QUICK_MATH,
 )
-"""What kernels are made for. It is the same for every GPU, so that all of them sum in the same order."""
+"""What kernels are made for. Every GPU has it, so that all of them sum products and arrays in one order."""
+_ASYNC_UNITS = {90: WARPGROUPS}
 MOST_KERNEL_ARGUMENTS = 500
 """Their addresses may take 4096 bytes."""
+
+
+def grid_of(architecture: int) -> Grid:
+    """`GRID`, with the units that depend on the architecture, or on NVIDIA's switch for TF32."""
+    units = (*GRID.matrix_units, TF32_TENSOR_CORE) if allows_tf32() else GRID.matrix_units
+    return dataclasses.replace(GRID, matrix_units=units, async_unit=_ASYNC_UNITS.get(architecture))
 
 
 class _Module:

@@ -12,6 +12,7 @@ from tests.support.fold_cases import (
     check_non_finite,
     check_remade_scores,
     check_skipping,
+    random_aligned_fold,
     random_fold,
 )
 from tests.support.opencl_devices import execute
@@ -25,11 +26,16 @@ def test_random_folds(cuda, seed):
     check_fold(cuda, random_fold(seed, [TYPES[seed % 3], *TYPES], sums, longest=300, widest=256))
 
 
+@pytest.mark.parametrize("seed", range(40))
+def test_random_folds_of_aligned_halves(cuda, seed):
+    check_fold(cuda, random_aligned_fold(seed, longest=300, widest=256))
+
+
 @pytest.mark.parametrize("head", [64, 80, 128, 256])
 def test_attention_that_fills_the_machine_gives_the_same_bits_each_time(cuda, head):
     case = attention(bf16, head, batch=(64,), kept=500, folded=520, window=300, has_ceilings=True)
     executable = check_fold(cuda, case)
-    assert "mma.sync" in executable.text("asm")
+    assert "mma" in executable.text("asm")
     first, second = (execute(cuda, executable, case.arguments()) for _ in range(2))
     assert all(map(np.array_equal, first, second))
 
@@ -58,6 +64,13 @@ def test_hidden_blocks_are_skipped(cuda, dtype, hidden_score):
 @pytest.mark.parametrize("check", [check_non_finite, check_remade_scores])
 def test_exact_properties(cuda, check, dtype):
     check(cuda, dtype)
+
+
+@pytest.mark.parametrize("dtype", [bf16, np.float16])
+@pytest.mark.parametrize("depth", [40, 128])
+def test_both_instructions_of_tensor_cores_give_the_same_scores(cuda, dtype, depth):
+    """On Hopper, the first kernel uses `wgmma`. The second has a matrix of f32, and so uses `mma.sync`."""
+    check_remade_scores(cuda, dtype, lines=250, depth=depth)
 
 
 def test_functions_of_products(cuda):

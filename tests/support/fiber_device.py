@@ -17,7 +17,8 @@ import xla_backend as xb
 from codegen.llvm.jit import LoadedCode
 from codegen.targets.grid import QuickMath
 from codegen.targets.host import host_target
-from codegen.targets.tensor_cores import TENSOR_CORES
+from codegen.targets.tensor_cores import TENSOR_CORES, TF32_TENSOR_CORE
+from codegen.targets.warpgroups import WARPGROUPS
 from stream_executor import StreamExecutor
 from transfer import TransferManager
 from xla_backend.runtime.device import Device
@@ -25,6 +26,7 @@ from xla_backend.runtime.device import Device
 _ARGUMENT_COUNT = 16
 _POISON = 0xFF
 """New memory is NaN to a kernel that reads it too early."""
+_FORMATS = "bf16", "f16", "s8", "u8", "tf32"
 _launch_lock = threading.Lock()
 
 
@@ -108,6 +110,10 @@ class FiberCompiler(xb.LlvmCompiler):
                 @fiber_rhs = external global <2 x i32>
                 @fiber_sums = external global <4 x i32>
                 declare void @fiber_mma(i32, i32) convergent
+                @fiber_wide_sums = external global <32 x float>
+                declare void @fiber_wgmma(i32, i32, i32, ptr) convergent
+                declare void @fiber_copy(ptr, ptr, i32)
+                declare void @fiber_finish_copies()
                 declare float @fiber_exp2(float)
                 declare float @fiber_reciprocal(float)
                 declare void @fiber_barrier() convergent
@@ -128,7 +134,7 @@ def _modelled(unit):
     """The unit with the model in fibers.c for its instruction."""
 
     def call(formats):
-        left, right = map(["bf16", "f16", "s8", "u8"].index, formats)
+        left, right = map(_FORMATS.index, formats)
         sums = "<4 x float>" if unit.sums == "f32" else "<4 x i32>"
         return f"""store <4 x i32> %lhs, ptr @fiber_lhs
             store <2 x i32> %rhs, ptr @fiber_rhs
@@ -136,7 +142,30 @@ def _modelled(unit):
             call void @fiber_mma(i32 {left}, i32 {right})
             %result = load {sums}, ptr @fiber_sums"""
 
-    return unit._replace(instructions=tuple((formats, call(formats)) for formats, _ in unit.instructions))
+    return unit._replace(
+        instructions=tuple((formats, call(formats)) for formats, _ in unit.instructions)
+    )
+
+
+def _modelled_wgmma(format, columns, is_transposed, adds):
+    sums = f"<{columns // 2} x float>"
+    return f"""store <4 x i32> %lhs, ptr @fiber_lhs
+        store {sums} {"%sums" if adds else "zeroinitializer"}, ptr @fiber_wide_sums, align 16
+        %start = getelementptr [16 x i8], ptr %tiles, i32 %place
+        call void @fiber_wgmma(i32 {_FORMATS.index(format)}, i32 {columns}, i32 {is_transposed:d}, ptr %start)
+        %result = load {sums}, ptr @fiber_wide_sums, align 16"""
+
+
+_MODELLED_WARPGROUPS = WARPGROUPS._replace(
+    multiply=_modelled_wgmma,
+    begin="",
+    commit="",
+    waits=("", ""),
+    settle=lambda count: f"%result = freeze <{count} x float> %sums",
+    copy="""%target = getelementptr i8, ptr %tiles, i32 %offset
+        call void @fiber_copy(ptr %target, ptr %source, i32 %is_read)""",
+    finish_copies="call void @fiber_finish_copies()",
+)
 
 
 class TensorCoreCompiler(FiberCompiler):
@@ -155,10 +184,30 @@ class TensorCoreCompiler(FiberCompiler):
         }
         return dataclasses.replace(super().capabilities(executor), **like_gpu | self.changes)
 
+    def tolerances(self, executor):
+        return xb.Tolerances(product_bits=11)
+
     def schedule_target(self, executor):
-        units = tuple(map(_modelled, TENSOR_CORES))
+        units = tuple(map(_modelled, [*TENSOR_CORES, TF32_TENSOR_CORE]))
         math = QuickMath(*(f"%result = call float @fiber_{x}(float %operand)" for x in QuickMath._fields))
         return dataclasses.replace(super().schedule_target(executor), matrix_units=units, quick_math=math)
+
+
+class HopperCompiler(TensorCoreCompiler):
+    """Also has the asynchronous unit."""
+
+    def capabilities(self, executor):
+        return dataclasses.replace(
+            super().capabilities(executor), shared_memory_bytes=WARPGROUPS.shared_bytes
+        )
+
+    def schedule_target(self, executor):
+        grid = super().schedule_target(executor)
+        return dataclasses.replace(grid, shared_bytes=48 << 10, async_unit=_MODELLED_WARPGROUPS)
+
+
+def device_with_warpgroups():
+    return Device("fibers", FiberExecutor(0), HopperCompiler(), TransferManager())
 
 
 def device_with_tensor_cores(**changes):

@@ -40,12 +40,13 @@ int fiber_shuffle(int value, int lane) {
 
 /* A model of NVIDIA's mma.sync of 16 rows and 8 columns, by the formulas of the PTX manual. */
 
-typedef enum { BF16, F16, S8, U8 } Format;
+typedef enum { BF16, F16, S8, U8, TF32 } Format;
 typedef union { float real; unsigned bits; } Word;
 _Alignas(16) unsigned fiber_lhs[4], fiber_rhs[2];
 _Alignas(16) Word fiber_sums[4];
 
 static float element(unsigned word, int number, Format format) {
+  if (format == TF32) return (Word){.bits = word & ~0x1FFFu}.real;
   if (format == S8) return (signed char)(word >> 8 * number);
   if (format == U8) return (unsigned char)(word >> 8 * number);
   unsigned code = word >> 16 * number & 0xFFFF, magnitude = (code & 0x7FFF) << 13;
@@ -56,7 +57,7 @@ static float element(unsigned word, int number, Format format) {
 }
 
 void fiber_mma(Format left, Format right) {
-  int lane = fiber_item % WARP, in_word = left >= S8 ? 4 : 2;
+  int lane = fiber_item % WARP, in_word = left == TF32 ? 1 : left >= S8 ? 4 : 2;
   Word sums[4];
   memcpy(offered[lane].lhs, fiber_lhs, sizeof fiber_lhs);
   memcpy(offered[lane].rhs, fiber_rhs, sizeof fiber_rhs);
@@ -68,11 +69,51 @@ void fiber_mma(Format left, Format right) {
       int member = term / in_word % 4, half = term / (4 * in_word);
       float a = element(published[row % 8 * 4 + member].lhs[2 * half + row / 8], term % in_word, left);
       float b = element(published[column * 4 + member].rhs[half], term % in_word, right);
-      if (left >= S8) sums[i].bits += (int)(a * b);
+      if (in_word == 4) sums[i].bits += (int)(a * b);
       else sums[i].real += a * b;
     }
   }
   memcpy(fiber_sums, sums, sizeof sums);
+}
+
+/* Models of cp.async and wgmma. A copy spoils its target at once, and lands only when it is waited for. */
+
+enum { CHUNK = 16, MOST_COPIES = 256 };
+static struct { char *target; const char *source; } copies[MOST_ITEMS][MOST_COPIES];
+static int copy_counts[MOST_ITEMS];
+_Alignas(128) float fiber_wide_sums[32];
+
+void fiber_copy(char *target, const char *source, int is_read) {
+  int number = copy_counts[fiber_item]++;
+  copies[fiber_item][number].target = memset(target, 0xFF, CHUNK);
+  copies[fiber_item][number].source = is_read ? source : NULL;
+}
+
+void fiber_finish_copies(void) {
+  for (int number = 0; number < copy_counts[fiber_item]; number++) {
+    const char *source = copies[fiber_item][number].source;
+    if (source) memcpy(copies[fiber_item][number].target, source, CHUNK);
+    else memset(copies[fiber_item][number].target, 0, CHUNK);
+  }
+  copy_counts[fiber_item] = 0;
+}
+
+void fiber_wgmma(Format format, int columns, int is_transposed, const char *start) {
+  int lane = fiber_item % WARP;
+  float sums[32];
+  memcpy(offered[lane].lhs, fiber_lhs, sizeof fiber_lhs);
+  memcpy(sums, fiber_wide_sums, sizeof sums);
+  yield(AT_SHUFFLE);
+  for (int i = 0; i < columns / 2; i++) {
+    int row = lane / 4 + i / 2 % 2 * 8, column = i / 4 * 8 + lane % 4 * 2 + i % 2;
+    for (int term = 0; term < 16; term++) {
+      unsigned word = published[row % 8 * 4 + term / 2 % 4].lhs[term / 8 * 2 + row / 8];
+      size_t address = (size_t)start + (is_transposed ? term * 128 + column * 2 : column * 128 + term * 2);
+      unsigned short code = *(unsigned short *)(address ^ (address >> 3 & 0x70));
+      sums[i] += element(word, term % 2, format) * element(code, 0, format);
+    }
+  }
+  memcpy(fiber_wide_sums, sums, sizeof sums);
 }
 
 /* Models of NVIDIA's ex2.approx.ftz and rcp.approx.ftz, but for their errors. */

@@ -149,12 +149,16 @@ class FoldCase:
 
         return Module(name="fold", entry=ops.trace(program, map(Shape.of, arguments)))
 
-    @property
-    def roundings(self):
-        """One for each result that is used."""
+    def roundings(self, has_tf32):
+        """One for each result that is used. TF32 has the digits of f16."""
+        held = (
+            {np.float32: np.float16}
+            if has_tf32 and self.sums is np.float32 and self.precision == "DEFAULT"
+            else {}
+        )
         types = [
             *[self.sums] * 2 * self.has_softmax,
-            *(x for _, x in self.mixes + self.crosses),
+            *(held.get(x, x) for _, x in self.mixes + self.crosses),
             *[self.sums] * len(self.folds),
         ]
         return [_ROUNDING[x] for number, x in enumerate(types) if number not in self.unused]
@@ -185,7 +189,10 @@ def check_fold(device, case, arguments=None, poisoned=None):
     with np.errstate(all="ignore"):
         expected, scales = run(module, *arguments), run(case.module(arguments, magnitudes=True), *arguments)
         results, expected, scales = map(case.joined, (results, expected, scales))
-    for actual, wanted, scale, rounding in zip(results, expected, scales, case.roundings, strict=True):
+    has_tf32 = executable and device.compiler.tolerances(device.executor).product_bits == 11
+    for actual, wanted, scale, rounding in zip(
+        results, expected, scales, case.roundings(has_tf32), strict=True
+    ):
         is_finite = np.isfinite(wanted)
         np.testing.assert_array_equal(actual[~is_finite], wanted[~is_finite], strict=True, err_msg=str(case))
         # Halves lose the terms below their subnormals, which are small beside a weight of one.
@@ -231,6 +238,25 @@ def random_fold(seed, types, sums=np.float32, longest=150, widest=80):
     )
 
 
+def random_aligned_fold(seed, longest=150, widest=144):
+    """One whose operands are all halves in whole 16 bytes, and whose tiles are not mostly empty."""
+    case, dice = random_fold(seed, [bf16], longest=longest), random.Random(seed)
+
+    def operands(given):
+        sizes = [dice.choice([64, dice.randrange(8, widest + 1, 8)]) for _ in given[:2]]
+        return tuple((size, dice.choice([bf16, np.float16])) for size in sizes)
+
+    return dataclasses.replace(
+        case,
+        kept=max(case.kept, 33),
+        products=operands(case.products or [None]),
+        mixes=operands(case.mixes),
+        block=max(case.block, 32),
+        parts=min(case.parts, -(-case.folded // max(case.block, 32))),
+        unused=(),
+    )
+
+
 def attention(dtype, head=32, **changes):
     return FoldCase(products=((head, dtype),), mixes=((head, dtype),), **changes)
 
@@ -272,7 +298,7 @@ def _results(device, program, *arguments):
     return _execute(device, module, arguments)[0]
 
 
-def check_remade_scores(device, dtype):
+def check_remade_scores(device, dtype, lines=12, depth=100):
     """A kernel that keeps the other side, and holds other things, finds each line's highest score again."""
 
     def score(product):
@@ -286,10 +312,10 @@ def check_remade_scores(device, dtype):
         )
 
     generator = np.random.default_rng(0)
-    arguments = [generator.standard_normal(shape).astype(dtype) for shape in [(12, 100), (90, 100)]]
-    counts, mixed = _results(device, program, *arguments, np.eye(12, dtype=np.float32))
-    assert counts.sum() == 12
-    np.testing.assert_array_equal(mixed[0].sum(0), np.ones(12))
+    arguments = [generator.standard_normal(shape).astype(dtype) for shape in [(lines, depth), (90, depth)]]
+    counts, mixed = _results(device, program, *arguments, np.eye(lines, dtype=np.float32))
+    assert counts.sum() == lines
+    np.testing.assert_array_equal(mixed[0].sum(0), np.ones(lines))
 
 
 def check_functions_of_products(device):

@@ -7,7 +7,7 @@ a mix takes them. Only the folded side's operands pass through shared memory.
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from codegen.grid.fragments import (
     Block,
@@ -26,7 +26,7 @@ from codegen.grid.products.on_unit import bank_slot, loading_role
 from codegen.ir import U32, Value
 from codegen.ir.grid import WIDEST_ACCESS
 from codegen.targets.grid import Grid
-from codegen.targets.units import MatrixUnit, UnitUse
+from codegen.targets.units import Format, MatrixUnit, UnitUse
 from codegen.tensor.factors import narrow
 from codegen.tensor.index import ZERO, Index
 from codegen.tensor.integers import ceil_divide, power_below, round_up
@@ -34,7 +34,8 @@ from codegen.tensor.pairwise import Mix, PairProduct, PairwiseFold
 
 _WORDS = WIDEST_ACCESS // U32.element_bytes
 """Those in one access."""
-_HALVES = 2 * _WORDS
+_LONGEST_RUN = 2 * _WORDS
+"""The most neighbouring columns that an item holds. They are one access of halves."""
 
 Fragments = Sequence[Sequence[Value]]
 """The words of each."""
@@ -53,32 +54,68 @@ def unit_layout(unit: MatrixUnit, subgroups: int, fragments: int, columns: int) 
     members = subgroup_size(unit) // teams
     item_columns = columns // members
     return PairLayout(
-        subgroups * teams, members, fragments * item_lines, item_columns, min(item_columns, _HALVES)
+        subgroups * teams, members, fragments * item_lines, item_columns, min(item_columns, _LONGEST_RUN)
     )
+
+
+def use_for(unit: MatrixUnit, format: Format) -> UnitUse | None:
+    """How the unit takes two operands of a format of floats, if it does."""
+    taken: Format = "tf32" if format == "wide" else format
+    return UnitUse(unit, (taken, taken)) if (taken, taken) in dict(unit.instructions) else None
+
+
+def _as_taken(use: UnitUse, words: Iterable[Value]) -> list[Value]:
+    """An operand's words as the unit takes them. Only those that are still floats need rounding."""
+    return [narrow(x, use.formats[0]) if x.type.is_float else x for x in words]
+
+
+def kept_fragments(
+    tile: PairTile, product: PairProduct, use: UnitUse, block: Block, count: int
+) -> list[list[Fragments]]:
+    """Load a subgroup's kept factor, in so many blocks along the depth. Each comes by terms, then by lines."""
+    factor = Factor(product.kept, [tile.problem.kept], [product.depth], {}, tile.scope.grid)
+    member, (lines, deep) = tile.scope.item % subgroup_size(use.unit), block.counts
+    origins = (block.origin(1, member, ZERO + number) for number in range(count))
+    readers = (FragmentReader(tile.scope, factor, block, tile.at, tile.lines[0], x) for x in origins)
+    return [
+        [[_as_taken(use, reader.words((line, term))) for line in range(lines)] for term in range(deep)]
+        for reader in readers
+    ]
+
+
+def term_words(use: UnitUse, block: Block, terms: Rows, fragment: Pair) -> list[Value]:
+    """A fragment of a mix's left operand: the item's terms, rounded to the unit's format."""
+    columns = block.positions(1)
+    codes = [narrow(terms[line][columns.index(x)], use.formats[0]) for line, x in block.offsets(fragment)]
+    return list(map(as_word, as_rows(codes, use.unit.group)))
 
 
 class UnitOperand:
     """A step's tile of a folded factor or of a matrix, in pieces that one subgroup each loads."""
 
     def __init__(
-        self, problem: PairwiseFold, user: PairProduct | Mix, unit: MatrixUnit, layout: PairLayout, grid: Grid
+        self, problem: PairwiseFold, user: PairProduct | Mix, use: UnitUse, layout: PairLayout, grid: Grid
     ) -> None:
-        self.use = UnitUse(unit, (user.format, user.format))
+        self.use = use
+        unit = use.unit
         self.layouts = lhs, rhs, sums = layouts_of(unit)
         self.subgroups = layout.group_size // subgroup_size(unit)
         self.line_order = Order(lhs, 0, layout.item_lines)
         self.line_fragments = layout.item_lines // own_count(lhs, 0)
         self.is_matrix = isinstance(user, Mix)
-        together = _HALVES >> len(rhs.elements)
+        access = _WORDS * unit.group
+        together = access >> len(rhs.elements)
         if isinstance(user, Mix):
             self.factor = Factor(user.matrix, [user.width], [problem.folded], {}, grid)
             run = self._width_run(layout.columns // unit.terms, together)
             self.piece = Block(rhs, (Order(rhs, 0, run), Order(lhs, 1, layout.run)), (run, 1))
             self.counts = ceil_divide(user.width.extent, run * unit.columns), layout.columns // unit.terms
         else:
-            # The order of the terms decides a product's bits, so it must depend on nothing but the unit.
+            # Which terms share an instruction decides a product's bits, so that depends only on the grid.
+            # An asynchronous unit takes them as they lie.
+            run = 1 if grid.async_unit and use.formats in dict(grid.async_unit.unit.instructions) else access
             self.factor = Factor(user.folded, [problem.folded], [user.depth], {}, grid)
-            self.piece = Block(rhs, (Order(sums, 1, layout.run), Order(lhs, 1, _HALVES)), (1, together))
+            self.piece = Block(rhs, (Order(sums, 1, layout.run), Order(lhs, 1, run)), (1, together))
             self.counts = (
                 layout.columns // unit.columns,
                 ceil_divide(user.depth.extent, together * unit.terms),
@@ -89,7 +126,7 @@ class UnitOperand:
     def _width_run(self, depth: int, shortest: int) -> int:
         """The fragments along a matrix's piece: many for wide loads, but with no padding or idle subgroup."""
         needed = round_up(ceil_divide(self.factor.extent, self.use.unit.columns), shortest)
-        run = 1 if self.factor.along_terms else min(self.factor.run, _HALVES, needed & -needed)
+        run = 1 if self.factor.along_terms else min(self.factor.run, _LONGEST_RUN, needed & -needed)
         return max(min(run, power_below(needed * depth // self.subgroups)), shortest)
 
     @property
@@ -121,7 +158,7 @@ class DirectTile:
 
     def read(self, first: Index, piece: Pair) -> Fragments:
         reader = self._reader(first, self.member, [ZERO + number for number in piece])
-        return list(map(reader.words, self.operand.piece.fragments))
+        return [_as_taken(self.operand.use, reader.words(x)) for x in self.operand.piece.fragments]
 
 
 class StagedTile(DirectTile):
@@ -153,7 +190,9 @@ class StagedTile(DirectTile):
     def publish(self) -> None:
         """Write what was fetched to shared memory."""
         for number, reader in self._fetched:
-            words = [word for fragment in self.operand.piece.fragments for word in reader.words(fragment)]
+            words = _as_taken(
+                self.operand.use, itertools.chain(*map(reader.words, self.operand.piece.fragments))
+            )
             for start, run in zip(
                 self._starts(number, self._write_slot), as_rows(words, _WORDS), strict=True
             ):
@@ -178,16 +217,10 @@ class UnitProduct:
 
     def __init__(self, product: PairProduct, source: DirectTile) -> None:
         self._source = source
-        tile, operand = source.tile, source.operand
-        factor = Factor(product.kept, [tile.problem.kept], [product.depth], {}, tile.scope.grid)
-        lines, deep = operand.line_fragments, operand.piece.counts[1]
-        block = Block(operand.layouts.lhs, (operand.line_order, operand.piece.orders[1]), (lines, deep))
-        self._kept = []
-        """By the piece of the depth, and then by its fragments."""
-        for number in range(operand.counts[1]):
-            origin = block.origin(1, source.member, ZERO + number)
-            reader = FragmentReader(tile.scope, factor, block, tile.at, tile.lines[0], origin)
-            self._kept.append([[reader.words((line, term)) for line in range(lines)] for term in range(deep)])
+        operand = source.operand
+        counts = operand.line_fragments, operand.piece.counts[1]
+        block = Block(operand.layouts.lhs, (operand.line_order, operand.piece.orders[1]), counts)
+        self._kept = kept_fragments(source.tile, product, operand.use, block, operand.counts[1])
 
     def values(self, first: Index) -> Rows:
         source = self._source
@@ -213,16 +246,10 @@ class UnitMix:
         source, operand = self._source, self._source.operand
         lines, deep = operand.line_fragments, operand.counts[1]
         block = Block(operand.layouts.lhs, (operand.line_order, operand.piece.orders[1]), (lines, deep))
-        columns = block.positions(1)
-
-        def words(fragment: Pair) -> list[Value]:
-            held = [terms[line][columns.index(column)] for line, column in block.offsets(fragment)]
-            return list(map(as_word, as_rows([narrow(x, self._mix.format) for x in held], 2)))
-
         for sums in self._sums if factors else ():
             sums.scale_rows(factors)
         for term in range(deep):
-            left = [words((line, term)) for line in range(lines)]
+            left = [term_words(operand.use, block, terms, (line, term)) for line in range(lines)]
             for number, sums in enumerate(self._sums):
                 sums.add_product(left, source.read(first, (number, term)))
 

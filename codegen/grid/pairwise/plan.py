@@ -7,18 +7,17 @@ nothing but its format and the grid, and never on what else its kernel has to ho
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
-from codegen.grid.fragments import powers, subgroup_size
-from codegen.grid.pairwise.on_unit import UnitOperand, can_chain, unit_layout
+from codegen.grid.fragments import layouts_of, powers, subgroup_size
+from codegen.grid.pairwise.on_unit import UnitOperand, can_chain, unit_layout, use_for
 from codegen.grid.pairwise.plain import borrowed_bytes
-from codegen.grid.pairwise.quick import quick_math, quickened
 from codegen.grid.pairwise.tile import PairLayout
 from codegen.grid.pairwise.totals import pair_work
 from codegen.grid.pairwise.walk import list_bytes
 from codegen.grid.scope import aligned
 from codegen.targets.grid import Grid
-from codegen.targets.units import MatrixUnit
+from codegen.targets.units import MatrixUnit, UnitUse
 from codegen.tensor.analysis import reads, total_cost
 from codegen.tensor.expression import Expression
 from codegen.tensor.factors import sums_name
@@ -36,25 +35,43 @@ def _users(problem: PairwiseFold) -> dict[Expression, PairProduct | Mix]:
     return {**{x.value: x for x in problem.products}, **{x.total: x for x in problem.mixes}}
 
 
-def _takes(unit: MatrixUnit, user: PairProduct | Mix) -> bool:
-    return user.format in ("bf16", "f16") and (user.format, user.format) in dict(unit.instructions)
+Uses = Mapping[Expression, UnitUse]
+"""Of those products and mixes that a unit takes, by the placeholder of their sums."""
+
+
+def unit_uses(problem: PairwiseFold, grid: Grid) -> Uses:
+    """The grid's best units for the problem's formats. They agree on where the sums lie."""
+
+    def suits(unit: MatrixUnit) -> bool:
+        is_exact = unit.keeps_subnormals or not problem.keeps_subnormals
+        has_items = subgroup_size(unit) <= min(grid.group_size, grid.subgroup_size)
+        has_room = has_items and grid.shared_bytes >= _LEAST_BYTES_FOR_UNIT
+        has_shape = unit.terms <= _SHORTEST_BLOCK and can_chain(unit)
+        return unit.sums == sums_name(problem.type) and is_exact and has_room and has_shape
+
+    units = sorted(filter(suits, grid.matrix_units), key=lambda x: -x.speed)
+    units = [x for x in units if layouts_of(x).sums == layouts_of(units[0]).sums]
+    uses = {}
+    for key, user in _users(problem).items():
+        # A shallow product that is stored keeps all of f32, and distances made from one need that.
+        is_shallow = (
+            isinstance(user, PairProduct) and user.depth.extent < grid.costs.libraries.shallowest_product
+        )
+        if not (is_shallow and user.format == "wide"):
+            if use := next(filter(None, (use_for(x, user.format) for x in units)), None):
+                uses[key] = use
+    return uses
 
 
 class Plan:
     """A layout, and the operands of those products and mixes that the unit takes."""
 
-    def __init__(
-        self, problem: PairwiseFold, layout: PairLayout, grid: Grid, unit: MatrixUnit | None = None
-    ) -> None:
+    def __init__(self, problem: PairwiseFold, layout: PairLayout, grid: Grid, uses: Uses) -> None:
         self.problem = problem
         self.layout = layout
-        self.unit = unit
+        self.unit = next((x.unit for x in uses.values()), None)
         users = _users(problem)
-        self.operands = {
-            key: UnitOperand(problem, x, unit, layout, grid)
-            for key, x in users.items()
-            if unit and _takes(unit, x)
-        }
+        self.operands = {key: UnitOperand(problem, users[key], x, layout, grid) for key, x in uses.items()}
         plain = [x for key, x in users.items() if key not in self.operands]
         borrowed = [borrowed_bytes(problem, x, layout, grid.costs.grid) for x in plain]
         exchanged = layout.item_lines * aligned(layout.group_size * problem.type.element_bytes)
@@ -103,36 +120,20 @@ def _unit_layouts(problem: PairwiseFold, unit: MatrixUnit, grid: Grid) -> Iterat
     costs = grid.costs.grid
     subgroups = min(costs.pair_subgroups, grid.group_size // subgroup_size(unit))
     columns = min(power_above(problem.folded.extent), costs.longest_pair_tile, problem.block)
-    mosts = subgroups, costs.most_pair_fragments, max(columns // unit.terms, 1)
+    mosts = subgroups, costs.most_pair_fragments, max(columns // _SHORTEST_BLOCK, 1)
     for count, fragments, deep in itertools.product(*(powers(1, 2 * most) for most in mosts)):
-        layout = unit_layout(unit, count, fragments, deep * unit.terms)
+        layout = unit_layout(unit, count, fragments, deep * _SHORTEST_BLOCK)
         items = layout.group_count(problem) * layout.group_size
         is_full = items * costs.unit_item_weight >= grid.parallel_items
         if fragments == 1 or (is_full and layout.lines < 2 * problem.kept.extent):
             yield layout
 
 
-def _unit(problem: PairwiseFold, grid: Grid) -> MatrixUnit | None:
-    """The grid's best unit for such sums, unless it takes none of the problem's operands."""
-
-    def suits(unit: MatrixUnit) -> bool:
-        is_exact = unit.keeps_subnormals or not problem.keeps_subnormals
-        has_room = subgroup_size(unit) <= grid.group_size and grid.shared_bytes >= _LEAST_BYTES_FOR_UNIT
-        has_shape = unit.terms <= _SHORTEST_BLOCK and can_chain(unit)
-        return unit.sums == sums_name(problem.type) and is_exact and has_room and has_shape
-
-    unit = max(filter(suits, grid.matrix_units), key=lambda x: x.speed, default=None)
-    return unit if unit and any(_takes(unit, x) for x in _users(problem).values()) else None
-
-
-def best_plan(problem: PairwiseFold, grid: Grid) -> Plan:
-    """The largest tile that fits. On a unit, the plan's problem has the quick forms."""
-    unit = _unit(problem, grid)
-    if unit is None:
-        plain = (Plan(problem, layout, grid) for layout in _plain_layouts(problem, grid))
+def best_plan(problem: PairwiseFold, grid: Grid, uses: Uses) -> Plan:
+    """The largest tile that fits."""
+    if not uses:
+        plain = (Plan(problem, layout, grid, uses) for layout in _plain_layouts(problem, grid))
         return next(plan for plan in plain if plan.fits)
-    if math := quick_math(problem, grid):
-        problem = quickened(problem, [x.value for x in problem.products if _takes(unit, x)], math)
     costs, pair_cost = grid.costs.grid, total_cost(pair_work(problem))
 
     def merit(plan: Plan) -> tuple[int, ...]:
@@ -142,4 +143,5 @@ def best_plan(problem: PairwiseFold, grid: Grid) -> Plan:
         excess = max(pairs * pair_cost - costs.most_pair_step_cost, 0)
         return plan.fits, layout.group_size, len(plan.staged), -spilled, -excess, pairs, layout.item_lines
 
-    return max((Plan(problem, x, grid, unit) for x in _unit_layouts(problem, unit, grid)), key=merit)
+    layouts = _unit_layouts(problem, next(iter(uses.values())).unit, grid)
+    return max((Plan(problem, x, grid, uses) for x in layouts), key=merit)

@@ -8,12 +8,13 @@ so all kernels that remake a score give it the same bits.
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Callable, Iterable, Mapping
 
 from codegen.grid.pairwise.totals import pair_work
 from codegen.ir import F32, Value
 from codegen.math import coefficients
-from codegen.math.exponential import LOG2_E
+from codegen.math.exponential import LOG2_E, exp
 from codegen.math.primitives import multiply_add, polynomial, select
 from codegen.targets.grid import Grid, QuickMath
 from codegen.tensor.expression import Apply, Elementwise, Expression
@@ -30,6 +31,12 @@ def quick_math(problem: PairwiseFold, grid: Grid) -> QuickMath | None:
 def quick_exp(math: QuickMath, x: Value, scale: float = 1.0) -> Value:
     """`exp(scale * x)`."""
     return x.builder.spelled(math.exp2, F32, operand=x * (scale * LOG2_E))
+
+
+def exp_for(problem: PairwiseFold, grid: Grid) -> Callable[[Value], Value]:
+    """The exponential of a softmax whose products come from a unit."""
+    math = quick_math(problem, grid)
+    return functools.partial(quick_exp, math) if math else exp
 
 
 def _logistic(math: QuickMath, x: Value, scale: float = 1.0) -> Value:

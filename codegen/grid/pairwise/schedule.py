@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
+from codegen.grid.pairwise.on_async_unit import AsyncKernel, async_plans
 from codegen.grid.pairwise.on_unit import DirectTile, StagedTile, UnitMix, UnitProduct
 from codegen.grid.pairwise.plain import PlainMix, PlainProduct
-from codegen.grid.pairwise.plan import Plan, best_plan
-from codegen.grid.pairwise.quick import quick_exp, quick_math
-from codegen.grid.pairwise.tile import PairTile
+from codegen.grid.pairwise.plan import Plan, best_plan, unit_uses
+from codegen.grid.pairwise.quick import exp_for, quick_math, quickened
+from codegen.grid.pairwise.tile import PairLayout, PairTile
 from codegen.grid.pairwise.totals import LineTotals, pair_work
 from codegen.grid.pairwise.walk import Steps, Walk
 from codegen.grid.scope import GridScope
@@ -19,6 +20,7 @@ from codegen.grid.sweeps import GridSchedule, GridSweep
 from codegen.ir import Value
 from codegen.math import exponential
 from codegen.targets.grid import Grid
+from codegen.tensor.expression import Expression
 from codegen.tensor.pairwise import PairwiseFold
 
 
@@ -47,18 +49,17 @@ class _Kernel:
         problem = plan.problem
         self.builder = scope.builder
         self.tile = tile = PairTile(scope, problem, plan.layout)
-        math = quick_math(problem, scope.grid) if plan.unit else None
-        self.totals = LineTotals(tile, functools.partial(quick_exp, math) if math else exponential.exp)
+        self.totals = LineTotals(tile, exp_for(problem, scope.grid) if plan.unit else exponential.exp)
         sources = {
             key: (StagedTile if x in plan.staged else DirectTile)(tile, x) for key, x in plan.operands.items()
         }
         staged = [x for x in sources.values() if isinstance(x, StagedTile)]
         self.factors = [x for x in staged if not x.operand.is_matrix]
         self.matrices = [x for x in staged if x.operand.is_matrix]
-        self.products: list[UnitProduct | PlainProduct] = [
-            UnitProduct(x, sources[x.value]) if x.value in sources else PlainProduct(tile, x)
+        self.products: dict[Expression, UnitProduct | PlainProduct] = {
+            x.value: UnitProduct(x, sources[x.value]) if x.value in sources else PlainProduct(tile, x)
             for x in problem.products
-        ]
+        }
         self.mixes: list[UnitMix | PlainMix] = [
             UnitMix(x, sources[x.total]) if x.total in sources else PlainMix(tile, x) for x in problem.mixes
         ]
@@ -88,7 +89,9 @@ class _Kernel:
         with builder.loop(0, steps.length) as step:
             first = steps.first_column(step)
             with self._fetching(self.matrices, steps, step):
-                terms, factors = self.totals.step(first, [x.values(first) for x in self.products])
+                terms, factors = self.totals.step(
+                    first, {key: x.values(first) for key, x in self.products.items()}
+                )
             with self._fetching(self.factors, steps, step + 1):
                 for mix, own in zip(self.mixes, terms, strict=True):
                     mix.add(first, own, factors)
@@ -101,18 +104,35 @@ class _Kernel:
             mix.store()
 
 
-def schedule_pairwise(problem: PairwiseFold, grid: Grid) -> GridSchedule:
+def _sweep(problem: PairwiseFold, layout: PairLayout, emit: Callable[[GridScope], None]) -> GridSweep:
+    return GridSweep(layout.group_count(problem), emit, group_size=layout.group_size)
+
+
+def _schedule_tiles(whole: PairwiseFold, grid: Grid) -> GridSchedule:
     """Mixes whose totals overflow the registers get sweeps of their own, each of which remakes the terms."""
+    problem = whole = _needed(whole)
+    uses = unit_uses(problem, grid)
+    if uses and (math := quick_math(problem, grid)):
+        problem = quickened(problem, [x.value for x in problem.products if x.value in uses], math)
+    candidates = async_plans(problem, grid, uses)
+    if best := next((x for x in candidates if x.fits), None):
+        sweep = _sweep(problem, best.layout, lambda scope: AsyncKernel(best, scope).emit())
+        return GridSchedule([sweep], unit=best.unit.unit)
+    plan = best_plan(problem, grid, uses)
+    if (
+        uses
+        and len(problem.mixes) > 1
+        and (candidates or plan.registers > grid.costs.grid.most_pair_registers)
+    ):
+        return functools.reduce(GridSchedule.then, (_schedule_tiles(x, grid) for x in _halves(whole)))
+    return GridSchedule(
+        [_sweep(problem, plan.layout, lambda scope: _Kernel(plan, scope).emit())], unit=plan.unit
+    )
+
+
+def schedule_pairwise(problem: PairwiseFold, grid: Grid) -> GridSchedule:
     assert not problem.crosses, "a grid folds one side at a time"
     if problem.ceilings and not problem.ceilings.covers_matrices:
         # Looking through a block's matrices would cost about as much as taking the block.
         problem = dataclasses.replace(problem, ceilings=None)
-    problem = _needed(problem)
-    plan = best_plan(problem, grid)
-    if plan.unit and len(problem.mixes) > 1 and plan.registers > grid.costs.grid.most_pair_registers:
-        return functools.reduce(GridSchedule.then, (schedule_pairwise(x, grid) for x in _halves(problem)))
-    layout = plan.layout
-    sweep = GridSweep(
-        layout.group_count(problem), lambda scope: _Kernel(plan, scope).emit(), group_size=layout.group_size
-    )
-    return GridSchedule([sweep], unit=plan.unit)
+    return _schedule_tiles(problem, grid)

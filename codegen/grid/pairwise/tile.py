@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -12,7 +13,7 @@ from codegen.grid.teams import Teams, fold
 from codegen.ir import Value
 from codegen.tensor.analysis import Body
 from codegen.tensor.expression import Expression
-from codegen.tensor.index import Axis, Index, locate, volume
+from codegen.tensor.index import ZERO, Axis, Index, Place, locate, volume
 from codegen.tensor.integers import ceil_divide
 from codegen.tensor.pairwise import Mix, PairwiseFold
 from codegen.tensor.problems import Combine
@@ -61,6 +62,31 @@ class PairLayout(NamedTuple):
         return volume([problem.part, *problem.batch]) * ceil_divide(problem.kept.extent, self.lines)
 
 
+def _dealt(scope: GridScope, problem: PairwiseFold, tile_count: int) -> tuple[Index, Index]:
+    """The number of a group's part and batch element, and that of its tile among their lines.
+
+    A mask may leave the tiles at one end more work. Those go first, so that short ones even out the finish,
+    in as many batch elements at a time as the cache has room for.
+    """
+    ceilings = problem.ceilings
+    if not ceilings or tile_count == 1:
+        return divmod(scope.group, tile_count)
+    outer = [problem.part, *problem.batch]
+    widths = [*(x.depth.extent for x in problem.products), *(x.width.extent for x in problem.mixes)]
+    most = scope.grid.costs.grid.cached_pair_elements // max(problem.folded.extent * sum(widths), 1)
+    together = next(x for x in range(max(min(most, volume(outer)), 1), 0, -1) if volume(outer) % x == 0)
+    rest, member = divmod(scope.group, together)
+    chunk, turn = divmod(rest, tile_count)
+
+    def corner(side: Axis) -> Value:
+        at = dict.fromkeys([*outer, ceilings.kept_block, ceilings.folded_block], ZERO)
+        return scope.evaluate([ceilings.value], {**at, side: ZERO + side.high})[0]
+
+    are_later_longer = corner(ceilings.folded_block) < corner(ceilings.kept_block)
+    number = scope.builder.select(are_later_longer, scope.value(tile_count - 1 - turn), scope.value(turn))
+    return chunk * together + member, scope.bind(number, tile_count)
+
+
 class PairTile:
     """An item's place in the problem. Lines and columns past the end repeat valid ones."""
 
@@ -68,7 +94,7 @@ class PairTile:
         self.scope = scope
         self.problem = problem
         self.layout = layout
-        outer, number = divmod(scope.group, ceil_divide(problem.kept.extent, layout.lines))
+        outer, number = _dealt(scope, problem, ceil_divide(problem.kept.extent, layout.lines))
         self.at = locate({}, [problem.part, *problem.batch], outer)
         self.first_line = number * layout.lines
         self.team, self.member = divmod(scope.item, layout.members)
@@ -82,16 +108,27 @@ class PairTile:
         origin, width = first + self.member * self.layout.run, self._lane.extent
         return [(origin + offset) // width for offset in self.layout.column_offsets[::width]]
 
+    def _places(self, first: Index) -> list[list[Place]]:
+        """Those of the item's runs, by its lines."""
+        problem = self.problem
+        runs = [spread(self.scope.clamp(run, self._run_count), self._lane) for run in self._runs(first)]
+        return [
+            [{**self.at, problem.kept: line, problem.folded: columns} for columns in runs]
+            for line in self._valid_lines
+        ]
+
+    def start_reads(self, roots: Sequence[Expression], first: Index) -> None:
+        """Do the loads that evaluating these will need."""
+        for at in itertools.chain(*self._places(first)):
+            self.scope.start_reads(Body(values=roots), at, self._lane)
+
     def evaluate(self, root: Expression, first: Index, given: Sequence[Sequence[Given]]) -> Rows:
         """An expression at each of the item's pairs, in the step that starts at the column `first`."""
-        scope, problem, lane = self.scope, self.problem, self._lane
-        runs = [spread(scope.clamp(run, self._run_count), lane) for run in self._runs(first)]
         rows = []
-        for line, own in zip(self._valid_lines, given, strict=True):
+        for places, own in zip(self._places(first), given, strict=True):
             row: list[Value] = []
-            for columns in runs:
-                at = {**self.at, problem.kept: line, problem.folded: columns}
-                lanes = scope.run_lanes(Body(values=[root]), at, lane, own[len(row) :])
+            for at in places:
+                lanes = self.scope.run_lanes(Body(values=[root]), at, self._lane, own[len(row) :])
                 row += [value for (value,) in lanes]
             rows.append(row)
         return rows

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from codegen.grid.pairwise.tile import PairTile, Rows
 from codegen.grid.teams import Teams, fold
@@ -89,12 +89,15 @@ class LineTotals:
         is_weight = self._problem.softmax and term is self._problem.softmax.weight
         return rows if is_weight else self._tile.masked(rows, first, identity)
 
-    def step(self, first: Index, products: Sequence[Rows]) -> tuple[list[Rows], list[Value]]:
-        """Take a step's pairs. Returns each mix's terms, and any factors by which its totals shrink first."""
+    def step(self, first: Index, given: Mapping[Expression, Rows]) -> tuple[list[Rows], list[Value]]:
+        """Take a step's pairs, given at least the products' values.
+
+        Returns each mix's terms, and any factors by which its totals shrink first.
+        """
         problem, layout = self._problem, self._tile.layout
         known: _Known = [[{} for _ in range(layout.item_columns)] for _ in range(layout.item_lines)]
-        for product, rows in zip(problem.products, products, strict=True):
-            _note(known, product.value, rows)
+        for expression, rows in given.items():
+            _note(known, expression, rows)
         factors = self._weigh(problem.softmax, first, known) if problem.softmax else []
         for x, totals in zip(problem.folds, self._folds, strict=True):
             self._add(x.kind, totals, self._terms(x.term, first, known, IDENTITIES[x.kind]), factors)

@@ -131,6 +131,14 @@ class GridCosts(NamedTuple):
     """An item may use so many for sums and operands, which leaves the rest for addresses and terms."""
     most_pair_step_cost: int = 1200
     """What the scores and terms of an item's pairs may cost in one step."""
+    cached_pair_elements: int = 1 << 23
+    """So many elements of the folded side's operands stay in the cache that all groups share."""
+    async_crews: int = 2
+    """On an asynchronous unit, a crew is the subgroups that drive it together. A group has at most so many."""
+    most_async_registers: int = 216
+    most_paired_async_registers: int = 100
+    """With no more for sums and operands, two such groups fit one processor."""
+    turns: int = 1
 
     # Launches that overlap
     fewest_filling_groups: int = 128

@@ -15,7 +15,7 @@ from codegen.targets.target import Target
 from stream_executor.cuda.assembler import Binary, assemble, nearest_architecture
 from stream_executor.cuda.driver import OLDEST_ARCHITECTURE, CudaError
 from stream_executor.cuda.executor import CudaExecutor
-from stream_executor.cuda.kernels import GRID, MOST_KERNEL_ARGUMENTS
+from stream_executor.cuda.kernels import GRID, MOST_KERNEL_ARGUMENTS, grid_of
 from stream_executor.cuda.stream import CudaStream
 from stream_executor.executor import StreamExecutor
 from stream_executor.stream import Stream
@@ -88,8 +88,9 @@ class CudaCompiler(LlvmCompiler):
 
     code_records = CudaCode, Binary, *LIBRARY_RECORDS, *PROGRAM_RECORDS
 
-    def capabilities(self, executor: StreamExecutor) -> Capabilities:
-        return _CAPABILITIES
+    def capabilities(self, executor: Any) -> Capabilities:
+        unit = grid_of(executor.architecture).async_unit
+        return dataclasses.replace(_CAPABILITIES, shared_memory_bytes=(unit or GRID).shared_bytes)
 
     def tolerances(self, executor: StreamExecutor) -> Tolerances:
         return Tolerances(product_bits=_TF32_BITS)
@@ -101,7 +102,8 @@ class CudaCompiler(LlvmCompiler):
         return ptx_target(executor.architecture, index_bits)
 
     def schedule_target(self, executor: Any) -> Grid:
-        return dataclasses.replace(GRID, overlap=ptx_overlap(_architecture_of(executor)))
+        architecture = _architecture_of(executor)
+        return dataclasses.replace(grid_of(architecture), overlap=ptx_overlap(architecture))
 
     def passes(self, executor: StreamExecutor) -> Sequence[HloPass]:
         return early_passes(_COSTS)
