@@ -142,9 +142,7 @@ def _modelled(unit):
             call void @fiber_mma(i32 {left}, i32 {right})
             %result = load {sums}, ptr @fiber_sums"""
 
-    return unit._replace(
-        instructions=tuple((formats, call(formats)) for formats, _ in unit.instructions)
-    )
+    return unit._replace(instructions=tuple((formats, call(formats)) for formats, _ in unit.instructions))
 
 
 def _modelled_wgmma(format, columns, is_transposed, adds):

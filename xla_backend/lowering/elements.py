@@ -176,7 +176,7 @@ def _iota(instruction: Instruction, point: Point) -> Steps:
         return conversions.convert(values[0], source, element_type)
 
     position = Position(point[instruction.attributes.iota_dimension])
-    return Apply(types.register_type(element_type), convert, [position])
+    return Elementwise("convert", types.register_type(element_type), convert, [position], 1)
 
 
 def _elementwise(instruction: Instruction, point: Point) -> Steps:

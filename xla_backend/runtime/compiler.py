@@ -85,8 +85,12 @@ class Compiler(ABC):
         """Internal. What must be the same on another device for it to use this one's `machine_code`."""
         return {}
 
+    def describe_code(self, code: Any) -> dict[str, str]:
+        """Internal. What one `machine_code` asks of a device beyond that, or in its place."""
+        return {}
+
     def as_usable(self, description: dict[str, str], executor: StreamExecutor) -> dict[str, str]:
-        """Internal. A stored `describe_device`, with this device's values wherever it can adapt."""
+        """Internal. A stored description of both kinds, with this device's values wherever it can adapt."""
         return description
 
     def absent_device(self, architecture: str) -> StreamExecutor:

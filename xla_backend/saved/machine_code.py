@@ -69,7 +69,7 @@ def store(executable: Executable, device: Device, sections: list[memoryview]) ->
     if code is None:
         return None
     content = Codec(device.compiler.code_records).encode([executable.module, code], sections)
-    return {"fingerprint": fingerprint(device), "content": content}
+    return {"fingerprint": fingerprint(device) | device.compiler.describe_code(code), "content": content}
 
 
 def difference(stored: dict[str, Any] | None, device: Device) -> str:

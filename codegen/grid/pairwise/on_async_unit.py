@@ -66,7 +66,7 @@ class AsyncPlan:
         )
         inputs = sum(pairs if problem.kept in x.offset.axes() else layout.item_columns for x in self.inputs)
         held = layout.item_lines * widths // layout.members + len(problem.products) * pairs
-        return held + max(len(problem.mixes) * pairs // 2, inputs) + len(self.vectors) * layout.run
+        return held + len(problem.mixes) * pairs // 2 + inputs + len(self.vectors) * layout.run
 
 
 def async_plans(problem: PairwiseFold, grid: Grid, uses: Uses) -> list[AsyncPlan]:
@@ -100,7 +100,7 @@ class AsyncKernel:
         self._unit: AsyncUnit = plan.unit
         self._shape = shape = plan.unit.unit
         self._tile = tile = PairTile(scope, problem, plan.layout)
-        self._totals = LineTotals(tile, exp_for(problem, scope.grid))
+        self._totals = LineTotals(tile, exp_for(problem, scope.grid), has_unit=True)
         self._member = scope.item % subgroup_size(shape)
         lhs, _, sums = layouts_of(shape)
         self._line_order = Order(lhs, 0, plan.layout.item_lines)
@@ -196,32 +196,32 @@ class AsyncKernel:
         first = steps.first_column(self._builder.minimum(step, steps.length - 1))
         self._rings.fetch(step, first, step < steps.length)
 
-    def _wait_as(self, crew: int) -> None:
-        """One crew waits out half a step of the other's."""
-        if self._takes_turns:
-            scope = self._tile.scope
-            with self._builder.if_(scope.value(scope.item // (self._plan.layout.group_size // 2)).eq(crew)):
+    def _meet(self, crew: int) -> None:
+        """Show the copies of the step to come. Where crews take turns, only the given one does that here."""
+        scope = self._tile.scope
+        own = scope.item // (self._unit.subgroups * subgroup_size(self._shape)) if self._takes_turns else ZERO
+        if crew <= own.high:
+            with scope.when(scope.value(own).eq(crew)):
+                self._rings.finish_copies()
                 self._builder.barrier()
 
     def _step(self, steps: Steps, step: Value, terms: Sequence[Variables]) -> None:
-        builder, layout = self._builder, self._plan.layout
+        layout = self._plan.layout
         first = steps.first_column(step)
-        if self._takes_turns:
-            builder.barrier()
+        self._meet(crew=1)
         self._do(self._unit.begin)
-        mixes, products = self._start_mixes(step - 1, terms), self._start_products(step)
-        self._rings.finish_copies()
-        builder.barrier()
+        products, mixes = self._start_products(step), self._start_mixes(step - 1, terms)
+        self._meet(crew=0)
         self._fetch(steps, step + _AHEAD)
-        self._do(self._unit.waits[1])
-        self._finish_mixes(mixes)
-        # The inputs get the registers that the terms have just left.
         self._tile.start_reads(self._plan.inputs, first)
-        self._do(self._unit.waits[0])
+        vectors = self._rings.vectors(step)
+        self._do(self._unit.waits[1])
         given = {
             x.value: self._finish_product(y) for x, y in zip(self._problem.products, products, strict=True)
         }
-        made, factors = self._totals.step(first, {**self._rings.vectors(step), **given})
+        made, factors = self._totals.step(first, {**vectors, **given})
+        self._do(self._unit.waits[0])
+        self._finish_mixes(mixes)
         lhs = layouts_of(self._shape).lhs
         block = Block(
             lhs, (self._line_order, Order(lhs, 1, layout.run)), (1, layout.columns // self._shape.terms)
@@ -242,7 +242,6 @@ class AsyncKernel:
         self._rings.fetch(builder.index(-1), ZERO, builder.constant(False, BOOL))
         self._rings.finish_copies()
         builder.barrier()
-        self._wait_as(1)
         with builder.loop(0, steps.length, runs=True) as step:
             self._step(steps, step, terms)
         self._do(self._unit.begin)
@@ -250,7 +249,6 @@ class AsyncKernel:
         self._rings.finish_copies()
         self._do(self._unit.waits[0])
         self._finish_mixes(mixes)
-        self._wait_as(0)
 
     def emit(self) -> None:
         tile, shape = self._tile, self._shape

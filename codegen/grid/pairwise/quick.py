@@ -69,8 +69,10 @@ _FORMS: dict[str, tuple[Callable[..., Value], int]] = {
 def _copy(node: Apply, copies: Mapping[Expression, Expression], math: QuickMath) -> Apply:
     operands = [copies.get(x, x) for x in node.operands]
     suits = node.type is F32 and not any(x in copies for x in node.operands[1:])
-    if not (suits and isinstance(node, Elementwise) and node.opcode in _FORMS):
+    if not isinstance(node, Elementwise):
         return Apply(node.type, node.function, operands, node.cost)
+    if not (suits and node.opcode in _FORMS):
+        return Elementwise(node.opcode, node.type, node.function, operands, node.cost)
     form, cost = _FORMS[node.opcode]
     return Apply(F32, lambda _, values: form(math, *values), operands, cost)
 

@@ -49,7 +49,9 @@ class _Kernel:
         problem = plan.problem
         self.builder = scope.builder
         self.tile = tile = PairTile(scope, problem, plan.layout)
-        self.totals = LineTotals(tile, exp_for(problem, scope.grid) if plan.unit else exponential.exp)
+        self.totals = LineTotals(
+            tile, exp_for(problem, scope.grid) if plan.unit else exponential.exp, bool(plan.unit)
+        )
         sources = {
             key: (StagedTile if x in plan.staged else DirectTile)(tile, x) for key, x in plan.operands.items()
         }

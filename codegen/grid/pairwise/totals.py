@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-import functools
+import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
 
-from codegen.grid.pairwise.tile import PairTile, Rows
+from codegen.grid.pairwise.clear_steps import ClearSteps
+from codegen.grid.pairwise.tile import PairTile, Rows, as_rows
 from codegen.grid.teams import Teams, fold
 from codegen.ir import Value
+from codegen.tensor.analysis import reads
 from codegen.tensor.expression import Expression, Step, specialize
-from codegen.tensor.index import Index
+from codegen.tensor.index import ZERO, Index
 from codegen.tensor.pairwise import IDENTITIES, PairwiseFold, Softmax, nearest_finite
 from codegen.tensor.problems import joining
 from codegen.tensor.totals import Variables
@@ -26,7 +28,13 @@ def pair_work(problem: PairwiseFold) -> list[Step]:
 
 
 def _folded(op: str, values: Sequence[Value]) -> Value:
-    return functools.reduce(functools.partial(values[0].builder.binary, op), values)
+    """As a tree, whose branches do not wait for each other."""
+    half = len(values) // 2
+    return (
+        values[0].builder.binary(op, _folded(op, values[:half]), _folded(op, values[half:]))
+        if half
+        else values[0]
+    )
 
 
 def accumulate(totals: Variables, kind: str, values: Sequence[Value], factors: Sequence[Value]) -> None:
@@ -46,11 +54,17 @@ def _note(known: _Known, expression: Expression, rows: Rows) -> None:
 class LineTotals:
     """A team's members agree on their lines' peaks at each step. They join their other totals at the end."""
 
-    def __init__(self, tile: PairTile, exp: Callable[[Value], Value]) -> None:
+    def __init__(self, tile: PairTile, exp: Callable[[Value], Value], has_unit: bool) -> None:
+        """Only beside a unit does the work on each pair matter enough to have a second form for clear steps."""
         self._tile = tile
         self._problem = problem = tile.problem
         self._builder = tile.scope.builder
         self._exp = exp
+        work = pair_work(problem)
+        # Loads do not leave a loop by themselves if they are in a branch.
+        tile.start_reads([x for x, offset in reads(work) if problem.folded not in offset.axes()], ZERO)
+        clear_steps = ClearSteps(tile, work)
+        self._clear_steps = clear_steps if has_unit and clear_steps.spare_work else None
         self._folds = [self._start(x.kind) for x in problem.folds]
         if problem.softmax:
             self._peaks, self._masses = self._start("maximum"), self._start("add")
@@ -70,10 +84,31 @@ class LineTotals:
     def _add(self, kind: str, totals: Variables, terms: Rows, factors: Sequence[Value]) -> None:
         accumulate(totals, kind, [_folded(kind, row) for row in terms], factors)
 
+    def _evaluate(self, roots: Sequence[tuple[Expression, float]], first: Index, known: _Known) -> list[Rows]:
+        """Some expressions at the item's pairs. Each comes with its number for columns past the end."""
+        tile, layout = self._tile, self._tile.layout
+
+        def masked() -> list[Rows]:
+            return [tile.masked(tile.evaluate(root, first, known), first, outside) for root, outside in roots]
+
+        if not (roots and self._clear_steps):
+            return masked()
+        is_clear, shared = self._clear_steps.test(first)
+        zeros = [self._builder.constant(0, self._problem.type)] * (layout.item_lines * layout.item_columns)
+        results = [Variables(zeros) for _ in roots]
+        with self._builder.if_(is_clear):
+            simpler = [[pair | shared for pair in pairs] for pairs in known]
+            for result, (root, _) in zip(results, roots, strict=True):
+                result.set(itertools.chain(*tile.evaluate(root, first, simpler)))
+        with self._builder.else_():
+            for result, rows in zip(results, masked(), strict=True):
+                result.set(itertools.chain(*rows))
+        return [as_rows(result.values, layout.item_columns) for result in results]
+
     def _weigh(self, softmax: Softmax, first: Index, known: _Known) -> list[Value]:
         """Raise the peaks, and note the weights. Returns the factors that rescale each line's totals."""
         tile, before = self._tile, self._peaks.values
-        scores = tile.masked(tile.evaluate(softmax.score, first, known), first, -math.inf)
+        (scores,) = self._evaluate([(softmax.score, -math.inf)], first, known)
         highest = tile.join([_folded("maximum", row) for row in scores], joining("maximum"))
         peaks = joining("maximum")(before, highest)
         self._peaks.set(peaks)
@@ -84,24 +119,26 @@ class LineTotals:
         _note(known, softmax.weight, weights)
         return factors
 
-    def _terms(self, term: Expression, first: Index, known: _Known, identity: float) -> Rows:
-        rows = self._tile.evaluate(term, first, known)
-        is_weight = self._problem.softmax and term is self._problem.softmax.weight
-        return rows if is_weight else self._tile.masked(rows, first, identity)
-
     def step(self, first: Index, given: Mapping[Expression, Rows]) -> tuple[list[Rows], list[Value]]:
         """Take a step's pairs, given at least the products' values.
 
         Returns each mix's terms, and any factors by which its totals shrink first.
         """
-        problem, layout = self._problem, self._tile.layout
+        problem, tile, layout = self._problem, self._tile, self._tile.layout
         known: _Known = [[{} for _ in range(layout.item_columns)] for _ in range(layout.item_lines)]
         for expression, rows in given.items():
             _note(known, expression, rows)
         factors = self._weigh(problem.softmax, first, known) if problem.softmax else []
-        for x, totals in zip(problem.folds, self._folds, strict=True):
-            self._add(x.kind, totals, self._terms(x.term, first, known, IDENTITIES[x.kind]), factors)
-        return [self._terms(mix.term, first, known, 0) for mix in problem.mixes], factors
+        roots = [
+            *((x.term, IDENTITIES[x.kind]) for x in problem.folds),
+            *((x.term, 0.0) for x in problem.mixes),
+        ]
+        weight = problem.softmax and problem.softmax.weight
+        made = iter(self._evaluate([root for root in roots if root[0] is not weight], first, known))
+        terms = [tile.evaluate(x, first, known) if x is weight else next(made) for x, _ in roots]
+        for x, totals, rows in zip(problem.folds, self._folds, terms, strict=False):
+            self._add(x.kind, totals, rows, factors)
+        return terms[len(problem.folds) :], factors
 
     def store(self) -> None:
         """The first member of each team does the stores of the softmax and the folds."""

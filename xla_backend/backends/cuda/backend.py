@@ -9,13 +9,14 @@ from contextlib import contextmanager
 from typing import Any, NoReturn
 
 from codegen.llvm.grid_target import LlvmTarget
-from codegen.llvm.ptx import ptx_overlap, ptx_spelling, ptx_target
+from codegen.llvm.ptx import architecture_suffix, ptx_overlap, ptx_spelling, ptx_target
 from codegen.targets.grid import Grid
 from codegen.targets.target import Target
 from stream_executor.cuda.assembler import Binary, assemble, nearest_architecture
 from stream_executor.cuda.driver import OLDEST_ARCHITECTURE, CudaError
 from stream_executor.cuda.executor import CudaExecutor
 from stream_executor.cuda.kernels import GRID, MOST_KERNEL_ARGUMENTS, grid_of
+from stream_executor.cuda.library import allows_tf32
 from stream_executor.cuda.stream import CudaStream
 from stream_executor.executor import StreamExecutor
 from stream_executor.stream import Stream
@@ -125,7 +126,7 @@ class CudaCompiler(LlvmCompiler):
     # Saved executables
 
     def absent_device(self, architecture: str) -> StreamExecutor:
-        """Takes a name such as sm_90. The suffixes a and f only add instructions that kernels do not use."""
+        """Takes a name such as sm_90. A suffix changes nothing: kernels ask for it if they need it."""
         match = re.fullmatch(r"sm_([0-9]{2,3})[af]?", architecture)
         if match is None or int(match[1]) < OLDEST_ARCHITECTURE:
             raise InvalidArgumentError(f"expected sm_{OLDEST_ARCHITECTURE} or later, not {architecture!r}")
@@ -134,10 +135,22 @@ class CudaCompiler(LlvmCompiler):
     def describe_device(self, executor: Any) -> dict[str, str]:
         return {"architecture": f"sm_{executor.architecture}"}
 
+    def describe_code(self, code: Any) -> dict[str, str]:
+        source = code.program.source
+        description = {"products": "TF32"} if ".tf32" in source else {}
+        if suffix := architecture_suffix(source):
+            description["architecture"] = f"sm_{code.architecture}{suffix}"
+        return description
+
     def as_usable(self, description: dict[str, str], executor: Any) -> dict[str, str]:
-        match = re.fullmatch(r"sm_([0-9]+)", description.get("architecture", ""))
-        is_no_newer = match is not None and int(match[1]) <= executor.architecture
-        return description | self.describe_device(executor) if is_no_newer else description
+        """Code serves newer GPUs too, unless its architecture has a suffix."""
+        usable = dict(description)
+        if match := re.fullmatch(r"sm_([0-9]+)(a?)", description.get("architecture", "")):
+            if int(match[1]) == executor.architecture or (int(match[1]) < executor.architecture and not match[2]):
+                usable |= self.describe_device(executor)
+        if allows_tf32():
+            usable.pop("products", None)
+        return usable
 
     def restore(self, signature: Module, code: Any, executor: StreamExecutor, options: Options) -> Executable:
         from xla_backend.runtime.call_registry import bind  # Lazy, to keep start-up short.
