@@ -99,4 +99,4 @@ TF32_TENSOR_CORE = MatrixUnit(
         lhs=FragmentLayout(_TF32_ITEMS, ((8, 0), (0, 1))), rhs=FragmentLayout(_TF32_ITEMS, ((0, 1),))
     ),
 )
-"""They have this too. Its terms are numbered unlike the manual's, so that an item's sums are also its terms."""
+"""They have this too. Its terms are numbered unlike the manual's, so that they lie where the sums do."""

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Literal, NamedTuple
 
 Format = Literal["s8", "u8", "s16", "bf16", "f16", "tf32", "wide"]
-"""How the elements of a product's operand are held. `wide` is the type of the sums, and only a unit has `tf32`."""
+"""How the elements of a product's operand are held. `wide` is the type of the sums. Units round to `tf32`."""
 Formats = tuple[Format, Format]
 """Those of the left and the right operand."""
 WIDE: Formats = ("wide", "wide")
@@ -104,8 +104,8 @@ class AsyncUnit(NamedTuple):
     shared_bytes: int
     """The shared memory that a kernel which uses it may have."""
     multiply: Callable[[Format, int, bool, bool], str]
-    """Starts a product. It takes the format, the number of columns, whether the panel's rows are terms rather
-    than columns, and whether to add to `%sums`. The right operand starts `16 * %place` bytes into the tiles."""
+    """Starts a product. It takes the format, the number of columns, whether the panel's rows are terms and
+    not columns, and whether to add to `%sums`. The right operand is at `%tiles + 16 * %place`."""
     begin: str
     """Precedes products whose registers other instructions have written."""
     commit: str
@@ -115,7 +115,7 @@ class AsyncUnit(NamedTuple):
     settle: Callable[[int], str]
     """For so many `%sums` that have been waited for, gives a `%result` that other instructions may use."""
     copy: str
-    """Starts to fill the 16 bytes at `%offset` in the tiles: from `%source` if `%is_read`, else with zeros."""
+    """Starts to fill 16 bytes at `%offset` in the tiles: from `%source` if `%is_read`, else with zeros."""
     finish_copies: str
     """Waits for the item's copies. After a barrier, the unit then sees them."""
 

@@ -56,7 +56,7 @@ _COPY = f"""{_SHARED_ADDRESS}
   %target = add i32 %start, %offset
   %global = addrspacecast ptr %source to ptr addrspace(1)
   call void """ + _assembly(
-    "{ .reg .pred is_blank; setp.eq.u32 is_blank, $2, 0; cp.async.cg.shared.global [$0], [$1], 16, is_blank; }",
+    "{ .reg .pred blank; setp.eq.u32 blank, $2, 0; cp.async.cg.shared.global [$0], [$1], 16, blank; }",
     ["r", "l", "r"],
     ["i32 %target", "ptr addrspace(1) %global", "i32 %is_read"],
 )

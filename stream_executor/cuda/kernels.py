@@ -10,6 +10,7 @@ from typing import Any
 from codegen import ir
 from codegen.llvm.grid import emit_grid_llvm
 from codegen.llvm.ptx import QUICK_MATH, ptx_spelling
+from codegen.targets.costs import TENSOR_CORE_COSTS
 from codegen.targets.grid import Grid
 from codegen.targets.tensor_cores import TENSOR_CORES, TF32_TENSOR_CORE
 from codegen.targets.warpgroups import WARPGROUPS
@@ -24,6 +25,7 @@ GRID = Grid(
     parallel_items=1 << 17,
     matrix_units=TENSOR_CORES,
     quick_math=QUICK_MATH,
+    costs=TENSOR_CORE_COSTS,
 )
 """What kernels are made for. Every GPU has it, so that all of them sum products and arrays in one order."""
 _ASYNC_UNITS = {90: WARPGROUPS}

@@ -1,21 +1,29 @@
 """Pairwise folds in our own kernels, on tensor cores and off them, against the evaluator."""
 
+import functools
+
+import jax
 import numpy as np
 import pytest
 
+import xla_backend as xb
+from tests.support import attention_variants
 from tests.support.fold_cases import (
+    POSITION_MASKS,
     FoldCase,
     attention,
     bf16,
     check_fold,
     check_functions_of_products,
     check_non_finite,
+    check_position_mask,
     check_remade_scores,
     check_skipping,
     random_aligned_fold,
     random_fold,
 )
 from tests.support.opencl_devices import execute
+from tests.support.programs import module_of, run
 
 TYPES = [bf16, np.float16, np.float32]
 
@@ -75,3 +83,36 @@ def test_both_instructions_of_tensor_cores_give_the_same_scores(cuda, dtype, dep
 
 def test_functions_of_products(cuda):
     check_functions_of_products(cuda)
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_attention_variants_are_no_worse_than_stored(cuda, seed):
+    drawn = attention_variants.variant(seed)
+    if drawn.needs_flax:
+        pytest.importorskip("flax")
+    assert not attention_variants.faults_on(cuda, drawn), drawn.description
+
+
+@pytest.mark.parametrize("mask", POSITION_MASKS)
+def test_steps_that_no_mask_touches(cuda, mask):
+    check_position_mask(cuda, mask, 700)
+
+
+def test_the_gradient_of_a_long_causal_attention_takes_linear_memory(cuda):
+    """A gradient that reaches only the first queries is that of the first tokens alone."""
+    length, seen = 1 << 16, 200
+
+    def gradients(q, k, v, cotangent):
+        return jax.vjp(functools.partial(jax.nn.dot_product_attention, is_causal=True), q, k, v)[1](cotangent)
+
+    generator = np.random.default_rng(0)
+    short = [generator.standard_normal((1, 256, 16, 64)).astype(bf16) for _ in range(4)]
+    arguments = [np.tile(x, (1, length // 256, 1, 1)) for x in short]
+    arguments[3][:, seen:] = 0
+    executable = cuda.compile(module_of(gradients, *arguments), xb.Options())
+    assert executable.workspace_bytes + 7 * arguments[0].nbytes < 2 << 30
+    wide = [x[:, :seen].astype(np.float32) for x in short]
+    expected = run(module_of(gradients, *wide), *wide)
+    for actual, wanted in zip(execute(cuda, executable, arguments), expected, strict=True):
+        assert np.linalg.norm(actual[:, :seen].astype(np.float32) - wanted) < 2.0**-7 * np.linalg.norm(wanted)
+        assert not actual[:, seen:].astype(np.float32).any()

@@ -1,9 +1,10 @@
 """Seeded attention programs, and the check that a fused one is no further from f64 than the unfused one.
 
-python -m tests.support.attention_variants FIRST_SEED COUNT
+python -m tests.support.attention_variants FIRST_SEED COUNT [PLATFORM]
 """
 
 import dataclasses
+import functools
 import importlib.util
 import math
 import random
@@ -13,13 +14,16 @@ from collections.abc import Callable
 
 import numpy as np
 
+from tests.support import opencl_devices
 from tests.support.attention_programs import as_program_has, program
 from tests.support.attention_recipes import BF16, Recipe, draw
 from tests.support.attention_reference import reference
-from tests.support.costs import folding_all_pairs, storing_all_pairs
+from tests.support.costs import folding_all_pairs, retuned, storing_all_pairs
 from tests.support.cpu import HOST, TARGETS, execute, optimize
 from tests.support.matrix_units import target_with
 from xla_backend.frontend.programs import read_program
+from xla_backend.runtime.registry import get_devices
+from xla_backend.support.options import Options
 
 ERROR_FACTOR = 2
 """How many times the unfused program's error the fused one may have, on top of the floor."""
@@ -145,10 +149,14 @@ def _norm_fault(chosen, truth, units, fused, unfused):
     return None
 
 
-def _run(variant, target):
+def _read(variant):
     read = read_program(variant.function, variant.arguments, "cpu")
-    arguments = [*read.convention.hidden, *variant.arguments]  # Newer JAX passes its constants first.
-    return execute(optimize(read.source.read(), target), arguments, target)
+    return read.source.read(), [*read.convention.hidden, *variant.arguments]  # Newer JAX has constants first.
+
+
+def _run(variant, target):
+    module, arguments = _read(variant)
+    return execute(optimize(module, target), arguments, target)
 
 
 def run_unfused(variant):
@@ -164,7 +172,23 @@ def run_fused(variant):
     return _run(variant, folding_all_pairs(target, pair_block=dice.choice([16, 32, 64, 128])))
 
 
-def main(first, count):
+def faults_on(device, variant):
+    """The same comparison on a device that takes kernels. If that multiplies f32 as TF32, so do the units."""
+    block = random.Random(variant.seed).choice([32, 64, 64])
+    results = []
+    for change in functools.partial(folding_all_pairs, pair_block=block), storing_all_pairs:
+        module, arguments = _read(variant)
+        results.append(
+            opencl_devices.execute(device, retuned(device, change).compile(module, Options()), arguments)
+        )
+    if variant.recipe.dtype == np.float32:
+        coarser = 2.0 ** (24 - device.compiler.tolerances(device.executor).product_bits)
+        expected = tuple(dataclasses.replace(x, units=x.units * coarser) for x in variant.expected)
+        variant = dataclasses.replace(variant, expected=expected)
+    return faults(variant, *results)
+
+
+def main(first, count, platform="cpu"):
     """Prints a line for each variant that fails, and returns how many did."""
     failures = skipped = 0
     for drawn in map(variant, range(first, first + count)):
@@ -172,7 +196,10 @@ def main(first, count):
             skipped += 1
             continue
         try:
-            found = faults(drawn, run_fused(drawn), run_unfused(drawn))
+            if platform == "cpu":
+                found = faults(drawn, run_fused(drawn), run_unfused(drawn))
+            else:
+                found = faults_on(get_devices(platform)[0], drawn)
         except Exception as error:
             found = [f"{type(error).__name__}: {error}".splitlines()[0]]
         if found:
@@ -183,4 +210,4 @@ def main(first, count):
 
 
 if __name__ == "__main__":
-    sys.exit(bool(main(*map(int, sys.argv[1:]))))
+    sys.exit(bool(main(*map(int, sys.argv[1:3]), *sys.argv[3:])))

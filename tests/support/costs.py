@@ -2,6 +2,8 @@
 
 import dataclasses
 
+from xla_backend.runtime.device import Device
+
 
 def scaled(section, factor):
     """A section with every whole number scaled by a power of two, so that powers of two stay so."""
@@ -28,3 +30,15 @@ def folding_all_pairs(target, **changes):
 
 def storing_all_pairs(target):
     return with_pass_costs(target, fewest_pairs=1 << 62)
+
+
+def retuned(device, change):
+    """A device that takes kernels, whose grid is passed through a function such as those above."""
+
+    class Retuned(type(device.compiler)):
+        def schedule_target(self, executor):
+            return change(super().schedule_target(executor))
+
+    other = Device(device.platform, device.executor, Retuned(), device.transfers)
+    other.stream = device.stream
+    return other

@@ -288,7 +288,8 @@ def _fold_of(term, kind, factors, inputs=(), matrices=()):
     extents = tuple(x.dimensions[0] for x in factors)
     form = PairwiseForm(extents, 1, (kind, *["mix"] * len(matrices)), 64, 1, False)
     terms = ops.trace(
-        lambda *x: [term(*map(Array, x)).instruction] * len(form.folds), [Shape(F32)] * (1 + len(inputs))
+        lambda *x: [term(*map(Array, x)).instruction] * len(form.folds),
+        [Shape(F32), *(Shape(x.element_type) for x in inputs)],
     )
     return ops.unpack(pairwise_fold(form, [*factors, *inputs, *matrices], [terms], "DEFAULT"))
 
@@ -339,3 +340,32 @@ def check_functions_of_products(device):
         with np.errstate(all="ignore"):
             expected = truth(values.astype(np.float64) + 0).astype(np.float32)
         np.testing.assert_allclose(result.ravel(), expected, rtol=tolerance, atol=2.0**-126)
+
+
+POSITION_MASKS = {
+    "causal": lambda line, column, length: line >= column,
+    "band": lambda line, column, length: abs(line - column) < length - 150,
+    "prefix": lambda line, column, length: (column < length - 100) | (column <= line),
+    "off_the_diagonal": lambda line, column, length: -line != -column,
+    "wrapping": lambda line, column, length: column + (2**31 - 100) > length,
+}
+"""They take 32-bit integers, of which the last is only known at run time."""
+
+
+def check_position_mask(device, name, length):
+    """A mask holds in the steps that it cuts, in those that it hides, and in those that it leaves clear."""
+    mask = POSITION_MASKS[name]
+
+    def term(product, *positions):
+        return where(mask(*positions), product, 0)
+
+    def program(left, right, limit):
+        lines, columns = (ops.iota(Shape(S32, x), axis) for axis, x in enumerate([(length, 1), (1, length)]))
+        return _fold_of(term, "add", [left, right], [lines, columns, limit])
+
+    left, right = (whole_numbers(length, 8, dtype=bf16, seed=seed) for seed in (0, 1))
+    limit = np.full((1, 1), length, np.int32)
+    positions = np.arange(length, dtype=np.int32)
+    products = left.astype(np.float32) @ right.astype(np.float32).T
+    expected = np.where(mask(positions[:, None], positions, limit), products, 0).sum(1)
+    np.testing.assert_array_equal(_results(device, program, left, right, limit)[0].ravel(), expected)

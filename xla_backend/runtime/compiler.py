@@ -86,11 +86,11 @@ class Compiler(ABC):
         return {}
 
     def describe_code(self, code: Any) -> dict[str, str]:
-        """Internal. What one `machine_code` asks of a device beyond that, or in its place."""
+        """Internal. The entries of `describe_device` for which one `machine_code` has values of its own."""
         return {}
 
     def as_usable(self, description: dict[str, str], executor: StreamExecutor) -> dict[str, str]:
-        """Internal. A stored description of both kinds, with this device's values wherever it can adapt."""
+        """Internal. A stored description, with this device's values wherever it can adapt."""
         return description
 
     def absent_device(self, architecture: str) -> StreamExecutor:

@@ -70,9 +70,9 @@ class ClearSteps:
                 settled.add(node)
             elif isinstance(node, Apply) and settled.issuperset(operands):
                 settled.add(node)
-            if _opcode(node) == "select" and operands[0] in settled - self._fixed:
-                if (operands[1] in scored) != (operands[2] in scored):
-                    self._showing.setdefault(operands[0], operands[1] in scored)
+            is_mask = _opcode(node) == "select" and (operands[1] in scored) != (operands[2] in scored)
+            if is_mask and operands[0] in settled and operands[0] not in self._fixed:
+                self._showing.setdefault(operands[0], operands[1] in scored)
 
     @property
     def spare_work(self) -> bool:

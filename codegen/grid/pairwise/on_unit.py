@@ -72,7 +72,7 @@ def _as_taken(use: UnitUse, words: Iterable[Value]) -> list[Value]:
 def kept_fragments(
     tile: PairTile, product: PairProduct, use: UnitUse, block: Block, count: int
 ) -> list[list[Fragments]]:
-    """Load a subgroup's kept factor, in so many blocks along the depth. Each comes by terms, then by lines."""
+    """Load a subgroup's kept factor, in so many blocks along the depth. Each is by terms, then lines."""
     factor = Factor(product.kept, [tile.problem.kept], [product.depth], {}, tile.scope.grid)
     member, (lines, deep) = tile.scope.item % subgroup_size(use.unit), block.counts
     origins = (block.origin(1, member, ZERO + number) for number in range(count))

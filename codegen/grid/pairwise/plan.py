@@ -53,13 +53,11 @@ def unit_uses(problem: PairwiseFold, grid: Grid) -> Uses:
     units = [x for x in units if layouts_of(x).sums == layouts_of(units[0]).sums]
     uses = {}
     for key, user in _users(problem).items():
-        # A shallow product that is stored keeps all of f32, and distances made from one need that.
-        is_shallow = (
-            isinstance(user, PairProduct) and user.depth.extent < grid.costs.libraries.shallowest_product
-        )
-        if not (is_shallow and user.format == "wide"):
-            if use := next(filter(None, (use_for(x, user.format) for x in units)), None):
-                uses[key] = use
+        use = next(filter(None, (use_for(x, user.format) for x in units)), None)
+        # A shallow product that is stored keeps all of f32, and distances that are made from one need that.
+        depth = user.depth if isinstance(user, PairProduct) else problem.folded
+        if use and (user.format != "wide" or depth.extent >= grid.costs.libraries.shallowest_product):
+            uses[key] = use
     return uses
 
 

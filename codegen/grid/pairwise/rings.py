@@ -1,11 +1,11 @@
-"""The folded side's operands and vectors, as rings of tiles in shared memory that are filled ahead of time."""
+"""The folded side's operands and vectors, as rings of tiles in shared memory that fill ahead of time."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from codegen.grid.fragments import Order, powers, weigh_bits
+from codegen.grid.fragments import Order, layouts_of, powers, weigh_bits
 from codegen.grid.pairwise.tile import PairTile, Rows
 from codegen.grid.pairwise.totals import pair_work
 from codegen.ir import I32, U8, VOID, Value
@@ -75,17 +75,12 @@ class Rings:
     """Each stage holds a step's tiles. An operand that serves both a product and a mix is there once."""
 
     def __init__(
-        self,
-        tile: PairTile,
-        unit: AsyncUnit,
-        operands: Iterable[StoredRows],
-        vectors: Sequence[Read],
-        order: Order,
+        self, tile: PairTile, unit: AsyncUnit, operands: Iterable[StoredRows], vectors: Sequence[Read]
     ) -> None:
-        """The order says which of a step's positions each row of a panel holds."""
-        self._tile = tile
-        self._unit = unit
-        self._order = order
+        self.tile = tile
+        self.unit = unit
+        self.order = Order(layouts_of(unit.unit).sums, 1, tile.layout.run)
+        """Which of a step's positions each row of a panel holds."""
         scope, columns = tile.scope, tile.layout.columns
         self._panel_chunks = columns * _CHUNKS
         self._stage_chunks = 0
@@ -99,7 +94,7 @@ class Rings:
         self._vectors = {x: scope.shared(x.buffer.type, _STAGES * columns) for x in vectors}
 
     def _stage(self, step: Value) -> Index:
-        return self._tile.scope.bind(step & (_STAGES - 1), _STAGES)
+        return self.tile.scope.bind(step & (_STAGES - 1), _STAGES)
 
     def place(self, rows: StoredRows, step: Value, row: int, element: int) -> Value:
         """Where an element of a step's tile is, as the unit counts."""
@@ -107,21 +102,21 @@ class Rings:
         start = (
             self._starts[rows] + panel * self._panel_chunks + row * _CHUNKS + within * _CHUNKS // PANEL_WIDTH
         )
-        return self._tile.scope.value(self._stage(step) * self._stage_chunks + start).convert(I32)
+        return self.tile.scope.value(self._stage(step) * self._stage_chunks + start).convert(I32)
 
     def _copy(self, tiles: Value, chunk: Value, source: Value, is_read: Value) -> None:
         offset = chunk.convert(I32) * WIDEST_ACCESS
         tiles.builder.spelled(
-            self._unit.copy, VOID, tiles=tiles, offset=offset, source=source, is_read=is_read.convert(I32)
+            self.unit.copy, VOID, tiles=tiles, offset=offset, source=source, is_read=is_read.convert(I32)
         )
 
     def _fetch_panels(self, step: Value, first: Index, is_step: Value) -> None:
-        tile, scope = self._tile, self._tile.scope
+        tile, scope = self.tile, self.tile.scope
         folded, columns = tile.problem.folded, tile.layout.columns
         own_row, own_chunk = divmod(scope.item, _CHUNKS)
         swizzled = (scope.value(scope.item) ^ scope.value(own_row % _CHUNKS)).convert(I32)
         for row in range(0, columns, tile.layout.group_size // _CHUNKS):
-            position = first + weigh_bits(own_row + row, list(map(self._order.moved, powers(1, columns))))
+            position = first + weigh_bits(own_row + row, list(map(self.order.moved, powers(1, columns))))
             at = {**tile.at, folded: scope.clamp(position, folded.extent)}
             is_row = is_step & scope.is_below(position, folded.extent)
             for rows in self._starts:
@@ -133,7 +128,7 @@ class Rings:
                     self._copy(self.panels, place, source, is_row & scope.is_below(chunk, count))
 
     def _fetch_vectors(self, step: Value, first: Index, is_step: Value) -> None:
-        tile, scope = self._tile, self._tile.scope
+        tile, scope = self.tile, self.tile.scope
         folded = tile.problem.folded
         for length in dict.fromkeys(_chunk_length(x.buffer) for x in self._vectors):
             count = tile.layout.columns // length
@@ -151,16 +146,16 @@ class Rings:
                         )
 
     def fetch(self, step: Value, first: Index, is_step: Value) -> None:
-        """Start to copy a step's tiles. Panels get zeros past their operand's ends, and all do unless `is_step`."""
+        """Start to copy a step's tiles. Panels get zeros past their ends, and throughout unless `is_step`."""
         self._fetch_panels(step, first, is_step)
         self._fetch_vectors(step, first, is_step)
 
     def finish_copies(self) -> None:
-        self._tile.scope.builder.spelled(self._unit.finish_copies, VOID)
+        self.tile.scope.builder.spelled(self.unit.finish_copies, VOID)
 
     def vectors(self, step: Value) -> dict[Expression, Rows]:
         """The elements of each vector at the item's pairs."""
-        tile, layout = self._tile, self._tile.layout
+        tile, layout = self.tile, self.tile.layout
         origin = self._stage(step) * layout.columns + tile.member * layout.run
         starts = [origin + offset for offset in layout.column_offsets[:: layout.run]]
         return {

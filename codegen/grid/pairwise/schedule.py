@@ -7,7 +7,8 @@ import functools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
-from codegen.grid.pairwise.on_async_unit import AsyncKernel, async_plans
+from codegen.grid.pairwise.async_kernel import AsyncKernel
+from codegen.grid.pairwise.async_plan import async_plans
 from codegen.grid.pairwise.on_unit import DirectTile, StagedTile, UnitMix, UnitProduct
 from codegen.grid.pairwise.plain import PlainMix, PlainProduct
 from codegen.grid.pairwise.plan import Plan, best_plan, unit_uses
@@ -117,7 +118,7 @@ def _schedule_tiles(whole: PairwiseFold, grid: Grid) -> GridSchedule:
     if uses and (math := quick_math(problem, grid)):
         problem = quickened(problem, [x.value for x in problem.products if x.value in uses], math)
     candidates = async_plans(problem, grid, uses)
-    if best := next((x for x in candidates if x.fits), None):
+    if best := next((x for x in candidates if x.resident_groups), None):
         sweep = _sweep(problem, best.layout, lambda scope: AsyncKernel(best, scope).emit())
         return GridSchedule([sweep], unit=best.unit.unit)
     plan = best_plan(problem, grid, uses)

@@ -55,7 +55,7 @@ class LineTotals:
     """A team's members agree on their lines' peaks at each step. They join their other totals at the end."""
 
     def __init__(self, tile: PairTile, exp: Callable[[Value], Value], has_unit: bool) -> None:
-        """Only beside a unit does the work on each pair matter enough to have a second form for clear steps."""
+        """Only beside a unit does the work on each pair repay a second form for clear steps."""
         self._tile = tile
         self._problem = problem = tile.problem
         self._builder = tile.scope.builder

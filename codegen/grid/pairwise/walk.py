@@ -24,8 +24,13 @@ class Steps(NamedTuple):
     """Some steps in a row, perhaps none."""
 
     length: Value
-    first_column: Callable[[Value], Index]
-    """Where the step of a number below `length` starts."""
+    place_of: Callable[[Value], Value]
+    """For a number below `length`, which that step is among all those along the folded side."""
+    first_at: Callable[[Value], Index]
+    """The column where the step at a place starts."""
+
+    def first_column(self, step: Value) -> Index:
+        return self.first_at(self.place_of(step))
 
 
 def list_bytes(problem: PairwiseFold, group_size: int) -> int:
@@ -50,11 +55,13 @@ class Walk:
     def _steps(self, block_count: Value, block_at: Callable[[Value], Value]) -> Steps:
         each = self._block_steps
 
-        def first_column(step: Value) -> Index:
-            number = block_at(step // each) * each + step % each if each > 1 else block_at(step)
-            return self._scope.bind(number, self._blocks * each) * self._tile.layout.columns
+        def place_of(step: Value) -> Value:
+            return block_at(step // each) * each + step % each if each > 1 else block_at(step)
 
-        return Steps(block_count * each, first_column)
+        def first_at(place: Value) -> Index:
+            return self._scope.bind(place, self._blocks * each) * self._tile.layout.columns
+
+        return Steps(block_count * each, place_of, first_at)
 
     def _ceiling(self, ceilings: Ceilings, block: Index) -> Value:
         """The highest ceiling of a block of the folded side, among the tile's lines."""

@@ -24,8 +24,13 @@ class Costs:
 
 
 CPU_COSTS = Costs()
-GPU_COSTS = Costs(passes=PassCosts(storing=40, most_decoding_rows=128, fewest_pairs=1 << 32))
-"""Pairwise folds have not been timed on a GPU, so they take only pairs that would fill most of its memory."""
+GPU_COSTS = Costs(passes=PassCosts(storing=40, most_decoding_rows=128, fewest_pairs=1 << 22))
+"""Fewer pairs stay in the cache, and a fold's extra launches and longer compile would not pay."""
+TENSOR_CORE_COSTS = Costs(
+    passes=GPU_COSTS.passes._replace(
+        pair_term_work=0.15, pair_storing=70, pair_line_work=16, slow_pair_overhead=5
+    )
+)
 HELIUM_COSTS = Costs(
     simd=SimdCosts(shuffled_access_cost=4, gathered_lane_cost=3, shortest_transposed_side=1 << 30)
 )

@@ -133,12 +133,10 @@ class GridCosts(NamedTuple):
     """What the scores and terms of an item's pairs may cost in one step."""
     cached_pair_elements: int = 1 << 23
     """So many elements of the folded side's operands stay in the cache that all groups share."""
-    async_crews: int = 2
-    """On an asynchronous unit, a crew is the subgroups that drive it together. A group has at most so many."""
-    most_async_registers: int = 216
-    most_paired_async_registers: int = 100
-    """With no more for sums and operands, two such groups fit one processor."""
-    turns: int = 1
+    processor_registers: int = 1 << 16
+    most_async_registers: int = 240
+    spare_async_registers: int = 24
+    """On an asynchronous unit, the most registers of an item, and those of them for addresses and terms."""
 
     # Launches that overlap
     fewest_filling_groups: int = 128

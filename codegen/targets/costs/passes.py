@@ -90,6 +90,10 @@ class PassCosts(NamedTuple):
     """What each fold loses if the pairs are stored."""
     pair_tile_overhead: float = 1.1
     """How much longer products take in small tiles, with a margin for the longer compile."""
+    slow_pair_overhead: float = 1
+    widest_quick_pass: int = 512
+    """A pass takes so many times as long again if its products are too precise for a matrix unit, or if their
+    depths and its widest mix come to more than this, which overflows the registers."""
     pair_line_work: int = 44
     """Packing a line and writing its totals take as long as so many of its pairs."""
     negligible_sparing: int = 4

@@ -12,16 +12,19 @@ from codegen.targets.costs import Costs
 from codegen.targets.costs.passes import PassCosts
 from tests.support.c_compiler import needs_gcc
 from tests.support.cuda import absent_gpu
-from tests.support.fiber_device import device_with_tensor_cores
+from tests.support.fiber_device import device_with_tensor_cores, device_with_warpgroups
 from tests.support.fold_cases import (
+    POSITION_MASKS,
     FoldCase,
     attention,
     bf16,
     check_fold,
     check_functions_of_products,
     check_non_finite,
+    check_position_mask,
     check_remade_scores,
     check_skipping,
+    random_aligned_fold,
     random_fold,
 )
 from tests.support.opencl_devices import device_with, execute, kernel_kinds
@@ -66,8 +69,27 @@ def test_random_folds_on_the_unit(seed):
         shared_memory_bytes=4 << 10 if seed % 4 == 1 else 48 << 10,
     )
     case = random_fold(seed, [[bf16], [np.float16, bf16, np.float32]][seed // 2 % 2])
-    is_narrow = any(dtype is not np.float32 for _, dtype in case.mixes + case.products)
-    assert uses_unit(check_fold(device, case)) == is_narrow
+    assert uses_unit(check_fold(device, case)) or not case.mixes
+
+
+@needs_gcc
+@pytest.mark.parametrize("seed", [0, 2, 5, 9, 13])
+def test_random_folds_on_the_asynchronous_unit(seed):
+    executable = check_fold(device_with_warpgroups(), random_aligned_fold(seed))
+    assert "call void @fiber_wgmma" in executable.program.source
+
+
+@needs_gcc
+def test_two_crews_that_take_turns_on_the_asynchronous_unit():
+    """There are more steps than stages, a vector to copy, a second round of blocks and a second tile."""
+    case = attention(bf16, 128, kept=130, folded=392, biases=("f",), window=330, has_ceilings=True)
+    check_fold(device_with_warpgroups(), dataclasses.replace(case, hidden_score=-1e30))
+
+
+@needs_gcc
+@pytest.mark.parametrize("mask", POSITION_MASKS)
+def test_steps_that_no_mask_touches(mask):
+    check_position_mask(device_with_warpgroups(), mask, 300)
 
 
 @needs_gcc
@@ -121,10 +143,14 @@ def test_functions_of_products():
     check_functions_of_products(device_with_tensor_cores())
 
 
-def test_attention_assembles_for_tensor_cores():
-    case = attention(bf16, kept=100, folded=100, window=100, has_ceilings=True)
-    executable = absent_gpu("sm_80").compile(case.module(case.arguments()), xb.Options())
-    assert all(x in executable.text("asm") for x in ("mma.sync", "ex2.approx"))
+@pytest.mark.parametrize(
+    ("architecture", "dtype", "instruction"),
+    [("sm_80", bf16, "mma.sync"), ("sm_90", bf16, "wgmma"), ("sm_90", np.float32, "tf32")],
+)
+def test_attention_assembles_for_tensor_cores(architecture, dtype, instruction):
+    case = attention(dtype, kept=100, folded=100, window=100, has_ceilings=True)
+    executable = absent_gpu(architecture).compile(case.module(case.arguments()), xb.Options())
+    assert all(x in executable.text("asm") for x in (instruction, "ex2.approx"))
 
 
 @needs_gcc

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import operator
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -133,24 +134,27 @@ class CudaCompiler(LlvmCompiler):
         return AbsentGpu(int(match[1]))
 
     def describe_device(self, executor: Any) -> dict[str, str]:
-        return {"architecture": f"sm_{executor.architecture}"}
+        return {
+            "architecture": f"sm_{executor.architecture}",
+            "precision": "TF32" if allows_tf32() else "f32",
+        }
 
     def describe_code(self, code: Any) -> dict[str, str]:
         source = code.program.source
-        description = {"products": "TF32"} if ".tf32" in source else {}
+        description = {"precision": "TF32" if ".tf32" in source else "f32"}
         if suffix := architecture_suffix(source):
             description["architecture"] = f"sm_{code.architecture}{suffix}"
         return description
 
     def as_usable(self, description: dict[str, str], executor: Any) -> dict[str, str]:
-        """Code serves newer GPUs too, unless its architecture has a suffix."""
-        usable = dict(description)
-        if match := re.fullmatch(r"sm_([0-9]+)(a?)", description.get("architecture", "")):
-            if int(match[1]) == executor.architecture or (int(match[1]) < executor.architecture and not match[2]):
-                usable |= self.describe_device(executor)
-        if allows_tf32():
-            usable.pop("products", None)
-        return usable
+        """Code serves newer GPUs too, unless its architecture has a suffix. Without TF32 it suits anyone."""
+        match = re.fullmatch(r"sm_([0-9]+)(a?)", description.get("architecture", ""))
+        serves = operator.eq if match and match[2] else operator.le
+        fits = {
+            "architecture": match and serves(int(match[1]), executor.architecture),
+            "precision": description.get("precision") == "f32",
+        }
+        return description | {key: x for key, x in self.describe_device(executor).items() if fits[key]}
 
     def restore(self, signature: Module, code: Any, executor: StreamExecutor, options: Options) -> Executable:
         from xla_backend.runtime.call_registry import bind  # Lazy, to keep start-up short.

@@ -103,9 +103,7 @@ class FoldPasses:
             has_ceilings=has_ceilings,
             covers_matrices=not self.is_streamed,
         )
-        dots = [*terms.plane.products, *(x.op for x in terms.consumed if x.matrix)]
-        precision = "HIGHEST" if any(x.attributes.precision == "HIGHEST" for x in dots) else "DEFAULT"
-        op = pairwise_fold(form, operands, bodies, precision).changed(location=dots[0].location)
+        op = pairwise_fold(form, operands, bodies, terms.precision).changed(location=terms.dots[0].location)
         served = [*given, *own]
         results = dict(zip(served, _joined_parts(unpack(op), [x.kind for x in served]), strict=True))
         return {self.folds.requests[x].instruction: results[x].instruction for x in group}

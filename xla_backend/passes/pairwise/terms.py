@@ -72,6 +72,15 @@ class Terms:
         """For each side, the digits that make its axis. The others count as batch."""
         self.batch = [x for x in joined(plane.layout) if x not in joined(*self.side_digits)]
 
+    @property
+    def dots(self) -> list[Instruction]:
+        """The products that make the plane, and then those that fold it."""
+        return [*self.plane.products, *(x.op for x in self.consumed if x.matrix)]
+
+    @property
+    def precision(self) -> str:
+        return "HIGHEST" if any(x.attributes.precision == "HIGHEST" for x in self.dots) else "DEFAULT"
+
     def _sums_type(self) -> ElementType:
         sums = [*self.plane.products, *(x.op for x in self.plane.consumers)]
         are_double = {any(y.element_type is F64 for y in (x, *x.operands)) for x in sums}

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 
-from transfer.element_type import Kind
+from transfer.element_type import F64, Kind
 from xla_backend.hlo import opcodes
 from xla_backend.hlo.ir import Instruction
 from xla_backend.lowering.elementwise import elementwise_cost
@@ -26,7 +26,12 @@ def _pass_work(terms: Terms, group: Group) -> float:
     costs, roots = terms.plane.costs, roots_of(group)
     staged = [x for x in terms.cone(roots) if x in terms.views and terms.sides[x] == BOTH_SIDES]
     extra = costs.pair_input_work * len(staged) + (costs.online_softmax_work if group[0].score else 0)
-    return _work(terms, roots, [x.matrix.width for x in group if x.matrix]) + extra
+    widths = [x.matrix.width for x in group if x.matrix]
+    depths = [terms.products[x].depth for x in terms.cone(roots) if x in terms.products]
+    held = sum(map(volume, depths)) + max(map(volume, widths), default=0)
+    is_precise = terms.type is F64 or terms.precision == "HIGHEST"
+    is_slow = is_precise or held > costs.widest_quick_pass
+    return (_work(terms, roots, widths) + extra) * (costs.slow_pair_overhead if is_slow else 1)
 
 
 def _compares_integers(term: Instruction) -> bool:

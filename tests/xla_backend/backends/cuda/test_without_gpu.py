@@ -15,6 +15,7 @@ from jax import lax
 import xla_backend as xb
 from codegen.targets.costs import GPU_COSTS
 from tests.support.cuda import absent_gpu, library_calls, optimized
+from tests.support.fold_cases import attention
 from tests.support.grid_products import TYPE_PAIRS, wide_einsum
 from tests.support.library_cases import CONVOLUTIONS, operands
 from tests.support.process import run_python
@@ -98,6 +99,27 @@ def test_a_saved_executable_restores_on_its_own_and_newer_architectures(tmp_path
     np.testing.assert_allclose(
         np.squeeze(xb.load(path, platform="cpu")(*arguments)), program(*arguments), atol=1e-4
     )
+
+
+def stored_attention(dtype):
+    case = attention(dtype, kept=40, folded=8, head=8)
+    return machine_code.store(
+        absent_gpu().compile(case.module(case.arguments()), xb.Options()), absent_gpu(), []
+    )
+
+
+def test_code_with_instructions_of_one_architecture_is_used_only_there():
+    stored = stored_attention(jnp.bfloat16)
+    assert machine_code.difference(stored, absent_gpu("sm_90")) == ""
+    assert "architecture (sm_90a, not sm_100)" in machine_code.difference(stored, absent_gpu("sm_100"))
+
+
+def test_nvidias_switch_keeps_tf32_out_of_new_and_saved_kernels(monkeypatch):
+    with_tf32 = stored_attention(np.float32)
+    assert machine_code.difference(with_tf32, absent_gpu("sm_100")) == ""
+    monkeypatch.setenv("NVIDIA_TF32_OVERRIDE", "0")
+    assert "TF32" in machine_code.difference(with_tf32, absent_gpu())
+    assert machine_code.difference(stored_attention(np.float32), absent_gpu()) == ""
 
 
 def test_restoring_binds_the_calls_on_the_host_inside_loops_and_branches():
