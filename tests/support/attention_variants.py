@@ -12,6 +12,7 @@ import shutil
 import sys
 from collections.abc import Callable
 
+import jax
 import numpy as np
 
 from tests.support import opencl_devices
@@ -173,15 +174,21 @@ def run_fused(variant):
 
 
 def faults_on(device, variant):
-    """The same comparison on a device that takes kernels. If that multiplies f32 as TF32, so do the units."""
-    block = random.Random(variant.seed).choice([32, 64, 64])
-    results = []
-    for change in functools.partial(folding_all_pairs, pair_block=block), storing_all_pairs:
+    """The same comparison on a device that takes kernels. If that multiplies f32 as TF32, so do the units.
+
+    A row without keys that has a mask added is rounded to steps of 64, which an error of TF32 can cross.
+    Such programs ask for the highest precision.
+    """
+    recipe = variant.recipe
+    is_exact = recipe.dtype == np.float32 and recipe.has_keyless_rows and recipe.masking == "add"
+    with jax.default_matmul_precision("highest" if is_exact else None):
         module, arguments = _read(variant)
-        results.append(
-            opencl_devices.execute(device, retuned(device, change).compile(module, Options()), arguments)
-        )
-    if variant.recipe.dtype == np.float32:
+    folding = functools.partial(
+        folding_all_pairs, pair_block=random.Random(variant.seed).choice([32, 64, 64])
+    )
+    executables = (retuned(device, x).compile(module, Options()) for x in (folding, storing_all_pairs))
+    results = [opencl_devices.execute(device, x, arguments) for x in executables]
+    if recipe.dtype == np.float32 and not is_exact:
         coarser = 2.0 ** (24 - device.compiler.tolerances(device.executor).product_bits)
         expected = tuple(dataclasses.replace(x, units=x.units * coarser) for x in variant.expected)
         variant = dataclasses.replace(variant, expected=expected)
