@@ -134,8 +134,8 @@ class GridCosts(NamedTuple):
     cached_pair_elements: int = 1 << 23
     """So many elements of the folded side's operands stay in the cache that all groups share."""
     processor_registers: int = 1 << 16
-    most_async_registers: int = 240
-    spare_async_registers: int = 24
+    most_async_registers: int = 248
+    spare_async_registers: int = 32
     """On an asynchronous unit, the most registers of an item, and those of them for addresses and terms."""
 
     # Launches that overlap

@@ -14,6 +14,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
+from transfer.element_type import F16
 from transfer.shape import Shape
 from xla_backend.hlo import ops, traits
 from xla_backend.hlo.arrays import Array, apply, where
@@ -144,7 +145,19 @@ class Folds:
                 return self._peak(kept, term)
         elif (online := self._online(Request(kept, consumer.kind, term, matrix))) is not None:
             return online
+        elif (
+            consumer.matrix and term.opcode == "multiply" and self._is_mild_factor(term.operands[1], consumer)
+        ):
+            # A gradient's terms end with the scores' scale, which costs less once they are summed.
+            scale = traits.splat_value(term.operands[1])
+            return self._ask(Request(kept, consumer.kind, term.operands[0], matrix)) * float(scale)
         return self._ask(Request(kept, consumer.kind, term, matrix))
+
+    def _is_mild_factor(self, factor: Instruction, consumer: Consumer) -> bool:
+        """Whether it is a constant without which the terms stay in their range. That of f16 is too narrow."""
+        value = traits.splat_value(factor)
+        has_range = all(x.element_type is not F16 for x in consumer.op.operands)
+        return self.terms.is_smooth and has_range and value is not None and 2.0**-8 <= abs(value) <= 2.0**8
 
     def _finished(self, consumer: Consumer, totals: Array) -> Instruction:
         """The consumer's own result, from the totals of one side."""

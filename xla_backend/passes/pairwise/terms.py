@@ -62,7 +62,7 @@ class Terms:
         """Those along which each term may vary. Its order is that in which terms were made."""
         self._known: dict[Hashable, Instruction] = {}
         self._arrays: dict[Instruction, Array] = {}
-        self._is_smooth = _is_smooth(plane.members)
+        self.is_smooth = _is_smooth(plane.members)
         self._maximised = {x.member for x in plane.consumers if x.kind == "maximum"}
         self.type = self._sums_type()
         self.consumed = {
@@ -129,12 +129,12 @@ class Terms:
 
     def _as_member(self, member: Instruction, term: Instruction) -> Instruction:
         """A member's term in its type. What a maximum reads is rounded, so that the result is among it."""
-        if not self._is_smooth or member in self._maximised:
+        if not self.is_smooth or member in self._maximised:
             term = ops.convert(term, member.element_type)
         return ops.convert(term, self._working_type(member, member))
 
     def _working_type(self, member: Instruction, value: Instruction) -> ElementType:
-        is_widened = self._is_smooth and member in self.plane.members and value.element_type in HALVES
+        is_widened = self.is_smooth and member in self.plane.members and value.element_type in HALVES
         return F32 if is_widened else value.element_type
 
     def _build(self, view: View, depth: int) -> Instruction:
@@ -171,9 +171,9 @@ class Terms:
         if op.opcode == "convert":
             return ops.convert(operands[0], self._working_type(op, op))
         is_scaling = op.opcode == "divide" and self.sides[operands[1]] != BOTH_SIDES
-        if is_scaling and self._is_smooth and op in self.plane.members:
+        if is_scaling and self.is_smooth and op in self.plane.members:
             return ops.elementwise("multiply", operands[0], ops.elementwise("divide", 1, operands[1]))
-        if op.opcode == "negate" and self._is_smooth and op.element_type.is_float:
+        if op.opcode == "negate" and self.is_smooth and op.element_type.is_float:
             return ops.elementwise("multiply", operands[0], -1)  # As a factor, it may leave a sum.
         return op.changed(Shape(self._working_type(op, op)), operands)
 
