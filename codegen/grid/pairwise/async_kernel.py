@@ -66,16 +66,24 @@ class AsyncKernel:
                 self._rings.finish_copies()
                 self._builder.barrier()
 
-    def _step(self, step: Value, first: Index, later: Index, step_count: Value) -> None:
-        """`first` is its first column, and `later` that of the step whose copies it starts."""
+    def _start_unit(self, step: Value) -> None:
         self._meet(is_early=True)
         self._do(self._unit.begin)
         self._start_batch(self._products.values(), step)
         self._start_batch(self._mixes, step - 1)
+
+    def _step(self, step: Value, first: Index, later: Index, step_count: Value) -> None:
+        """`first` is its first column, and `later` that of the step whose copies it starts."""
+        # Vectors would be slow to arrive from shared memory once the unit reads it too.
+        starts_last = self._plan.crews == 1 and bool(self._plan.vectors)
+        if not starts_last:
+            self._start_unit(step)
         self._meet(is_early=False)
         self._rings.fetch(step + _AHEAD, later, step + _AHEAD < step_count)
         self._tile.start_reads(self._plan.inputs, first)
         given = self._rings.vectors(step)
+        if starts_last:
+            self._start_unit(step)
         self._do(self._unit.waits[1])
         given |= {value: product.finish() for value, product in self._products.items()}
         terms, factors = self._totals.step(first, given)
