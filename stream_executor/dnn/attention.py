@@ -169,9 +169,10 @@ class _Forward(_Attention):
         shares = (computed(type, lambda x, y: select(y.eq(0), y, x / y), x, mass) for x in factors)
         stored = [self.intermediate(self.rows, share) for share in shares]
         stores = [store for store, _ in stored]
-        if "statistics" in self.tensors.tensors:
-            statistic = computed(type, lambda x, y: x + log(y), peak, mass, cost=_EXPONENTIAL_COST)
-            stores.append(self.store("statistics", ZERO, statistic))
+        statistic = computed(type, lambda x, y: x + log(y), peak, mass, cost=_EXPONENTIAL_COST)
+        for name, value in {"statistics": statistic, "peaks": peak, "masses": mass}.items():
+            if name in self.tensors.tensors:
+                stores.append(self.store(name, ZERO, value))
         self.problems.append(Map(axes=self.rows, stores=stores))
         return [read for _, read in stored]
 

@@ -186,6 +186,8 @@ class _Fields(NamedTuple):
 LENGTHS = {"q_lengths": "q", "kv_lengths": "k"}
 """Each tensor of lengths, and a tensor whose positions it counts."""
 _MASKS = ("bias", *LENGTHS)
+OF_QUERIES = ("statistics", "peaks", "masses")
+"""The tensors that have one number for each query."""
 KINDS = {
     "forward": _Fields(("convolution", "x", "w"), ("y",)),
     "backward_data": _Fields(("convolution", "y", "w"), ("x",)),
@@ -195,7 +197,7 @@ KINDS = {
     "add": _Fields(("x",), ("y",)),
     "activation": _Fields(("activation", "x"), ("y",)),
     "attention_forward": _Fields(
-        ("attention", "q", "k", "v", *_MASKS), ("statistics", "o"), optional=(*_MASKS, "statistics")
+        ("attention", "q", "k", "v", *_MASKS), (*OF_QUERIES, "o"), optional=(*_MASKS, *OF_QUERIES)
     ),
     "attention_backward": _Fields(
         ("attention", "q", "k", "v", *_MASKS, "statistics", "o", "do"), ("dq", "dk", "dv"), optional=_MASKS
@@ -206,7 +208,7 @@ _TYPES: dict[str, type] = {
     "convolution": ConvolutionDescriptor,
     "activation": ActivationDescriptor,
     "attention": AttentionDescriptor,
-    **dict.fromkeys(("q", "k", "v", "o", "statistics", *LENGTHS, "do", "dq", "dk", "dv"), TensorDescriptor),
+    **dict.fromkeys(("q", "k", "v", "o", *OF_QUERIES, *LENGTHS, "do", "dq", "dk", "dv"), TensorDescriptor),
 }
 
 
@@ -234,7 +236,7 @@ def _attention_dimensions(tensors: Mapping[str, TensorDescriptor]) -> dict[str, 
         **dict.fromkeys(("o", "do"), (batch, heads, queries, width)),
         **dict.fromkeys(LENGTHS, (batch, 1, 1, 1)),
         "dq": (batch, heads, queries, depth),
-        "statistics": (batch, heads, queries, 1),
+        **dict.fromkeys(OF_QUERIES, (batch, heads, queries, 1)),
     }
 
 
@@ -270,6 +272,10 @@ class Operation:
     o: TensorDescriptor | None = None
     statistics: TensorDescriptor | None = None
     """The logarithm of the sum of the exponentials of each query's scores."""
+    peaks: TensorDescriptor | None = None
+    """Each query's highest score."""
+    masses: TensorDescriptor | None = None
+    """The sum of `exp(score - peak)` over each query's scores."""
     q_lengths: TensorDescriptor | None = None
     kv_lengths: TensorDescriptor | None = None
     do: TensorDescriptor | None = None
@@ -346,7 +352,7 @@ class Operation:
         if name in LENGTHS:
             return [np.dtype(np.int32)]
         if self.attention and source.itemsize < float32.itemsize:
-            return {"statistics": [float32], "bias": [source, float32]}.get(name, [source])
+            return [float32] if name in OF_QUERIES else [source, float32] if name == "bias" else [source]
         if source == int8 and self.convolution and name != "w":
             return [float32] if name == "bias" else [int8, float32]
         return [source, int8] if source == float32 and self.kind == "add" else [source]

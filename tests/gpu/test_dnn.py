@@ -16,6 +16,7 @@ from tests.stream_executor.dnn.test_attention import (  # noqa: F401
     test_attention_and_its_gradients,
     test_attention_keeps_to_its_workspace_and_needs_no_statistics,
     test_hidden_blocks_are_skipped,
+    test_peaks_and_masses,
     test_random_attention,
 )
 from tests.stream_executor.dnn.test_handle import (  # noqa: F401

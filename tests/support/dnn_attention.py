@@ -140,6 +140,22 @@ class AttentionCase:
         for name in ("o", "dq"):
             assert_array_equal(actual[name][is_blind].astype(np.float64), 0)
 
+    def check_forward(self, handle, names):
+        """With some of `peaks` and `masses` in place of the statistics. It has no mask, lengths or bias."""
+        forward, inputs = self.operations()[0], self.inputs()
+        forward = dataclasses.replace(forward, statistics=None, **dict.fromkeys(names, forward.statistics))
+        actual = run_all(handle, forward, {name: inputs.get(name, np.nan) for name in forward.tensors})
+        q, k = (inputs[name].astype(np.float64) for name in "qk")
+        expected = self.expected(inputs)
+        expected["peaks"] = (self.scale * q @ np.repeat(k, self.members, 1).mT).max(-1, keepdims=True)
+        expected["masses"] = np.exp(expected["statistics"] - expected["peaks"])
+        for name, result in actual.items():
+            error = (
+                32 * np.finfo(np.float32).eps if result.itemsize > 2 else 2 * ml_dtypes.finfo(self.dtype).eps
+            )
+            tolerance = float(error) * np.abs(expected[name]).max()
+            assert_allclose(result.astype(np.float64), expected[name], 0, tolerance, err_msg=name)
+
 
 def random_attention(seed, longest=150):
     dice = random.Random(seed)

@@ -35,6 +35,10 @@ def test_hidden_blocks_are_skipped():
     check_hidden_blocks_are_skipped(dnn.Handle())
 
 
+def test_peaks_and_masses():
+    AttentionCase(members=2, queries=3, keys=2100).check_forward(dnn.Handle(), ("peaks", "masses"))
+
+
 def test_attention_keeps_to_its_workspace_and_needs_no_statistics():
     handle, inputs = dnn.Handle(), PADDED.inputs()
     arrays = inputs | PADDED.results(handle, inputs)
