@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from stream_executor.cuda.dnn import kinds
+from stream_executor.cuda.dnn import attention_graph, graph, kinds
 from stream_executor.cuda.dnn.cudnn import Cudnn, Descriptor
-from stream_executor.cuda.dnn.graph import TENSOR_IDS, is_expressible, operation_graph
+from stream_executor.cuda.dnn.nodes import Graph
 from stream_executor.cuda.library import LibraryError, allows_tf32
 from stream_executor.dnn import AlgorithmResult, Operation
 
@@ -41,18 +41,16 @@ class EngineRunner(Runner):
     """Launches one of cuDNN's plans."""
 
     def __init__(
-        self, cudnn: Cudnn, operation: Operation, name: str, plan: Descriptor, notes: list[int]
+        self, cudnn: Cudnn, operation: Operation, graph: Graph, name: str, plan: Descriptor, notes: list[int]
     ) -> None:
         self._cudnn = cudnn
         self._plan = plan
-        self._names = list(operation.tensors)
-        if operation.kind == "fused_forward":
-            self._names.append("side_input")
+        self._graph = graph
         named = frozenset(_NOTES[note] for note in notes if note in _NOTES)
-        is_tf32 = "tensor_core" in named and operation.tensors["y"].dtype == np.float32
+        is_tf32 = "tensor_core" in named and operation.tensors[operation.destination].dtype == np.float32
         self.entry = AlgorithmResult(
             algorithm=name,
-            workspace_bytes=plan.numbers("workspace")[0],
+            workspace_bytes=graph.scratch_bytes + plan.numbers("workspace")[0],
             math_type="default" if is_tf32 else "fma",
             is_deterministic=_NOT_DETERMINISTIC not in notes,
             notes=named,
@@ -60,10 +58,10 @@ class EngineRunner(Runner):
 
     def launch(self, stream: Any, addresses: Mapping[str, int], workspace: int) -> None:
         cudnn = self._cudnn
-        ids = [TENSOR_IDS[name] for name in self._names]
-        pointers = [addresses[name] for name in self._names]
+        ids, pointers = zip(*self._graph.addresses(addresses, workspace).items(), strict=True)
+        rest = workspace + self._graph.scratch_bytes
         with cudnn.lock:
-            arguments = Descriptor(cudnn, kinds.ARGUMENTS, ids=ids, addresses=pointers, workspace=workspace)
+            arguments = Descriptor(cudnn, kinds.ARGUMENTS, ids=ids, addresses=pointers, workspace=rest)
             cudnn.cudnnSetStream(cudnn.handle, int(stream))
             cudnn.cudnnBackendExecute(cudnn.handle, self._plan.handle, arguments.handle)
 
@@ -81,17 +79,21 @@ class Engines:
     def __init__(self, cudnn: Cudnn, operation: Operation, alpha: float, beta: float) -> None:
         self._cudnn = cudnn
         self._operation = operation
-        self._graph: Descriptor | None = None
-        if is_expressible(operation):
+        self._graph: Graph | None = None
+        if (attention_graph if operation.attention else graph).is_expressible(operation):
             with cudnn.lock:
                 # A library that cannot start is an error, unlike one that refuses this graph.
                 handle = cudnn.handle
                 with contextlib.suppress(LibraryError):
-                    self._graph = operation_graph(cudnn, handle, operation, alpha, beta)
+                    if operation.attention:
+                        self._graph = attention_graph.attention_graph(cudnn, handle, operation)
+                    else:
+                        self._graph = graph.operation_graph(cudnn, handle, operation, alpha, beta)
 
     def _suggestions(self, mode: int) -> list[Descriptor]:
+        assert self._graph
         with self._cudnn.lock, contextlib.suppress(LibraryError):
-            heuristic = Descriptor(self._cudnn, kinds.HEURISTIC, graph=self._graph, mode=mode)
+            heuristic = Descriptor(self._cudnn, kinds.HEURISTIC, graph=self._graph.descriptor, mode=mode)
             return heuristic.descriptors("results", kinds.CONFIGURATION)
         return []
 
@@ -118,7 +120,8 @@ class Engines:
 
     def _plan(self, handle: int, name: str, number: int, knobs: list[tuple[str, str]]) -> EngineRunner | None:
         cudnn = self._cudnn
-        engine = Descriptor(cudnn, kinds.ENGINE, graph=self._graph, number=number)
+        assert self._graph
+        engine = Descriptor(cudnn, kinds.ENGINE, graph=self._graph.descriptor, number=number)
         notes = engine.numbers("numerical_notes", _MOST_NOTES)
         behaviour = engine.numbers("behaviour_notes", _MOST_NOTES)
         kind = self._operation.kind
@@ -127,8 +130,10 @@ class Engines:
             return None
         if (kind, number) == _UNMARKED_WINOGRAD:
             notes.append(_WINOGRAD)
+        if kind == "attention_backward":
+            notes.append(_NOT_DETERMINISTIC)  # Their bits vary from run to run, though they lack the note.
         choices = [Descriptor(cudnn, kinds.KNOB, type=int(type), value=int(value)) for type, value in knobs]
         configuration = Descriptor(cudnn, kinds.CONFIGURATION, engine=engine, knobs=choices)
         plan = Descriptor(cudnn, kinds.PLAN, handle=handle, configuration=configuration)
-        runner = EngineRunner(cudnn, self._operation, name, plan, notes)
+        runner = EngineRunner(cudnn, self._operation, self._graph, name, plan, notes)
         return runner if runner.entry.math_type == "fma" or allows_tf32() else None

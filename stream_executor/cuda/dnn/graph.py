@@ -10,11 +10,12 @@ import numpy as np
 
 from stream_executor.cuda.dnn import kinds
 from stream_executor.cuda.dnn.cudnn import Cudnn, Descriptor
+from stream_executor.cuda.dnn.nodes import Graph
 from stream_executor.dnn import Operation, TensorDescriptor
 
-TENSOR_IDS = {"x": 1, "w": 2, "y": 3, "bias": 4, "side_input": 5}
+_TENSOR_IDS = {"x": 1, "w": 2, "y": 3, "bias": 4, "side_input": 5}
 
-_DATA_TYPES = {"float32": 0, "float64": 1, "float16": 2, "bfloat16": 9}
+_FLOATS = ("float32", "float64", "float16", "bfloat16")
 _CONVOLUTION_MODES = {"convolution": 0, "cross_correlation": 1}
 _ADD, _RELU = 0, 100
 _PROPAGATE_NAN = 1
@@ -56,7 +57,7 @@ def is_expressible(operation: Operation) -> bool:
         operation.convolution is not None
         and not _has_faulty_engines(operation)
         and all(
-            x.dtype.name in _DATA_TYPES and _layouts(x) and math.prod(x.dimensions) < 2**31
+            x.dtype.name in _FLOATS and _layouts(x) and math.prod(x.dimensions) < 2**31
             for x in operation.tensors.values()
         )
     )
@@ -70,7 +71,7 @@ class _GraphBuilder:
         self.operation = operation
         self.tensors = {**operation.tensors, "side_input": operation.tensors["y"]}
         is_double = self.tensors["y"].dtype == np.float64
-        self.compute_type = _DATA_TYPES["float64" if is_double else "float32"]
+        self.compute_type = kinds.DATA_TYPES["float64" if is_double else "float32"]
         self.scale_type = c_double if is_double else c_float
         self.added = [1] if len(self.tensors["y"].dimensions) == 3 else []
         """cuDNN wants two spatial dimensions or three, so one of size one goes before a single one."""
@@ -93,12 +94,12 @@ class _GraphBuilder:
 
     def stored(self, name: str) -> Descriptor:
         tensor = self.tensors[name]
-        return self._tensor(tensor, TENSOR_IDS[name], _DATA_TYPES[tensor.dtype.name], False)
+        return self._tensor(tensor, _TENSOR_IDS[name], kinds.DATA_TYPES[tensor.dtype.name], False)
 
     def virtual(self) -> Descriptor:
         """A value between two operations."""
         self.virtual_count += 1
-        return self._tensor(self.tensors["y"], len(TENSOR_IDS) + self.virtual_count, self.compute_type, True)
+        return self._tensor(self.tensors["y"], len(_TENSOR_IDS) + self.virtual_count, self.compute_type, True)
 
     def convolve(self, y: Descriptor, alpha: float, beta: float) -> Descriptor:
         convolution = self.operation.convolution
@@ -137,7 +138,7 @@ class _GraphBuilder:
         )
 
 
-def operation_graph(cudnn: Cudnn, handle: int, operation: Operation, alpha: float, beta: float) -> Descriptor:
+def operation_graph(cudnn: Cudnn, handle: int, operation: Operation, alpha: float, beta: float) -> Graph:
     """An operation's graph. A fused one is the very sequence for which cuDNN has precompiled engines."""
     builder = _GraphBuilder(cudnn, operation)
     y = builder.stored("y")
@@ -153,4 +154,6 @@ def operation_graph(cudnn: Cudnn, handle: int, operation: Operation, alpha: floa
         ]
         if biased is not y:
             nodes.append(builder.pointwise(_RELU, [biased], y))
-    return Descriptor(cudnn, kinds.GRAPH, handle=handle, operations=nodes)
+    names = [*operation.tensors, *(["side_input"] if operation.activation else [])]
+    descriptor = Descriptor(cudnn, kinds.GRAPH, handle=handle, operations=nodes)
+    return Graph(descriptor=descriptor, stored={name: _TENSOR_IDS[name] for name in names})

@@ -16,7 +16,7 @@ _HANDLE, _POINTER, DESCRIPTOR = (AttributeType(number, ctypes.c_void_p) for numb
 _BOOLEAN = AttributeType(2, ctypes.c_bool)
 _INTEGER = AttributeType(3, ctypes.c_int64)
 _DATA_TYPE, _CONVOLUTION_MODE, _HEURISTIC_MODE, _KNOB_TYPE, _NAN_RULE = map(AttributeType, (1, 7, 8, 9, 10))
-_NUMERICAL_NOTE, _POINTWISE_MODE, _BEHAVIOUR_NOTE = map(AttributeType, (11, 14, 19))
+_NUMERICAL_NOTE, _POINTWISE_MODE, _REDUCTION_MODE, _BEHAVIOUR_NOTE = map(AttributeType, (11, 14, 18, 19))
 SCALE = AttributeType(-1)
 """Stands for one of `SCALE_TYPES`, whichever the value has."""
 SCALE_TYPES = {x.c_type: x for x in (AttributeType(4, ctypes.c_float), AttributeType(5, ctypes.c_double))}
@@ -36,7 +36,9 @@ def _convolution_operation(number: int, first: int) -> DescriptorKind:
     return DescriptorKind(number, **dict(zip(types, enumerate(types.values(), first), strict=True)))
 
 
-POINTWISE = DescriptorKind(0, mode=(0, _POINTWISE_MODE), type=(1, _DATA_TYPE), nan_rule=(2, _NAN_RULE))
+POINTWISE = DescriptorKind(
+    0, mode=(0, _POINTWISE_MODE), type=(1, _DATA_TYPE), nan_rule=(2, _NAN_RULE), axis=(9, _INTEGER)
+)
 CONVOLUTION = DescriptorKind(
     1,
     type=(100, _DATA_TYPE),
@@ -69,6 +71,7 @@ POINTWISE_OPERATION = DescriptorKind(
     result=(753, DESCRIPTOR),
     first_scale=(754, SCALE),
     second_scale=(755, SCALE),
+    third=(758, DESCRIPTOR),
 )
 GRAPH = DescriptorKind(15, handle=(800, _HANDLE), operations=(801, DESCRIPTOR))
 ARGUMENTS = DescriptorKind(16, ids=(1000, _INTEGER), addresses=(1001, _POINTER), workspace=(1003, _POINTER))
@@ -80,4 +83,20 @@ TENSOR = DescriptorKind(
     strides=(903, _INTEGER),
     id=(906, _INTEGER),
     is_virtual=(907, _BOOLEAN),
+    is_on_host=(908, _BOOLEAN),
 )
+PRODUCT = DescriptorKind(18, type=(1500, _DATA_TYPE))
+PRODUCT_OPERATION = DescriptorKind(
+    19,
+    left=(1520, DESCRIPTOR),
+    right=(1521, DESCRIPTOR),
+    result=(1522, DESCRIPTOR),
+    product=(1523, DESCRIPTOR),
+)
+REDUCTION = DescriptorKind(21, mode=(1600, _REDUCTION_MODE), type=(1601, _DATA_TYPE))
+REDUCTION_OPERATION = DescriptorKind(
+    22, operand=(1610, DESCRIPTOR), result=(1611, DESCRIPTOR), reduction=(1612, DESCRIPTOR)
+)
+RESHAPE_OPERATION = DescriptorKind(31, operand=(2200, DESCRIPTOR), result=(2201, DESCRIPTOR))
+
+DATA_TYPES = {"float32": 0, "float64": 1, "float16": 2, "int32": 4, "bfloat16": 9, "bool": 11}

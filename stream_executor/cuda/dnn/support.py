@@ -20,6 +20,7 @@ from stream_executor.cuda.dnn.own_kernels import (
 )
 from stream_executor.cuda.dnn.trial import EngineTrial
 from stream_executor.cuda.driver import ContextExecutor
+from stream_executor.cuda.library import LibraryError
 from stream_executor.cuda.stream import CudaStream
 from stream_executor.dnn import AlgorithmResult, DnnSupport, Operation
 from stream_executor.dnn.descriptors import KINDS
@@ -48,13 +49,12 @@ class _Verdict(enum.Enum):
 
 
 def _suits_programs(operation: Operation, runner: Runner) -> bool:
-    """Whether its convolution, apart from any kernel that finishes it, keeps the numerical contract."""
+    """Whether its engine, apart from any kernel that finishes it, keeps the numerical contract."""
     entry = runner.plain.entry if isinstance(runner, FinishingRunner) else runner.entry
-    assert operation.convolution
     return (
         entry.is_deterministic
         and entry.workspace_bytes <= _MOST_WORKSPACE_BYTES
-        and entry.math_type in ("fma", operation.convolution.math_type)
+        and entry.math_type in ("fma", operation.convolution and operation.convolution.math_type)
         and entry.notes <= {"tensor_core"}
     )
 
@@ -103,7 +103,12 @@ class CudaDnnSupport(DnnSupport):
         if engine is None:
             return _Verdict.UNUSABLE
         trial = self._trial(operation)
-        if trial.passes(engine):
+        try:
+            passes = trial.passes(engine)
+        except LibraryError as error:
+            _logger.info("the engine %s does not run, and is left out, for %s: %s", name, operation, error)
+            return _Verdict.UNUSABLE
+        if passes:
             if trial.keeps_groups_apart(engine):
                 return _Verdict.SOUND
             if trial.keeps_groups_apart(RepairingRunner(self._context, operation, 1, engine)):
@@ -140,7 +145,11 @@ class CudaDnnSupport(DnnSupport):
     def _rank(self, operation: Operation) -> Sequence[AlgorithmResult]:
         with self._context:
             engines = itertools.islice(self._candidates(operation, 1, 0), _MOST_LISTED_ENGINES)
-            listed = filter(None, (self._listed(operation, x.entry.algorithm) for x in engines))
+            listed: Iterator[Runner] = filter(
+                None, (self._listed(operation, x.entry.algorithm) for x in engines)
+            )
+            if operation.attention:  # Each of these takes seconds to compile.
+                listed = itertools.islice(listed, 1)
             return tuple(x.entry for x in (*listed, OwnRunner(self._context, operation, 1, 0)))
 
     def algorithms(self, operation: Operation) -> Sequence[AlgorithmResult]:
@@ -164,8 +173,11 @@ class CudaDnnSupport(DnnSupport):
 
     def _best_first(self, operation: Operation, alpha: float, beta: float) -> Iterator[Runner]:
         """The candidates, led by those with tensor cores. The heuristic may start with a far slower one."""
-        assert operation.convolution
-        if operation.convolution.groups == 1 and operation.tensors["y"].dtype.itemsize == 2:
+        if (
+            operation.convolution
+            and operation.convolution.groups == 1
+            and operation.tensors["y"].dtype.itemsize == 2
+        ):
             suitable = (x for x in self._candidates(operation, alpha, beta) if _suits_programs(operation, x))
             leading = itertools.islice(suitable, _MOST_LISTED_ENGINES + 1)
             yield from (runner for runner in leading if "tensor_core" in runner.entry.notes)

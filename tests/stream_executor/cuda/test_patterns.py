@@ -6,13 +6,15 @@ import random
 import ml_dtypes
 import numpy as np
 import pytest
-from numpy.testing import assert_array_equal
+from numpy.testing import assert_allclose, assert_array_equal
 
 from stream_executor import dnn
 from tests.stream_executor.dnn.test_values import evaluated
+from tests.support.dnn_attention import AttentionCase
 
 pytest.importorskip("cuda.bindings")
 
+from stream_executor.cuda.dnn.attention_patterns import draw_attention
 from stream_executor.cuda.dnn.patterns import draw_pattern, spoil_groups
 
 KINDS = "forward", "backward_data", "backward_filter"
@@ -72,3 +74,24 @@ def test_spoilt_groups_leave_the_others_as_they_were(kind, first, value):
 def test_a_long_filter():
     x, w, y = _tensors(_operation("forward", [1, 1, 40000], [1, 1, 2000], padding=[0])).values()
     assert_array_equal(y.ravel(), np.correlate(x.ravel(), w.ravel()))
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"keys": 230, "bias": (False, True, False, True)},
+        {"mask": "causal", "queries": 90, "bias": (True, False, True, True)},
+        {"mask": "causal", "window": 9, "keys": 80, "bias": (True, True, True, False)},
+        {"mask": "causal_bottom_right", "window": 30, "queries": 20},
+    ],
+)
+def test_the_results_of_attention_are_those_of_its_operands(fields):
+    case = AttentionCase(batch=2, key_heads=2, members=3, width=16, **fields)
+    pattern = draw_attention(case.operations()[1])
+    tensors = {name: functools.reduce(np.multiply.outer, vectors) for name, vectors in pattern.items()}
+    for name, expected in case.expected(tensors).items():
+        assert np.abs(expected).max() > 0.01
+        assert_allclose(tensors.pop(name), expected, atol=1e-10, err_msg=name)
+    for tensor in tensors.values():
+        for dtype in (np.float16, ml_dtypes.bfloat16):
+            assert_array_equal(tensor.astype(dtype).astype(np.float64), tensor)
