@@ -21,7 +21,7 @@ from stream_executor.memory import DeviceMemory
 from stream_executor.stream import Stream
 from transfer import ShapedBuffer
 from xla_backend.backends.cuda.library_calls import LibraryCall, is_library_call, library_call_of
-from xla_backend.backends.cuda.plans import FORWARD_COMPATIBILITY_IS_OFF, ConvolutionPlan, make_plans
+from xla_backend.backends.cuda.plans import FORWARD_COMPATIBILITY_IS_OFF, DnnPlan, make_plans
 from xla_backend.backends.cuda.replay import Replay, own_workspace_bytes
 from xla_backend.backends.grid.executable import KernelExecutable
 from xla_backend.backends.grid.program import Call, DeviceStep, Kernel, KernelProgram, nested_steps
@@ -44,7 +44,7 @@ class CudaCode:
     architecture: int
     binaries: Sequence[Binary]
     algorithms: Mapping[LibraryCall, str] = field(default_factory=dict)
-    """The one picked for each convolution, if the code has been on a GPU."""
+    """The one picked for each call of cuDNN, if the code has been on a GPU."""
 
     def with_targets(self, targets: Mapping[int, Any]) -> CudaCode:
         """The same code, unprofiled, with other targets for its calls on the host."""
@@ -92,7 +92,7 @@ class CudaExecutable(UnloadedExecutable, KernelExecutable):
         group_sizes = {kernel.name: kernel.group_size for kernel in program.kernels}
         self._functions = load_kernels(code.binaries, group_sizes, executor.context, from_ptx)
         self._plans = make_plans(program.steps, code.algorithms, executor, options)
-        algorithms = {call: x.algorithm for call, x in self._plans.items() if isinstance(x, ConvolutionPlan)}
+        algorithms = {call: x.algorithm for call, x in self._plans.items() if isinstance(x, DnnPlan)}
         UnloadedExecutable.__init__(self, replace(code, algorithms=algorithms))
         given_count = len(program.module.entry.parameters) + len(program.module.entry.results)
         self._entry_count = 1 + max([given_count, *program.constants, *program.temporaries])

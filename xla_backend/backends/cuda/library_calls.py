@@ -16,18 +16,25 @@ from xla_backend.hlo.ir import Instruction
 
 @dataclass(frozen=True, kw_only=True)
 class DnnCall:
-    """A convolution for cuDNN, with the scales of its result and of any side input."""
+    """An operation for cuDNN, with the scales of its result and of any side input."""
 
     operation: dnn.Operation
     names: tuple[str, ...]
-    """The tensor that each operand is, and then the result."""
+    """The tensor that each operand is, and then each result."""
+    offsets: tuple[int, ...] = ()
+    """For the first operands, the bytes that come before the tensor."""
     alpha: float = 1.0
     beta: float = 0.0
 
 
 LibraryCall = Gemm | DnnCall | Transform | Routine
-_DNN_RECORDS = dnn.ActivationDescriptor, dnn.ConvolutionDescriptor, dnn.Operation, dnn.TensorDescriptor
-LIBRARY_RECORDS = Gemm, Matrix, DnnCall, Transform, Routine, *_DNN_RECORDS
+_DESCRIPTORS = (
+    dnn.ActivationDescriptor,
+    dnn.AttentionDescriptor,
+    dnn.ConvolutionDescriptor,
+    dnn.TensorDescriptor,
+)
+LIBRARY_RECORDS = Gemm, Matrix, DnnCall, Transform, Routine, dnn.Operation, *_DESCRIPTORS
 
 
 def call_library(

@@ -36,18 +36,20 @@ class LibraryPlan(Protocol):
         """Call it inside the context. The addresses are those of the call's operands and then its results."""
 
 
-class ConvolutionPlan:
+class DnnPlan:
     """Makes a `LibraryPlan` of a runner, which takes its addresses by name."""
 
     def __init__(self, call: DnnCall, runner: Runner) -> None:
-        self._names = call.names
+        self._offsets = dict.fromkeys(call.names, 0) | dict(zip(call.names, call.offsets, strict=False))
         self._runner = runner
         self.algorithm = runner.entry.algorithm
         self.workspace_bytes = runner.entry.workspace_bytes
 
     def launch(self, stream: Any, addresses: Sequence[int], workspace: int) -> None:
         # A fused call that has no side input scales its own result by 0, and does not read it.
-        named = {"side_input": addresses[-1]} | dict(zip(self._names, addresses, strict=True))
+        named = {"side_input": addresses[-1]}
+        for (name, offset), address in zip(self._offsets.items(), addresses, strict=True):
+            named[name] = address + offset
         self._runner.launch(stream, named, workspace)
 
 
@@ -63,12 +65,12 @@ def _plan(call: LibraryCall, stored: str | None, executor: CudaExecutor, options
     if not isinstance(call, DnnCall):
         return _LIBRARIES[type(call)](executor.context).plan(call)
     preferred: Sequence[str] = [stored] if stored else []
-    if options.time_convolutions and not stored:
+    if options.time_convolutions and call.operation.convolution and not stored:
         preferred = _fastest_first(executor, call.operation)
     runner = executor.dnn_support().choose(call.operation, call.alpha, call.beta, preferred)
-    plan = ConvolutionPlan(call, runner)
+    plan = DnnPlan(call, runner)
     if stored not in (None, plan.algorithm):
-        problem = f"the convolution engine {stored} does not fit {executor.device_kind} and its cuDNN"
+        problem = f"the engine {stored} does not fit {executor.device_kind} and its cuDNN"
         if options.forward_compat_disable:
             raise UnsupportedError(f"{problem}, and {FORWARD_COMPATIBILITY_IS_OFF}: compile the program here")
         _logger.warning("%s, so %s replaces it", problem, plan.algorithm)
