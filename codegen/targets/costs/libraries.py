@@ -28,6 +28,11 @@ class LibraryCosts(NamedTuple):
     fewest_crossed_heads: int = 8
     """With so many in the batch, a CPU makes all three gradients in one pass. Fewer would need many parts of
     that pass to keep the threads busy, and a copy of the keys' gradients for each."""
+    fewest_attention_terms: int = 1 << 35
+    """The multiply-adds of the smallest attention that goes to a library, over its visible pairs.
+    A smaller one would not repay the guard on the library's results, or the time that its plan takes."""
+    fewest_attention_queries: int = 128
+    """Fewer for each head would leave the library's tiles partly empty."""
 
     # Fourier transforms
     fewest_fft_elements: int = 1 << 12

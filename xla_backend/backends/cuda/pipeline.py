@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from codegen.targets.costs import Costs
 from stream_executor.cuda.blas import OLDEST_FP8_ARCHITECTURE
 from transfer.element_type import BF16, F16, F32, F64
+from xla_backend.backends.cuda.attention import CudnnAttention
 from xla_backend.backends.cuda.convolution_swapper import ConvolutionSwapper
 from xla_backend.backends.cuda.cudnn_rewriter import CudnnRewriter
 from xla_backend.backends.cuda.fft_rewriter import FftRewriter
@@ -52,7 +53,7 @@ def early_passes(costs: Costs) -> list[HloPass]:
 
 
 def library_passes(costs: Costs, architecture: int) -> list[HloPass]:
-    """The passes that take convolutions and products, before simplification widens their operands."""
+    """The passes that take attention, convolutions and products, before simplification widens operands."""
     fewest_terms = costs.libraries.fewest_convolution_terms
     convolutions = [
         ConvolutionSwapper(),
@@ -66,9 +67,10 @@ def library_passes(costs: Costs, architecture: int) -> list[HloPass]:
         FusedConvolutionRewriter(activations=("relu",), fuses_groups=False),
         CudnnRewriter(),
     ]
-    cleanup = [OnlyWith(("convolution", "dot_general"), x) for x in cleanup_passes(costs.passes)]
+    taken = "convolution", "dot_general", "pairwise_fold"
     return [
-        *cleanup,
+        *(OnlyWith(taken, x) for x in cleanup_passes(costs.passes)),
+        CudnnAttention(costs.libraries),
         *if_convolutions(*convolutions),
         GemmRewriter(costs, architecture >= OLDEST_FP8_ARCHITECTURE),
     ]
