@@ -138,6 +138,21 @@ class GridCosts(NamedTuple):
     spare_async_registers: int = 32
     """On an asynchronous unit, the most registers of an item, and those of them for addresses and terms."""
 
+    # Pairwise folds with few lines
+    streamed_group_size: int = 128
+    most_streamed_loads: int = 16
+    most_streamed_pairs: int = 8
+    """The items in a group, and the most loads that each has under way and pairs that it takes in a step."""
+    resident_streams: int = 4
+    most_held_words: int = 48
+    """So many such groups fit one processor, if an item keeps no more in registers from step to step."""
+    streamed_item_weight: int = 2
+    """How many plain items one is worth in keeping memory busy."""
+    stream_starting_steps: int = 1
+    stream_joining_steps: int = 1
+    splits_joined_in_step: int = 64
+    """A group's start and end take as long as so many of its steps, and so does a sweep that joins splits."""
+
     # Launches that overlap
     fewest_filling_groups: int = 128
     most_admitting_groups: int = 1024
