@@ -13,6 +13,7 @@ from codegen.grid.pairwise.on_unit import DirectTile, StagedTile, UnitMix, UnitP
 from codegen.grid.pairwise.plain import PlainMix, PlainProduct
 from codegen.grid.pairwise.plan import Plan, best_plan, unit_uses
 from codegen.grid.pairwise.quick import exp_for, quick_math, quickened
+from codegen.grid.pairwise.streamed.schedule import schedule_streamed
 from codegen.grid.pairwise.tile import PairLayout, PairTile
 from codegen.grid.pairwise.totals import LineTotals, pair_work
 from codegen.grid.pairwise.walk import Steps, Walk
@@ -135,6 +136,8 @@ def _schedule_tiles(whole: PairwiseFold, grid: Grid) -> GridSchedule:
 
 def schedule_pairwise(problem: PairwiseFold, grid: Grid) -> GridSchedule:
     assert not problem.crosses, "a grid folds one side at a time"
+    if streamed := schedule_streamed(_needed(problem), grid):
+        return streamed
     if problem.ceilings and not problem.ceilings.covers_matrices:
         # Looking through a block's matrices would cost about as much as taking the block.
         problem = dataclasses.replace(problem, ceilings=None)
