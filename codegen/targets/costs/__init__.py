@@ -24,7 +24,17 @@ class Costs:
 
 
 CPU_COSTS = Costs()
-GPU_COSTS = Costs(passes=PassCosts(storing=40, most_decoding_rows=128, fewest_pairs=1 << 22))
+GPU_COSTS = Costs(
+    passes=PassCosts(
+        storing=40,
+        most_decoding_rows=128,
+        fewest_pairs=1 << 22,
+        shortest_streamed_side=128,
+        fewest_streamed_row_bytes=256,
+        fewest_streamed_bytes=1 << 25,
+        fewest_grid_streamed_pairs=1 << 14,
+    )
+)
 """Fewer pairs stay in the cache, and a fold's extra launches and longer compile would not pay."""
 TENSOR_CORE_COSTS = Costs(
     passes=GPU_COSTS.passes._replace(

@@ -81,6 +81,11 @@ class PassCosts(NamedTuple):
     fewest_crossed_blocks: int = 8
     """The same for the kept side, which a pass that folds both sides shares out."""
     shortest_streamed_side: int = 1024
+    fewest_streamed_row_bytes: int = 0
+    fewest_streamed_bytes: int = 0
+    """The least length of a streamed side, and the least that it holds at each position and in all."""
+    fewest_grid_streamed_pairs: int = 1 << 62
+    """On a grid, this takes the place of `fewest_pairs` for a streamed fold."""
     pair_term_work: float = 1.0
     """The work of one term of a product, beside that of elementwise ops."""
     online_softmax_work: int = 20
@@ -150,3 +155,8 @@ class PassCosts(NamedTuple):
     """How many are searched to tell whether an update is computed from the array that it goes into."""
     most_unrolled_taps: int = 25
     """Up to this size, the kernel of overlapping windows spells out each tap."""
+
+    @property
+    def for_finding_grid_planes(self) -> "PassCosts":
+        """With the lower of a grid's two least sizes."""
+        return self._replace(fewest_pairs=min(self.fewest_pairs, self.fewest_grid_streamed_pairs))
