@@ -22,15 +22,16 @@ class PairwiseFusion(HloPass):
 
     costs: PassCosts
     is_for_grid: bool = False
-    """A grid's schedules neither stream a few lines, nor fold both sides in one pass."""
+    """A grid's schedules do not fold both sides in one pass, and they split a streamed side themselves."""
 
     def run(self, module: Module) -> Module:
-        if not any(seeds_of(x, self.costs) for x in module.entry.distinct_computations()):
+        costs = self.costs.for_finding_grid_planes if self.is_for_grid else self.costs
+        if not any(seeds_of(x, costs) for x in module.entry.distinct_computations()):
             return module
         from xla_backend.passes.pairwise.planes import find_planes
 
         has_boundaries = any(x.opcode in BOUNDARIES for x in module.entry.instructions)
-        if not has_boundaries and not any(find_planes(module.entry, self.costs)):
+        if not has_boundaries and not any(find_planes(module.entry, costs)):
             return module
         from xla_backend.passes.pairwise.rewriter import PairwiseFolding
 

@@ -42,7 +42,8 @@ def _joined_parts(results: Sequence[Array], kinds: Sequence[str]) -> list[Array]
 class FoldPasses:
     """The passes over one plane."""
 
-    def __init__(self, folds: Folds) -> None:
+    def __init__(self, folds: Folds, is_for_grid: bool) -> None:
+        self.is_for_grid = is_for_grid
         self.folds = folds
         self.terms = folds.terms
         self.costs = costs = folds.terms.plane.costs
@@ -74,6 +75,13 @@ class FoldPasses:
             arrays.append(matrix if is_narrow else matrix.astype(terms.type))
         return [x.instruction for x in arrays]
 
+    def _part_count(self, group: Group) -> int:
+        if self.is_streamed and self.is_for_grid:
+            return 1  # Its schedule splits the folded side, and joins the totals in one launch.
+        kept = group[0].kept
+        has_crosses = any(x.kept != kept for x in group)
+        return part_count(self.terms.extents(kept), self.block, has_crosses, self.costs)
+
     def _body(self, leaves: Sequence[Instruction], results: Sequence[Instruction]) -> Computation:
         copies = {x: ops.parameter(x.shape) for x in leaves}
         parameters = list(copies.values())
@@ -92,14 +100,16 @@ class FoldPasses:
         bodies = [self._body([*leaves, *([weight] if score else [])], [x.term for x in own])]
         bodies += [self._body(leaves, [score])] if score else []
         operands = self.operands(group)
-        has_ceilings = self.ceilings.has_mask and terms.extents(kept)[-1] > self.block
+        # To bound a mask that is not selected would take another pass over a streamed fold's keys.
+        has_mask = self.ceilings.has_mask and (bool(self.ceilings.masks) or not self.is_streamed)
+        has_ceilings = has_mask and terms.extents(kept)[-1] > self.block
         operands += [self.ceilings.of(group, not self.is_streamed).instruction] if has_ceilings else []
         form = PairwiseForm(
             extents=terms.extents(kept),
             product_count=len(self._leaves(group)[0]),
             folds=tuple(x.kind if x.kept == kept else "cross" for x in own if x.kind != "peak"),
             block=self.block,
-            parts=part_count(terms.extents(kept), self.block, any(x.kept != kept for x in group), self.costs),
+            parts=self._part_count(group),
             has_ceilings=has_ceilings,
             covers_matrices=not self.is_streamed,
         )

@@ -13,7 +13,7 @@ from codegen.targets.costs.passes import PassCosts
 from xla_backend.hlo.ir import Computation, Instruction
 from xla_backend.hlo.rewrite import rewrite, substitute
 from xla_backend.passes.base import ComputationPass
-from xla_backend.passes.pairwise.digits import SIDES, Unsuited
+from xla_backend.passes.pairwise.digits import SIDES, Unsuited, volume
 from xla_backend.passes.pairwise.folds import Folds, Request
 from xla_backend.passes.pairwise.passes import FoldPasses
 from xla_backend.passes.pairwise.planes import Plane, find_planes
@@ -91,16 +91,26 @@ class PairwiseFolding(ComputationPass):
     costs: PassCosts
     is_for_grid: bool = False
 
-    def run_on(self, computation: Computation) -> Computation:
+    def _planes(self, computation: Computation) -> list[Plane]:
+        """On a grid, those with few lines have a least size of their own."""
         costs = self.costs
-        if self.is_for_grid:
-            costs = costs._replace(
-                fewest_pair_lines=max(costs.fewest_pair_lines, costs.most_streamed_lines + 1)
+        if not self.is_for_grid:
+            return list(find_planes(computation, costs))
+
+        def fewest_pairs(plane: Plane) -> int:
+            lines = min(volume(digit for digit in plane.layout if digit.side == side) for side in SIDES)
+            return (
+                costs.fewest_pairs if lines > costs.most_streamed_lines else costs.fewest_grid_streamed_pairs
             )
-        planes = list(find_planes(computation, costs))
+
+        planes = find_planes(computation, costs.for_finding_grid_planes)
+        return [x for x in planes if volume(x.layout) >= fewest_pairs(x)]
+
+    def run_on(self, computation: Computation) -> Computation:
+        planes = self._planes(computation)
         if not planes:
             return computation
-        candidates = [FoldPasses(folds) for folds in _folds_of(computation, planes)]
+        candidates = [FoldPasses(folds, self.is_for_grid) for folds in _folds_of(computation, planes)]
         needs: dict[Instruction, Sequence[Instruction]] = {}
         counted = set()
         for passes in candidates:
