@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Sequence
 
 from transfer.element_type import F64, Kind
@@ -61,14 +62,20 @@ def _lies_in_rows(view: View, inner: Layout) -> bool:
 
 
 def _is_worth_streaming(passes: FoldPasses, groups: Sequence[Group]) -> bool:
-    """A few lines store little. They gain from one pass over a long side that a mask may cut short."""
-    terms = passes.terms
-    if len(groups) > 1 or not passes.ceilings.masks:
+    """A few lines store little. They gain from one pass over a long side that a mask may cut short.
+
+    On a grid, a softmax gains without a mask too, since it takes no pass of its own.
+    """
+    terms, costs = passes.terms, passes.costs
+    if len(groups) > 1 or not (passes.ceilings.masks or (passes.is_for_grid and groups[0][0].score)):
         return False
     kept = groups[0][0].kept
     matrices = [(x.factors[1 - kept], x.depth) for x in terms.products.values()]
     matrices += [(x.matrix.view, x.matrix.width) for x in groups[0] if x.matrix]
-    is_long = terms.extents(kept)[-1] >= passes.costs.shortest_streamed_side
+    *batch, _, folded = terms.extents(kept)
+    row_bytes = sum(volume(inner) * view.value.element_type.byte_size for view, inner in matrices)
+    is_long = folded >= costs.shortest_streamed_side and row_bytes >= costs.fewest_streamed_row_bytes
+    is_long &= math.prod(batch) * folded * row_bytes >= costs.fewest_streamed_bytes
     return is_long and all(_lies_in_rows(View(x, joined(layout)), inner) for (x, layout), inner in matrices)
 
 
