@@ -1,5 +1,6 @@
 """The kernels that run attention on CUDA: on a model of the GPU, and through NVIDIA's assembler."""
 
+import dataclasses
 import functools
 
 import pytest
@@ -28,6 +29,7 @@ class FiberSupport(dnn.DnnSupport):
     def __init__(self, executor):
         self.compiler = TensorCoreCompiler(parallel_items=GRID.parallel_items)
         grid = self.compiler.schedule_target(executor)
+        grid = dataclasses.replace(grid, matrix_units=grid.matrix_units[: len(GRID.matrix_units)])  # No TF32.
         self.statement = functools.cache(lambda operation: GridStatement(operation, False, grid))
 
     def algorithms(self, operation):
