@@ -23,7 +23,7 @@ def test_random_folds(cuda, seed):
     check_fold(cuda, random_streamed_fold(seed, [TYPES[seed % 3], *TYPES], sums, longest=3000, widest=256))
 
 
-@pytest.mark.parametrize(("head", "lines"), [(64, 1), (80, 7), (128, 4), (256, 8)])
+@pytest.mark.parametrize(("head", "lines"), [(64, 1), (80, 7), (128, 4), (256, 8), (128, 16), (72, 27)])
 def test_a_fold_that_fills_the_machine_gives_the_same_bits_each_time(cuda, head, lines):
     shape = {"batch": (8,), "kept": lines, "folded": 8200, "window": 3000, "hidden_score": -1e30}
     case = attention(bf16, head, **shape, has_ceilings=True, covers_matrices=False)
@@ -42,7 +42,7 @@ def test_exact_properties(cuda, check, dtype):
 
 
 def test_a_loop_over_a_growing_cache(cuda):
-    assert "pairwisefold" in check_growing_cache(cuda, 65536, 128).text("asm")
+    assert "pairwisefold" in check_growing_cache(cuda, 262144, 128).text("asm")
 
 
 @pytest.mark.parametrize("dtype", TYPES)

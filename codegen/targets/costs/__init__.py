@@ -31,14 +31,14 @@ GPU_COSTS = Costs(
         fewest_pairs=1 << 22,
         shortest_streamed_side=128,
         fewest_streamed_row_bytes=256,
-        fewest_streamed_bytes=1 << 25,
-        fewest_grid_streamed_pairs=1 << 14,
+        fewest_streamed_bytes=1 << 27,
+        fewest_grid_streamed_pairs=1 << 16,
     )
 )
 """Fewer pairs stay in the cache, and a fold's extra launches and longer compile would not pay."""
 TENSOR_CORE_COSTS = Costs(
     passes=GPU_COSTS.passes._replace(
-        pair_term_work=0.15, pair_storing=70, pair_line_work=16, slow_pair_overhead=5
+        most_streamed_lines=32, pair_term_work=0.15, pair_storing=70, pair_line_work=16, slow_pair_overhead=5
     )
 )
 HELIUM_COSTS = Costs(

@@ -64,6 +64,8 @@ class PassCosts(NamedTuple):
     """The shortest kept side."""
     most_streamed_lines: int = 8
     """With so few lines, a fold reads the other side where it lies, and gains only by skipping blocks."""
+    most_plain_streamed_lines: int = 8
+    """More of them are streamed only along a long side, and if a matrix unit takes all its operands."""
     deepest_pair_product: int = 256
     """The most terms of a product that is remade, and the most columns of one that consumes it."""
     longest_pair_sum: int = 32

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from codegen.targets.costs import TENSOR_CORE_COSTS
 from tests.support.c_compiler import needs_gcc
 from tests.support.fiber_device import device_with_tensor_cores
 from tests.support.fold_cases import FoldCase, attention, bf16, check_fold
@@ -34,6 +35,13 @@ def test_random_folds_on_the_unit(seed):
     check_fold(
         device_with_tensor_cores(), random_streamed_fold(seed, [[bf16, np.float16][seed % 2], np.float32])
     )
+
+
+@needs_gcc
+def test_more_lines_than_a_block_or_the_unit_has(monkeypatch):
+    monkeypatch.setattr("xla_backend.backends.grid.compiler.GPU_COSTS", TENSOR_CORE_COSTS)
+    case = attention(bf16, 40, kept=27, folded=300, window=100, block=16, has_ceilings=True)
+    assert kernel_kinds(check_fold(device_with_tensor_cores(), case)).count("pairwisefold") == 2
 
 
 def test_a_split_fold_on_opencl():

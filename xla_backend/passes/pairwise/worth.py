@@ -12,7 +12,7 @@ from xla_backend.lowering.elementwise import elementwise_cost
 from xla_backend.passes.pairwise.digits import Layout, Unsuited, View, joined, layout_before, volume
 from xla_backend.passes.pairwise.passes import FoldPasses, Group, roots_of
 from xla_backend.passes.pairwise.seeds import VIEWS
-from xla_backend.passes.pairwise.terms import BOTH_SIDES, Terms
+from xla_backend.passes.pairwise.terms import BOTH_SIDES, HALVES, Terms
 
 
 def _work(terms: Terms, roots: Iterable[Instruction], widths: Iterable[Layout]) -> float:
@@ -72,7 +72,10 @@ def _is_worth_streaming(passes: FoldPasses, groups: Sequence[Group]) -> bool:
     kept = groups[0][0].kept
     matrices = [(x.factors[1 - kept], x.depth) for x in terms.products.values()]
     matrices += [(x.matrix.view, x.matrix.width) for x in groups[0] if x.matrix]
-    *batch, _, folded = terms.extents(kept)
+    *batch, lines, folded = terms.extents(kept)
+    types = {x.element_type for dot in terms.dots for x in dot.operands}
+    if lines > costs.most_plain_streamed_lines and (types - {*HALVES} or terms.precision == "HIGHEST"):
+        return False
     row_bytes = sum(volume(inner) * view.value.element_type.byte_size for view, inner in matrices)
     is_long = folded >= costs.shortest_streamed_side and row_bytes >= costs.fewest_streamed_row_bytes
     is_long &= math.prod(batch) * folded * row_bytes >= costs.fewest_streamed_bytes

@@ -93,11 +93,18 @@ def _sweep(plan: StreamPlan, split: Axis) -> GridSweep:
     )
 
 
+def _suits(plan: StreamPlan) -> bool:
+    problem, costs = plan.problem, plan.grid.costs.passes
+    is_on_unit = all(x.use.instruction for x in plan.shares.values())
+    is_long = problem.folded.extent >= costs.shortest_streamed_side
+    return problem.kept.extent <= costs.most_plain_streamed_lines or (is_on_unit and is_long)
+
+
 def schedule_streamed(problem: PairwiseFold, grid: Grid) -> GridSchedule | None:
     """None if the fold has too many lines, or shared memory has no room for them."""
     is_thin = problem.kept.extent <= grid.costs.passes.most_streamed_lines
     plan = stream_plan(problem, grid) if is_thin else None
-    if plan is None:
+    if plan is None or not _suits(plan):
         return None
     unit = next((x.use.unit for x in plan.shares.values() if x.use.instruction), None)
     split = Axis(_split_count(plan))

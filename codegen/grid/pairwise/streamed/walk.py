@@ -6,6 +6,7 @@ mostly neighbours. So one survey of the ceilings spares the walk from looking at
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
@@ -42,11 +43,13 @@ class StreamWalk:
             """No line's peak is lower."""
 
     def _ceiling(self, block: Index) -> Value:
+        """The highest of a block of the folded side, among all lines."""
         ceilings = self._problem.ceilings
         assert ceilings
-        block = self._scope.clamp(block, self._block_count)
-        at = {**self._tile.at, ceilings.kept_block: ZERO, ceilings.folded_block: block}
-        return self._scope.evaluate([ceilings.value], at)[0].convert(self._problem.type)
+        at = {**self._tile.at, ceilings.folded_block: self._scope.clamp(block, self._block_count)}
+        places = ({**at, ceilings.kept_block: ZERO + x} for x in range(ceilings.kept_block.extent))
+        values = (self._scope.evaluate([ceilings.value], place)[0] for place in places)
+        return functools.reduce(self._builder.maximum, values).convert(self._problem.type)
 
     def _is_low(self, ceiling: Value) -> Value:
         return ceiling < PLAINLY_HIDDEN if self._problem.softmax else self._is_hidden(ceiling)

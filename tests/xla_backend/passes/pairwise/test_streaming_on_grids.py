@@ -27,10 +27,10 @@ def with_added_mask(q, keys, values, filled):
     ("function", "length", "head", "ceilings"),
     [
         (attend_to_cache, 2048, 64, []),
-        (attend_to_cache, 131072, 16, []),
-        (attend_to_cache, 32768, 64, [True]),
-        (unmasked, 32768, 64, [False]),
-        (with_added_mask, 32768, 64, [False]),
+        (attend_to_cache, 262144, 16, []),
+        (attend_to_cache, 65536, 64, [True]),
+        (unmasked, 65536, 64, [False]),
+        (with_added_mask, 65536, 64, [False]),
     ],
 )
 def test_a_gpu_streams_only_large_caches_of_wide_heads(function, length, head, ceilings):
@@ -38,6 +38,13 @@ def test_a_gpu_streams_only_large_caches_of_wide_heads(function, length, head, c
     module = optimized(function, q, cache, cache, np.int32(0))
     forms = [x.attributes.pairwise for x in module.entry.walk() if x.opcode == "pairwise_fold"]
     assert [x.has_ceilings for x in forms] == ceilings
+
+
+@pytest.mark.parametrize(("dtype", "count"), [(bf16, 1), (np.float32, 0)])
+def test_only_tensor_cores_stream_a_large_group_of_heads(dtype, count):
+    q, cache = (jax.ShapeDtypeStruct(shape, dtype) for shape in [(1, 1, 64, 128), (1, 131072, 4, 128)])
+    module = optimized(attend_to_cache, q, cache, cache, np.int32(0))
+    assert sum(x.opcode == "pairwise_fold" for x in module.entry.walk()) == count
 
 
 @needs_gcc
