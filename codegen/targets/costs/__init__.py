@@ -38,7 +38,12 @@ GPU_COSTS = Costs(
 """Fewer pairs stay in the cache, and a fold's extra launches and longer compile would not pay."""
 TENSOR_CORE_COSTS = Costs(
     passes=GPU_COSTS.passes._replace(
-        most_streamed_lines=32, pair_term_work=0.15, pair_storing=70, pair_line_work=16, slow_pair_overhead=5
+        most_streamed_lines=32,
+        fewest_streamed_bytes=1 << 24,
+        pair_term_work=0.15,
+        pair_storing=70,
+        pair_line_work=16,
+        slow_pair_overhead=5,
     )
 )
 HELIUM_COSTS = Costs(
