@@ -1,9 +1,12 @@
+import random
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
 from tests.support.cpu import HOST, TARGETS, check, kernels_of, whole_numbers
+from tests.support.cuda import optimized
 from xla_backend.backends.native.program import emit_program
 from xla_backend.hlo.traits import attribute_key
 
@@ -25,6 +28,38 @@ X, Y = whole_numbers(40, 40), whole_numbers(40, 40, seed=1)
 )
 def test_kernel_counts(function, kernel_count):
     assert len(kernels_of(check(function, X, Y, rtol=1e-6).entry)) == kernel_count
+
+
+def test_siblings_merge_ahead_of_what_needs_the_first():
+    def function(x, y):
+        shared = jnp.sort(x)
+        return jnp.sort(shared + y), jnp.sort(shared * y)
+
+    assert any(len(x.result_shapes) == 2 for x in kernels_of(check(function, X, Y).entry))
+
+
+def test_a_gated_layer_stores_no_gate_for_its_gradient():
+    def loss(gate, up, down):
+        return ((jax.nn.silu(x @ gate) * (x @ up)) @ down).astype(np.float32).var()
+
+    x, weights = np.ones((512, 256), jnp.bfloat16), np.ones((256, 768), jnp.bfloat16)
+    kernels = kernels_of(optimized(jax.grad(loss, (0, 1, 2)), weights, weights, weights.T).entry)
+    wide = [x for x in kernels if x.result_shapes[0].dimensions == (512, 768)]
+    assert [len(x.result_shapes) for x in wide] == [1, 2]
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_random_graphs_of_maps_between_other_kernels(seed):
+    maps = [jnp.add, jnp.subtract, jnp.maximum, lambda x, y: x * y % 7, lambda x, y: x.T - y]
+    others = [lambda x, _: jnp.sort(x), lambda x, y: (x % 3) @ (y % 3), lambda x, y: x.at[3].set(y[5])]
+
+    def function(*values):
+        dice = random.Random(seed)
+        for _ in range(24):
+            values += (dice.choice(2 * maps + others)(*dice.choices(values[-6:], k=2)),)
+        return values[-1], *dice.sample(values, 4)
+
+    check(function, X, Y)
 
 
 def test_a_costly_factor_of_a_product_is_stored():

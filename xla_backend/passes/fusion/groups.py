@@ -19,6 +19,15 @@ class Space:
     def __init__(self, group: FusionGroup) -> None:
         self.group = group
         self.merged_into: Space | None = None
+        self.reached: set[tuple[Instruction, Hashable]] = set()
+        """The values that are read or computed at each point, with their paths."""
+
+    def merge_into(self, other: Space) -> None:
+        self.merged_into = other
+        other.reached |= self.reached
+
+    def reaches(self, values: Sequence[Instruction], path: Hashable) -> bool:
+        return all((value, path) in self.reached for value in values)
 
     def resolved(self) -> Space:
         space = self
@@ -76,8 +85,8 @@ class FusionGroup:
 
     def absorb(self, other: FusionGroup, is_inner: bool) -> None:
         """Take over another group's work; with `is_inner`, as work at each point of the inner space."""
-        other.space.merged_into = self.inner_space if is_inner else self.space
-        other.inner_space.merged_into = self.inner_space
+        other.space.merge_into(self.inner_space if is_inner else self.space)
+        other.inner_space.merge_into(self.inner_space)
         self.members |= other.members
         self.outputs |= {output: is_inner or was_inner for output, was_inner in other.outputs.items()}
         self.position = max(self.position, other.position)

@@ -80,6 +80,10 @@ class _Planner:
         uses = (use._replace(space=use.space.resolved()) for value in values for use in self.uses[value])
         return sorted(dict.fromkeys(uses), key=lambda use: use.group.position)
 
+    def _reach(self, value: Instruction, use: Use) -> None:
+        self.uses[value].append(use)
+        use.space.reached.add((value, use.path))
+
     def _store(self, value: Instruction, position: float) -> None:
         self.stored_by[value] = min(self.stored_by.get(value, math.inf), position)
 
@@ -110,16 +114,29 @@ class _Planner:
             if use.path or (use.group.hero and use.space is not use.group.inner_space):
                 continue
             if previous is not None:
-                self._try_merge(previous.space.resolved().group, use.group)
+                self._try_merge(previous.space.resolved().group, use.space.resolved().group, value)
             previous = use
 
-    def _try_merge(self, earlier: FusionGroup, later: FusionGroup) -> None:
-        if earlier is later or earlier.first_use <= later.position or earlier.epoch != later.epoch:
+    def _can_advance(self, group: FusionGroup, position: int, visited: Instruction) -> bool:
+        """Whether the kernel can run at an earlier position, wherever its inputs come to be placed."""
+        inputs = (x for member in group.members for x in member.operands if x not in group.members)
+        last_unplaced = self.positions[work.producer(visited)]
+        return all(
+            self.positions[x] < position and self.positions[work.producer(x)] <= last_unplaced for x in inputs
+        )
+
+    def _try_merge(self, earlier: FusionGroup, later: FusionGroup, shared: Instruction) -> None:
+        """They run at the later one's position, or at the earlier one's if its outputs cannot wait."""
+        if earlier is later or earlier.epoch != later.epoch:
             return
         is_too_costly = earlier.cost + later.cost > self.costs.most_kernel_work
         if is_too_costly or len(earlier.outputs) + len(later.outputs) > self.costs.most_kernel_outputs:
             return
-        if earlier.hero and later.hero:
+        if earlier.first_use <= later.position:
+            if not (earlier.hero or later.hero) and self._can_advance(later, earlier.position, shared):
+                later.position = earlier.position
+                earlier.absorb(later, is_inner=False)
+        elif earlier.hero and later.hero:
             if _can_share_loops(earlier.hero, later.hero):
                 later.absorb(earlier, is_inner=False)
         elif earlier.hero:
@@ -147,7 +164,7 @@ class _Planner:
         if self.has_cheap_memory and not use.is_decoding and work.interleaves_costly_pieces(node, self.costs):
             use = use._replace(is_load=True)
         for number, operand in enumerate(node.operands):
-            self.uses[operand].append(operand_use(node, number, use, self.costs))
+            self._reach(operand, operand_use(node, number, use, self.costs))
 
     def _outlives_update(self, node: Instruction, group: FusionGroup) -> bool:
         """Whether inlining would read an array after its update in place, which would force a copy of it."""
@@ -185,11 +202,22 @@ class _Planner:
             return work.only_indexes(node)
         return not use.is_repeated or self.cones[node].is_cheap(self._values(node)[0], self.costs)
 
+    def _repeats(self, node: Instruction, uses: Sequence[Use]) -> int:
+        """How often inlining would repeat the node's cone. A light op on values at hand repeats nothing."""
+        places = {(use.space, use.path) for use in uses}
+        if (
+            len(places) > 1
+            and node.opcode in opcodes.ELEMENTWISE
+            and work.own_cost(node) <= self.costs.cheap_work
+        ):
+            places = {(space, path) for space, path in places if not space.reaches(node.operands, path)}
+        return len(places) - 1
+
     def _place(self, node: Instruction, values: Sequence[Instruction]) -> None:
         """Inlines an op that is no hero into all its users, or else finds the kernel that stores it."""
         uses = self._uses(values)
         is_stored = any(value in self.stored_by for value in values)
-        repeats = len({(use.space, use.path) for use in uses}) - 1
+        repeats = self._repeats(node, uses)
         if node.opcode in _SOURCES:
             accepted = [use for use in uses if self._accepts(node, use)]
             is_stored |= len(accepted) < len(uses)
@@ -282,7 +310,7 @@ class _Planner:
                 use = hero_operand_use(hero, number, group, self.costs)
                 if self.has_cheap_memory and work.scatters_costly_elements(hero, operand, self.costs):
                     use = use._replace(is_load=True)
-                self.uses[operand].append(use)
+                self._reach(operand, use)
 
     def _reads_own_target(self, hero: Instruction, operand: Instruction) -> bool:
         """Whether an update is computed from the array that it goes into. Storing the update once is
