@@ -76,7 +76,7 @@ def test_a_gpu_that_is_newer_than_the_assembler():
 
         logging.getLogger("xla_backend").addHandler(logging.StreamHandler(sys.stdout))
         new_job = assembler._new_job
-        assembler._new_job = lambda architecture: new_job(80) if architecture == 80 else None
+        assembler._new_job = lambda architecture, *_: new_job(80) if architecture == 80 else None
         loop = jax.jit(lambda x, n: jax.lax.fori_loop(0, n, lambda _, x: x[::-1] + 1, x))
         print(loop(jnp.arange(1 << 20), 3)[-1])
     """)
