@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import xla_backend as xb
-from tests.support import attention_variants
+from tests.support import attention_variants, fold_epilogues, opencl_devices
 from tests.support.fold_cases import (
     POSITION_MASKS,
     FoldCase,
@@ -79,6 +79,13 @@ def test_exact_properties(cuda, check, dtype):
 def test_both_instructions_of_tensor_cores_give_the_same_scores(cuda, dtype, depth):
     """On Hopper, the first kernel uses `wgmma`. The second has a matrix of f32, and so uses `mma.sync`."""
     check_remade_scores(cuda, dtype, lines=250, depth=depth)
+
+
+@pytest.mark.parametrize("dtype", TYPES)
+@pytest.mark.parametrize("sizes", [(16387, 300, 64), (3, 40000, 64)])
+def test_the_work_after_a_lone_mix(cuda, sizes, dtype):
+    executable = opencl_devices.check(cuda, fold_epilogues.mixed, *fold_epilogues.operands(*sizes, dtype))
+    fold_epilogues.assert_epilogue(executable.module)
 
 
 def test_functions_of_products(cuda):

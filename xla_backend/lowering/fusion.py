@@ -326,6 +326,9 @@ class FusionLowering:
 
     def _lower_pairwise_fold(self, hero: Instruction) -> Problem:
         def stores(number: int, position: Index, value: Expression) -> list[Store]:
+            if len(hero.result_shapes) == 1:
+                self._supply(hero, [value])
+                return self._stores(self._transposed(position))
             results = zip(self.results, self.computation.results, strict=True)
             return [Store(buffer, position, value) for buffer, x in results if x.attributes.index == number]
 

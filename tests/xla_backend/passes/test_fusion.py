@@ -33,9 +33,9 @@ def test_kernel_counts(function, kernel_count):
 def test_siblings_merge_ahead_of_what_needs_the_first():
     def function(x, y):
         shared = jnp.sort(x)
-        return jnp.sort(shared + y), jnp.sort(shared * y)
+        return (shared + y) @ y, (shared * y) @ y
 
-    assert any(len(x.result_shapes) == 2 for x in kernels_of(check(function, X, Y).entry))
+    assert len(kernels_of(check(function, X, Y).entry)) == 4  # The order, the maps and two products.
 
 
 def test_a_gated_layer_stores_no_gate_for_its_gradient():

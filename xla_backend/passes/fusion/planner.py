@@ -334,7 +334,7 @@ class _Planner:
         if not host.path:
             return True
         is_transposed = all(isinstance(step, Instruction) for step in host.path)
-        is_product = hero.opcode in opcodes.PRODUCTS
+        is_product = hero.opcode in opcodes.PRODUCTS or hero.opcode == "pairwise_fold"
         return is_transposed and is_product and self._first_use(values, outside=group) == math.inf
 
     # The fused computation

@@ -199,5 +199,7 @@ def estimate_cones(computation: Computation, costs: PassCosts) -> dict[Instructi
 
 def has_epilogue(instruction: Instruction) -> bool:
     """Whether this is a hero whose kernel can go on to compute from each result."""
+    if instruction.opcode == "pairwise_fold":
+        return len(instruction.result_shapes) == 1 and instruction.attributes.pairwise.folds == ("mix",)
     kinds = {"cumulative", "dft", "reduce", "reduce_window"} | opcodes.PRODUCTS
     return instruction.opcode in kinds and traits.is_hero(instruction)

@@ -11,6 +11,7 @@ from transfer.element_type import BF16, F16, F32, F64, ElementType
 from transfer.shape import Shape
 from xla_backend.hlo import opcodes, ops, traits
 from xla_backend.hlo.arrays import Array
+from xla_backend.hlo.evaluator import evaluate_constant
 from xla_backend.hlo.ir import Instruction, post_order
 from xla_backend.passes.pairwise.digits import (
     SIDES,
@@ -33,6 +34,7 @@ HALVES = (BF16, F16)
 
 _DEEPEST_TERM = 200
 """It keeps the recursion within Python's limit."""
+_MOST_CONSTANT_OPS = 16
 _SATURATING = frozenset({"exponential", "logistic"})
 _STEPPED = frozenset(
     {"bitcast_convert", "ceil", "compare", "floor", "is_finite", "reduce_precision", "remainder"}
@@ -45,6 +47,16 @@ def _is_smooth(members: Iterable[Instruction]) -> bool:
     """Whether they are a softmax or its kin, whose last bits may change."""
     kinds = {x.opcode if x.element_type in (*HALVES, F32, F64) else "compare" for x in members}
     return kinds.isdisjoint(_STEPPED) and not kinds.isdisjoint(_SATURATING)
+
+
+def _is_constant_scalar(value: Instruction) -> bool:
+    """Whether a few ops make it from constants, as `where` converts a Python number to its array's type."""
+    cone = [value]
+    for x in itertools.islice(cone, _MOST_CONSTANT_OPS):
+        if x.rank or not (x.opcode == "constant" or x.opcode in opcodes.ELEMENTWISE):
+            return False
+        cone += x.operands
+    return len(cone) <= _MOST_CONSTANT_OPS
 
 
 class Terms:
@@ -141,6 +153,8 @@ class Terms:
         value, layout = view
         if (number := traits.splat_value(value)) is not None:
             return ops.constant(number)
+        if _is_constant_scalar(value):
+            return ops.constant(evaluate_constant(value))
         if value in self.plane.products:
             leaf = self.leaf(self.plane.products[value], self.type, SIDES)
             self.products[leaf] = self.plane.products[value]

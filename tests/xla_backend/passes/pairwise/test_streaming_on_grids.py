@@ -23,12 +23,20 @@ def with_added_mask(q, keys, values, filled):
     return jax.nn.dot_product_attention(q, keys, values, bias=bias[None, None, None])
 
 
+def by_hand(q, keys, values, filled):
+    """`where` gets its number as f32, and converts it."""
+    scores = jnp.einsum("qhgd,khd->hgqk", q.reshape(1, 8, 4, -1), keys.squeeze(0))
+    weights = jax.nn.softmax(jnp.where(jnp.arange(keys.shape[1]) < filled, scores, -1e30))
+    return jnp.einsum("hgqk,khd->qhgd", weights, values.squeeze(0))
+
+
 @pytest.mark.parametrize(
     ("function", "length", "head", "ceilings"),
     [
         (attend_to_cache, 2048, 64, []),
         (attend_to_cache, 262144, 16, []),
         (attend_to_cache, 65536, 64, [True]),
+        (by_hand, 65536, 64, [True]),
         (unmasked, 65536, 64, [False]),
         (with_added_mask, 65536, 64, [False]),
     ],
