@@ -21,6 +21,15 @@ def schedule_map(problem: Map, grid: Grid) -> GridSchedule:
     return GridSchedule([_transposing(body, axes, at, grid) or _direct(body, axes, at, grid)])
 
 
+def _plain_reads(body: Body, at: Place, lane: Axis) -> list[Read]:
+    """Those whose lanes are neighbours, and whose offsets need neither a guard nor another read."""
+    return [
+        node
+        for node, offset in body.reads(at)
+        if offset.stride(lane) == 1 and node.buffer.holds(offset) and not offset.sources()
+    ]
+
+
 def _direct(body: Body, axes: Sequence[Axis], at: Place, grid: Grid) -> GridSweep:
     """Each item takes one run of points along the last axis.
 
@@ -39,7 +48,12 @@ def _direct(body: Body, axes: Sequence[Axis], at: Place, grid: Grid) -> GridSwee
             lane = flat_accesses.lane(axes, most)
 
     def emit(scope: GridScope, position: Index) -> None:
-        scope.run_lanes(body, locate(at, axes, spread(position, lane)), lane)
+        place = locate(at, axes, spread(position, lane))
+        if lane.extent > 1:
+            # A division has a branch for its rare cases, and an assembler moves no load across that.
+            early = _plain_reads(body, place, lane)[: grid.costs.grid.most_early_reads]
+            scope.start_reads(Body(values=early), place, lane)
+        scope.run_lanes(body, place, lane)
 
     return for_each(volume(axes) // lane.extent, emit, grid)
 

@@ -64,12 +64,12 @@ def _subtract(_: QuickMath, x: Value, y: Value) -> Value:
     """Halving is exact, so a score's scale joins its subtraction if it is a power of two."""
     factor = known(x.operands[1]) if x.op == "multiply" else None
     is_exact = factor is not None and factor < 1 and frexp(factor)[0] == 0.5
-    return multiply_add(*x.operands, -y) if is_exact else x - y
+    return multiply_add(x.operands[0], x.operands[1], -y) if is_exact else x - y
 
 
 def _add_contracted(_: Builder, values: Sequence[Value]) -> Value:
     x, y = values
-    return multiply_add(*x.operands, y) if x.op == "multiply" else x + y
+    return multiply_add(x.operands[0], x.operands[1], y) if x.op == "multiply" else x + y
 
 
 _FORMS: dict[str, tuple[Callable[..., Value], int]] = {
@@ -85,7 +85,7 @@ _FORMS: dict[str, tuple[Callable[..., Value], int]] = {
 def _finishing(problem: PairwiseFold, work: Sequence[Step]) -> set[Expression]:
     """The nodes that reach nothing but mixes, by plain arithmetic. No kernel depends on their last bits."""
     exact = {x.term for x in problem.folds} | ({problem.softmax.score} if problem.softmax else set())
-    finishing = set()
+    finishing: set[Expression] = set()
     for node, _, operands in reversed(work):
         if node not in exact and isinstance(node, Elementwise) and node.opcode in _PLAIN and node.type is F32:
             finishing.add(node)

@@ -12,6 +12,8 @@ class GridCosts(NamedTuple):
     """The points that an item takes at once, if elements have up to two bytes and if more; powers of two."""
     most_unrolled_cost: int = 2400
     """What all of an item's lanes, and its unrolled trips, may cost together."""
+    most_early_reads: int = 6
+    """Elementwise work starts so many wide loads before it computes anything."""
     fills_for_lanes: int = 2
     """Items take several points only if the points would fill the machine this many times."""
     few_groups: int = 16
