@@ -99,7 +99,7 @@ class PairTile:
         self.first_line = number * layout.lines
         self.team, self.member = divmod(scope.item, layout.members)
         self.lines = [self.first_line + self.team * layout.item_lines + x for x in range(layout.item_lines)]
-        self._valid_lines = [scope.clamp(line, problem.kept.extent) for line in self.lines]
+        self.valid_lines = [scope.clamp(line, problem.kept.extent) for line in self.lines]
         self._lane = Axis(math.gcd(layout.run, problem.folded.extent))
         self._run_count = problem.folded.extent // self._lane.extent
 
@@ -114,7 +114,7 @@ class PairTile:
         runs = [spread(self.scope.clamp(run, self._run_count), self._lane) for run in self._runs(first)]
         return [
             [{**self.at, problem.kept: line, problem.folded: columns} for columns in runs]
-            for line in self._valid_lines
+            for line in self.valid_lines
         ]
 
     def start_reads(self, roots: Sequence[Expression], first: Index) -> None:

@@ -63,8 +63,8 @@ class LineTotals:
         work = pair_work(problem)
         # Loads do not leave a loop by themselves if they are in a branch.
         tile.start_reads([x for x, offset in reads(work) if problem.folded not in offset.axes()], ZERO)
-        clear_steps = ClearSteps(tile, work)
-        self._clear_steps = clear_steps if has_unit and clear_steps.spare_work else None
+        clear_steps = ClearSteps(tile, work) if has_unit else None
+        self._clear_steps = clear_steps if clear_steps and clear_steps.spare_work else None
         self._folds = [self._start(x.kind) for x in problem.folds]
         if problem.softmax:
             self._peaks, self._masses = self._start("maximum"), self._start("add")

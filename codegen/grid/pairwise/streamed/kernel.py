@@ -33,10 +33,6 @@ from codegen.tensor.totals import Variables
 Loaded = Sequence[FragmentReader]
 
 
-def _valid_lines(tile: PairTile) -> list[Index]:
-    return [tile.scope.clamp(line, tile.problem.kept.extent) for line in tile.lines]
-
-
 class _Product:
     """It keeps its share of the kept factor in registers."""
 
@@ -73,7 +69,7 @@ class _Product:
         """Those of the item's pairs, from what all workers have shown."""
         tile, count = self._tile, self._tile.layout.item_columns
         rows = []
-        for line in _valid_lines(tile):
+        for line in tile.valid_lines:
             starts = (self._row(line, x) + tile.member * count for x in range(self.share.shares.workers[1]))
             parts = [tile.scope.read_run(self._shown, start, count) for start in starts]
             while len(parts) > 1:
@@ -98,7 +94,7 @@ class _Mix:
 
     def show(self, terms: Rows) -> None:
         tile = self._tile
-        for line, row in zip(_valid_lines(tile), terms, strict=True):
+        for line, row in zip(tile.valid_lines, terms, strict=True):
             tile.scope.write_run(self._shown, line * self._pitch + tile.member * len(row), row)
 
     def _shown_terms(self) -> dict[Pair, Value]:
@@ -212,7 +208,7 @@ class StreamKernel:
             for mix, own in zip(mixes, terms, strict=True):
                 mix.show(own)
             if shown_factors:
-                for line, rescaling in zip(_valid_lines(tile), rescalings, strict=True):
+                for line, rescaling in zip(tile.valid_lines, rescalings, strict=True):
                     scope.write(shown_factors, line, rescaling)
             scope.builder.barrier()
             for mix, loaded in zip(mixes, matrices, strict=True):
