@@ -28,16 +28,18 @@ def address_of(pointer: Any) -> int:
     return address
 
 
-def native_target(
-    function: Any, typed: bool, deleters: Mapping[int, int], flushes_subnormals: bool = False
-) -> Target:
+def native_target(function: Any, typed: bool, deleters: Mapping[int, int], is_lapack: bool = False) -> Target:
     """The target on the host for a native function, or for a mapping from the FFI's stage names to functions.
 
-    Only a typed one can flush subnormals.
+    One that `is_lapack` is typed, and runs with subnormals flushed.
     """
     from xla_backend.runtime.custom_calls.packed_call import bind_packed
 
-    return functools.partial(bind_packed, _binder(function, typed, deleters, flushes_subnormals, traits=0))
+    if is_lapack:
+        from xla_backend.runtime.custom_calls.openblas import shorten_spinning
+
+        shorten_spinning()
+    return functools.partial(bind_packed, _binder(function, typed, deleters, is_lapack, traits=0))
 
 
 def device_target(function: Any, typed: bool, deleters: Mapping[int, int], traits: int) -> Target:
