@@ -46,6 +46,13 @@ class PassCosts(NamedTuple):
     negligible_hoisted_bytes: int = 1 << 16
     """A value this small may leave its loop even if it is larger than what it reads."""
 
+    window_stage_work: int = 12
+    """What a stage of overlapping windows takes beyond its taps, as it stores its results."""
+    widest_window_stage: int = 16
+    """Long windows are cut into stages of about so many taps."""
+    fewest_decaying_elements: int = 1 << 10
+    """Outside loops, a smaller array loses too little to subnormals to repay compiling tests for them."""
+
     # Convolutions
     fewest_channels_last: int = 8
     """Fewer channels are not moved last, since they would leave vectors mostly empty."""

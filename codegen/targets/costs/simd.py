@@ -86,6 +86,22 @@ class SimdCosts(NamedTuple):
     """The work of sorting, for each element."""
     most_ranked_registers: int = 4
     """Rows of up to this many registers are sorted by counting the elements that precede each."""
+    longest_ranked_row: int = 14
+    """Longer rows are too, that many registers at a time, if they fill no more registers than this."""
+    most_selected_share: float = 0.7
+    """The first elements of a row are selected before they are sorted, if they are no more of it."""
+    selection_element_work: float = 1.0
+    selection_row_work: int = 1000
+    """The work of selecting, for each element and for each row."""
+    extraction_vector_work: int = 3
+    extraction_round_work: int = 30
+    """The work of finding just the next element, for each vector of the row and for joining the lanes."""
+    groups_per_selected: int = 4
+    fewest_selection_groups: int = 64
+    """A selection takes its bound from the minima of so many groups of elements."""
+    selection_part: int = 1 << 15
+    shortest_part_per_selected: int = 16
+    """A long row is selected from in parts that stay in cache, unless they would then yield too much."""
     shortest_radix_row: int = 32
     """Shorter rows are merge sorted."""
     longest_selection: int = 64
