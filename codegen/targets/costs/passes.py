@@ -114,6 +114,28 @@ class PassCosts(NamedTuple):
     sparing_worth_twice_the_time: int = 40
     """Both say how many times as many pairs there are as elements of a factor."""
 
+    # Products in scans
+    most_thin_trip_rows: int = 128
+    """A product with no more rows or terms on each trip of a scan is better made once for all trips."""
+    fewest_gathered_trips: int = 8
+    fewest_gathered_terms: int = 256
+    """The least trips, and multiply-adds on each, that repay it."""
+    stack_growth: int = 2
+    negligible_stack_bytes: int = 1 << 24
+    """The arrays that this adds may take so many times the scan's inputs and outputs, or so many bytes."""
+
+    # Loop tiling
+    fewest_loop_tile_rows: int = 16
+    most_loop_tiles: int = 64
+    """How a loop's batch is cut. That may shape sums, so it must not depend on the number of threads."""
+    fewest_tile_trip_work: int = 1 << 11
+    fewest_tiled_loop_work: int = 1 << 19
+    """The least operations on elements in one trip of a tile, and in the whole loop."""
+    most_tiled_op_work: int = 1 << 23
+    """An op with more of them on each trip keeps the threads busy by itself."""
+    most_repeated_share: float = 0.1
+    """The part of a tile's work that may be the same in all tiles."""
+
     # Row tiling
     caches_per_tiled_array: int = 2
     """An array is worth tiling if it fills a core's cache this many times."""
