@@ -182,6 +182,16 @@ class RaggedProduct:
         return replace(product, reduced=reduced, lhs=lhs, rhs=rhs).as_reduction()
 
 
+@dataclass(frozen=True)
+class Joining:
+    """How a scatter with an associative body makes its new elements: as `combine(old, updates)`."""
+
+    updates: Sequence[Expression]
+    combine: Combine
+    ops: Sequence[str]
+    """What joins each result: a commutative op such as `add` or `maximum`, or else `replace`."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class Scatter:
     """Updates at computed places, made for each point of `ordered` in row-major order.
@@ -199,6 +209,7 @@ class Scatter:
     stores: Sequence[Store]
     is_sorted: bool = False
     """Whether windows are equal or apart, and ascend along `ordered`, with those that `guard` skips last."""
+    joining: Joining | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

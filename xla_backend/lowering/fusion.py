@@ -16,6 +16,7 @@ from codegen.tensor.problems import (
     Argsort,
     Combine,
     Fourier,
+    Joining,
     Map,
     Problem,
     Product,
@@ -383,7 +384,18 @@ class FusionLowering:
             owner=owner,
             stores=[Store(buffer, offset, value) for buffer, value in zip(self.results, new, strict=True)],
             is_sorted=hero.attributes.is_sorted,
+            joining=_joining(hero.computations[0], given),
         )
+
+
+def _joining(body: Computation, updates: Sequence[Expression]) -> Joining | None:
+    if monoids := traits.monoids(body):
+        ops = [x.opcode for x in monoids]
+    elif list(body.results) == list(body.parameters[len(updates) :]):
+        ops = ["replace"] * len(updates)
+    else:
+        return None
+    return Joining(updates, lambda earlier, later: elements.as_function(body)([*earlier, *later]), ops)
 
 
 def _all_hold(builder: Builder, conditions: Sequence[Value]) -> Value:
