@@ -17,7 +17,7 @@ def _number(value: Instruction, computation: Computation, loop: Instruction) -> 
     return None if number is None else int(number)
 
 
-def _trip_count(loop: Instruction) -> int | None:
+def trip_count(loop: Instruction) -> int | None:
     """How often a loop runs, if it counts up from a constant to a constant without wrapping."""
     condition, body = loop.computations
     (test,) = condition.results
@@ -45,5 +45,5 @@ class TripCounting(RewritePass):
     opcodes = ("while",)
 
     def rewrite(self, instruction: Instruction) -> Instruction | None:
-        count = _trip_count(instruction) if instruction.attributes.trip_count is None else None
+        count = trip_count(instruction) if instruction.attributes.trip_count is None else None
         return None if count is None else instruction.changed(trip_count=count)
