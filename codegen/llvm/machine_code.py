@@ -11,7 +11,7 @@ import functools
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import llvmlite.binding as llvm
 from llvmlite.binding import ffi
@@ -43,6 +43,16 @@ def target_machine(target: Target, is_quick: bool = False) -> Iterator[llvm.Targ
         )
     yield machine
     idle.append(machine)
+
+
+def has_quick_machine(target: Target) -> bool:
+    """A quick machine for AArch64 uses GlobalISel, which aborts or never ends on some odd vectors."""
+    return target.architecture == "x86_64"
+
+
+def data_layout(target: Target) -> str:
+    with target_machine(target) as machine:
+        return str(machine.target_data)
 
 
 _LEAN_SWITCHES = ("disable-lsr", "disable-cgp", "disable-post-ra")
@@ -124,6 +134,11 @@ def parsed(
         yield module
 
 
+def read_buffer(buffer: Any) -> bytes:
+    """The contents of one of LLVM's memory buffers."""
+    return ctypes.string_at(ffi.lib.LLVMPY_GetBufferStart(buffer), ffi.lib.LLVMPY_GetBufferSize(buffer))
+
+
 class ObjectJob:
     """The making of one object, in three steps so that another thread can take the long one, `run`.
 
@@ -153,11 +168,13 @@ class ObjectJob:
         with self._resources:
             if not self._buffer:
                 raise RuntimeError(str(self._error))
-            start = ffi.lib.LLVMPY_GetBufferStart(self._buffer)
-            return ctypes.string_at(start, ffi.lib.LLVMPY_GetBufferSize(self._buffer))
+            return read_buffer(self._buffer)
 
-    def close(self) -> None:
-        self._resources.close()
+
+def emit_object(text: str, target: Target, promote_locals: bool = False, is_quick: bool = False) -> bytes:
+    job = ObjectJob(text, target, promote_locals, is_quick)
+    job.run()
+    return job.result()
 
 
 def balanced_parts(items: Sequence[T], most_parts: int, cost: Callable[[T], int]) -> list[list[T]]:

@@ -1,9 +1,12 @@
 """Cold functions compile for every host, whichever runs the test. A failure ends the process."""
 
+import dataclasses
+
 import numpy as np
 import pytest
 
 from codegen.ir import F32, F64, I16, I64, POINTER, Builder, KernelModule
+from codegen.llvm import job_queue
 from codegen.llvm.jit import LoadedCode
 from codegen.llvm.parallel_compiler import ParallelCompiler
 from codegen.targets.host import host_target
@@ -52,3 +55,46 @@ def test_repeated_lanes_of_a_load_keep_their_values(name):
         actual = np.zeros(offsets.shape, NUMPY_TYPES[result])
         library.function(function)(numbers.ctypes.data, actual.ctypes.data)
         np.testing.assert_array_equal(actual, numbers[offsets])
+
+
+def chain(thread_count, length):
+    """A module whose functions each add their number to the result of the one before, through a local."""
+    module = KernelModule(dataclasses.replace(host_target(), thread_count=thread_count))
+    previous = None
+    for number in range(length):
+        builder = Builder(module, f"add{number}", [I64], I64, exported=True)
+        builder.function.is_cold = number % 5 == 4
+        total = builder.parameters[0] if previous is None else builder.call(previous, *builder.parameters)
+        local = builder.local(I64, 1)
+        builder.store(total + number, local)
+        builder.return_(builder.load(I64, local))
+        previous = builder.function
+    return module
+
+
+@pytest.mark.parametrize("thread_count", [1, 2, 5])
+@pytest.mark.parametrize("offered", [0, 13, 30])
+def test_each_function_is_compiled_once_however_it_is_shared_out(thread_count, offered):
+    module = chain(thread_count, 30)
+    with ParallelCompiler(module) as compiler:
+        for number, function in enumerate(module.functions[:offered]):
+            compiler.offer([function], promote_locals=number % 2 == 1)
+        objects = compiler.finish(promote_locals=True)
+    assert LoadedCode(objects, ["add29"]).function(module.functions[-1])(1000) == 1000 + sum(range(30))
+
+
+def test_a_fault_on_another_thread_is_raised_with_llvms_message():
+    module = chain(2, 30)
+    builder = Builder(module, "faulty", [], exported=True)
+    builder.spelled("%result = no_such_instruction", I64)
+    with pytest.raises(RuntimeError, match="no_such_instruction"), ParallelCompiler(module) as compiler:
+        compiler.finish()
+
+
+def test_an_error_while_jobs_run_leaves_no_queue_open():
+    module = chain(3, 30)
+    with pytest.raises(KeyboardInterrupt), ParallelCompiler(module) as compiler:
+        compiler.offer(module.functions)
+        assert job_queue._open_queues
+        raise KeyboardInterrupt
+    assert not job_queue._open_queues
