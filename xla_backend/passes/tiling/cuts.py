@@ -64,7 +64,7 @@ def _piece(operand: Instruction, axes: AxisMap, factors: Sequence[int]) -> Piece
     return Piece(tuple(dimensions), count, math.prod(factors[moving[-1] + 1 :]))
 
 
-def _untouched(instruction: Instruction, touched: Callable[[int], object]) -> list[AxisMap]:
+def untouched(instruction: Instruction, touched: Callable[[int], object]) -> list[AxisMap]:
     """For an op that keeps its rank, maps each axis that it does not touch to itself."""
     axes = {axis: axis for axis in range(instruction.operands[0].rank) if not touched(axis)}
     return [axes if operand.rank else {} for operand in instruction.operands]
@@ -85,17 +85,17 @@ def _reduce_axes(reduce: Instruction) -> list[AxisMap]:
     return [dict(enumerate(kept)) if operand.rank else {} for operand in reduce.operands]
 
 
-_AXIS_MAPS: dict[str, Callable[[Instruction], list[AxisMap]]] = {
-    **dict.fromkeys(opcodes.ELEMENTWISE, lambda x: _untouched(x, lambda _: False)),
-    "argsort": lambda x: _untouched(x, lambda axis: axis == x.rank - 1),
+AXIS_MAPS: dict[str, Callable[[Instruction], list[AxisMap]]] = {
+    **dict.fromkeys(opcodes.ELEMENTWISE, lambda x: untouched(x, lambda _: False)),
+    "argsort": lambda x: untouched(x, lambda axis: axis == x.rank - 1),
     "broadcast_in_dim": _broadcast_axes,
-    "concatenate": lambda x: _untouched(x, lambda axis: axis == x.attributes.dimension),
-    "cumulative": lambda x: _untouched(x, lambda axis: axis == x.attributes.dimension),
+    "concatenate": lambda x: untouched(x, lambda axis: axis == x.attributes.dimension),
+    "cumulative": lambda x: untouched(x, lambda axis: axis == x.attributes.dimension),
     "dot_general": _dot_axes,
-    "pad": lambda x: _untouched(x, lambda axis: any(amounts[axis] for amounts in x.attributes.pad_amounts)),
+    "pad": lambda x: untouched(x, lambda axis: any(amounts[axis] for amounts in x.attributes.pad_amounts)),
     "reduce": _reduce_axes,
-    "reverse": lambda x: _untouched(x, lambda axis: axis in x.attributes.dimensions),
-    "slice": lambda x: _untouched(x, lambda axis: x.dimensions[axis] != x.operands[0].dimensions[axis]),
+    "reverse": lambda x: untouched(x, lambda axis: axis in x.attributes.dimensions),
+    "slice": lambda x: untouched(x, lambda axis: x.dimensions[axis] != x.operands[0].dimensions[axis]),
     "transpose": lambda x: [dict(enumerate(x.attributes.permutation))],
 }
 
@@ -122,7 +122,7 @@ def cut_of(instruction: Instruction, count: int, costs: PassCosts) -> Cut | None
     opcode = instruction.opcode
     if opcode == "reduce" and (partial := _partial_reduction(instruction, count, costs)):
         return partial
-    if opcode not in _AXIS_MAPS and opcode not in ("iota", "reshape"):
+    if opcode not in AXIS_MAPS and opcode not in ("iota", "reshape"):
         return None
     dimensions = instruction.result_dimensions
     tile = None if 0 in dimensions else tile_dimensions(dimensions, count)
@@ -135,7 +135,7 @@ def cut_of(instruction: Instruction, count: int, costs: PassCosts) -> Cut | None
     if opcode == "reshape":
         source = tile_dimensions(instruction.operands[0].dimensions, count)
         return None if source is None else Cut(shape, [Piece(source, count, 1)])
-    maps = _AXIS_MAPS[opcode](instruction)
+    maps = AXIS_MAPS[opcode](instruction)
     pairs = zip(instruction.operands, maps, strict=True)
     pieces = [piece for operand, axes in pairs if (piece := _piece(operand, axes, factors))]
     if len(pieces) < len(maps) or (opcode != "broadcast_in_dim" and pieces[0].count != count):
