@@ -124,17 +124,19 @@ class PassCosts(NamedTuple):
     negligible_stack_bytes: int = 1 << 24
     """The arrays that this adds may take so many times the scan's inputs and outputs, or so many bytes."""
 
-    # Loop tiling
+    # Loop tiling, which counts operations on single elements
     fewest_loop_tile_rows: int = 16
     most_loop_tiles: int = 64
     """How a loop's batch is cut. That may shape sums, so it must not depend on the number of threads."""
-    fewest_tile_trip_work: int = 1 << 11
-    fewest_tiled_loop_work: int = 1 << 19
-    """The least operations on elements in one trip of a tile, and in the whole loop."""
-    most_tiled_op_work: int = 1 << 23
-    """An op with more of them on each trip keeps the threads busy by itself."""
+    fewest_loop_tile_elements: int = 256
+    """The least mean size of a tile's arrays. On smaller ones, each op waits for the one before."""
+    fewest_tiled_loop_work: int = 1 << 20
+    most_tiled_op_work: int = 1 << 20
+    """The least work of the whole loop, and the most of one op on a tile. A larger op keeps threads busy."""
     most_repeated_share: float = 0.1
     """The part of a tile's work that may be the same in all tiles."""
+    tile_copy_work: int = 10
+    """The work that repays bringing one element into the tiles' order, or back."""
 
     # Row tiling
     caches_per_tiled_array: int = 2
