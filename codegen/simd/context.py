@@ -13,6 +13,8 @@ import enum
 from codegen.ir.record import Record
 from codegen.ir.types import I32, I64, POINTER
 
+ENTRY_PARAMETERS = (POINTER,) * 4
+
 
 class Status(enum.IntEnum):
     """How a call of the entry ended."""
@@ -47,7 +49,7 @@ error         where a failing custom call may leave something for the caller; th
 profile       a `probes.PROFILE`, if the program has probes.
 member        for collectives: this device's record in the team that runs the program, or null.
 run_id        for custom calls: a number that only the devices of this one execution share.
-step_start    for the probes: when the current step began.
+step_start    for the probes: when the current step began. It is 0 until a probe has recorded.
 loop_events   for the probes: how many more events the current loop may record. It starts as 0.
 """
 

@@ -28,6 +28,13 @@ LOOP_BEGINS = -2
 """Likewise, before an outermost loop. The probe also sets the context's `loop_events`."""
 
 
+def call_probe(context: Value, site: Value) -> None:
+    """Call the probe from code that has no `Probes`, and has found from their `watch` that it should."""
+    builder = context.builder
+    probe = builder.load(POINTER, PROFILE.load(CONTEXT.load(context, "profile"), "probe"))
+    builder.call_indirect(probe, VOID, context, site)
+
+
 class Probes:
     """Emits the probes of one function. Steps that follow one another share the probe between them.
 
@@ -37,7 +44,6 @@ class Probes:
 
     def __init__(self, context: Value, is_profiled: bool) -> None:
         self.is_profiled = is_profiled
-        self.loop_depth = 0
         self._context = context
         self._builder = builder = context.builder
         self._profile = CONTEXT.load(context, "profile")
@@ -45,31 +51,38 @@ class Probes:
         self.follows_probe = False
         """Whether next to no time has passed here since a probe. Whoever emits other code keeps it right."""
 
-    def _call(self, site: int) -> None:
+    def _call(self, site: int, in_loop: bool) -> None:
         builder = self._builder
-        is_guarded = self.loop_depth and not self.is_profiled
+        is_guarded = in_loop and not self.is_profiled
         with builder.if_(CONTEXT.load(self._context, "loop_events") > 0) if is_guarded else nullcontext():
             builder.call_indirect(self._probe, VOID, self._context, builder.constant(site, I64))
         self.follows_probe = True
 
-    @contextmanager
-    def timed(self, site: int) -> Iterator[None]:
-        """Time the kernel or call that is built inside."""
+    def _begin_step(self, in_loop: bool) -> None:
         if not self.follows_probe:
-            self._call(STEP_BEGINS)
-        yield
-        self._call(site)
+            self._call(STEP_BEGINS, in_loop)
+
+    def watch(self, in_loop: bool) -> Value:
+        """Begin steps that call their own probes, for as long as the int64 at this address is positive."""
+        self._begin_step(in_loop)
+        is_guarded = in_loop and not self.is_profiled
+        return CONTEXT.address(self._context, "loop_events" if is_guarded else "step_start")
 
     @contextmanager
-    def timed_loop(self, site: int) -> Iterator[None]:
-        """Time the loop that is built inside."""
-        self._call(STEP_BEGINS if self.loop_depth else LOOP_BEGINS)
-        start = CONTEXT.load(self._context, "step_start")
-        self.loop_depth += 1
+    def timed(self, site: int, in_loop: bool) -> Iterator[None]:
+        """Time the kernel or call that is built inside."""
+        self._begin_step(in_loop)
         yield
-        self.loop_depth -= 1
+        self._call(site, in_loop)
+
+    @contextmanager
+    def timed_loop(self, site: int, in_loop: bool) -> Iterator[None]:
+        """Time the loop that is built inside."""
+        self._call(STEP_BEGINS if in_loop else LOOP_BEGINS, in_loop)
+        start = CONTEXT.load(self._context, "step_start")
+        yield
         CONTEXT.store(self._context, "step_start", start)
-        self._call(site)
+        self._call(site, in_loop)
 
     @contextmanager
     def counted(self, site: int) -> Iterator[None]:

@@ -121,11 +121,14 @@ class _SplitSteps(NativeStepEmitter):
             return self.split.address(self.workspace, slot, slot.shape.byte_size)
         return super()._locate(slot)
 
+    def _place(self, table, slot):
+        return table.symbol(slot)
+
 
 class _SplitKernel(KernelCode):
     def __init__(self, split, *arguments):
         super().__init__(*arguments)
-        self.split = split
+        self.split, self.private_bytes = split, 0
 
     def _scope(self, builder, pointers, worker):
         addresses = dict(zip(self.buffers, pointers, strict=False))

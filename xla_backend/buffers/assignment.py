@@ -6,82 +6,37 @@ of which it may overwrite, and slots in which it must leave its results.
 
 from __future__ import annotations
 
-import bisect
 import collections
-import heapq
+import dataclasses
 from collections.abc import Collection, Sequence
 
-from codegen.tensor.integers import round_up
 from transfer.shape import Shape
+from xla_backend.buffers.arena import lay_out
 from xla_backend.buffers.liveness import Array, Liveness
-from xla_backend.buffers.plan import BufferPlan, Case, Compute, Copy, Slot, Step, While
+from xla_backend.buffers.plan import BufferPlan, Case, Compute, Copy, Slot, Step, While, moments
 from xla_backend.hlo import traits
 from xla_backend.hlo.ir import Computation, Instruction, Module
 
-_ALIGNMENT = 64
-_LOCAL_BUDGET = 16 << 10
+MOST_LOCAL_BYTES = 16 << 10
 """The most bytes that a program keeps in local slots, which bounds its stack."""
 _NO_STEP = frozenset({*traits.VIEWS, "get_tuple_element", "optimization_barrier", "parameter"})
 
 
 class _Memory:
-    """The slots and the clock of a whole program, and in the end the arena that holds its temporaries."""
+    """Makes the slots of a whole program."""
 
-    def __init__(self) -> None:
-        self.time = 0
-        self.temporaries: list[Slot] = []
-        self.local_bytes = 0
+    def __init__(self, local_bytes: float) -> None:
+        self.local_bytes_left = local_bytes
 
     def new_slot(self, shape: Shape, in_loop: bool) -> Slot:
         if in_loop and self.fits_locally(shape):
-            self.local_bytes += shape.byte_size
-            return Slot("local", shape, start=self.time, end=self.time)
-        self.temporaries.append(Slot("temporary", shape, start=self.time, end=self.time))
-        return self.temporaries[-1]
+            self.local_bytes_left -= shape.byte_size
+            return Slot("local", shape)
+        return Slot("temporary", shape)
 
     def fits_locally(self, shape: Shape) -> bool:
         is_small = 0 < shape.element_count <= traits.SMALL_ELEMENT_COUNT
-        return is_small and self.local_bytes + shape.byte_size <= _LOCAL_BUDGET
-
-    def tick(self, slots: Collection[Slot]) -> None:
-        """End a step that used the slots."""
-        for slot in slots:
-            slot.end = self.time
-        self.time += 1
-
-    def lay_out(self) -> int:
-        """Give each temporary, in order of time, the tightest hole that holds it. Return the bytes used."""
-        holes: list[tuple[int, int]] = []  # Start and stop, in order
-        in_use: list[tuple[int, int, int]] = []  # End of use, start and stop
-        top = 0
-        for slot in sorted(self.temporaries, key=lambda slot: slot.start):
-            while in_use and in_use[0][0] < slot.start:
-                _release(holes, *heapq.heappop(in_use)[1:])
-            size = round_up(slot.shape.byte_size, _ALIGNMENT)
-            fitting = [hole for hole in holes if hole[1] - hole[0] >= size]
-            if fitting:
-                hole = min(fitting, key=lambda hole: hole[1] - hole[0])
-                holes.remove(hole)
-                slot.place = hole[0]
-                _release(holes, hole[0] + size, hole[1])
-            else:
-                slot.place = holes.pop()[0] if holes and holes[-1][1] == top else top
-                top = slot.place + size
-            heapq.heappush(in_use, (slot.end, slot.place, slot.place + size))
-        return top
-
-
-def _release(holes: list[tuple[int, int]], start: int, stop: int) -> None:
-    """Add a hole, merged with its neighbours."""
-    if start == stop:
-        return
-    position = bisect.bisect(holes, (start, stop))
-    if position < len(holes) and holes[position][0] == stop:
-        stop = holes.pop(position)[1]
-    if position and holes[position - 1][1] == start:
-        position -= 1
-        start = holes.pop(position)[0]
-    holes.insert(position, (start, stop))
+        return is_small and shape.byte_size <= self.local_bytes_left
 
 
 class _Assigner:
@@ -90,7 +45,7 @@ class _Assigner:
     def __init__(
         self,
         memory: _Memory,
-        computation: Computation,
+        liveness: Liveness,
         parameters: Sequence[Slot],
         destinations: Sequence[Slot],
         in_loop: bool,
@@ -99,7 +54,8 @@ class _Assigner:
         self.memory = memory
         self.destinations = destinations
         self.in_loop = in_loop
-        self.liveness = Liveness(computation)
+        self.liveness = liveness
+        computation = liveness.computation
         self.steps: list[Step] = []
         self.slots: dict[Array, Slot] = {}
         self.own: set[Slot] = set()
@@ -144,7 +100,6 @@ class _Assigner:
     def _copy(self, source: Slot, destination: Slot) -> Slot:
         if source.shape.byte_size:
             self.steps.append(Copy(source, destination))
-        self.memory.tick([source, destination])
         return destination
 
     def _free_slot(self, array: Array, reusable: Collection[Slot] = ()) -> Slot:
@@ -199,7 +154,6 @@ class _Assigner:
                 results[result] = self._reserve(self._free_slot((instruction, result), reusable))
         ordered = [results[number] for number in range(len(results))]
         self.steps.append(self._step(instruction, operands, ordered))
-        self.memory.tick([*operands, *ordered])
         for result, slot in enumerate(ordered):
             if slot.kind == "local" and not self.in_loop:
                 # A local whose address is passed to a kernel cannot live in registers during the loop.
@@ -210,20 +164,16 @@ class _Assigner:
         memory = self.memory
         if instruction.opcode == "case":
             branches = [
-                _Assigner(memory, x, operands[1:], results, self.in_loop).finish()
+                _Assigner(memory, self.liveness.branches[x], operands[1:], results, self.in_loop).finish()
                 for x in instruction.computations
             ]
             return Case(instruction, operands, results, branches)
         if instruction.opcode != "while":
             return Compute(instruction, operands, results)
-        start = memory.time
-        condition = _Assigner(memory, instruction.computations[0], operands, [], in_loop=True)
-        memory.tick(condition.results)
-        body = _Assigner(memory, instruction.computations[1], operands, results, in_loop=True)
+        condition = _Assigner(memory, Liveness(instruction.computations[0]), operands, [], in_loop=True)
+        body = _Assigner(memory, Liveness(instruction.computations[1]), operands, results, in_loop=True)
         swaps = body.swappable()
         steps = body.finish(skipped=swaps)
-        for spare in swaps.values():
-            spare.start, spare.end = start, memory.time
         (predicate,) = condition.results
         return While(instruction, operands, results, condition.steps, predicate, steps, list(swaps.items()))
 
@@ -243,15 +193,23 @@ class _Assigner:
         """Copy results to their destinations as if all at once, and return the steps."""
         pairs = zip(self.destinations, self.results, strict=True)
         moves = {to: source for to, source in pairs if to is not source and to not in skipped}
-        while moves:
-            sources = set(moves.values())
-            ready = [destination for destination in moves if destination not in sources]
+        readers = collections.Counter(moves.values())
+        saved: dict[Slot, Slot] = {}
+
+        def move(ready: list[Slot]) -> None:
+            """Fill these destinations, and each that is then no longer needed as a source."""
             for destination in ready:
-                self._copy(moves.pop(destination), destination)
-            if not ready:  # The moves form cycles, so one value steps aside.
-                blocked = next(iter(moves))
-                saved = self._copy(blocked, self._new_slot(blocked.shape))
-                moves |= {to: saved for to, source in moves.items() if source is blocked}
+                source = moves.pop(destination)
+                self._copy(saved.get(source, source), destination)
+                readers[source] -= 1
+                if source in moves and not readers[source]:
+                    ready.append(source)
+
+        move([destination for destination in moves if not readers[destination]])
+        for blocked in list(moves):
+            if blocked in moves:  # It lies on a cycle, so its value steps aside.
+                saved[blocked] = self._copy(blocked, self._new_slot(blocked.shape))
+                move([blocked])
         return self.steps
 
 
@@ -263,13 +221,21 @@ def _reads_before_writing(instruction: Instruction) -> bool:
     return hero is not None and traits.reads_before_writing(hero)
 
 
-def assign_buffers(module: Module) -> BufferPlan:
-    """Plan a fused module. An aliased argument and its result are one slot, as the caller promises."""
+def assign_slots(module: Module, local_bytes: float = MOST_LOCAL_BYTES) -> BufferPlan:
+    """The plan of a fused module, in which temporaries have no places yet.
+
+    An aliased argument and its result are one slot, as the caller promises.
+    """
     entry = module.entry
-    memory = _Memory()
     results = [Slot("result", result.shape, number) for number, result in enumerate(entry.results)]
     arguments = [Slot("argument", x.shape, number) for number, x in enumerate(entry.parameters)]
     for result, parameter in module.aliases.items():
         arguments[parameter] = results[result]
-    steps = _Assigner(memory, entry, arguments, results, in_loop=False).finish()
-    return BufferPlan(steps, memory.lay_out(), arguments, results)
+    steps = _Assigner(_Memory(local_bytes), Liveness(entry), arguments, results, in_loop=False).finish()
+    return BufferPlan(steps, 0, arguments, results)
+
+
+def assign_buffers(module: Module) -> BufferPlan:
+    """The whole plan of a fused module, for steps that run one after another."""
+    plan = assign_slots(module)
+    return dataclasses.replace(plan, arena_bytes=lay_out(moments(plan.steps)))

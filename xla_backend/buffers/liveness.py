@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable
 
 from xla_backend.hlo import traits
 from xla_backend.hlo.ir import Computation, Instruction
@@ -15,7 +16,11 @@ class Liveness:
     """The alias analysis of one computation."""
 
     def __init__(self, computation: Computation) -> None:
-        self.updates = {x: _updated_operands(x) for x in computation.instructions if x.shape.is_tuple}
+        self.computation = computation
+        cases = (x for x in computation.instructions if x.opcode == "case")
+        self.branches: dict[Computation, Liveness] = {y: Liveness(y) for x in cases for y in x.computations}
+        """The analysis of each branch of its cases."""
+        self.updates = {x: self._updated_operands(x) for x in computation.instructions if x.shape.is_tuple}
         """For each op, the operand in whose memory each result is computed, by number, where there is one."""
         self.arrays: dict[Instruction, Array] = {}
         """The array behind each instruction that is not a tuple."""
@@ -36,24 +41,33 @@ class Liveness:
                 self.last_use.update((self.arrays[operand], position) for operand in instruction.operands)
         self.last_use.update((self.arrays[result], math.inf) for result in computation.results)
 
-    def origin(self, array: Array) -> Array:
-        """The array whose updates in place lead to this one."""
-        while (number := self.updates.get(array[0], {}).get(array[1])) is not None:
-            array = self.arrays[array[0].operands[number]]
-        return array
+    def origins(self) -> dict[int, int]:
+        """For each result that is a parameter, or follows from one by updates in place, its number."""
+        numbers = {(parameter, 0): number for number, parameter in enumerate(self.computation.parameters)}
+        for instruction, updates in self.updates.items():
+            for result, operand in updates.items():
+                source = self.arrays[instruction.operands[operand]]
+                if source in numbers:
+                    numbers[instruction, result] = numbers[source]
+        arrays = enumerate(self.arrays[result] for result in self.computation.results)
+        return {result: numbers[array] for result, array in arrays if array in numbers}
+
+    def _updated_operands(self, instruction: Instruction) -> dict[int, int]:
+        if instruction.opcode == "while":
+            return {number: number for number in range(len(instruction.shape.tuple_shapes))}
+        if instruction.opcode != "case":
+            return dict(instruction.attributes.aliases)
+        pairs = in_place_pairs(self.branches[branch] for branch in instruction.computations)
+        return {result: parameter + 1 for result, parameter in pairs.items()}
 
 
-def _updated_operands(instruction: Instruction) -> dict[int, int]:
-    if instruction.opcode == "while":
-        return {number: number for number in range(len(instruction.shape.tuple_shapes))}
-    if instruction.opcode != "case":
-        return dict(instruction.attributes.aliases)
+def in_place_pairs(alternatives: Iterable[Liveness]) -> dict[int, int]:
+    """The parameter in whose memory each result is best computed, where any of the computations has one."""
     pairs: dict[int, int] = {}
-    for branch in instruction.computations:
-        liveness = Liveness(branch)
-        operands = {(parameter, 0): number for number, parameter in enumerate(branch.parameters, 1)}
-        for result, value in enumerate(branch.results):
-            operand = operands.get(liveness.origin(liveness.arrays[value]))
-            if operand is not None and result not in pairs and operand not in pairs.values():
-                pairs[result] = operand
+    taken: set[int] = set()
+    for liveness in alternatives:
+        for result, parameter in liveness.origins().items():
+            if result not in pairs and parameter not in taken:
+                pairs[result] = parameter
+                taken.add(parameter)
     return pairs

@@ -65,6 +65,11 @@ class While(_Operation):
     body: Sequence[Step]
     swaps: Sequence[tuple[Slot, Slot]]
 
+    @property
+    def held_slots(self) -> list[Slot]:
+        """Those that keep their memory for as long as it runs."""
+        return [*self.slots, *(spare for _, spare in self.swaps)]
+
 
 @dataclass(frozen=True)
 class Case(_Operation):
@@ -99,3 +104,20 @@ def all_steps(steps: Sequence[Step]) -> Iterator[Step]:
         elif isinstance(step, Case):
             for branch in step.branches:
                 yield from all_steps(branch)
+
+
+def moments(steps: Sequence[Step]) -> Iterator[Sequence[Slot]]:
+    """The slots that are in use at each time, if the steps run one after another."""
+    for step in steps:
+        if isinstance(step, While):
+            yield step.held_slots
+            yield from moments(step.condition)
+            yield [step.predicate]
+            yield from moments(step.body)
+            yield step.held_slots
+            continue
+        yield step.slots
+        if isinstance(step, Case):
+            for branch in step.branches:
+                yield from moments(branch)
+            yield step.slots

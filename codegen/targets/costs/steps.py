@@ -7,10 +7,21 @@ class StepCosts(NamedTuple):
     """Each group of fields has one base of backends as its reader, and defaults that suit its devices."""
 
     # One native function. LLVM's time grows faster than a function does.
-    steps_per_function: int = 200
-    """A longer program is cut into several functions."""
+    function_size: int = 2500
+    """About the most instructions in a function that runs steps. More steps are cut into several."""
     inlined_instructions: int = 6000
-    """How many a function takes from its kernels before it calls the rest."""
+    """How many a loop takes from its kernels before it calls the rest."""
+    call_work: int = 24
+    """The vector instructions that take as long as a call of a kernel."""
+    least_inlining_gain: float = 0.02
+    """The part of a trip that a loop must save by inlining, unless the program is short."""
+    short_program_steps: int = 40
+    """With no more steps, the code that walks a table takes longer to compile than their calls."""
+    fewest_tabled_steps: int = 3
+    fewest_tabled_steps_when_inlining: int = 32
+    """A table takes at least so many steps in a row. It is a little slower, which a quick loop would feel."""
+    most_table_symbols: int = 256
+    """A table ends once it names so many kernels and constants, whose addresses its caller passes."""
     brief_work: int = 300
     """Vector instructions that even unoptimised code runs in less time than a call from Python takes."""
     cold_share: float = 0.01
@@ -18,6 +29,24 @@ class StepCosts(NamedTuple):
     cold_call_share: float = 1 / 8
     """The part of what remains of that which one call may take."""
     tile_tasks_per_thread: int = 16
+
+    # Independent kernels that run together. Work counts vector instructions.
+    fork_work: int = 1 << 12
+    """What it takes to start and join the threads."""
+    moved_vector_work: int = 4
+    """What it takes to bring one vector of a temporary from another thread's cache."""
+    strand_work: int = 1 << 15
+    """Kernels that depend on one another stay in one task up to this work."""
+    filling_tasks_per_thread: int = 2
+    """A kernel with so many tasks needs no others beside it, and keeps its place in the program."""
+    shares_per_thread: int = 4
+    """The most tasks, for each thread, that the serial kernels of one round are dealt into."""
+    most_reordered_steps: int = 256
+    """Kernels are reordered among so many neighbours, or as many as fill the threads' caches."""
+    least_round_gain: float = 0.25
+    """The part of their time that strands must save to share a round."""
+    least_reordering_gain: float = 0.01
+    """The part of their time that consecutive kernels must save, or else they keep their order."""
 
     # Launches on a grid
     largest_group: int = 256

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import hashlib
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -14,7 +15,7 @@ from codegen import ir
 from codegen.ir import I32, POINTER, U8, Builder, Function, Value
 from codegen.llvm.machine_code import lean_code_generation
 from codegen.llvm.parallel_compiler import ParallelCompiler
-from codegen.simd.context import Status
+from codegen.simd.context import ENTRY_PARAMETERS
 from codegen.simd.loops import share
 from codegen.simd.schedule import KernelCode, schedule
 from codegen.simd.sweeps import SimdSchedule, TaskSweep
@@ -23,16 +24,18 @@ from codegen.targets.units import MatrixUnit
 from codegen.tensor.expression import Buffer
 from codegen.tensor.scope import Scope
 from xla_backend.backends.kernel_cache import KernelCache, KernelSubject, lower
-from xla_backend.backends.native.steps import NativeStepEmitter
-from xla_backend.buffers.assignment import assign_buffers
-from xla_backend.buffers.plan import Compute, Step, all_steps
+from xla_backend.backends.native.arrangement import Arranger
+from xla_backend.backends.native.nodes import moments
+from xla_backend.backends.native.outlining import outline
+from xla_backend.backends.native.steps import NativeStepEmitter, Setting
+from xla_backend.buffers.arena import lay_out
+from xla_backend.buffers.assignment import MOST_LOCAL_BYTES, assign_slots
+from xla_backend.buffers.plan import all_steps
 from xla_backend.hlo import traits
 from xla_backend.hlo.cost_analysis import flops_of
-from xla_backend.hlo.ir import Instruction, Module
+from xla_backend.hlo.ir import Computation, Instruction, Module
 from xla_backend.runtime.timings import Site
 from xla_backend.support.compile_times import stage
-
-_ENTRY_PARAMETERS = [POINTER] * 4
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -69,7 +72,7 @@ class ProgramEmitter:
         is_freestanding: bool = False,
         has_probes: bool = False,
         is_profiled: bool = False,
-        on_finished: Callable[[Sequence[Function]], None] = lambda _: None,
+        on_finished: Callable[[Sequence[Function], bool], None] = lambda *_: None,
         cold_budget: float = 0.0,
     ) -> None:
         self.module = module
@@ -79,10 +82,11 @@ class ProgramEmitter:
         self.is_profiled = is_profiled
         self.sites: list[Site] = []
         self.on_finished = on_finished
-        """It is told of kernels as soon as they are built."""
+        """It is told of functions as soon as they are built, and whether they have locals to promote."""
         self.has_locals = False
         self._cold_budget = cold_budget
         self._caches: dict[Target, KernelCache[KernelCode]] = {}
+        self._callees: dict[tuple[Computation, Target, Setting], NativeProgram] = {}
 
     def kernels_for(self, target: Target) -> KernelCache[KernelCode]:
         """A tile's body has a target of its own, which has no threads."""
@@ -104,7 +108,14 @@ class ProgramEmitter:
         """The module as kernels without floats see it. They add to it, but share only their own helpers."""
         return dataclasses.replace(self.module, target=self.module.target.for_integers(), shared={})
 
-    def affords_cold(self, work: float) -> bool:
+    def task(self, code: KernelCode, sweep: TaskSweep, runs_once: bool) -> Function:
+        """The function of a sweep, for one more caller."""
+        known = len(self.module.functions)
+        function = code.task(sweep, is_cold=runs_once and self._affords_cold(sweep.work))
+        self.on_finished(self.module.functions[known:], False)
+        return function
+
+    def _affords_cold(self, work: float) -> bool:
         """Whether one more call of this much work, as unoptimised code, goes unnoticed."""
         costs = self.module.target.costs.steps
         if work < self._cold_budget * costs.cold_call_share:
@@ -124,16 +135,23 @@ class ProgramEmitter:
             self.module.shared[key] = self.module.shared[content]
         return self.module.shared[key]
 
+    def takes_context(self, instruction: Instruction) -> bool:
+        """Whether its kernel runs the program's loops, which see from the context if they must end."""
+        is_tiled = instruction.opcode == "tiled_call"
+        return is_tiled and not self.is_freestanding and traits.loops(instruction.computations[0])
+
     def _tiled(self, call: Instruction, target: Target) -> KernelCode:
         """A kernel whose tasks each run the body, a program of its own with no threads, on some tiles."""
         (body,) = call.computations
         count = call.attributes.count
         serial = dataclasses.replace(target, thread_count=1)
-        program = self.program(Module(name="tile", entry=body), serial, "tile")
+        entry = Builder(self.module, "tile", ENTRY_PARAMETERS, I32)
+        program = self._program(Module(name="tile", entry=body), serial, entry, Setting(is_tile=True))
         arrays = [*body.parameters, *body.results]
         pieces = [x.shape.byte_size // y.shape.byte_size for x, y in zip(call.operands, arrays, strict=False)]
         walks = [*zip(call.attributes.repeats, pieces, strict=True), *[(1, count)] * len(body.results)]
-        buffers = [Buffer(U8, 0) for _ in arrays]
+        # The context follows the arrays, if the body has a loop that may be cancelled.
+        buffers = [Buffer(U8, 0) for _ in range(len(arrays) + self.takes_context(call))]
         workspace = Buffer(U8, program.workspace_bytes(1))
         most_tasks = target.costs.steps.tile_tasks_per_thread * target.thread_count
         tasks = 1 if target.thread_count == 1 else min(count, most_tasks)
@@ -147,33 +165,45 @@ class ProgramEmitter:
                     offset = index // repeat % piece_count * arrays[number].shape.byte_size
                     builder.store(scope.address(buffers[number], offset, {}), pointers, number)
                 results = builder.offset(pointers, len(body.parameters), POINTER)
-                builder.call(program.entry, pointers, results, scope.pointers[workspace], 0)
+                context = scope.pointers[buffers[-1]] if len(buffers) > len(arrays) else 0
+                builder.call(program.entry, pointers, results, scope.pointers[workspace], context)
 
         scheduled = SimdSchedule([TaskSweep(tasks, emit)], private=[workspace], unit=program.unit)
         return KernelCode("tiles", scheduled, buffers, self.module)
 
     def program(self, module: Module, target: Target, name: str, exported: bool = False) -> NativeProgram:
-        plan = assign_buffers(module)
-        start = functools.partial(NativeStepEmitter, self, target, plan.arena_bytes, exported)
-        entry = Builder(self.module, name, _ENTRY_PARAMETERS, I32, exported)
-        parts = _parts(plan.steps, target.costs.steps.steps_per_function)
-        emitters = []
-        for steps in parts:
-            builder = entry if len(parts) == 1 else Builder(self.module, "part", _ENTRY_PARAMETERS, I32)
-            emitters.append(start(builder))
-            emitters[-1].emit_function(steps)
-        if len(parts) != 1:
-            for emitter in emitters:
-                status = entry.call(emitter.builder.function, *entry.parameters)
-                with entry.if_(status.ne(0)):
-                    entry.return_(status)
-            entry.return_(Status.OK)
-        used = [code for emitter in emitters for code in emitter.used]
+        setting = Setting(runs_once=exported, has_probes=exported and self.has_probes)
+        return self._program(
+            module, target, Builder(self.module, name, ENTRY_PARAMETERS, I32, exported), setting
+        )
+
+    def callee(self, call: Instruction, target: Target, setting: Setting) -> NativeProgram:
+        """The program that a `call` runs, on its caller's scratch. All calls of a computation share it."""
+        (body,) = call.computations
+        setting = setting._replace(runs_once=False, loop_site=setting.loop_site if self.is_profiled else None)
+        key = body, target, setting
+        if key not in self._callees:
+            module = Module(name="callee", entry=body, aliases=dict(call.attributes.aliases))
+            entry = Builder(self.module, module.name, ENTRY_PARAMETERS, I32)
+            self._callees[key] = self._program(module, target, entry, setting)
+        return self._callees[key]
+
+    def _program(self, module: Module, target: Target, entry: Builder, setting: Setting) -> NativeProgram:
+        # Outlining bounds the locals of each function. A board's small stack has to hold those of all.
+        steps = assign_slots(module, MOST_LOCAL_BYTES if self.is_freestanding else math.inf).steps
+        may_use_tables = not (setting.is_tile or self.is_freestanding)
+        arranger = Arranger(self, target, may_use_tables, sum(1 for _ in all_steps(steps)))
+        nodes = arranger.arrange(steps, setting.runs_once)
+        outline(nodes, target.costs.steps.function_size)
+        arena_bytes = lay_out(moments(nodes))
+        emitter = NativeStepEmitter(self, target, arena_bytes, setting)
+        emitter.emit_function(entry, nodes)
+        used = emitter.used
         return NativeProgram(
             kernels=self.module,
             entry=entry.function,
             custom_calls=self.custom_calls,
-            shared_bytes=plan.arena_bytes + max((code.shared_bytes for code in used), default=0),
+            shared_bytes=arena_bytes + max((code.shared_bytes for code in used), default=0),
             private_bytes=max((code.private_bytes for code in used), default=0),
             promote_locals=self.has_locals,
             sites=self.sites,
@@ -187,19 +217,6 @@ def _suits_integer_vectors(subject: KernelSubject) -> bool:
         return subject.element_count > traits.SMALL_ELEMENT_COUNT
     values = [x for x in subject.computations[0].walk() if not x.shape.is_tuple]
     return not any(x.element_type.is_float for x in values) and not all(map(traits.is_small, values))
-
-
-def _parts(steps: Sequence[Step], steps_per_function: int) -> list[list[Step]]:
-    """Runs of steps, each for a function. The copies around a loop stay with it, as they use its locals."""
-    parts: list[list[Step]] = []
-    size = 0
-    for step in steps:
-        if not parts or (size >= steps_per_function and isinstance(step, Compute)):
-            parts.append([])
-            size = 0
-        parts[-1].append(step)
-        size += sum(1 for _ in all_steps([step]))
-    return parts
 
 
 def emit_program(module: Module, target: Target) -> NativeProgram:

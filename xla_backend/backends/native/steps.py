@@ -1,63 +1,95 @@
-"""Emits steps for a CPU: kernels called or inlined, custom calls, probes, and loops that can be cancelled."""
+"""Emits the nodes of a CPU program: kernels, tables, calls, probes, and loops that can be cancelled."""
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING
+import copy
+import itertools
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, NamedTuple
 
-from codegen.ir import I32, POINTER, U32, VOID, Builder, Value
-from codegen.simd.context import CONTEXT, CUSTOM_CALL, Status
+from codegen.ir import I32, I64, POINTER, U8, U32, VOID, Builder, Function, Value
+from codegen.simd.context import CONTEXT, CUSTOM_CALL, ENTRY_PARAMETERS, Status
 from codegen.simd.probes import Probes
 from codegen.simd.schedule import KernelCode
 from codegen.targets.target import Target
 from codegen.targets.units import MatrixUnit
 from xla_backend.backends.kernel_cache import add_site
-from xla_backend.backends.step_emitter import StepEmitter
-from xla_backend.buffers.plan import Compute, Copy, Slot, Step, While, all_steps
+from xla_backend.backends.native import tables
+from xla_backend.backends.native.nodes import Branch, Call, Kernel, Loop, Node, Part, Table, nested
+from xla_backend.backends.native.tables import Place, TableWriter
+from xla_backend.buffers.plan import Copy, Slot, Step, While
 from xla_backend.hlo import traits
 from xla_backend.lowering import types
 
 if TYPE_CHECKING:
-    from xla_backend.backends.native.program import ProgramEmitter
+    from xla_backend.backends.native.program import NativeProgram, ProgramEmitter
 
 
-class NativeStepEmitter(StepEmitter):
-    """Emits steps into a function that has the entry's signature."""
+class Setting(NamedTuple):
+    """Where some nodes run."""
 
-    def __init__(
-        self, owner: ProgramEmitter, target: Target, arena_bytes: int, runs_once: bool, builder: Builder
-    ) -> None:
-        super().__init__(builder)
+    runs_once: bool = False
+    is_tile: bool = False
+    """Whether a task of the pool runs them, which can have no tasks of its own."""
+    has_probes: bool = False
+    in_loop: bool = False
+    loop_site: int | None = None
+    """That of the innermost loop that has one."""
+
+
+class _Swaps(NamedTuple):
+    """The slots that trade memory after each trip of a loop."""
+
+    partners: Mapping[Slot, Slot]
+    parity: Value
+    """1 after an odd number of trips, when each lies in its partner's memory, and else 0."""
+
+
+class NativeStepEmitter:
+    """Emits nodes into a function that has the entry's signature. A part gets a copy of its caller's emitter.
+
+    After the entry's parameters, a part takes the parity of each loop around it that swaps slots.
+    """
+
+    def __init__(self, owner: ProgramEmitter, target: Target, arena_bytes: int, setting: Setting) -> None:
         self.owner = owner
         self.target = target
         self.arena_bytes = arena_bytes
-        self.arguments, self.results, self.workspace, self.context = builder.parameters
-        self.used: set[KernelCode] = set()
-        self._kernels = owner.kernels_for(target)
-        self._locals: dict[Slot, Value] = {}
-        self._inlined_size = 0
-        self._runs_once = runs_once
-        self._probes = Probes(self.context, owner.is_profiled) if runs_once and owner.has_probes else None
-        self._loop_site: int | None = None
-        self._pool: tuple[Value, Value] | None = None
+        self.used: list[KernelCode | NativeProgram] = []
+        """All that runs on the scratch behind the arena."""
+        self._setting = setting
+        self._swaps: list[_Swaps] = []
 
-    def emit_function(self, steps: Sequence[Step]) -> None:
-        # The closure holds a step's pointers, or a copy's two, and then one to the scratch.
-        widths = [len(step.slots) for step in all_steps(steps) if isinstance(step, Compute)]
-        self._closure = self.builder.local(POINTER, max([2, *widths]) + 1)
-        has_loops = any(isinstance(step, While) for step in all_steps(steps))
-        self.builder.function.is_cold = self._runs_once and not has_loops
+    def emit_function(self, builder: Builder, nodes: Sequence[Node]) -> None:
+        self.builder = builder
+        self.arguments, self.results, self.workspace, self.context, *parities = builder.parameters
+        self._swaps = [x._replace(parity=y) for x, y in zip(self._swaps, parities, strict=True)]
+        self._locals: dict[Slot, Value] = {}
+        own = list(nested(nodes, skipped=Part))
+        # The closure holds a step's pointers, and then perhaps the context and the scratch.
+        widths = [len(node.step.slots) for node in own if isinstance(node, Kernel | Call)]
+        self._closure = builder.local(POINTER, max([0, *widths]) + 2)
+        self._probes = Probes(self.context, self.owner.is_profiled) if self._setting.has_probes else None
+        builder.function.is_cold = self._setting.runs_once and not any(isinstance(x, Loop) for x in own)
         # Long code without loops compiles sooner if it loads these once. Loops need their registers.
-        is_shared = self.builder.function.is_cold and self.target.thread_count > 1 and len(steps) > 2
+        is_shared = builder.function.is_cold and self.target.thread_count > 1 and len(nodes) > 2
         self._pool = self._load_pool() if is_shared and not self.owner.is_freestanding else None
-        self.emit(steps)
-        self.builder.return_(Status.OK)
+        self._emit(nodes)
+        builder.return_(Status.OK)
+        self.owner.on_finished([builder.function], bool(self._locals))
+
+    def _emit(self, nodes: Sequence[Node]) -> None:
+        for node in nodes:
+            getattr(self, f"_emit_{type(node).__name__.lower()}")(node)
 
     def _load_pool(self) -> tuple[Value, Value]:
         return CONTEXT.load(self.context, "parallel_for"), CONTEXT.load(self.context, "pool")
 
+    # Addresses
+
     def _locate(self, slot: Slot) -> Value:
+        """The address of the slot's own memory."""
         builder = self.builder
         if slot.kind == "temporary":
             return builder.offset(self.workspace, slot.place)
@@ -68,157 +100,229 @@ class NativeStepEmitter(StepEmitter):
         if slot.kind != "local":
             table = self.arguments if slot.kind == "argument" else self.results
             return builder.load(POINTER, table, slot.place)
-        if slot not in self._locals:
-            type = types.memory_type(slot.shape.element_type.real_type)
-            self._locals[slot] = builder.local(type, slot.shape.byte_size // type.element_bytes)
-            self.owner.has_locals = True
+        self._locals[slot] = self._on_stack(slot)
         return self._locals[slot]
 
-    def _run(self, step: Compute | Copy) -> None:
-        if isinstance(step, Compute) and step.instruction.opcode == "custom_call":
-            with self._probed(step):
-                self._custom_call(step)
-        else:
-            uses_locals = any(slot.kind == "local" for slot in step.slots)
-            self._kernel(step, list(map(self._address, step.slots)), uses_locals)
+    def _on_stack(self, slot: Slot) -> Value:
+        type = types.memory_type(slot.shape.element_type.real_type)
+        self.owner.has_locals = True
+        return self.builder.local(type, slot.shape.byte_size // type.element_bytes)
 
-    @contextlib.contextmanager
-    def _probed(self, step: Step, unit: MatrixUnit | None = None, is_inlined: bool = False) -> Iterator[None]:
-        """Put probes around the step that is built inside."""
-        probes = self._probes
-        if probes is None:
-            yield
-            return
-        is_loop = isinstance(step, While)
-        # Even a probe that is never called would take registers from a loop whose kernels are all inlined.
-        if probes.is_profiled or not (is_inlined or (is_loop and probes.loop_depth)):
-            outer = self._loop_site
-            self._loop_site = add_site(self.owner.sites, step, outer, not is_inlined, unit)
-            probe = probes.counted if is_inlined else probes.timed_loop if is_loop else probes.timed
-            with probe(self._loop_site):
-                yield
-            self._loop_site = outer
-        else:
-            yield
-            if not _is_brief(step):
-                self._lose_track()
+    def _address(self, slot: Slot, depth: int | None = None) -> Value:
+        """Where the slot lies now, as the outermost `depth` of the loops that swap see it."""
+        for level, swaps in reversed(list(enumerate(self._swaps[:depth]))):
+            if slot in swaps.partners:
+                homes = (self._address(x, level) for x in (swaps.partners[slot], slot))
+                return self.builder.select(swaps.parity.ne(0), *homes)
+        return self._locals[slot] if slot in self._locals else self._locate(slot)
 
-    def _lose_track(self) -> None:
-        """The next step needs a probe of its own to start from."""
-        if self._probes:
-            self._probes.follows_probe = False
+    def _pointers(self, kernel: Kernel) -> list[Value]:
+        pointers = list(map(self._address, kernel.slots)) + [self.context] * kernel.takes_context
+        return [*pointers, self._scratch()] if kernel.code.needs_scratch else pointers
+
+    def _scratch(self) -> Value:
+        return self.builder.offset(self.workspace, self.arena_bytes)
+
+    def _place(self, table: TableWriter, slot: Slot) -> Place:
+        """How a table finds the slot."""
+        if slot.kind == "constant" or any(slot in swaps.partners for swaps in self._swaps):
+            return table.symbol(slot)
+        if slot.kind == "temporary":
+            return tables.in_frame("workspace", slot.place)
+        return Place(tables.FRAME_FIELDS.index(f"{slot.kind}s"), slot.place)
+
+    def _places(self, table: TableWriter, kernel: Kernel) -> list[Place]:
+        places = [self._place(table, slot) for slot in kernel.slots]
+        return (
+            [*places, tables.in_frame("workspace", self.arena_bytes)] if kernel.code.needs_scratch else places
+        )
 
     def _fill_closure(self, pointers: Sequence[Value]) -> Value:
         for number, pointer in enumerate(pointers):
             self.builder.store(pointer, self._closure, number)
         return self._closure
 
-    def _kernel(self, step: Compute | Copy, pointers: list[Value], uses_locals: bool) -> None:
-        """Run a step's kernel. A short one that uses locals is inlined, to keep them in registers."""
-        builder = self.builder
-        code = self._kernels[step]
-        self.used.add(code)
-        if code.needs_scratch:
-            pointers.append(builder.offset(self.workspace, self.arena_bytes))
-        is_serial = all(sweep.task_count == 1 for sweep in code.sweeps)
-        has_room = self._inlined_size < self.target.costs.steps.inlined_instructions
-        has_same_target = code.module is builder.module
-        if uses_locals and is_serial and has_room and has_same_target and _writes_little(step):
-            before = builder.function.size
-            with self._probed(step, code.unit, is_inlined=True):
-                code.emit_inline(builder, pointers)
-            self._inlined_size += builder.function.size - before
-        else:
-            with self._probed(step, code.unit):
-                self._call(code, self._fill_closure(pointers))
-
-    def _call(self, code: KernelCode, closure: Value) -> None:
-        builder = self.builder
-        for sweep in code.sweeps:
-            known = len(builder.module.functions)
-            function = code.task(sweep, is_cold=self._runs_once and self.owner.affords_cold(sweep.work))
-            self.owner.on_finished(builder.module.functions[known:])
-            if sweep.task_count == 1 or self.target.thread_count == 1:
-                with builder.loop(0, sweep.task_count) as task:
-                    builder.call(function, closure, task, 0)
-            else:
-                run, pool = self._pool or self._load_pool()
-                task = builder.address_of(function)
-                builder.call_indirect(run, VOID, pool, task, closure, builder.index(sweep.task_count))
-
-    def _custom_call(self, step: Compute) -> None:
-        builder = self.builder
-        table = CONTEXT.load(self.context, "custom_calls")
-        entry = builder.offset(table, len(CUSTOM_CALL.fields) * len(self.owner.custom_calls), POINTER)
-        self.owner.custom_calls.append(step.instruction)
-        operands = self._fill_closure(list(map(self._address, step.slots)))
-        results = builder.offset(operands, len(step.operands), POINTER)
-        function, data = (CUSTOM_CALL.load(entry, name) for name in ("function", "data"))
-        with builder.if_(builder.call_indirect(function, I32, data, operands, results, self.context).ne(0)):
-            builder.return_(Status.CUSTOM_CALL_FAILED)
-
-    def _choose(self, index: Value, count: int) -> Iterator[int]:
-        for number in self._search(self.builder.load(I32, index), 0, count):
-            self._lose_track()
-            yield number
-        self._lose_track()
-
-    def _search(self, index: Value, first: int, stop: int) -> Iterator[int]:
-        """Choose among some branches by a binary search."""
-        if stop - first == 1:
-            yield first
-            return
-        middle = (first + stop) // 2
-        with self.builder.if_(index.convert(U32) < middle):
-            yield from self._search(index, first, middle)
-        with self.builder.else_():
-            yield from self._search(index, middle, stop)
-
-    def _while(self, loop: While) -> None:
-        runs_once = self._runs_once
-        self._runs_once = False
-        with self._probed(loop):
-            super()._while(loop)
-        self._runs_once = runs_once
+    # Probes
 
     @contextlib.contextmanager
-    def _trips(self, loop: While) -> Iterator[None]:
-        """Unless the program is freestanding, each trip ends with a test of whether it was cancelled."""
-        cancel = None if self.owner.is_freestanding else CONTEXT.load(self.context, "cancel")
-        if self.owner.is_profiled or not all(map(_is_timed_or_brief, [*loop.condition, *loop.body])):
-            self._lose_track()
-        with super()._trips(loop):
+    def _probed(self, step: Step, unit: MatrixUnit | None = None, is_inlined: bool = False) -> Iterator[None]:
+        """Put probes around the step that is built inside."""
+        probes = self._probes
+        outer = self._setting
+        is_loop = isinstance(step, While)
+        if probes is None:
             yield
-            if cancel is not None:
-                with self.builder.if_(self.builder.atomic_load(I32, cancel).ne(0)):
-                    self.builder.return_(Status.CANCELLED)
+        # Even a probe that is never called would take registers from a loop whose kernels are all inlined.
+        elif probes.is_profiled or not (is_inlined or (is_loop and outer.in_loop)):
+            site = add_site(self.owner.sites, step, outer.loop_site, not is_inlined, unit)
+            self._setting = outer._replace(loop_site=site)
+            probe = probes.timed_loop if is_loop else probes.timed
+            with probes.counted(site) if is_inlined else probe(site, outer.in_loop):
+                yield
+        else:
+            yield
+            if not _is_brief(step):
+                self._lose_track()
+        self._setting = outer
+
+    def _lose_track(self) -> None:
+        """The next step needs a probe of its own to start from."""
+        if self._probes:
+            self._probes.follows_probe = False
+
+    def _site(self, kernel: Kernel) -> int:
+        if self._probes is None:
+            return tables.NO_SITE
+        return add_site(self.owner.sites, kernel.step, self._setting.loop_site, unit=kernel.code.unit)
+
+    # Kernels and calls
+
+    def _emit_kernel(self, kernel: Kernel) -> None:
+        builder = self.builder
+        code = kernel.code
+        self.used.append(code)
+        pointers = self._pointers(kernel)
+        with self._probed(kernel.step, code.unit, kernel.is_inlined):
+            if kernel.is_inlined:
+                code.emit_inline(builder, pointers)
+                return
+            closure = self._fill_closure(pointers)
+            for sweep, function in zip(code.sweeps, kernel.functions, strict=True):
+                if sweep.task_count == 1 or self.target.thread_count == 1:
+                    with builder.loop(0, sweep.task_count) as task:
+                        builder.call(function, closure, task, 0)
+                else:
+                    run, pool = self._pool or self._load_pool()
+                    task = builder.address_of(function)
+                    builder.call_indirect(run, VOID, pool, task, closure, builder.index(sweep.task_count))
+        if kernel.takes_context:
+            self._end_if_cancelled(CONTEXT.load(self.context, "cancel"))
+
+    def _emit_table(self, node: Table) -> None:
+        builder = self.builder
+        module = self.owner.module
+        self.used += (kernel.code for kernel in node.kernels)
+        table = TableWriter(module, self._places, self._site)
+        for strands in node.rounds:
+            table.add(strands)
+        content = builder.address_of(module.add_data(table.content()))
+        frame = builder.local(POINTER, len(tables.FRAME_FIELDS) + len(table.symbols))
+        fields = [frame, self.arguments, self.results, self.workspace, content]
+        for number, pointer in enumerate(itertools.chain(fields, map(self._symbol_address, table.symbols))):
+            builder.store(pointer, frame, number)
+        if self._probes:
+            watch = self._probes.watch(self._setting.in_loop)
+        else:
+            watch = builder.local(I64, 1)
+            builder.store(builder.constant(0, I64), watch)
+        builder.call(module.once(tables.build_walker), frame, table.position, self.context, watch)
+
+    def _symbol_address(self, symbol: Hashable) -> Value:
+        if isinstance(symbol, Slot):
+            return self._address(symbol)
+        assert isinstance(symbol, Function)
+        return self.builder.address_of(symbol)
+
+    def _emit_call(self, node: Call) -> None:
+        builder = self.builder
+        step = node.step
+        operands = self._fill_closure(list(map(self._address, step.slots)))
+        results = builder.offset(operands, len(step.operands), POINTER)
+        if step.instruction.opcode == "call":
+            callee = self.owner.callee(step.instruction, self.target, self._setting)
+            self.used.append(callee)
+            self._call_function(callee.entry, operands, results, self._scratch(), self.context)
+            return
+        with self._probed(step):
+            table = CONTEXT.load(self.context, "custom_calls")
+            entry = builder.offset(table, len(CUSTOM_CALL.fields) * len(self.owner.custom_calls), POINTER)
+            self.owner.custom_calls.append(step.instruction)
+            function, data = (CUSTOM_CALL.load(entry, name) for name in ("function", "data"))
+            status = builder.call_indirect(function, I32, data, operands, results, self.context)
+            with builder.if_(status.ne(0)):
+                builder.return_(Status.CUSTOM_CALL_FAILED)
+
+    def _call_function(self, function: Function, *arguments: Value) -> None:
+        status = self.builder.call(function, *arguments)
+        with self.builder.if_(status.ne(0)):
+            self.builder.return_(status)
         self._lose_track()
 
-    def _copy_home(self, copy: Copy, homes: Mapping[Slot, Value]) -> None:
-        with self.builder.if_(self._address(copy.destination).ne(homes[copy.destination])):
-            self._kernel(copy, [homes[slot] for slot in copy.slots], uses_locals=False)
+    def _emit_part(self, part: Part) -> None:
+        parities = [swaps.parity for swaps in self._swaps]
+        builder = Builder(self.owner.module, "part", [*ENTRY_PARAMETERS, *(x.type for x in parities)], I32)
+        copy.copy(self).emit_function(builder, part.nodes)
+        self._call_function(builder.function, *self.builder.parameters[: len(ENTRY_PARAMETERS)], *parities)
+
+    # Control flow
+
+    def _emit_branch(self, branch: Branch) -> None:
+        builder = self.builder
         self._lose_track()
+        with builder.if_(builder.load(U32, self._address(branch.step.index)) < branch.bound):
+            self._emit(branch.below)
+        self._lose_track()
+        with builder.else_():
+            self._emit(branch.others)
+        self._lose_track()
+
+    def _emit_loop(self, loop: Loop) -> None:
+        builder = self.builder
+        with self._probed(loop.step), self._caching(loop.cached):
+            self._setting = self._setting._replace(runs_once=False, in_loop=True)
+            cancel = None if self.owner.is_freestanding else CONTEXT.load(self.context, "cancel")
+            if not loop.step.swaps:
+                with builder.forever():
+                    self._trip(loop, cancel)
+            else:
+                partners = {x: y for pair in loop.step.swaps for x, y in (pair, pair[::-1])}
+                parity = builder.variable(0)
+                with builder.forever():
+                    self._swaps.append(_Swaps(partners, parity.value))
+                    self._trip(loop, cancel)
+                    parity.set(self._swaps.pop().parity ^ 1)
+                self._lose_track()
+                with builder.if_(parity.value.ne(0)):
+                    self._emit(loop.homecoming)
+            self._lose_track()
+
+    def _trip(self, loop: Loop, cancel: Value | None) -> None:
+        """Unless the program is freestanding, each trip ends with a test of whether it was cancelled."""
+        builder = self.builder
+        if self.owner.is_profiled or not all(map(_is_timed_or_brief, [*loop.condition, *loop.body])):
+            self._lose_track()
+        self._emit(loop.condition)
+        builder.break_if(builder.load(U8, self._address(loop.step.predicate)).eq(0))
+        self._emit(loop.body)
+        if cancel is not None:
+            self._end_if_cancelled(cancel)
+
+    def _end_if_cancelled(self, cancel: Value) -> None:
+        with self.builder.if_(self.builder.atomic_load(I32, cancel).ne(0)):
+            self.builder.return_(Status.CANCELLED)
+
+    @contextlib.contextmanager
+    def _caching(self, slots: Sequence[Slot]) -> Iterator[None]:
+        """Let the slots lie on the stack for the code that is built inside."""
+        homes = {slot: self._address(slot) for slot in slots if slot not in self._locals}
+        kernels = self.owner.kernels_for(self.target)
+        for slot, home in homes.items():
+            self._locals[slot] = self._on_stack(slot)
+            kernels[Copy(slot, slot)].emit_inline(self.builder, [home, self._locals[slot]])
+        yield
+        for slot, home in homes.items():
+            kernels[Copy(slot, slot)].emit_inline(self.builder, [self._locals.pop(slot), home])
 
 
 def _is_brief(step: Step) -> bool:
     """Whether a step takes so little time that a trace may add it to the next."""
-    return isinstance(step, Compute | Copy) and all(
+    return not isinstance(step, While) and all(
         slot.shape.element_count <= traits.SMALL_ELEMENT_COUNT for slot in step.slots
     )
 
 
-def _is_timed_or_brief(step: Step) -> bool:
+def _is_timed_or_brief(node: Node) -> bool:
     """Where this holds for a whole loop, a trip's first kernel can start from the last trip's last probe."""
-    if not isinstance(step, Compute | Copy):
-        return False
-    return _is_brief(step) or all(slot.kind != "local" for slot in step.slots)
-
-
-def _writes_little(step: Compute | Copy) -> bool:
-    """Whether a kernel is so short that calling it would cost about as much as running it."""
-    if isinstance(step, Copy):
-        return True
-    hero = traits.hero_of(step.instruction)
-    if hero is not None and traits.in_place_operands(hero):
-        return traits.is_small(traits.new_values(hero))
-    return all(map(traits.is_small, step.instruction.computations[0].results))
+    if isinstance(node, Kernel):
+        return not node.is_inlined or _is_brief(node.step)
+    return isinstance(node, Table)

@@ -1,5 +1,4 @@
 import ctypes
-import dataclasses
 import signal
 
 import jax.numpy as jnp
@@ -10,9 +9,8 @@ from jax import lax
 from codegen.c import C_TARGET
 from codegen.llvm.emitter import emit_llvm
 from codegen.llvm.machine_code import ObjectJob
-from codegen.targets.costs.steps import StepCosts
 from tests.support.c_compiler import CLibrary, needs_gcc
-from tests.support.cpu import HOST, TARGETS, check, optimize, whole_numbers
+from tests.support.cpu import TARGETS, check, optimize
 from tests.support.elf import undefined_symbols
 from tests.support.fuzz_guard_pages import check_guarded, target_of
 from tests.support.hosts import HOSTS
@@ -47,20 +45,6 @@ def test_kernels_emit_for_aarch64_with_no_undefined_symbol(name):
     job = ObjectJob(emit_llvm(program.kernels), target)
     job.run()
     assert not undefined_symbols(job.result())
-
-
-def test_equal_kernels_are_compiled_once_and_long_programs_are_split():
-    arrays = [whole_numbers(20, seed=seed) for seed in range(450)]
-    module = check(lambda *arrays: [2 * x for x in arrays], *arrays)
-    names = [function.name.rpartition("_")[0] for function in emit_program(module, HOST).kernels.functions]
-    assert (names.count("map"), names.count("part")) == (1, 3)
-
-
-def test_the_targets_costs_say_how_long_a_function_is():
-    costs = dataclasses.replace(HOST.costs, steps=StepCosts(steps_per_function=1))
-    module = optimize(module_of(lambda x, y: (2 * x, 3 * y), X, X[0]))
-    functions = emit_program(module, dataclasses.replace(HOST, costs=costs)).kernels.functions
-    assert sum(function.name.startswith("part") for function in functions) == 2
 
 
 @pytest.mark.parametrize("seed", range(40))

@@ -1,0 +1,152 @@
+"""Tables, rounds and outlined functions: no function grows with the program, and no result changes."""
+
+import dataclasses
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+
+from tests.support.cpu import HOST, check, execute, optimize, whole_numbers
+from tests.support.fuzz_guard_pages import check_guarded
+from tests.support.programs import module_of
+from transfer.element_type import F32
+from transfer.shape import Shape
+from xla_backend.backends.native.program import emit_program
+from xla_backend.hlo import ops
+from xla_backend.hlo.ir import Computation, Module
+from xla_backend.tools.testing.random_programs import generate
+from xla_backend.tools.testing.random_programs.twins import generate_twins
+
+
+def tuned(target=HOST, **changes):
+    costs = dataclasses.replace(target.costs, steps=target.costs.steps._replace(**changes))
+    return dataclasses.replace(target, costs=costs)
+
+
+_ALL_TABLES = {"short_program_steps": 0, "fewest_tabled_steps": 1, "fewest_tabled_steps_when_inlining": 1}
+_ALL_ROUNDS = {"fork_work": 0, "moved_vector_work": 0, "least_round_gain": 0, "least_reordering_gain": 0}
+EAGER = {
+    "parts": tuned(function_size=1),
+    "tables": tuned(**_ALL_TABLES, inlined_instructions=30, most_table_symbols=2, function_size=100),
+    "rounds": tuned(
+        dataclasses.replace(HOST, thread_count=3),
+        **_ALL_TABLES,
+        **_ALL_ROUNDS,
+        inlined_instructions=0,
+        strand_work=200,
+    ),
+}
+"""Targets on which small programs take the paths of large ones."""
+
+
+def functions_of(module, target=HOST):
+    return emit_program(module, target).kernels.functions
+
+
+def kinds_of(module, target=HOST):
+    return [function.name.rpartition("_")[0] for function in functions_of(module, target)]
+
+
+@pytest.mark.parametrize("seed", range(100, 112))
+def test_random_programs(seed):
+    program = generate(seed) if seed % 2 else generate_twins(seed, element_count=512)
+    check_guarded(program, list(EAGER.values())[seed % len(EAGER)])
+
+
+def nested_swaps(outer, inner, x, y, small):
+    def inner_step(_, state):
+        x, small = state
+        return x[::-1] + small[0], small[::-1] - 1
+
+    def outer_step(trip, state):
+        x, y, small = state
+        x, small = lax.fori_loop(0, inner, inner_step, (x[:, ::-1] + 1, small + 2))
+        y = lax.switch(trip, [lambda y, n=n: y[::-1] + n for n in range(3)], y)
+        return x, y, small[::-1] + y[0, :3]
+
+    return lax.fori_loop(0, outer, outer_step, (x, y, small))
+
+
+@pytest.mark.parametrize("name", EAGER)
+@pytest.mark.parametrize("trips", [(2, 3), (3, 2), (5, 1)])
+def test_swapped_carries_are_found_from_parts_and_tables(name, trips):
+    arrays = whole_numbers(9, 11), whole_numbers(8, 13), whole_numbers(3)
+    check(nested_swaps, *np.int32(trips), *arrays, target=EAGER[name], aliases={0: 2})
+
+
+def long_body(count):
+    def step(_, x):
+        for layer in range(count):
+            x = lax.optimization_barrier(x[::-1] + layer % 3)
+        return x
+
+    return lambda x: lax.fori_loop(0, 3, step, x)
+
+
+def many_carries(count):
+    def step(_, arrays):
+        return [x[::-1] for x in arrays[1:]] + arrays[:1]
+
+    return lambda x: lax.fori_loop(0, 3, step, [jnp.tile(x, 20)] * count)
+
+
+def many_branches(count):
+    branches = [lambda x, n=n: x[::-1] * (n % 3) for n in range(count)]
+    return lambda x: lax.fori_loop(0, 3, lambda trip, x: lax.switch(trip * 37 + 5, branches, x + 1), x)
+
+
+def many_loops(count):
+    def step(_, x):
+        for _ in range(count // 8):
+            x = lax.fori_loop(0, 2, lambda _, x: x[::-1] + 1, x)
+        return x
+
+    return lambda x: lax.fori_loop(0, 3, step, x)
+
+
+@pytest.mark.parametrize("build", [long_body, many_carries, many_branches, many_loops])
+def test_no_function_grows_with_the_program(build):
+    target = tuned(function_size=100, inlined_instructions=200, most_table_symbols=20)
+    module = check(build(120), whole_numbers(4), target=target)
+    assert max(function.size for function in functions_of(module, target)) < 400
+
+
+def test_equal_steps_add_no_code():
+    arrays = [whole_numbers(100, seed=seed) for seed in range(200)]
+    modules = [check(lambda *arrays: [2 * x for x in arrays], *arrays[:count]) for count in (50, 200)]
+    assert len({sum(function.size for function in functions_of(module)) for module in modules}) == 1
+
+
+def test_a_small_loop_in_a_long_body_calls_nothing():
+    def step(_, x):
+        x = lax.fori_loop(0, 5, lambda _, x: x[::-1] * 2 - 1, long_body(100)(x))
+        return long_body(100)(x)
+
+    target = tuned(function_size=200, inlined_instructions=100)
+    module = optimize(module_of(lambda x: lax.fori_loop(0, 2, step, x), whole_numbers(4)), target)
+    values = [x for function in functions_of(module, target) for x in function.body.walk()]
+    loops = [{x.op for x in value.attribute.walk()} for value in values if value.op == "forever"]
+    assert any("multiply" in x and not x & {"call", "call_indirect"} for x in loops)
+
+
+def test_independent_kernels_share_a_round_and_a_chain_does_not():
+    arrays = [whole_numbers(20_000, seed=seed) for seed in range(6)]
+    assert "share" in kinds_of(check(lambda *arrays: [x * 2 + 1 for x in arrays], *arrays))
+    assert "share" not in kinds_of(check(long_body(6), arrays[0]))
+
+
+def test_products_in_one_round_keep_their_scratch_apart():
+    pairs = [(whole_numbers(20 + n, 40 * n), whole_numbers(50, 40 * n)) for n in range(1, 5)]
+    function = lambda *xs: [(x + 1) @ y.T for x, y in zip(xs[::2], xs[1::2], strict=True)]  # noqa: E731
+    module = check(function, *(x for pair in pairs for x in pair), target=EAGER["rounds"])
+    assert "share" in kinds_of(module, EAGER["rounds"])
+
+
+def test_a_tile_may_have_a_loop():
+    x = whole_numbers(8, 100)
+    tile = module_of(lambda row: lax.fori_loop(0, 3, lambda _, row: row[::-1] + 1, row), x[0]).entry
+    parameter = ops.parameter(Shape(F32, x.shape))
+    entry = Computation([parameter], ops.unpack(ops.tiled_call(tile, 8, [parameter], [1])))
+    (result,) = execute(optimize(Module(name="main", entry=entry)), [x])
+    np.testing.assert_array_equal(result, x[:, ::-1] + 3)

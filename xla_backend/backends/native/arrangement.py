@@ -1,0 +1,204 @@
+"""Decides how each step of a buffer plan runs on a CPU: inlined, by a call of its own, or from a table."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, cast
+
+from codegen.simd.schedule import KernelCode
+from codegen.targets.target import Target
+from xla_backend.backends.native.nodes import Branch, Call, Kernel, Loop, Node, Table, blocks_of, nested
+from xla_backend.backends.native.rounds import in_rounds, one_by_one
+from xla_backend.backends.native.tables import MOST_POINTERS
+from xla_backend.buffers.plan import Case, Compute, Copy, Slot, Step, While
+from xla_backend.hlo import traits
+from xla_backend.hlo.cost_analysis import instruction_cost
+from xla_backend.passes.fusion.work import own_cost
+
+if TYPE_CHECKING:
+    from xla_backend.backends.native.program import ProgramEmitter
+
+
+class Arranger:
+    """Turns the steps of one program into nodes, and has the kernels that are called built on the way."""
+
+    def __init__(self, owner: ProgramEmitter, target: Target, may_use_tables: bool, step_count: int) -> None:
+        self._owner = owner
+        self._target = target
+        self._costs = target.costs.steps
+        self._kernels = owner.kernels_for(target)
+        self._may_use_tables = may_use_tables
+        self._is_long = may_use_tables and step_count > self._costs.short_program_steps
+        self._works: dict[KernelCode, float] = {}
+        self._trip_works: dict[Loop, float] = {}
+        self._swapped: set[Slot] = set()
+        self._in_registers: set[Slot] = set()
+        """The local slots that inlined kernels use."""
+
+    def arrange(self, steps: Sequence[Step], runs_once: bool) -> list[Node]:
+        nodes = self._nodes(steps, runs_once)
+        if not self._is_long:
+            self._inline(nodes, math.inf)
+        self._settle(nodes, is_inlining=False)
+        return nodes
+
+    # From steps to nodes
+
+    def _nodes(self, steps: Sequence[Step], runs_once: bool) -> list[Node]:
+        nodes: list[Node] = []
+        for step in steps:
+            if isinstance(step, While):
+                nodes.append(self._loop(step))
+            elif isinstance(step, Case):
+                nodes += self._search(step, 0, len(step.branches), runs_once)
+            elif isinstance(step, Compute) and step.instruction.opcode in ("call", "custom_call"):
+                nodes.append(Call(step))
+            else:
+                nodes.append(self._kernel(step, runs_once))
+        return nodes
+
+    def _search(self, case: Case, first: int, stop: int, runs_once: bool) -> list[Node]:
+        if stop - first == 1:
+            return self._nodes(case.branches[first], runs_once)
+        middle = (first + stop) // 2
+        halves = self._search(case, first, middle, runs_once), self._search(case, middle, stop, runs_once)
+        return [Branch(case, middle, *halves, is_first=stop - first == len(case.branches))]
+
+    def _loop(self, step: While) -> Loop:
+        copies = [Copy(spare, carry) for carry, spare in step.swaps]
+        self._swapped.update(*step.swaps)
+        loop = Loop(step, *(self._nodes(x, runs_once=False) for x in (step.condition, step.body, copies)))
+        trip = [*loop.condition, *loop.body]
+        self._trip_works[loop] = self._least_work(trip)
+        loop.is_inlining = self._inline(trip, self._trip_works[loop])
+        return loop
+
+    def _kernel(self, step: Compute | Copy, runs_once: bool) -> Kernel:
+        code = self._kernels[step]
+        if code not in self._works:
+            self._works[code] = self._work(step, code)
+        kernel = Kernel(step, code, step.slots, self._works[code], runs_once)
+        kernel.takes_context = isinstance(step, Compute) and self._owner.takes_context(step.instruction)
+        uses_locals = any(slot.kind == "local" for slot in kernel.slots)
+        is_serial = all(sweep.task_count == 1 for sweep in code.sweeps)
+        if uses_locals and is_serial and code.module is self._owner.module and _writes_little(step):
+            kernel.inlined_size = self._inlined_size(kernel)
+        else:
+            self._build(kernel)
+        return kernel
+
+    def _build(self, kernel: Kernel) -> None:
+        kernel.functions = [self._owner.task(kernel.code, x, kernel.runs_once) for x in kernel.code.sweeps]
+
+    # Estimates
+
+    def _work(self, step: Compute | Copy, code: KernelCode) -> float:
+        """From the schedule where that knows, and else from the arithmetic and the bytes."""
+        work = sum(sweep.work for sweep in code.sweeps)
+        if work == math.inf and isinstance(step, Compute):
+            cost = instruction_cost(step.instruction)
+            work = (cost["flops"] / 2 + cost["bytes accessed"] / 4) / self._target.lanes(4)
+        return work + self._costs.call_work
+
+    def _inlined_size(self, kernel: Kernel) -> int:
+        size = 2 * len(kernel.slots)
+        if isinstance(kernel.step, Compute):
+            each_point = sum(
+                max(own_cost(x), 1) for x in kernel.step.instruction.computations[0].instructions
+            )
+            unrolled = max(each_point, self._target.costs.simd.unroll_budget)
+            size += int(max(each_point, min(kernel.work - self._costs.call_work, unrolled)))
+        return size
+
+    def _least_work(self, nodes: Sequence[Node]) -> float:
+        """That of the quickest way through the nodes, with one trip of each loop."""
+        work = 0.0
+        for node in nodes:
+            if isinstance(node, Kernel):
+                work += node.work
+            elif isinstance(node, Loop):
+                work += self._trip_works[node]
+            elif isinstance(node, Branch):
+                work += min(map(self._least_work, blocks_of(node)))
+        return work
+
+    # Choices
+
+    def _inline(self, nodes: Sequence[Node], trip_work: float) -> bool:
+        """Inline short kernels outside inner loops, so that their arrays stay in registers, if that pays."""
+        chosen = []
+        room = self._costs.inlined_instructions
+        for node in nested(nodes, skipped=Loop):
+            if isinstance(node, Kernel) and node.inlined_size is not None and room > 0:
+                chosen.append(node)
+                room -= node.inlined_size
+        if (
+            self._is_long
+            and len(chosen) * self._costs.call_work < self._costs.least_inlining_gain * trip_work
+        ):
+            return False
+        for kernel in chosen:
+            kernel.is_inlined = True
+            self._in_registers.update(slot for slot in kernel.slots if slot.kind == "local")
+        return room > 0
+
+    def _settle(self, nodes: list[Node], is_inlining: bool) -> None:
+        """Build the remaining kernels, and replace runs of kernels by tables."""
+        carries = {slot for node in nodes if isinstance(node, Loop) for slot in node.step.results}
+        for node in nodes:
+            if isinstance(node, Kernel) and node.inlined_size is not None and not node.is_inlined:
+                # A carry whose address is passed to a kernel cannot live in registers.
+                ends = node.slots if isinstance(node.step, Copy) else ()
+                node.is_inlined = any(slot in carries and slot in self._in_registers for slot in ends)
+                if not node.is_inlined:
+                    self._build(node)
+            for block in blocks_of(node):
+                self._settle(block, node.is_inlining if isinstance(node, Loop) else is_inlining)
+        if self._may_use_tables:
+            settled: list[Node] = []
+            for fits_table, group in itertools.groupby(nodes, _fits_table):
+                run = list(group)
+                settled += self._tables(cast("list[Kernel]", run), is_inlining) if fits_table else run
+            nodes[:] = settled
+
+    def _tables(self, kernels: list[Kernel], is_inlining: bool) -> Sequence[Node]:
+        """Consecutive kernels as tables, each of which takes few instructions to call, if that pays."""
+        costs = self._costs
+        rounds = in_rounds(kernels, self._target)
+        if rounds is None:
+            fewest = costs.fewest_tabled_steps_when_inlining if is_inlining else costs.fewest_tabled_steps
+            if not self._is_long or len(kernels) < fewest:
+                return kernels
+            rounds = one_by_one(kernels)
+        tables = [Table([])]
+        symbols: set[object] = set()
+        for strands in rounds:
+            if len(symbols) > costs.most_table_symbols:
+                tables.append(Table([]))
+                symbols = set()
+            tables[-1].rounds.append(strands)
+            for kernel in itertools.chain(*strands):
+                symbols.update(kernel.functions)
+                symbols.update(x for x in kernel.slots if x.kind == "constant" or x in self._swapped)
+            tables[-1].symbol_count = len(symbols)
+        return tables
+
+
+def _fits_table(node: Node) -> bool:
+    if not isinstance(node, Kernel) or node.takes_context:
+        return False
+    return bool(node.functions) and len(node.slots) < MOST_POINTERS
+
+
+def _writes_little(step: Compute | Copy) -> bool:
+    """Whether a kernel is so short that calling it would cost about as much as running it."""
+    if isinstance(step, Copy):
+        return True
+    if step.instruction.opcode == "tiled_call":
+        return False
+    hero = traits.hero_of(step.instruction)
+    if hero is not None and traits.in_place_operands(hero):
+        return traits.is_small(traits.new_values(hero))
+    return all(map(traits.is_small, step.instruction.computations[0].results))
