@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import functools
 from dataclasses import dataclass
 from typing import Any
 
@@ -32,19 +33,19 @@ class ElementType:
     bits: int
     dtype: np.dtype[Any]
 
-    @property
+    @functools.cached_property
     def byte_size(self) -> int:
         return (self.bits + 7) // 8
 
-    @property
+    @functools.cached_property
     def is_integer(self) -> bool:
         return self.kind in (Kind.SIGNED, Kind.UNSIGNED)
 
-    @property
+    @functools.cached_property
     def is_float(self) -> bool:
         return self.kind is Kind.FLOAT
 
-    @property
+    @functools.cached_property
     def is_complex(self) -> bool:
         return self.kind is Kind.COMPLEX
 

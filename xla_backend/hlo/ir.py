@@ -15,6 +15,9 @@ from transfer.shape import Shape
 from xla_backend.hlo.attributes import Attributes
 from xla_backend.support.errors import InvalidArgumentError
 
+_NO_ATTRIBUTES = Attributes()
+_allocate = object.__new__
+
 
 class Instruction:
     """One op on its operands, which also stands for the value that it computes.
@@ -37,13 +40,16 @@ class Instruction:
         self.opcode = opcode
         self.shape = shape
         self.operands = tuple(operands)
-        self.attributes = attributes if type(attributes) is Attributes else Attributes(attributes or ())
+        if type(attributes) is not Attributes:
+            attributes = Attributes(attributes) if attributes else _NO_ATTRIBUTES
+        self.attributes = attributes
         self.computations = tuple(computations)
         self.location = location
         """The user's source line as `file:line`, or empty. `locations.scope_of` gives its named scope."""
-        self.has_side_effect: bool = self.attributes.has_side_effect or (
-            bool(computations) and any(computation.effects for computation in computations)
-        )
+        self.has_side_effect: bool = attributes.get("has_side_effect", False)
+        for computation in self.computations:
+            if computation.effects:
+                self.has_side_effect = True
 
     @property
     def element_type(self) -> ElementType:
@@ -76,8 +82,20 @@ class Instruction:
         self, operands: Iterable[Instruction], computations: Sequence[Computation] | None = None
     ) -> Instruction:
         """Internal. The same op, of the same shape, on other operands."""
-        computations = self.computations if computations is None else computations
-        return Instruction(self.opcode, self.shape, operands, self.attributes, computations, self.location)
+        if computations is not None and computations is not self.computations:
+            return Instruction(
+                self.opcode, self.shape, operands, self.attributes, computations, self.location
+            )
+        # Passes make most of their instructions here, and this is twice as fast as the constructor.
+        new = _allocate(Instruction)
+        new.opcode = self.opcode
+        new.shape = self.shape
+        new.operands = tuple(operands)
+        new.attributes = self.attributes
+        new.computations = self.computations
+        new.location = self.location
+        new.has_side_effect = self.has_side_effect
+        return new
 
     def changed(
         self,
@@ -155,6 +173,23 @@ def post_order(roots: Iterable[Instruction], known: Container[Instruction] = ())
                 yield stack.pop()[0]
 
 
+def _with_operands_first(roots: Iterable[Instruction]) -> list[Instruction]:
+    """What `post_order` yields, but quick for roots that are mostly in order already."""
+    order = []
+    seen: set[Instruction] = set()
+    for root in roots:
+        if root in seen:
+            continue
+        if seen.issuperset(root.operands):
+            seen.add(root)
+            order.append(root)
+        else:
+            missing = list(post_order([root], seen))
+            seen.update(missing)
+            order += missing
+    return order
+
+
 class Computation:
     """A function over arrays: a program's entry, a loop's body, a reducer or a fusion.
 
@@ -163,7 +198,7 @@ class Computation:
     live if `order` lists it, and `effects` holds these. Dead code never exists.
     """
 
-    __slots__ = ("effects", "instructions", "parameters", "results")
+    __slots__ = ("_opcodes", "effects", "instructions", "parameters", "results")
 
     def __init__(
         self,
@@ -173,29 +208,48 @@ class Computation:
     ) -> None:
         self.parameters = tuple(parameters)
         self.results = tuple(results)
-        candidates = list(post_order([*self.parameters, *order, *self.results]))
-        live = {*self.parameters, *self.results}
+        candidates = _with_operands_first([*self.parameters, *order, *self.results])
+        self.effects = [instruction for instruction in candidates if instruction.has_side_effect]
+        live = {*self.parameters, *self.results, *self.effects}
         for instruction in reversed(candidates):
-            if instruction.has_side_effect or instruction in live:
-                live.add(instruction)
+            if instruction in live:
                 live.update(instruction.operands)
-        self.instructions = [instruction for instruction in candidates if instruction in live]
-        self.effects = [instruction for instruction in self.instructions if instruction.has_side_effect]
+        self.instructions = (
+            candidates if len(live) == len(candidates) else [x for x in candidates if x in live]
+        )
+        self._opcodes: frozenset[str] | None = None
+
+    @property
+    def opcodes(self) -> frozenset[str]:
+        """Internal. The opcodes of its instructions, and of those of nested computations."""
+        if self._opcodes is None:
+            opcodes = {instruction.opcode for instruction in self.instructions}
+            for nested in [nested for x in self.instructions if x.computations for nested in x.computations]:
+                opcodes |= nested.opcodes
+            self._opcodes = frozenset(opcodes)
+        return self._opcodes
+
+    def has_any(self, opcodes: Container[str]) -> bool:
+        """Internal. Whether one of these is among its `opcodes`."""
+        return any(map(opcodes.__contains__, self.opcodes))
 
     def users(self) -> dict[Instruction, list[Instruction]]:
         """Each instruction's distinct users, in order. Being a result does not count."""
         users: dict[Instruction, list[Instruction]] = {instruction: [] for instruction in self.instructions}
         for instruction in self.instructions:
-            for operand in dict.fromkeys(instruction.operands):
-                users[operand].append(instruction)
+            for operand in instruction.operands:
+                known = users[operand]
+                if not known or known[-1] is not instruction:
+                    known.append(instruction)
         return users
 
     def walk(self) -> Iterator[Instruction]:
         """Every instruction, those of nested computations included."""
         for instruction in self.instructions:
             yield instruction
-            for computation in instruction.computations:
-                yield from computation.walk()
+            if instruction.computations:
+                for computation in instruction.computations:
+                    yield from computation.walk()
 
     def distinct_computations(self) -> Iterator[Computation]:
         """This one and all that are nested in it, each once however many instructions use it."""

@@ -24,43 +24,52 @@ def rewrite(computation: Computation, rule: Rule, nested: Nested | None = None) 
     A computation that nothing changes is returned itself. A graph may be of any depth.
     """
     done: dict[Instruction, Instruction] = {parameter: parameter for parameter in computation.parameters}
+    rewritten = done.__getitem__
     order: list[Instruction] = []
 
-    def rebuild(instruction: Instruction) -> Instruction:
-        operands = tuple([done[operand] for operand in instruction.operands])
+    def visit(instruction: Instruction) -> Instruction | None:
+        """Rewrite an instruction whose operands are done, or give a replacement that is not done yet."""
+        current = instruction
+        operands = tuple(map(rewritten, instruction.operands))
         computations = instruction.computations
-        if computations and nested:
-            computations = tuple(nested(instruction))
-        if operands == instruction.operands and computations == instruction.computations:
-            return instruction
-        return instruction.with_operands(operands, computations)
+        if computations and nested and (new := tuple(nested(instruction))) != computations:
+            current = instruction.with_operands(operands, new)
+        elif operands != instruction.operands:
+            current = instruction.with_operands(operands)
+        if current.opcode == "get_tuple_element" and operands[0].opcode == "tuple":
+            replacement: Instruction | None = operands[0].operands[current.attributes.index]
+        else:
+            replacement = rule(current)
+        if replacement is None or replacement is current:
+            done[instruction] = done[current] = current
+            order.append(current)
+        elif replacement in done:
+            done[instruction] = done[replacement]
+        else:
+            return replacement
+        return None
 
-    for original in computation.instructions:
+    def replace(original: Instruction, first: Instruction) -> None:
         # An entry with a replacement waits until the entries above it have rewritten that replacement.
-        stack: list[tuple[Instruction, Instruction | None]] = [(original, None)]
+        stack: list[tuple[Instruction, Instruction | None]] = [(original, first)]
+        stack += [(new, None) for new in post_order([first], done)][::-1]
         while stack:
             instruction, replacement = stack.pop()
             if replacement is not None:
                 done[instruction] = done[replacement]
-                continue
-            if instruction in done:
-                continue
-            instruction.location = instruction.location or original.location
-            current = rebuild(instruction)
-            if current.opcode == "get_tuple_element" and current.operands[0].opcode == "tuple":
-                replacement = current.operands[0].operands[current.attributes.index]
-            else:
-                replacement = rule(current)
-            if replacement is None or replacement is current:
-                done[instruction] = done[current] = current
-                order.append(current)
-            else:
-                stack.append((instruction, replacement))
-                stack.extend((new, None) for new in reversed(list(post_order([replacement], done))))
-    has_same_results = all(done[result] is result for result in computation.results)
-    if has_same_results and order == computation.instructions[len(computation.parameters) :]:
+            elif instruction not in done:
+                instruction.location = instruction.location or original.location
+                if (replacement := visit(instruction)) is not None:
+                    stack.append((instruction, replacement))
+                    stack += [(new, None) for new in post_order([replacement], done)][::-1]
+
+    for original in computation.instructions:
+        if original not in done and (replacement := visit(original)) is not None:
+            replace(original, replacement)
+    results = tuple(map(rewritten, computation.results))
+    if results == computation.results and order == computation.instructions[len(computation.parameters) :]:
         return computation
-    return Computation(computation.parameters, [done[result] for result in computation.results], order)
+    return Computation(computation.parameters, results, order)
 
 
 def substitute(
@@ -101,7 +110,7 @@ def clone(
     """Copy a computation's instructions onto `arguments`; maps each original, in order, to its copy."""
     copies = dict(zip(computation.parameters, arguments, strict=True))
     for instruction in computation.instructions[len(arguments) :]:
-        copies[instruction] = copy(instruction, [copies[operand] for operand in instruction.operands])
+        copies[instruction] = copy(instruction, [*map(copies.__getitem__, instruction.operands)])
     return copies
 
 

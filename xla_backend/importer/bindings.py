@@ -26,7 +26,10 @@ _UNKNOWN_NAME = re.compile(
 
 def items(sequence: Any) -> list[Any]:
     """The elements of one of MLIR's lists. Iterating ends in a C++ exception, which is slow."""
-    return [sequence[index] for index in range(len(sequence))]
+    count = len(sequence)
+    if count < 3:
+        return [] if count == 0 else [sequence[0]] if count == 1 else [sequence[0], sequence[1]]
+    return [sequence[index] for index in range(count)]
 
 
 def read_integers(attribute: ir.Attribute) -> tuple[int, ...]:

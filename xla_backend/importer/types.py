@@ -59,30 +59,37 @@ def read_shape(mlir_type: ir.Type) -> Shape:
     raise UnsupportedError(f"the type {mlir_type} is not supported")
 
 
-def _is_frame(location: ir.Location) -> bool:
-    """Whether it is a line of a traceback, as opposed to an op that JAX inlined."""
-    place = location.child_loc if isinstance(location, ir.NameLoc) else location
-    return isinstance(place, ir.FileLineColLoc)
-
-
 class LocationCache(dict[ir.Location, str]):
-    """The innermost `file:line` of each location, in its scope. JAX leaves its own frames out of them."""
+    """The innermost `file:line` of each location, in its scope. JAX leaves its own frames out of them.
+
+    Each step into a location makes an object, which is slow, so this takes as few as it can.
+    """
+
+    def __init__(self) -> None:
+        self._frames: dict[ir.Location, str] = {}
+        """The line of each callee that is a line of a traceback, and none for an op that JAX inlined."""
 
     def __missing__(self, location: ir.Location) -> str:
-        if isinstance(location, ir.NameLoc):
-            line = self[location.child_loc]
-            if scope := location.name_str.rpartition("/")[0]:  # JAX names an op by its scopes and itself.
-                line = in_scope(line, scope)
-        elif isinstance(location, ir.FileLineColLoc):
-            filename = location.filename
-            line = f"{'<module>' if filename == '-' else filename}:{location.start_line}"
-        elif isinstance(location, ir.CallSiteLoc):
-            line = self[location.callee]
-            if not (line and _is_frame(location.callee)):  # Further frames may be many, and have no scope.
-                line = as_called(line, self[location.caller])
-        elif isinstance(location, ir.FusedLoc):
-            line = next(filter(None, map(self.__getitem__, location.locations)), "")
-        else:
-            line = ""
-        self[location] = line
+        line = self[location] = self._read(location)
         return line
+
+    def _read(self, location: ir.Location) -> str:
+        kind = type(location)
+        if kind is ir.NameLoc:
+            line = self._read(location.child_loc)
+            scope = location.name_str.rpartition("/")[0]  # JAX names an op by its scopes and itself.
+            return in_scope(line, scope) if scope else line
+        if kind is ir.CallSiteLoc:
+            callee = location.callee
+            frame = self._frames.get(callee)
+            if frame is None:
+                place = callee.child_loc if type(callee) is ir.NameLoc else callee
+                frame = self._frames[callee] = self[callee] if type(place) is ir.FileLineColLoc else ""
+            # Further frames may be many, and have no scope.
+            return frame or as_called(self[callee], self[location.caller])
+        if kind is ir.FileLineColLoc:
+            filename = location.filename
+            return f"{'<module>' if filename == '-' else filename}:{location.start_line}"
+        if kind is ir.FusedLoc:
+            return next(filter(None, map(self.__getitem__, location.locations)), "")
+        return ""

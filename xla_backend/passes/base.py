@@ -14,12 +14,17 @@ from xla_backend.hlo.opcodes import CONTROL_FLOW
 from xla_backend.hlo.rewrite import rewrite
 
 
+@functools.cache
+def _hyphenated(class_name: str) -> str:
+    return re.sub(r"(?<!^)(?=[A-Z])", "-", class_name).lower()
+
+
 class HloPass(ABC):
     """A function from module to module. One with options is a frozen dataclass, and they are its fields."""
 
     @property
     def name(self) -> str:
-        return re.sub(r"(?<!^)(?=[A-Z])", "-", type(self).__name__).lower()
+        return _hyphenated(type(self).__name__)
 
     @abstractmethod
     def run(self, module: Module) -> Module:
@@ -48,11 +53,14 @@ class ComputationPass(HloPass):
 
         @functools.cache
         def visit(computation: Computation) -> Computation:
-            if any(x.computations and self.enters(x) for x in computation.instructions):
+            outer = [x for x in computation.instructions if x.computations and self.enters(x)]
+            if [inner for x in outer for inner in x.computations if visit(inner) is not inner]:
                 computation = rewrite(computation, lambda _: None, nested)
             return self.run_on(computation)
 
-        return with_entry(module, visit(module.entry))
+        entry = visit(module.entry)
+        visit.cache_clear()  # It refers to itself, and would keep the old graph until a collection.
+        return with_entry(module, entry)
 
 
 class RewritePass(HloPass):
@@ -69,18 +77,22 @@ class RewritePass(HloPass):
         opcodes = self.opcodes
         done: dict[Computation, Computation] = {}
 
-        def rule(instruction: Instruction) -> Instruction | None:
-            return self.rewrite(instruction) if opcodes is None or instruction.opcode in opcodes else None
+        def filtered(instruction: Instruction) -> Instruction | None:
+            return self.rewrite(instruction) if instruction.opcode in (opcodes or ()) else None
+
+        rule = self.rewrite if opcodes is None else filtered
 
         def visit(computation: Computation) -> Computation:
             if computation not in done:
                 result = computation
-                if opcodes is None or any(x.opcode in opcodes for x in computation.walk()):
+                if opcodes is None or computation.has_any(opcodes):
                     result = rewrite(computation, rule, lambda x: map(visit, x.computations))
                 done[computation] = done[result] = result
             return done[computation]
 
-        return with_entry(module, visit(module.entry))
+        entry = visit(module.entry)
+        done.clear()  # As above.
+        return with_entry(module, entry)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -95,5 +107,4 @@ class OnlyWith(HloPass):
         return self.inner.name
 
     def run(self, module: Module) -> Module:
-        applies = any(instruction.opcode in self.opcodes for instruction in module.entry.walk())
-        return self.inner.run(module) if applies else module
+        return self.inner.run(module) if module.entry.has_any(self.opcodes) else module
