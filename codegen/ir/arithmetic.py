@@ -30,6 +30,8 @@ class ArithmeticBuilder:
         self.root = self.block = Block()
         self._self = cast("Builder", self)
         self._shared: dict[Hashable, Value] = {}
+        self._integers: dict[tuple[Type, int], Value] = {}
+        """The constants made from Python's integers, as most numbers are integers seen before."""
 
     def emit(self, op: str, type: Type, operands: tuple[Value, ...] = (), attribute: Any = None) -> Value:
         """Append an instruction that has an effect or depends on one."""
@@ -48,7 +50,10 @@ class ArithmeticBuilder:
         if value is None:
             block = self.block
             if block.is_loop:
-                depth = max([operand.block.depth for operand in operands], default=0)
+                depth = 0
+                for operand in operands:
+                    if operand.block.depth > depth:
+                        depth = operand.block.depth
                 while block.is_loop and block.depth > depth and block.parent:
                     block = block.parent
             value = self._shared[key] = Value(self._self, block, op, type, operands, attribute)
@@ -56,6 +61,11 @@ class ArithmeticBuilder:
             block.shared.append(key)
             self.function.size += 1
         return value
+
+    def forget_values(self) -> None:
+        """Keep no value alive, once nothing more is to be built."""
+        self._shared.clear()
+        self._integers.clear()
 
     def _leaf(self, op: str, type: Type, attribute: Any, key: Hashable) -> Value:
         """A value that emitters spell where it is used; it is in no block's list."""
@@ -68,13 +78,15 @@ class ArithmeticBuilder:
 
     def constant(self, number: Any, type: Type) -> Value:
         """The number in every lane."""
-        # A zero is known by its text, which tells 0.0 from -0.0. Most numbers are integers seen before.
-        if number.__class__ is int:
-            made = self._shared.get(("constant", type, number or "0"))
-            if made is not None:
-                return made
-        number = folding.normalize(number, type)
-        return self._leaf("constant", type, number, number or repr(number))
+        is_integer = number.__class__ is int
+        if is_integer and (made := self._integers.get((type, number))) is not None:
+            return made
+        held = folding.normalize(number, type)
+        # A zero is known by its text, which tells 0.0 from -0.0.
+        made = self._leaf("constant", type, held, held or repr(held))
+        if is_integer:
+            self._integers[type, number] = made
+        return made
 
     def constant_vector(self, numbers: Sequence[Any], type: Type) -> Value:
         """One number per lane."""
@@ -102,7 +114,7 @@ class ArithmeticBuilder:
                 widest = operand.type
         if widest is None:
             raise TypeError("one operand must be a value, to give the type")
-        return [self.coerce(operand, widest) for operand in operands]
+        return [x if isinstance(x, Value) and x.type is widest else self.coerce(x, widest) for x in operands]
 
     def splat(self, value: Value, lanes: int) -> Value:
         if value.type.lanes == lanes:
@@ -179,9 +191,13 @@ class ArithmeticBuilder:
         Integer division truncates, and must neither overflow nor divide by zero. A shift by the width or
         more gives an unspecified number. Float minimum and maximum propagate NaN and put -0 below +0.
         """
-        if isinstance(left, Value) and not isinstance(right, Value):
+        if not isinstance(left, Value):
+            left, right = self._unify(left, right)
+        elif not isinstance(right, Value):
+            if right.__class__ is int and left.type.is_integer and right == folding.RIGHT_IDENTITIES.get(op):
+                return left
             right = self.constant(right, left.type)
-        elif not (isinstance(left, Value) and isinstance(right, Value) and left.type is right.type):
+        elif left.type is not right.type:
             left, right = self._unify(left, right)
         if not left.type.is_float:
             if left.op == "constant" and op in folding.COMMUTATIVE:
@@ -274,8 +290,7 @@ class ArithmeticBuilder:
         Integers wrap; to a boolean means "is not zero"; float to integer truncates, and gives an
         unspecified number when out of range. Pointers convert to and from integers.
         """
-        type = type.with_lanes(value.type.lanes)
-        if type is value.type:
+        if type is value.type or (type := type.with_lanes(value.type.lanes)) is value.type:
             return value
         if type.kind == "bool":
             return value.ne(0)

@@ -51,7 +51,7 @@ class Builder(ArithmeticBuilder):
     def index(self, operand: Value | int) -> Value:
         """An integer in the type of addresses and loop counters."""
         if isinstance(operand, Value):
-            return self.convert(operand, self.index_type)
+            return operand if operand.type is self.index_type else self.convert(operand, self.index_type)
         return self.constant(operand, self.index_type)
 
     # Control flow
@@ -185,8 +185,10 @@ class Builder(ArithmeticBuilder):
 
     def offset(self, pointer: Value, count: Value | int, type: Type = U8) -> Value:
         """The address `count` scalars of `type` past `pointer`."""
+        if count.__class__ is int and not count:
+            return pointer
         count = self.index(count)
-        if known(count) == 0:
+        if count.op == "constant" and not count.attribute:
             return pointer
         if count.op == "add" and count.operands[1].op == "constant":
             # The constant goes last, where it becomes a displacement that nearby accesses share.

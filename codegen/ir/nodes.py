@@ -137,11 +137,18 @@ class Block:
         blocks = [self]
         while blocks:
             for value in blocks.pop().instructions:
-                if value.op == "if":
-                    blocks += filter(None, value.attribute)
-                elif value.op in ("loop", "forever"):
-                    blocks.append(value.attribute[0] if value.op == "loop" else value.attribute)
+                if value.op in _NESTING_OPS:
+                    blocks += _nested_blocks(value)
                 yield value
+
+
+_NESTING_OPS = frozenset({"forever", "if", "loop"})
+
+
+def _nested_blocks(value: Value) -> list[Block]:
+    if value.op == "if":
+        return [arm for arm in value.attribute if arm is not None]
+    return [value.attribute[0] if value.op == "loop" else value.attribute]
 
 
 @dataclass(eq=False)
@@ -170,6 +177,17 @@ class Function:
     """What its address must be a multiple of, if of more than any access needs."""
     resident_groups: int = 1
     """At least so many of a grid kernel's groups should fit into the registers of one processor."""
+
+    def discard_body(self) -> None:
+        """Free the instructions of a finished function, which are in cycles and would await a collection."""
+        blocks = [self.body] if self.body else []
+        for block in blocks:
+            for value in block.instructions:
+                if value.op in _NESTING_OPS:
+                    blocks += _nested_blocks(value)
+            if block.instructions:
+                block.instructions[0].builder.forget_values()
+            block.instructions, block.shared, block.assigned = [], [], {}
 
 
 @dataclass(eq=False)

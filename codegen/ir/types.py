@@ -2,39 +2,30 @@
 
 from __future__ import annotations
 
-import functools
-from dataclasses import dataclass
 from typing import Literal
 
 Kind = Literal["bool", "signed", "unsigned", "float", "pointer", "void"]
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class Type:
     """A scalar, or a vector of any number of lanes. Make one with `make_type`; they compare by identity."""
 
-    kind: Kind
-    bits: int
-    lanes: int
+    __slots__ = ("_by_lanes", "bits", "element_bytes", "is_float", "is_integer", "kind", "lanes", "scalar")
 
-    @functools.cached_property
-    def scalar(self) -> Type:
-        return self.with_lanes(1)
-
-    @functools.cached_property
-    def is_integer(self) -> bool:
-        return self.kind in ("signed", "unsigned")
-
-    @functools.cached_property
-    def is_float(self) -> bool:
-        return self.kind == "float"
-
-    @property
-    def element_bytes(self) -> int:
-        return (self.bits + 7) // 8
+    def __init__(self, kind: Kind, bits: int, lanes: int) -> None:
+        self.kind = kind
+        self.bits = bits
+        self.lanes = lanes
+        self.scalar: Type = self if lanes == 1 else make_type(kind, bits)
+        self.is_integer = kind in ("signed", "unsigned")
+        self.is_float = kind == "float"
+        self.element_bytes = (bits + 7) // 8
+        self._by_lanes: dict[int, Type] = {lanes: self}
 
     def with_lanes(self, lanes: int) -> Type:
-        return make_type(self.kind, self.bits, lanes)
+        return self._by_lanes.get(lanes) or self._by_lanes.setdefault(
+            lanes, make_type(self.kind, self.bits, lanes)
+        )
 
     def with_kind(self, kind: Kind) -> Type:
         return make_type(kind, self.bits, self.lanes)

@@ -30,8 +30,8 @@ class FunctionEmitter(InstructionEmitter):
         self.variables: dict[Variable, str] = {}
         self.exits: list[tuple[str, list[Edge]]] = []
         """For each open `forever`, the label after it and the branches to there."""
-        self._origins: dict[Value, tuple[str, int]] = {}
-        """For each vector that `_needs_padding`: its block's label, and the line kept for its padded copy."""
+        self._origins: dict[Value, tuple[str, str, int]] = {}
+        """For each vector that `_needs_padding`: its name, its block's label, and a line for its copy."""
         self._unpadded: dict[tuple[Value, str], str] = {}
 
     def function(self, function: Function, is_visible: bool, attributes: str = "") -> str:
@@ -52,16 +52,24 @@ class FunctionEmitter(InstructionEmitter):
         if function.machine_code:
             attributes += f" naked noinline prologue {spelling.byte_array(function.machine_code)}"
         header = f"define {linkage}{result} @{function.name}({parameters}) {attributes.lstrip()} {{\nentry:"
-        return "\n  ".join([header, *self.lines]) + "\n}"
+        text = "\n  ".join([header, *self.lines]) + "\n}"
+        # This object is in a cycle, and so lives until a collection.
+        self.names.clear()
+        self.lines.clear()
+        return text
 
     def block(self, block: Block) -> None:
+        emit_regular = type(self).emit_regular
         for value in block.instructions:
-            name = _EMITTERS.get(value.op, type(self).emit_regular)(self, value)
-            if name is not None:
+            name = _EMITTERS.get(value.op, emit_regular)(self, value)
+            if name is None:
+                continue
+            lanes = value.type.lanes
+            if lanes & (lanes - 1) and self._needs_padding(value.type):
+                self._origins[value] = name, self.label, len(self.lines)
+                self.lines.append("")
+            else:
                 self.names[value] = name
-                if self._needs_padding(value.type):
-                    self._origins[value] = self.label, len(self.lines)
-                    self.lines.append("")
 
     # Vectors between blocks
 
@@ -74,14 +82,14 @@ class FunctionEmitter(InstructionEmitter):
     def _carried_type(self, type: Type) -> Type:
         return type.with_lanes(1 << type.lanes.bit_length()) if self._needs_padding(type) else type
 
-    def name(self, value: Value) -> str:
-        name = super().name(value)
-        origin = self._origins.get(value)
-        if origin is None or origin[0] == self.label:
+    def _spell(self, value: Value) -> str:
+        if value not in self._origins:
+            return super()._spell(value)
+        name, label, line = self._origins[value]
+        if label == self.label:
             return name
         key = value, self.label
         if key not in self._unpadded:
-            _, line = origin
             carried = self._carried_type(value.type)
             self.lines[line] = f"%v{line} = {spelling.resize(name, value.type, carried)}"
             self._unpadded[key] = self.define(spelling.resize(f"%v{line}", carried, value.type))
@@ -108,7 +116,9 @@ class FunctionEmitter(InstructionEmitter):
     def _join(self, label: str, edges: list[Edge], before: Edge, assigned: Iterable[Variable]) -> None:
         self._start(label)
         self.variables = dict(before.variables)
-        if edges:
+        if len(edges) == 1:
+            self.variables |= {variable: edges[0].variables[variable] for variable in assigned}
+        elif edges:
             self.variables |= {variable: self.define(self._phi(variable, edges)) for variable in assigned}
 
     def _open_loop(self, label: str, assigned: Collection[Variable]) -> int:

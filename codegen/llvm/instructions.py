@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from codegen.ir.nodes import Data, Function, Value
 from codegen.ir.types import F32, I32, Type
@@ -16,6 +16,16 @@ _MOST_SEPARATE_LOADS = 64
 """How many scalar loads may replace gathers in one function. Its main loop comes first, and so gets them."""
 
 
+class _Names(dict[Value, str]):
+    """How each value is spelled. Looking up one that is there runs no Python."""
+
+    def __init__(self, spell: Callable[[Value], str]) -> None:
+        self._spell = spell
+
+    def __missing__(self, value: Value) -> str:
+        return self._spell(value)
+
+
 class InstructionEmitter:
     """Prints instructions. `emit_OP` prints the op `OP` and returns its name; tables cover the rest."""
 
@@ -23,15 +33,15 @@ class InstructionEmitter:
         self.target = target
         self._is_quick = is_quick
         self.lines: list[str] = []
-        self.names: dict[Value, str] = {}
+        self.names = _Names(self._spell)
+        self.name = self.names.__getitem__
         self.symbols: list[Function | Data] = []
         """What the instructions refer to."""
         self._separate_loads_left = _MOST_SEPARATE_LOADS
 
-    def name(self, value: Value) -> str:
-        name = self.names.get(value)
-        if name is None:
-            name = self.names[value] = self._leaf(value)
+    def _spell(self, value: Value) -> str:
+        """The name of a value that `names` lacks."""
+        name = self.names[value] = self._leaf(value)
         return name
 
     def _symbol(self, symbol: Function | Data) -> str:
@@ -53,7 +63,7 @@ class InstructionEmitter:
         return f"{type_name(value.type)} {self.name(value)}"
 
     def typed_list(self, values: Iterable[Value]) -> str:
-        return ", ".join(map(self.typed, values))
+        return ", ".join([f"{type_name(value.type)} {self.name(value)}" for value in values])
 
     def define(self, text: str) -> str:
         """Print an instruction that has a result, and return the name that it gets."""
@@ -69,8 +79,9 @@ class InstructionEmitter:
         operands = value.operands
         instruction = spelling.INSTRUCTIONS[type.kind].get(value.op)
         if instruction is not None:
-            name = self.define(f"{instruction} {self.typed(operands[0])}, {self.name(operands[1])}")
-            if value.op.startswith("shift") and operands[1].op != "constant":
+            left, right = operands
+            name = self.define(f"{instruction} {type_name(type)} {self.name(left)}, {self.name(right)}")
+            if value.op in ("shift_left", "shift_right") and right.op != "constant":
                 return self.define(f"freeze {type_name(type)} {name}")
             return name
         is_extreme = value.op in ("minimum", "maximum") and all(x.op != "constant" for x in operands)
@@ -251,7 +262,9 @@ class InstructionEmitter:
     # Memory
 
     def emit_offset(self, value: Value) -> str:
-        return self.define(f"getelementptr {type_name(value.attribute)}, {self.typed_list(value.operands)}")
+        pointer, count = value.operands
+        operands = f"ptr {self.name(pointer)}, {type_name(count.type)} {self.name(count)}"
+        return self.define(f"getelementptr {type_name(value.attribute)}, {operands}")
 
     def emit_load(self, value: Value) -> str:
         type = type_name(value.type)
@@ -264,7 +277,8 @@ class InstructionEmitter:
 
     def emit_store(self, value: Value) -> None:
         address, stored = value.operands
-        self.lines.append(f"store {self.typed_list((stored, address))}, align {self._alignment(stored.type)}")
+        operands = f"{type_name(stored.type)} {self.name(stored)}, ptr {self.name(address)}"
+        self.lines.append(f"store {operands}, align {self._alignment(stored.type)}")
 
     def emit_masked_load(self, value: Value) -> str:
         type = type_name(value.type)

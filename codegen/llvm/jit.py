@@ -15,5 +15,5 @@ def load_module(module: KernelModule, symbols: Mapping[str, int] | None = None) 
     """Compile a module for this machine and load it. Its data is linked by address, and never printed."""
     exports = [function.name for function in module.functions if function.exported]
     data = {data.name: data.content for data in module.data}
-    with ParallelCompiler(module) as compiler:
+    with ParallelCompiler(module, keeps_bodies=True) as compiler:
         return LoadedCode(compiler.finish(), exports, data, symbols)

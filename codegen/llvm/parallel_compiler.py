@@ -36,10 +36,14 @@ def _size(function: Function) -> int:
 
 
 class ParallelCompiler:
-    """Compiles a module's functions in a `with` block, on as many threads as its target has."""
+    """Compiles a module's functions in a `with` block, on as many threads as its target has.
 
-    def __init__(self, module: KernelModule) -> None:
+    Unless it `keeps_bodies`, it empties each function once printed, so that the memory serves the next.
+    """
+
+    def __init__(self, module: KernelModule, keeps_bodies: bool = False) -> None:
         self._module = module
+        self._keeps_bodies = keeps_bodies
         self._thread_count = module.target.thread_count
         self._queue: JobQueue | None = None
         self._started: set[Function] = set()
@@ -58,7 +62,10 @@ class ParallelCompiler:
         is_cold = functions[0].is_cold
         promotes = promote_locals and not is_cold and any(function.locals for function in functions)
         is_quick = is_cold and has_quick_machine(self._module.target)
-        return Job(emit_llvm_part(self._module, functions, is_quick), promotes, is_quick)
+        text = emit_llvm_part(self._module, functions, is_quick)
+        for function in () if self._keeps_bodies else functions:
+            function.discard_body()
+        return Job(text, promotes, is_quick)
 
     def _enqueue(self, functions: Sequence[Function], promote_locals: bool) -> JobQueue:
         if self._queue is None:

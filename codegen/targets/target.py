@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -54,7 +55,7 @@ class Target:
     thread_count: int = 1
     """The threads to expect. It shapes tasks, never results, and the code runs on any number."""
 
-    @property
+    @functools.cached_property
     def architecture(self) -> str:
         return self.triple.partition("-")[0]
 

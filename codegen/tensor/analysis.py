@@ -20,7 +20,7 @@ class Body:
     values: Sequence[Expression] = ()
 
     def steps(self, at: Place) -> list[Step]:
-        sources = [axis.source for store in self.stores for axis in store.offset.axes() if axis.source]
+        sources = [source for store in self.stores for source in store.offset.sources().values()]
         return specialize([*sources, *(store.value for store in self.stores), *self.values], at)
 
     def reads(self, at: Place) -> list[tuple[Read, Index]]:
@@ -56,7 +56,7 @@ def reads(steps: Sequence[Step]) -> list[tuple[Read, Index]]:
 
 
 def total_cost(steps: Sequence[Step]) -> int:
-    return sum(node.cost for node, _, _ in steps)
+    return sum([step[0].cost for step in steps])
 
 
 def steering_indices(offsets: Sequence[Index], at: Place) -> list[Index]:

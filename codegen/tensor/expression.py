@@ -170,7 +170,7 @@ def specialize(
         seen.add(node)
         indices = node.indices
         operands = node.operands
-        sources = []
+        sources: Sequence[Expression] = ()
         if indices:
             indices = [index.substitute(at) for index in indices] if at else indices
             if isinstance(node, Choose):
@@ -179,10 +179,15 @@ def specialize(
                     operands = operands[1:]
                 elif not (indices := [condition for condition in indices if condition.low < 0]):
                     operands = operands[:1]
-            sources = [axis.source for index in indices for axis in index.axes() if axis.source]
-        stack.append((node, indices, operands))
-        stack.extend(reversed(operands))
-        stack.extend(sources)
+            for index in indices:
+                if index.has_source:
+                    sources = [*sources, *index.sources().values()]
+        if sources or not seen.issuperset(operands):
+            stack.append((node, indices, operands))
+            stack += operands[::-1]
+            stack += sources
+        else:
+            steps.append((node, indices, operands))
     return steps
 
 

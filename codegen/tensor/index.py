@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -14,13 +14,14 @@ if TYPE_CHECKING:
 class Axis:
     """An unknown in `range(extent)`: a loop's counter, a lane, or with a `source` a computed value."""
 
-    __slots__ = ("extent", "high", "index", "is_lane", "source")
-    low = 0
+    __slots__ = ("extent", "has_source", "high", "index", "is_lane", "low", "source")
 
     def __init__(self, extent: int, source: Expression | None = None, is_lane: bool = False) -> None:
         self.extent = extent
+        self.low = 0
         self.high = extent - 1
         self.source = source
+        self.has_source = source is not None
         self.is_lane = is_lane
         self.index = Index({self: 1} if extent > 1 else {})
 
@@ -28,7 +29,7 @@ class Axis:
 class Division:
     """The quotient or the remainder of an index that is never negative."""
 
-    __slots__ = ("_key", "dividend", "divisor", "high", "is_remainder", "low")
+    __slots__ = ("_hash", "_key", "dividend", "divisor", "has_source", "high", "is_remainder", "low")
 
     def __init__(self, dividend: Index, divisor: int, is_remainder: bool) -> None:
         self.dividend = dividend
@@ -37,9 +38,11 @@ class Division:
         self.low = 0 if is_remainder else dividend.low // divisor
         self.high = divisor - 1 if is_remainder else dividend.high // divisor
         self._key = dividend, divisor, is_remainder
+        self._hash = hash(self._key)
+        self.has_source: bool = dividend.has_source
 
     def __hash__(self) -> int:
-        return hash(self._key)
+        return self._hash
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Division) and self._key == other._key
@@ -54,14 +57,23 @@ Atom = Axis | Division
 class Index:
     """An integer: a constant plus multiples of atoms. It lies in `low..high`. Division rounds down."""
 
-    __slots__ = ("_hash", "constant", "high", "low", "terms")
+    __slots__ = ("_hash", "constant", "has_division", "has_source", "high", "low", "terms")
 
     def __init__(self, terms: dict[Atom, int], constant: int = 0) -> None:
         self.terms = terms
         self.constant = low = high = constant
+        self.has_division = self.has_source = False
         for atom, factor in terms.items():
-            low += factor * (atom.low if factor > 0 else atom.high)
-            high += factor * (atom.high if factor > 0 else atom.low)
+            if atom.__class__ is Division:
+                self.has_division = True
+            if atom.has_source:
+                self.has_source = True
+            if factor > 0:
+                low += factor * atom.low
+                high += factor * atom.high
+            else:
+                low += factor * atom.high
+                high += factor * atom.low
         self.low: int = low
         self.high: int = high
         self._hash = 0
@@ -77,6 +89,8 @@ class Index:
     def __add__(self, other: Index | int) -> Index:
         if isinstance(other, int):
             return Index(self.terms, self.constant + other) if other else self
+        if not other.terms or not self.terms:
+            return self + other.constant if self.terms else other + self.constant
         return weighted_sum([(self, 1), (other, 1)])
 
     __radd__ = __add__
@@ -106,6 +120,8 @@ class Index:
     def __divmod__(self, divisor: int) -> tuple[Index, Index]:
         if divisor == 1:
             return self, ZERO
+        if self.low >= 0 and self.high < divisor and not self.has_division:
+            return ZERO, self
         whole, rest = self._split(divisor)
         if rest.high < divisor:
             return whole, rest
@@ -125,32 +141,31 @@ class Index:
                 quotient %= atom.divisor // divisor
         return whole + quotient, remainder
 
-    def divisions(self) -> Iterator[Division]:
+    def divisions(self) -> list[Division]:
         """Every division in this index, nested ones included."""
-        for atom in self.terms:
+        found = []
+        for atom in self.terms if self.has_division else ():
             if isinstance(atom, Division):
-                yield atom
-                yield from atom.dividend.divisions()
+                found += [atom, *atom.dividend.divisions()]
+        return found
 
-    def axes(self) -> Iterator[Axis]:
-        for atom in self.terms:
-            if isinstance(atom, Axis):
-                yield atom
-            else:
-                yield from atom.dividend.axes()
+    def axes(self) -> Iterable[Axis]:
+        if not self.has_division:
+            return self.terms  # type: ignore[return-value]
+        return [axis for x in self.terms for axis in ((x,) if isinstance(x, Axis) else x.dividend.axes())]
 
     def sources(self) -> dict[Axis, Expression]:
         """The axes that stand for computed values, such as a gather's indices, with their expressions."""
-        return {axis: axis.source for axis in self.axes() if axis.source}
+        return {axis: axis.source for axis in self.axes() if axis.source} if self.has_source else {}
 
     def stride(self, axis: Axis) -> int | None:
         """How much a step along the axis adds, or None if that varies."""
-        if any(axis in division.dividend.terms for division in self.divisions()):
+        if self.has_division and any(axis in division.dividend.terms for division in self.divisions()):
             return None
         return self.terms.get(axis, 0)
 
     def substitute(self, mapping: Place) -> Index:
-        if all(isinstance(atom, Axis) and atom not in mapping for atom in self.terms):
+        if not self.has_division and mapping.keys().isdisjoint(self.terms):
             return self
         parts = []
         for atom, factor in self.terms.items():
@@ -158,6 +173,8 @@ class Index:
                 parts.append((mapping.get(atom, atom.index), factor))
             else:
                 parts.append((atom.apply(atom.dividend.substitute(mapping)), factor))
+        if len(parts) == 1 and parts[0][1] == 1:
+            return _recombine(parts[0][0] + self.constant)
         return _recombine(weighted_sum(parts, self.constant))
 
     def evaluate(self, numbers: Mapping[Axis, Any]) -> Any:
@@ -194,19 +211,24 @@ def weighted_sum(parts: Iterable[tuple[Index, int]], constant: int = 0) -> Index
 
 def _recombine(index: Index) -> Index:
     """Turn `x // n * n + x % n` back into `x`."""
+    if not index.has_division:
+        return index
     for atom, factor in index.terms.items():
         if isinstance(atom, Division) and atom.is_remainder:
             quotient = atom.dividend // atom.divisor
             parts = [(Index({atom: 1}), -factor), (atom.dividend, factor), (quotient, -factor * atom.divisor)]
             candidate = weighted_sum([(index, 1), *parts])
-            is_simpler = len(list(candidate.divisions())) < len(list(index.divisions())) - 1
+            is_simpler = len(candidate.divisions()) < len(index.divisions()) - 1
             if is_simpler and index.low <= candidate.low and candidate.high <= index.high:
                 return _recombine(candidate)
     return index
 
 
 def row_major_strides(extents: Sequence[int]) -> list[int]:
-    return [math.prod(extents[axis + 1 :]) for axis in range(len(extents))]
+    strides = [1] * len(extents)
+    for axis in range(len(extents) - 1, 0, -1):
+        strides[axis - 1] = strides[axis] * extents[axis]
+    return strides
 
 
 def linearize(indices: Sequence[Index], extents: Sequence[int]) -> Index:
@@ -230,17 +252,22 @@ def flatten(axes: Sequence[Axis]) -> Index:
 
 def compose(at: Place, then: Place) -> dict[Axis, Index]:
     """The place reached by substituting `at` and then `then`."""
-    return {**then, **{axis: index.substitute(then) for axis, index in at.items()}}
+    place = {**then}
+    for axis, index in at.items():
+        place[axis] = index.substitute(then)
+    return place
 
 
 def locate(at: Place, axes: Sequence[Axis], position: Index) -> dict[Axis, Index]:
     """`at`, with the axes at a row-major position."""
+    if not axes and not at:
+        return {}
     point = delinearize(position, [axis.extent for axis in axes])
     return compose(at, dict(zip(axes, point, strict=True)))
 
 
 def volume(axes: Iterable[Axis]) -> int:
-    return math.prod(axis.extent for axis in axes)
+    return math.prod([axis.extent for axis in axes])
 
 
 def by_stride(axes: Iterable[Axis], offset: Index) -> list[Axis]:

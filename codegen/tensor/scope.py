@@ -8,11 +8,27 @@ from typing import Any
 from codegen.ir import BOOL, I32, I64, Builder, Type, Value
 from codegen.tensor import lanes as lane_ops
 from codegen.tensor.expression import Apply, Buffer, Choose, Expression, Position, Read, specialize
-from codegen.tensor.index import ZERO, Atom, Axis, Index, Place
+from codegen.tensor.index import ZERO, Atom, Axis, Index, Place, lane_axis
 from codegen.tensor.problems import Store
 
 Given = Mapping[Any, Value]
 """Values that the schedule supplies for some expressions, mostly placeholders."""
+
+
+def _lane_offsets(index: Index) -> list[int] | None:
+    """`lane_offsets`, with a quick answer for the many indices that have a plain axis."""
+    for atom in index.terms:
+        if isinstance(atom, Axis) and not atom.is_lane:
+            return None
+    return lane_ops.lane_offsets(index)
+
+
+def _consecutive_lanes(varying: Index) -> int:
+    """How many lanes the varying part of an offset has, if they lie one after another. Otherwise 0."""
+    if len(varying.terms) != 1:
+        return 0 if varying.terms else 1
+    ((atom, factor),) = varying.terms.items()
+    return atom.extent if factor == 1 and isinstance(atom, Axis) and atom.is_lane else 0
 
 
 class Scope:
@@ -48,6 +64,8 @@ class Scope:
         varying = {atom: factor for atom, factor in index.terms.items() if self._varies(atom)}
         if not varying:
             return index, ZERO
+        if len(varying) == len(index.terms) and not index.constant:
+            return ZERO, index
         shared = {atom: factor for atom, factor in index.terms.items() if atom not in varying}
         return Index(shared, index.constant), Index(varying)
 
@@ -64,18 +82,25 @@ class Scope:
         return atom.apply(self._sum(atom.dividend, type).convert(type.with_kind("unsigned"))).convert(type)
 
     def _sum(self, index: Index, type: Type) -> Value:
-        offsets = lane_ops.lane_offsets(index)
+        if not index.terms:
+            return self.builder.constant(index.constant, type)
+        offsets = _lane_offsets(index)
         if offsets is not None:
             return self.builder.constant_vector(offsets, type)
-        terms = [self._atom(atom, type) * factor for atom, factor in index.terms.items()]
-        # Outer loops' terms come first, so that their sum leaves the inner loops.
-        terms.sort(key=lambda term: (term.type.lanes, term.block.depth))
-        if not terms:
-            return self.builder.constant(index.constant, type)
-        return sum(terms[1:], terms[0]) + index.constant
+        binary = self.builder.binary
+        terms = [binary("multiply", self._atom(atom, type), factor) for atom, factor in index.terms.items()]
+        if len(terms) > 1:
+            # Outer loops' terms come first, so that their sum leaves the inner loops.
+            terms.sort(key=lambda term: (term.type.lanes, term.block.depth))
+        total = terms[0]
+        for term in terms[1:]:
+            total = binary("add", total, term)
+        return binary("add", total, index.constant)
 
     def value(self, index: Index) -> Value:
         """Emit an index, as a scalar of the index type or a vector that is as narrow as it can be."""
+        if not index.terms:
+            return self.builder.index(index.constant)
         value = self._exact(index)
         return self.builder.index(value) if value.type.lanes == 1 else value
 
@@ -86,12 +111,20 @@ class Scope:
 
     def _holds(self, condition: Index) -> Value:
         """Whether an index is not negative."""
-        offsets = lane_ops.lane_offsets(condition)
+        offsets = _lane_offsets(condition)
         if offsets is not None:
             return self.builder.constant_vector([offset >= 0 for offset in offsets], BOOL)
         return self._exact(condition) >= 0
 
     # Memory
+
+    def _pointer_to(self, buffer: Buffer, offset: Index) -> Value:
+        """The address at an offset that all lanes share."""
+        pointer = self.pointers[buffer]
+        if offset.terms:
+            varying = Index(offset.terms) if offset.constant else offset
+            pointer = self.builder.offset(pointer, self.value(varying), buffer.type)
+        return self.builder.offset(pointer, offset.constant, buffer.type)
 
     def _is_inside(self, offset: Index, buffer: Buffer) -> Value:
         return self._holds(offset) & self._holds(buffer.size - 1 - offset)
@@ -119,6 +152,8 @@ class Scope:
         since = self._since if buffer.is_stable else None
         is_safe = buffer.holds(offset)
         shared, varying = self._separate(offset)
+        if is_safe and (lanes := _consecutive_lanes(varying)):
+            return builder.load(buffer.type.with_lanes(lanes), self._pointer_to(buffer, shared), since=since)
         offsets = lane_ops.lane_offsets(varying) if varying.terms else [0]
         width = builder.target.lanes(buffer.type.element_bytes)
         windows = offsets and lane_ops.covering_windows(offsets, width, builder.target)
@@ -134,8 +169,7 @@ class Scope:
             is_safe = True
 
         def load(start: int, length: int) -> Value:
-            lanes = shared + start + lane_ops.lane_axis(length).index
-            mask = None if is_safe else self._is_inside(lanes, buffer)
+            mask = None if is_safe else self._is_inside(shared + start + lane_axis(length).index, buffer)
             return builder.load(buffer.type.with_lanes(length), pointer, base + start, mask, since)
 
         if len(offsets) == windows[0][1] and offsets == list(range(first, last + 1)):
@@ -155,7 +189,10 @@ class Scope:
         pointer = self.pointers[buffer]
         value = value.convert(buffer.type) if value.type.kind == "bool" else value
         shared, varying = self._separate(offset)
-        offsets = lane_ops.lane_offsets(varying) if varying.terms else [0]
+        if lanes := _consecutive_lanes(varying):
+            builder.store(builder.splat(value, lanes), self._pointer_to(buffer, shared))
+            return
+        offsets = lane_ops.lane_offsets(varying)
         base = self.value(shared)
         if offsets is None:
             computed = self.value(varying)
@@ -181,16 +218,17 @@ class Scope:
         """The roots' values. One that is the same in all lanes is a scalar."""
         values = dict(given or {})
         steps = specialize(roots, at, given)
-        conditions = (
-            condition for node, indices, _ in steps if isinstance(node, Choose) for condition in indices
-        )
+        conditions = [
+            x for node, indices, _ in steps if indices and isinstance(node, Choose) for x in indices
+        ]
         is_ragged = any(axis.is_lane or axis.source for condition in conditions for axis in condition.axes())
         for node, indices, operands in steps:
             if isinstance(node, Apply):
-                values[node] = node.function(self.builder, [values[operand] for operand in operands])
+                values[node] = node.function(self.builder, [*map(values.__getitem__, operands)])
                 continue
             for index in indices:
-                self.values.update({axis: values[axis.source] for axis in index.axes() if axis.source})
+                if index.has_source:
+                    self.values.update({axis: values[source] for axis, source in index.sources().items()})
             if isinstance(node, Read):
                 values[node] = self.read(node.buffer, indices[0], is_ragged)
             elif isinstance(node, Position):
