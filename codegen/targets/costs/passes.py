@@ -188,6 +188,8 @@ class PassCosts(NamedTuple):
     """How many ops are searched to estimate the work behind a value."""
     most_traced_producers: int = 64
     """How many are searched to tell whether an update is computed from the array that it goes into."""
+    most_regrouped_results: int = 32
+    """With more results, an exact fold with a body of the user's own is quick enough from left to right."""
     most_unrolled_taps: int = 25
     """Up to this size, the kernel of overlapping windows spells out each tap."""
 

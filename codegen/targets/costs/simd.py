@@ -34,6 +34,12 @@ class SimdCosts(NamedTuple):
     """The most registers that one value may span; a power of two."""
     registers_per_widest_op: int = 3
     """A body spans that many if the target has this many registers for each of its instructions."""
+    least_interleaved_work: int = 1 << 22
+    cheapest_interleaved_op: int = 15
+    interleaving_budget: int = 520
+    """A map with so much work and so dear an op spans as many as keep its body within the budget."""
+    shortest_skipped_arm: int = 48
+    """An operand of a select that takes this much is computed only for the vectors that need it."""
     dearest_narrow_op: int = 2
     """An op that costs more is taken to widen 8- and 16-bit types to 32 bits."""
     invariant_cost: float = 0.2
@@ -82,6 +88,9 @@ class SimdCosts(NamedTuple):
     """The work of one update, apart from its window."""
     owned_window_work: int = 16
     """Threads that each own some targets all read every index, which pays for windows of this much work."""
+    updates_per_copied_element: int = 8
+    most_target_copies: int = 16
+    """With so many updates whose order is of no account, each thread updates its own copy of the target."""
     sort_element_work: int = 16
     """The work of sorting, for each element."""
     most_ranked_registers: int = 4
