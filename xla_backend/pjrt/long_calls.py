@@ -12,7 +12,7 @@ from stream_executor.host.native import once
 from xla_backend.backends.native.executable import NativeExecutable
 from xla_backend.hlo.ir import Computation
 from xla_backend.pjrt.core import core
-from xla_backend.pjrt.native.background import STATE, WORTH_A_QUEUE
+from xla_backend.pjrt.native.background import STATE, VERY_LONG
 from xla_backend.pjrt.native.library import NativeLibrary
 from xla_backend.pjrt.native.records import EVENT, READY
 from xla_backend.runtime.jax_internals.dispatch import is_dispatch_asynchronous
@@ -45,7 +45,7 @@ def plan_calls(record: Any, executable: NativeExecutable) -> None:
         record.is_timed = any(x.opcode == "case" for x in entry.instructions)
         return
     record.expected_time = min(_estimate_time(entry) + 1, 1 << 48)
-    if record.expected_time >= WORTH_A_QUEUE:
+    if record.expected_time >= VERY_LONG:
         _queue()
 
 

@@ -39,7 +39,8 @@ def only_long_calls_build_the_queue():
     assert_array_equal(increment(double(VECTOR)), 2 * VECTOR + 1)
     assert not STATE.route
     count = jax.jit(lambda n: jax.lax.fori_loop(0, n, lambda _, x: jax.numpy.sin(x), 1.0))
-    count(10_000_000)
+    for _ in range(2):  # A program's first run counts only if it is very long.
+        count(10_000_000)
     assert STATE.route
 
 

@@ -17,6 +17,8 @@ LONG = 250_000
 """The nanoseconds from which a call is long. Handing it over and back wakes two threads, which takes less."""
 WORTH_A_QUEUE = 20_000_000
 """The queue is built once long calls have taken this many nanoseconds, about as many as building takes."""
+VERY_LONG = 20 * WORTH_A_QUEUE
+"""Beside a call of this many nanoseconds, the building goes unnoticed."""
 
 BACKGROUND = Record(
     pending=I64, route=POINTER, await_event=POINTER, latest_event=POINTER, awaited_at=I64, long_time=I64
@@ -72,10 +74,13 @@ def note_duration(executable: Value, duration: Value) -> None:
 def consider_queue(executable: Value, duration: Value) -> None:
     """Builds the count of a call's time, which may have Python build the queue.
 
-    Another thread does that, or signal handlers would run in the middle of this call.
+    Another thread does that, or signal handlers would run in the middle of this call. A program's first run
+    counts only if it is very long, since many programs never have a second.
     """
     builder = executable.builder
-    with builder.if_((duration >= LONG) & shared(builder, "route").eq(0)), builder.if_(_lacks_gil(builder)):
+    has_run = EXECUTABLE.load(executable, "longest_time").ne(0)
+    counts = duration >= builder.select(has_run, builder.index(LONG), VERY_LONG)
+    with builder.if_(counts & shared(builder, "route").eq(0)), builder.if_(_lacks_gil(builder)):
         before = builder.atomic_update(
             "add", BACKGROUND.address(static(builder, STATE), "long_time"), duration
         )

@@ -90,8 +90,8 @@ class ExecuteEmitter:
         status = call_c(builder, "launch", I32, program, self.inputs, self.outputs, message)
         with builder.if_(is_timed & status.eq(Status.OK)):
             duration = system.monotonic_nanoseconds(builder) - started_at.value
-            background.note_duration(self.executable, duration)
             background.consider_queue(self.executable, duration)
+            background.note_duration(self.executable, duration)
         return status
 
     def try_donate(self, buffer: Value) -> Value:
