@@ -12,6 +12,7 @@ from xla_backend.importer import import_module
 from xla_backend.passes.result_accuracy import IgnoreAccuracy
 from xla_backend.runtime.device import Device
 from xla_backend.runtime.executable import Executable
+from xla_backend.support.garbage_collection import collection_paused
 from xla_backend.support.options import Options
 
 
@@ -48,6 +49,7 @@ class Source:
             module = as_stored(module)
         return module if self.checks_accuracy else IgnoreAccuracy().run(module)
 
+    @collection_paused()
     def compile(self, device: Device, options: Options) -> Executable:
         """Read and compile it. With a `profile_dir`, the executable is reported on at exit."""
         executable = device.compile(self.read(), options)

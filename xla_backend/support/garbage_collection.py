@@ -16,4 +16,7 @@ def collection_paused() -> Iterator[None]:
         yield
     finally:
         if was_enabled:
+            # Left to itself, Python might take this moment to go through all objects of the process.
+            if gc.get_count()[0] > gc.get_threshold()[0] > 0:
+                gc.collect(0)
             gc.enable()
