@@ -1,6 +1,6 @@
 """The PJRT plugin, through which JAX uses any registered backend.
 
-plugin          registers the platforms with JAX
+plugin          registers the platforms with JAX; `preparation` gets the default one ready
 api, table      the C API and its function table; the `*_calls` modules serve the slots that Python does
 native/         the slots that must not, or need not, run Python; `core` is Python's side of them
 client          a platform, its devices and their memories, as jaxlib sees them

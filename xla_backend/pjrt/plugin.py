@@ -6,6 +6,7 @@ import functools
 from collections.abc import Mapping
 from typing import Any
 
+from xla_backend.pjrt.preparation import await_preparation, prepare
 from xla_backend.runtime.jax_internals import ffi_registrations, registration
 from xla_backend.runtime.jax_internals.platform_names import PREFIX
 from xla_backend.support.name_clashes import check_package_names
@@ -69,11 +70,15 @@ def _exchange(client: Any, device_id: int) -> Any:
 
 def _new_client(name: str, jax_name: str) -> Any:
     check_package_names()
+    prepare(registration.named_platforms())
+    await_preparation()
     from xla_backend.pjrt.client import Client
+    from xla_backend.pjrt.native.records import VALUE_READER_GLOBALS
     from xla_backend.pjrt.table import api_table
     from xla_backend.runtime.jax_internals import compiled_text, dlpack, lowerings, profiling
 
     table = api_table()
+    VALUE_READER_GLOBALS.value = id(registration.value_reader_globals())
     client = Client(name.removeprefix(PREFIX), jax_name, _join_processes(name))
     lowerings.install(jax_name)
     compiled_text.install()

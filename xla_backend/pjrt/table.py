@@ -24,7 +24,7 @@ from xla_backend.pjrt.native import basics
 from xla_backend.pjrt.native.library import NativeLibrary
 from xla_backend.pjrt.native.records import FRAME, LAUNCH, OBJECT
 from xla_backend.pjrt.native.trampoline import call_python, define_trampoline
-from xla_backend.runtime.jax_internals.registration import stablehlo_version
+from xla_backend.runtime.jax_internals.versions import stablehlo_version
 from xla_backend.support.errors import ExecutionError, InvalidArgumentError, UnsupportedError
 
 _HANDLERS = {
@@ -120,7 +120,7 @@ class ApiTable(Arena):
         version = words(24, 0) + int32(*api.VERSION)
         self.address = self._lay_out(words(extension) + version, api.SLOTS)
 
-        library = NativeLibrary()
+        library = NativeLibrary(is_cold=True)
         basics.define_errors(library)
         basics.define_layouts(library)
         attributes, count = self.named_values({"stablehlo_current_version": stablehlo_version()})

@@ -10,7 +10,6 @@ import json
 import os
 import struct
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
@@ -46,8 +45,11 @@ def _for_each_chunk(size: int, work: Callable[[int], Any]) -> list[Any]:
     """Call `work` on each chunk's start. Hashing and reading release the GIL, so large files use threads."""
     starts = range(0, size, _CHUNK_BYTES)
     if len(starts) >= 3:
+        from concurrent import futures  # Few files are this large.
+
+        thread_count = min(_MOST_THREADS, os.cpu_count() or 1)
         # An interpreter that is shutting down starts no threads.
-        with suppress(RuntimeError), ThreadPoolExecutor(min(_MOST_THREADS, os.cpu_count() or 1)) as threads:
+        with suppress(RuntimeError), futures.ThreadPoolExecutor(thread_count) as threads:
             return list(threads.map(work, starts))
     return list(map(work, starts))
 

@@ -43,6 +43,33 @@ assert sharded.tolist() == x.tolist()
     check(code, JAX_PLATFORMS="xb_cpu", XLA_BACKEND_CPU_DEVICES="3")
 
 
+def test_getting_ready_needs_no_part_of_jax_and_builds_all_that_it_lists():
+    check("""
+import pkgutil, sys
+from xla_backend.pjrt import preparation
+preparation.prepare(["xb_cpu"])
+preparation.await_preparation()
+assert "jax" not in sys.modules
+from codegen.llvm.linker import LoadedCode
+LoadedCode.__init__ = None
+for name in (*preparation._CODE, *preparation._CPU_CODE):
+    assert pkgutil.resolve_name(name)()
+""")
+
+
+def test_a_fork_and_settings_may_follow_the_import_of_jax():
+    code = """
+import os, warnings
+import jax
+os.environ["XLA_BACKEND_CPU_DEVICES"] = "2"
+warnings.simplefilter("ignore", DeprecationWarning)
+if not (child := os.fork()):
+    os._exit(len(jax.devices()) + int(jax.numpy.arange(4).sum()))
+assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 8
+"""
+    check(code, JAX_PLATFORMS="xb_cpu")
+
+
 def test_threads_that_race_to_be_the_first_prepare_jax_once():
     check("""
 import time

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import ctypes
+
 from codegen.ir import I32, I64, POINTER
 from codegen.ir.record import Record
 
@@ -91,3 +93,6 @@ LAUNCH = Record(job=POINTER, executable=POINTER, status=I32)
 
 FRAME = Record(arguments=POINTER, handler=I64, attempt=I64, error=POINTER)
 """One call through the trampoline."""
+
+VALUE_READER_GLOBALS = ctypes.c_void_p()
+"""The address of `value_reader_globals`. A client sets it, as code may be built before JAX is there."""

@@ -14,10 +14,9 @@ from xla_backend.pjrt.native.background import settle
 from xla_backend.pjrt.native.buffers import new_buffer, pin
 from xla_backend.pjrt.native.events import succeeded, wait
 from xla_backend.pjrt.native.library import NativeLibrary, fail_if, free, new
-from xla_backend.pjrt.native.records import ARRAY, BUFFER, MEMORY, READ
+from xla_backend.pjrt.native.records import ARRAY, BUFFER, MEMORY, READ, VALUE_READER_GLOBALS
 from xla_backend.pjrt.native.trampoline import call_python, call_with_address, holding_gil, out_of_stack
 from xla_backend.pjrt.table import HANDLER_NUMBERS
-from xla_backend.runtime.jax_internals.registration import value_reader_globals
 
 ONLY_ROW_MAJOR = "this copy between the host and a device can only be row-major"
 
@@ -138,7 +137,7 @@ def _to_host(submit_read: Callable[[int], None], builder: Builder, arguments: Va
             failure.set(out_of_stack(builder))
         with builder.else_():
             caller = call_c(builder, "PyEval_GetGlobals", POINTER)
-            with builder.if_(caller.ne(id(value_reader_globals()))):
+            with builder.if_(caller.ne(builder.load(POINTER, static(builder, VALUE_READER_GLOBALS)))):
                 thread = call_c(builder, "PyEval_SaveThread", POINTER)
                 wait(event)
                 call_c(builder, "PyEval_RestoreThread", VOID, thread)

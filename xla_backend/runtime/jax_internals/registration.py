@@ -11,7 +11,6 @@ from typing import Any
 import jax
 from jax._src import array, compilation_cache, distributed, xla_bridge
 from jax._src.lib import xla_client
-from jaxlib.mlir.dialects import stablehlo
 
 from xla_backend.runtime.jax_internals import platform_names
 from xla_backend.runtime.jax_internals.platform_names import PREFIX
@@ -99,8 +98,3 @@ def _drop_version_heading() -> None:
 def value_reader_globals() -> dict[str, Any]:
     """The globals of the code through which `np.asarray` and `copy_to_host_async` read an array."""
     return vars(array)
-
-
-def stablehlo_version() -> list[int]:
-    """The newest version that jaxlib reads, which is then also what it writes for us."""
-    return [int(part) for part in stablehlo.get_current_version().split(".")]
