@@ -15,6 +15,7 @@ import numpy as np
 from jax import lax
 
 # Loops. A trip has the counter `i` and a state `h` of one row, and does the work of a few rows.
+# Where JAX's gradient would itself take a whole array on each trip, it is stopped.
 
 READS = [
     "table[i]",
@@ -37,7 +38,7 @@ READS = [
     "rows[index[i]] + table[i]",
     "log[i // 2] + table[i]",
     "(rows * 0.5)[i - 1] + table[i]",
-    "jnp.tanh(rows)[i - 1] + table[i]",
+    "jnp.tanh(lax.stop_gradient(rows))[i - 1] + table[i]",
     "jnp.roll(rows, 1, 0)[i] + table[i]",
     "jnp.where(vector[i] > 0, table[i], table[index[i]])",
     "lax.cond(vector[i] > 0, lambda: table[i], lambda: table[index[i]])",
@@ -226,7 +227,7 @@ class Program:
 def _loop(dice, has_gradient):
     lines = [f"x = {dice.choice(READS)}"]
     if dice.random() < 0.4:
-        lines.append(f"x += {dice.choice(INVARIANTS)}")
+        lines.append(f"x += lax.stop_gradient({dice.choice(INVARIANTS)})")
     lines.append(f"h = {dice.choice(STEPS)}")
     for name, writes in ("rows", ROW_WRITES), ("log", LOG_WRITES):
         if (new := dice.choice(writes)) != name:

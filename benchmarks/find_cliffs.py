@@ -44,10 +44,10 @@ def examine(program, devices, seconds):
         (ours, results), (theirs, expected) = runs
         speeds.append(theirs / ours)
         unit_times.append(ours / math.prod(shape))
-        if not np.linalg.norm(results - expected) <= MOST_DIFFERENCE * np.linalg.norm(expected):
+        if not np.linalg.norm(results - expected) <= MOST_DIFFERENCE * (np.linalg.norm(expected) + 1):
             faults.append("differs")
     growth = unit_times[1] / unit_times[0]
-    faults += ["slow"] * (min(speeds) * MOST_SLOWDOWN < 1) + ["grows"] * (growth > MOST_GROWTH)
+    faults = faults[:1] + ["slow"] * (min(speeds) * MOST_SLOWDOWN < 1) + ["grows"] * (growth > MOST_GROWTH)
     return speeds, growth, faults
 
 

@@ -17,6 +17,7 @@ VIEWS = frozenset({"reshape", "reinterpret"})
 """Ops whose result is their operand's memory."""
 
 _HEROES = frozenset({"argsort", "cumulative", "dft", "pairwise_fold", "reduce_window"} | opcodes.PRODUCTS)
+_READS = frozenset({"dynamic_slice", "gather", "slice"})
 _FREE_FORM_ATTRIBUTES = frozenset({"convolution_call", "custom_call"})
 _MONOIDS = frozenset({"add", "and", "maximum", "minimum", "multiply", "or", "xor"})
 _NEVER_ROUND = frozenset({"abs", "clamp", "maximum", "minimum", "negate", "select"})
@@ -41,6 +42,34 @@ def splat_value(instruction: Instruction) -> Any:
     if instruction.opcode == "constant" and instruction.shape.element_count == 1:
         return instruction.attributes.value.reshape(())
     return None
+
+
+def is_zero(instruction: Instruction) -> bool:
+    """Whether all elements are known to be zeros, of either sign."""
+    return bool(splat_value(instruction) == 0)
+
+
+def viewed(value: Instruction) -> Instruction:
+    """The array of which a value is a view."""
+    while value.opcode in VIEWS:
+        value = value.operands[0]
+    return value
+
+
+def reads_part(instruction: Instruction, divisor: int) -> bool:
+    """Whether this is a slice or gather of at most so small a part of its operand."""
+    if instruction.opcode not in _READS:
+        return False
+    return instruction.shape.element_count * divisor <= instruction.operands[0].shape.element_count
+
+
+def pads_little_with_zeros(instruction: Instruction, divisor: int, fewest_elements: int) -> bool:
+    """Whether this puts its operand whole into a large array of zeros, of which it is so small a part."""
+    if instruction.opcode != "pad" or not is_zero(instruction.operands[1]):
+        return False
+    low, high, interior = instruction.attributes.pad_amounts
+    least = max(fewest_elements, instruction.operands[0].shape.element_count * divisor)
+    return instruction.shape.element_count >= least and not any(interior) and min(*low, *high) >= 0
 
 
 def start_operands(instruction: Instruction) -> Sequence[Instruction]:
@@ -87,6 +116,14 @@ def in_place_operands(instruction: Instruction) -> range:
     update = instruction.operands[1]
     is_most = 2 * update.shape.element_count > count
     return range(0 if is_most and constant_starts(instruction, update.dimensions) is not None else 1)
+
+
+def updated_operands(instruction: Instruction) -> Sequence[Instruction]:
+    """The arrays that an update or a loop overwrites, so that it has to copy any that is read later."""
+    count = len(
+        instruction.result_shapes if instruction.opcode == "while" else in_place_operands(instruction)
+    )
+    return instruction.operands[:count]
 
 
 def new_values(update: Instruction) -> Instruction:

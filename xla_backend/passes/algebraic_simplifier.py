@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -18,7 +19,6 @@ from xla_backend.hlo.ir import Instruction
 from xla_backend.hlo.rewrite import Rule, inline, inline_elementwise
 from xla_backend.hlo.traits import constant_starts, splat_value
 from xla_backend.passes.base import RewritePass
-from xla_backend.passes.guarded_updates import guard_updates
 
 # Constants
 
@@ -99,6 +99,18 @@ def _slice(instruction: Instruction) -> Instruction | None:
             starts[axis] -= piece.dimensions[axis]
             limits[axis] -= piece.dimensions[axis]
     return None
+
+
+def _pad(instruction: Instruction) -> Instruction | None:
+    """Negative padding, which is how the gradient of padding comes, is a slice."""
+    operand, value = instruction.operands
+    low, high, interior = instruction.attributes.pad_amounts
+    starts = [max(-amount, 0) for amount in low]
+    limits = [size + min(amount, 0) for size, amount in zip(operand.dimensions, high, strict=True)]
+    if any(interior) or min(*low, *high, 0) == 0 or any(map(operator.ge, starts, limits)):
+        return None
+    low, high = (tuple(max(amount, 0) for amount in amounts) for amounts in (low, high))
+    return ops.pad(ops.slice_(operand, starts, limits), value, low, high)
 
 
 def _dynamic_slice(instruction: Instruction) -> Instruction | None:
@@ -204,7 +216,7 @@ def _select(instruction: Instruction) -> Instruction | None:
     value = splat_value(predicate)
     if value is not None:
         return on_true if value else on_false
-    return on_true if on_true is on_false else guard_updates(instruction)
+    return on_true if on_true is on_false else None
 
 
 def _sink_broadcasts(instruction: Instruction) -> Instruction | None:
@@ -232,6 +244,7 @@ _RULES: dict[str, Rule] = {
     "dynamic_slice": _dynamic_slice,
     "dynamic_update_slice": lambda x: x.operands[1] if x.operands[1].shape == x.shape else None,
     "gather": _gather,
+    "pad": _pad,
     "reshape": _reshape,
     "scatter": _scatter,
     "select": _select,

@@ -7,16 +7,19 @@ from dataclasses import dataclass
 
 from codegen.targets.costs.passes import PassCosts
 from xla_backend.hlo import opcodes, ops, traits
+from xla_backend.hlo.evaluator.elementwise import APPROXIMATE_OPCODES
 from xla_backend.hlo.ir import Computation, Instruction, post_order
 from xla_backend.hlo.rewrite import substitute
 from xla_backend.passes.base import RewritePass
 from xla_backend.passes.common_subexpression_elimination import CommonSubexpressionElimination
+from xla_backend.passes.fusion.work import is_inlinable, only_indexes
+from xla_backend.passes.trip_counting import trip_count
 
-_STAYS = opcodes.CONTROL_FLOW | opcodes.OPAQUE_CALLS | {"optimization_barrier", "parameter"}
-"""Ops that may not end, may fail, or must not move. The loop might never have run them."""
+_CALLS = opcodes.CONTROL_FLOW | opcodes.OPAQUE_CALLS | {"optimization_barrier"}
+"""Ops that may not end, may fail, or must not move."""
 _UNIFORM = opcodes.ELEMENTWISE | {"broadcast_in_dim", "reshape"}
 """Ops whose elements are all equal if those of each operand are."""
-_FREE = frozenset({"broadcast_in_dim", "constant", "iota", "reshape", "slice"})
+_FREE = frozenset({"broadcast_in_dim", "constant", "iota", "parameter", "reshape", "slice"})
 """Ops that cost nothing inside a kernel, and would cost memory outside."""
 _UNPACKING = frozenset({"and", "shift_left", "shift_right_arithmetic", "shift_right_logical"})
 """With a uniform operand these take a field from each word, and so need only a part of what they read."""
@@ -51,65 +54,109 @@ def _sink_literals(instruction: Instruction, skipped: int, fixed: int) -> Instru
     return instruction.with_operands([*instruction.operands[:skipped], *(operands[n] for n in kept)], rebuilt)
 
 
-def invariants(body: Computation) -> set[Instruction]:
-    """The values of a loop's body that could be computed before the loop."""
-    found = set(body.parameters[len(body.results) :])
-    for x in body.instructions:
-        if x.opcode not in _STAYS and found.issuperset(x.operands):
+def _always_ends(instruction: Instruction) -> bool:
+    """Whether a loop, branch or call may run although the program might never have run it."""
+    if instruction.opcode == "custom_call":
+        return instruction.name.startswith("lapack_")
+    if instruction.opcode != "case" and (instruction.opcode != "while" or trip_count(instruction) is None):
+        return False
+    inner = (x for computation in instruction.computations for x in computation.instructions)
+    return all(x.opcode not in _CALLS or _always_ends(x) for x in inner)
+
+
+def invariants(computation: Computation, carry_count: int | None = None) -> set[Instruction]:
+    """The values of a loop's body, or else of its condition, that could be computed before the loop."""
+    found = set(computation.parameters[len(computation.results) if carry_count is None else carry_count :])
+    for x in computation.instructions[len(computation.parameters) :]:
+        if (
+            found.issuperset(x.operands)
+            and not x.has_side_effect
+            and (x.opcode not in _CALLS or _always_ends(x))
+        ):
             found.add(x)
     return found
 
 
-def _worth_hoisting(body: Computation, costs: PassCosts) -> list[Instruction]:
-    """The invariant values that take work, are no larger than what they read, and that variant work uses."""
-    bytes_read = {parameter: parameter.shape.byte_size for parameter in body.parameters[len(body.results) :]}
-    takes_work: set[Instruction] = set()
-    unknown = set(bytes_read)
-    uniform: set[Instruction] = set()
-    invariant = invariants(body)
-    for x in body.instructions[len(body.parameters) :]:
-        if x in invariant:
-            largest_source = max((bytes_read[operand] for operand in x.operands), default=0)
-            if x.opcode in _UNPACKING and not uniform.isdisjoint(x.operands):
-                largest_source //= 2
-            bytes_read[x] = size = x.shape.byte_size if x.opcode == "constant" else largest_source
-            if x.opcode in _UNIFORM and all(operand in uniform or not operand.rank for operand in x.operands):
-                uniform.add(x)
-            if not unknown.isdisjoint(x.operands):
-                unknown.add(x)
-            elif traits.is_small(x):
-                continue  # It folds to a constant, which is worth more inside.
-            if x in uniform and not traits.is_small(x):
-                continue  # It becomes a broadcast of a scalar, which costs nothing inside.
-            is_compact = x.shape.byte_size <= max(size, costs.negligible_hoisted_bytes)
-            if x.opcode not in _FREE and (traits.is_hero(x) or is_compact):
-                takes_work.add(x)
-    pending = [x for user in body.instructions if user not in bytes_read for x in user.operands]
-    pending += body.results
-    hoisted, seen = set(), set()
-    while pending:
-        x = pending.pop()
-        if x in bytes_read and x not in seen:
-            seen.add(x)
-            if x in takes_work or (x.opcode == "get_tuple_element" and x.operands[0] in takes_work):
-                hoisted.add(x)
-            else:
-                pending += x.operands
-    return [x for x in body.instructions if x in hoisted and not x.shape.is_tuple]
+def _takes_work(ordered: Sequence[Instruction], costs: PassCosts) -> set[Instruction]:
+    """The invariant values that cost something inside a loop, and are no larger than what they read."""
+    bytes_read: dict[Instruction, int] = {}
+    takes_work, folds, uniform = set(), set(), set()
+    for x in ordered:
+        if not x.operands:
+            bytes_read[x] = 0 if x.opcode == "iota" else x.shape.byte_size
+        else:
+            is_unpacking = x.opcode in _UNPACKING and not uniform.isdisjoint(x.operands)
+            bytes_read[x] = max(bytes_read[operand] for operand in x.operands) // (1 + is_unpacking)
+        if x.opcode in _UNIFORM and all(operand in uniform or not operand.rank for operand in x.operands):
+            uniform.add(x)
+        has_loops = traits.is_hero(x) or x.opcode in _CALLS
+        may_fold = x.opcode != "parameter" and x.opcode not in APPROXIMATE_OPCODES and not has_loops
+        if may_fold and traits.is_small(x) and folds.issuperset(x.operands):
+            folds.add(x)  # As a constant it is worth more inside.
+        elif x in uniform and not traits.is_small(x):
+            pass  # It becomes a broadcast of a scalar, which costs nothing inside.
+        elif x.opcode not in _FREE and (
+            has_loops or x.shape.byte_size <= max(bytes_read[x], costs.negligible_hoisted_bytes)
+        ):
+            takes_work.add(x)
+    return takes_work
 
 
-def computed_outside(call: Instruction, hoisted: Sequence[Instruction]) -> Instruction:
-    """A loop or tiled call with some invariant values of its body computed before it, as further operands."""
-    *others, body = call.computations
-    pairs = zip(body.parameters, call.operands, strict=True)
+def _is_better_inside(
+    x: Instruction, users: Sequence[Instruction], trips: int | None, costs: PassCosts
+) -> bool:
+    """Whether products read a large value for nothing as it is made, or all trips read only a part of it."""
+    if x.shape.byte_size <= costs.negligible_hoisted_bytes or x.opcode in _CALLS:
+        return False
+    if all(user.opcode == "dot_general" for user in users):
+        return x.opcode == "transpose" or (x.opcode == "convert" and only_indexes(x))
+    if trips is None or traits.is_hero(x) or not is_inlinable(x):
+        return False
+    read = sum(user.shape.element_count for user in users)
+    is_in_parts = all(traits.reads_part(user, costs.sparse_divisor) for user in users)
+    return is_in_parts and trips * read * costs.sparse_divisor <= x.shape.element_count
+
+
+def _worth_hoisting(computation: Computation, loop: Instruction, costs: PassCosts) -> list[Instruction]:
+    """The invariant values of a loop's body or condition that take work, and that variant work uses."""
+    invariant = invariants(computation, len(loop.result_shapes))
+    takes_work = _takes_work([x for x in computation.instructions if x in invariant], costs)
+    if not takes_work:
+        return []
+    trips = trip_count(loop)
+    inner_users: dict[Instruction, list[Instruction]] = {x: [x] for x in computation.results}
+    """The ops that use each value, or a view of it, and stay inside."""
+    hoisted = []
+    for x in reversed(computation.instructions):
+        users = inner_users.get(x, [])
+        if x in invariant and not users:
+            continue
+        is_work = x in takes_work or (x.opcode == "get_tuple_element" and x.operands[0] in takes_work)
+        if is_work and not x.shape.is_tuple and not _is_better_inside(x, users, trips, costs):
+            hoisted.append(x)
+            continue
+        # What stays inside for its users' sake leaves the same choice to its operands.
+        is_passed_on = x in invariant and (is_work or x.opcode == "reshape")
+        for operand in x.operands:
+            inner_users.setdefault(operand, []).extend(users if is_passed_on else [x])
+    return hoisted[::-1]
+
+
+def computed_outside(call: Instruction, hoisted: Sequence[Instruction], number: int = -1) -> Instruction:
+    """A loop or tiled call with some invariant values of one of its computations, by default the body,
+    computed before it as further operands."""
+    inner = call.computations[number]
+    pairs = zip(inner.parameters, call.operands, strict=True)
     needed = set(post_order(hoisted, ()))
     outside = {x: ops.reshape(operand, x.dimensions) for x, operand in pairs if x in needed}
     for x in post_order(hoisted, outside):
         outside[x] = x.with_operands([outside[operand] for operand in x.operands])
-    added = {x: ops.parameter(x.shape) for x in hoisted}
-    others = [substitute(x, {}, [*x.parameters, *(ops.parameter(y.shape) for y in hoisted)]) for x in others]
-    body = substitute(body, added, [*body.parameters, *added.values()])
-    call = call.with_operands([*call.operands, *(outside[x] for x in hoisted)], [*others, body])
+    computations = []
+    for computation in call.computations:
+        added = {x: ops.parameter(x.shape) for x in hoisted}
+        parameters = [*computation.parameters, *added.values()]
+        computations.append(substitute(computation, added if computation is inner else {}, parameters))
+    call = call.with_operands([*call.operands, *(outside[x] for x in hoisted)], computations)
     if call.opcode == "tiled_call":
         return call.changed(repeats=(*call.attributes.repeats, *[1] * len(hoisted)))
     return call
@@ -129,14 +176,14 @@ def without_unused_operands(call: Instruction) -> Instruction:
 
 def _hoist(loop: Instruction, costs: PassCosts) -> Instruction | None:
     """The loop with the values that are worth hoisting computed before it, as further invariant operands."""
-    condition, body = loop.computations
-    if not _worth_hoisting(body, costs):
-        return None
-    # As parameters, twins could no longer be told to be equal.
-    body = CommonSubexpressionElimination().run_on(body)
-    return computed_outside(
-        loop.with_operands(loop.operands, [condition, body]), _worth_hoisting(body, costs)
-    )
+    for number, computation in enumerate(loop.computations):
+        if _worth_hoisting(computation, loop, costs):
+            # As parameters, twins could no longer be told to be equal.
+            computations = list(loop.computations)
+            computations[number] = merged = CommonSubexpressionElimination().run_on(computation)
+            hoisted = _worth_hoisting(merged, loop, costs)
+            return computed_outside(loop.with_operands(loop.operands, computations), hoisted, number)
+    return None
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ from xla_backend.passes.bodies import BodyExpansion
 from xla_backend.passes.common_subexpression_elimination import CommonSubexpressionElimination
 from xla_backend.passes.convolutions.pooling_gradient import PoolingGradientRewriter
 from xla_backend.passes.empty_array_elimination import EmptyArrayElimination
+from xla_backend.passes.indexing import SparseIndexing
 from xla_backend.passes.loop_invariant_motion import LoopInvariantMotion
 from xla_backend.passes.sort_rewriter import SortRewriter
 from xla_backend.passes.zero_points import ZeroPointExtraction
@@ -29,5 +30,6 @@ def simplification_passes(costs: PassCosts, saves_memory: bool = False) -> list[
         AccumulationWidening(costs),
         LoopInvariantMotion(costs, hoists=not saves_memory),
         *cleanup_passes(costs, saves_memory),
+        SparseIndexing(AlgebraicSimplifier(costs, keeps_weights=saves_memory)),
     ]
     return [*passes, BodyExpansion(costs, passes)]

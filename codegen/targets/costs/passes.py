@@ -53,6 +53,19 @@ class PassCosts(NamedTuple):
     fewest_decaying_elements: int = 1 << 10
     """Outside loops, a smaller array loses too little to subnormals to repay compiling tests for them."""
 
+    # Parts of arrays
+    sparse_divisor: int = 4
+    """An array is computed or written in part if that part is no more than its size divided by this."""
+    least_spared_elements: int = 256
+    """A smaller array does not repay more code for a part of it."""
+    most_read_windows: int = 8
+    """An op is computed for at most so many different reads, rather than whole."""
+    gathered_element_work: int = 4
+    gathered_product_work: int = 8
+    """The elements of a whole array that a lone one is worth, and one of a product of two gathered sides."""
+    most_spelled_updates: int = 4
+    """A read looks through a scatter if no more of its windows can lie at one place."""
+
     # Convolutions
     fewest_channels_last: int = 8
     """Fewer channels are not moved last, since they would leave vectors mostly empty."""

@@ -174,7 +174,9 @@ def operand_use(user: Instruction, number: int, use: Use, costs: PassCosts) -> U
         return use._replace(copies=use.copies * traits.reduced_count(user))
     if opcode == "gather":
         # Indices are computed once per window, since that work leaves the loop over the window.
-        is_load = number == 0 and (use.is_load or not costs.storing or not _reads_once(user, costs))
+        is_sparse = traits.reads_part(user, costs.sparse_divisor * costs.gathered_element_work)
+        may_compute = is_sparse or (costs.storing and _reads_once(user, costs))
+        is_load = number == 0 and (use.is_load or not may_compute)
         return use._replace(is_load=is_load, is_repeated=use.is_repeated and number == 0)
     return use._replace(is_repeated=True, is_decoding=False) if opcode == "broadcast_in_dim" else use
 

@@ -27,13 +27,6 @@ _SOURCES = ("broadcast_in_dim", "constant", "iota", "reshape")
 """Kernels inline these even where they are stored as well."""
 
 
-def _base(value: Instruction) -> Instruction:
-    """The array of which a value is a view."""
-    while value.opcode in traits.VIEWS:
-        value = value.operands[0]
-    return value
-
-
 def _can_share_loops(*reductions: Instruction) -> bool:
     forms = {(x.operands[0].dimensions, x.attributes.dimensions) for x in reductions}
     return len(forms) == 1 and all(may_reorder(x.computations[0]) for x in reductions)
@@ -67,7 +60,7 @@ class _Planner:
             if instruction.opcode == "get_tuple_element":
                 self.parts[instruction.operands[0]].append(instruction)
             for number in traits.in_place_operands(instruction):
-                self.updated_at[_base(instruction.operands[number])] = instruction
+                self.updated_at[traits.viewed(instruction.operands[number])] = instruction
         for instruction in reversed(computation.instructions):
             if instruction.opcode != "get_tuple_element":
                 self._visit(instruction)
@@ -168,8 +161,9 @@ class _Planner:
 
     def _outlives_update(self, node: Instruction, group: FusionGroup) -> bool:
         """Whether inlining would read an array after its update in place, which would force a copy of it."""
-        for operand in node.operands:
-            update = self.updated_at.get(_base(operand))
+        is_part = self.updated_at and traits.reads_part(node, self.costs.sparse_divisor)
+        for operand in work.arrays_behind(node, self.costs) if is_part else node.operands:
+            update = self.updated_at.get(traits.viewed(operand))
             if update is None or group.position < self.positions[update]:
                 continue
             if group.hero is not update or not traits.reads_before_writing(update):
@@ -194,6 +188,8 @@ class _Planner:
             return False
         if self.saves_memory and self.cones[node].only_decodes(self._values(node)[0]):
             return True
+        if (use.is_load or use.is_repeated) and work.spares_work(node, self.users, self.costs):
+            return False
         if (self.saves_memory or not use.is_load) and narrowing.widens_cheaply(node, self.costs):
             return True
         if is_large and use.is_repeated and node.opcode in ("concatenate", "gather", "transpose"):
@@ -315,7 +311,7 @@ class _Planner:
     def _reads_own_target(self, hero: Instruction, operand: Instruction) -> bool:
         """Whether an update is computed from the array that it goes into. Storing the update once is
         cheaper than storing each part that it reads."""
-        targets = {_base(hero.operands[number]) for number in traits.in_place_operands(hero)}
+        targets = {traits.viewed(hero.operands[number]) for number in traits.in_place_operands(hero)}
         if not targets or traits.reads_before_writing(hero):
             return False
         cone = [operand]

@@ -47,6 +47,32 @@ def own_cost(instruction: Instruction) -> int:
     return _INDEXING_COSTS.get(instruction.opcode, 0)
 
 
+def arrays_behind(read: Instruction, costs: PassCosts) -> list[Instruction]:
+    """The operands of a slice or gather, and the large arrays that a kernel may compute those from."""
+    arrays = list(dict.fromkeys(read.operands))
+    for value in itertools.islice(arrays, costs.most_traced_producers):
+        if is_inlinable(value) and value.shape.element_count > read.shape.element_count:
+            arrays += [x for x in dict.fromkeys(value.operands) if x not in arrays]
+    return arrays
+
+
+def spares_work(
+    read: Instruction, users: Mapping[Instruction, Sequence[Instruction]], costs: PassCosts
+) -> bool:
+    """Whether this slice or gather alone uses some costly array, and so little of it that it should be stored
+    in that array's stead."""
+    if not traits.reads_part(read, costs.sparse_divisor):
+        return False
+    cone = [read.operands[0]]
+    for value in itertools.islice(cone, costs.most_traced_producers):
+        is_large = value.shape.element_count >= costs.sparse_divisor * read.shape.element_count
+        if is_large and len(users[value]) == 1 and is_inlinable(value):
+            if not only_indexes(value):
+                return True
+            cone += value.operands
+    return False
+
+
 def interleaves_costly_pieces(instruction: Instruction, costs: PassCosts) -> bool:
     """Whether this is a concatenation, as in `stack(axis=-1)`, whose pieces are better stored first.
 
