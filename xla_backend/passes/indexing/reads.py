@@ -12,7 +12,8 @@ from transfer.shape import Shape
 from xla_backend.hlo import opcodes, ops, traits
 from xla_backend.hlo.attributes import dot_sides
 from xla_backend.hlo.ir import Computation, Instruction, post_order
-from xla_backend.passes.fusion.work import producer
+from xla_backend.hlo.rewrite import append_new
+from xla_backend.passes.fusion.work import decodes_as_it_reads, is_inlinable, producer
 from xla_backend.passes.indexing.patches import patch_of
 from xla_backend.passes.indexing.replacement import replace_values
 from xla_backend.passes.indexing.windows import Start, Windows, batch_first, dynamic_window, indexed_windows
@@ -198,12 +199,13 @@ class _Narrower:
     def __init__(self, computation: Computation, costs: PassCosts) -> None:
         self.costs = costs
         self.works = _works(computation)
+        self.users = computation.users()
         self.whole = {*computation.results, *computation.effects}
         """The values of which every element is needed."""
         self.needed: dict[Instruction, dict[Windows, None]] = {}
         self.recipes: dict[Read, _Recipe] = {}
         self.reads: dict[Instruction, Read] = {}
-        self.known = set(computation.instructions)
+        self.known = dict.fromkeys(computation.instructions)
         self.pending = list(computation.instructions)
         while self.pending:
             self._visit(self.pending.pop())
@@ -235,17 +237,22 @@ class _Narrower:
         is_scattered = windows.batch and math.prod(windows.sizes[cut:]) < self.costs.shortest_gathered_row
         return windows.element_count * (self.costs.gathered_element_work if is_scattered else 1)
 
+    def _most_windows(self, x: Instruction) -> int:
+        """For how many different reads an op may be computed."""
+        costs = self.costs
+        if x.opcode in ("broadcast_in_dim", "reshape", "transpose"):
+            return costs.most_read_windows
+        if x.opcode != "dot_general":
+            return max(1, min(costs.most_read_windows, x.shape.element_count // costs.least_spared_elements))
+        # A product reads its other operand again for each. And weights that several products decode as
+        # they read them would have to be stored for a part.
+        shared = (n for n, y in enumerate(x.operands) if is_inlinable(y) and len(self.users[y]) > 1)
+        return 0 if any(decodes_as_it_reads(x, number, costs) for number in shared) else 1
+
     def _narrow(self, x: Instruction, needed: Sequence[Windows]) -> bool:
         costs = self.costs
         count = x.shape.element_count
-        # A product would read its other operand again for each.
-        most = (
-            1
-            if x.opcode == "dot_general"
-            else min(costs.most_read_windows, count // costs.least_spared_elements)
-        )
-        is_free = x.opcode in ("broadcast_in_dim", "reshape", "transpose")
-        if len(needed) > (costs.most_read_windows if is_free else max(most, 1)) or not self._may_spare(x):
+        if not self._may_spare(x) or len(needed) > self._most_windows(x):
             return False
         if sum(self._work(x, windows) for windows in needed) * costs.sparse_divisor > count:
             return False
@@ -265,7 +272,7 @@ class _Narrower:
         if update and update[1].windows.rivals <= self.costs.most_spelled_updates:
             spelled = update[1].spelled_out(update[0])
             new = list(post_order([spelled], self.known))
-            self.known.update(new)
+            append_new(self.known, [spelled], x.location)
             self.pending += new
             return [_Recipe([(spelled, windows)]) for windows in needed]
         if x.opcode not in _RULES or any(operand.element_type.is_complex for operand in _arrays(x)):
@@ -278,7 +285,7 @@ class _Narrower:
         for (x, windows), recipe in reversed(self.recipes.items()):
             parts = (built.get(read) or read[1].read(read[0]) for read in recipe.reads)
             built[x, windows] = recipe.build(*parts)
-            built[x, windows].location = built[x, windows].location or x.location
+            append_new(self.known, [built[x, windows]], x.location)
         return {x: _arranged(x, built[read]) for x, read in self.reads.items() if read in built}
 
 
