@@ -21,6 +21,11 @@ def with_pass_costs(target, **changes):
     return dataclasses.replace(target, costs=costs)
 
 
+def with_step_costs(target, **changes):
+    costs = dataclasses.replace(target.costs, steps=target.costs.steps._replace(**changes))
+    return dataclasses.replace(target, costs=costs)
+
+
 def folding_all_pairs(target, **changes):
     """The target, for which no array over pairs is too small to be folded, or to be shared out in parts."""
     eager = dict.fromkeys(("fewest_pairs", "shortest_folded_side", "shortest_streamed_side"), 2)

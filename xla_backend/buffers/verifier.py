@@ -99,7 +99,8 @@ def verify_plan(entry: Computation, plan: BufferPlan) -> None:
 
 
 def verify_buffers(module: Module) -> None:
-    """Check the plans of a fused module and of its tiled calls."""
-    bodies = [x.computations[0] for x in module.entry.walk() if x.opcode == "tiled_call"]
-    for program in (module, *(Module(name="tile", entry=body) for body in bodies)):
+    """Check the plans of a fused module, and of the bodies of its calls and tiled calls."""
+    calls = (x for x in module.entry.walk() if x.opcode in ("call", "tiled_call"))
+    bodies = {x.computations[0]: dict(x.attributes.aliases) for x in calls}
+    for program in (module, *(Module(name="callee", entry=x, aliases=pairs) for x, pairs in bodies.items())):
         verify_plan(program.entry, assign_buffers(program))

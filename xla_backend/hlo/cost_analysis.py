@@ -18,6 +18,8 @@ TRANSCENDENTAL = frozenset(
 )
 _PARTIAL_READS = frozenset({"dynamic_slice", "gather", "slice"})
 _FREE = frozenset({"constant", "get_tuple_element", "optimization_barrier", "parameter", "reshape"})
+_Known = dict[tuple[Computation, bool], collections.Counter[str]]
+"""The cost of each computation so far, by whether it touches memory. Many calls may share one."""
 
 
 def flops_of(instruction: Instruction) -> int:
@@ -81,21 +83,34 @@ def _bytes_accessed(instruction: Instruction) -> int:
     return total
 
 
-def instruction_cost(instruction: Instruction, touches_memory: bool = True) -> collections.Counter[str]:
-    """An op's work, with that of its computations. Inside a kernel or a tiled call, none touches memory."""
+def _cost(instruction: Instruction, touches_memory: bool, known: _Known) -> collections.Counter[str]:
     total: collections.Counter[str] = collections.Counter()
     total["transcendentals" if instruction.opcode in TRANSCENDENTAL else "flops"] += flops_of(instruction)
     is_transparent = instruction.opcode in CONTROL_FLOW and instruction.opcode != "tiled_call"
     if touches_memory and not is_transparent and instruction.opcode not in _FREE:
         total["bytes accessed"] += _bytes_accessed(instruction)
-    for inner in (x for nested in instruction.computations for x in nested.instructions):
-        for name, amount in instruction_cost(inner, touches_memory and is_transparent).items():
+    for nested in instruction.computations:
+        for name, amount in _computation_cost(nested, touches_memory and is_transparent, known).items():
             total[name] += amount * _applications(instruction)
     return total
 
 
+def _computation_cost(
+    computation: Computation, touches_memory: bool, known: _Known
+) -> collections.Counter[str]:
+    if (computation, touches_memory) not in known:
+        known[computation, touches_memory] = total = collections.Counter()
+        for instruction in computation.instructions:
+            total.update(_cost(instruction, touches_memory, known))
+    return known[computation, touches_memory]
+
+
+def instruction_cost(instruction: Instruction) -> collections.Counter[str]:
+    """An op's work, with that of its computations. Inside a kernel or a tiled call, none touches memory."""
+    return _cost(instruction, True, {})
+
+
 def estimate_cost(computation: Computation) -> dict[str, float]:
     """A program's work. A loop body or branch counts once, and a user's custom call only for its bytes."""
-    costs = list(map(instruction_cost, computation.instructions))
-    names = "flops", "transcendentals", "bytes accessed"
-    return {name: float(sum(cost[name] for cost in costs)) for name in names}
+    total = _computation_cost(computation, True, {})
+    return {name: float(total[name]) for name in ("flops", "transcendentals", "bytes accessed")}

@@ -30,6 +30,16 @@ class StepCosts(NamedTuple):
     """The part of what remains of that which one call may take."""
     tile_tasks_per_thread: int = 16
 
+    # Calls that stay calls
+    call_ops: int = 32
+    """A callee's first so many ops count as free to copy, since a call would take as long to compile."""
+    least_inlining_growth: int = 1 << 10
+    most_inlining_growth: int = 1 << 16
+    """The ops that the copies of any callee may add, and the further ops if much is at stake."""
+    wide_call_share: float = 1 / 8
+    heavy_op_elements: int = 1 << 13
+    """Much is if this part of its elements cross the call, and it runs in a loop or has so many an op."""
+
     # Independent kernels that run together. Work counts vector instructions.
     fork_work: int = 1 << 12
     """What it takes to start and join the threads."""

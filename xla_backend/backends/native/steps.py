@@ -232,6 +232,8 @@ class NativeStepEmitter:
             callee = self.owner.callee(step.instruction, self.target, self._setting)
             self.used.append(callee)
             self._call_function(callee.entry, operands, results, self._scratch(), self.context)
+            if not self.owner.is_freestanding:
+                self._end_if_cancelled(CONTEXT.load(self.context, "cancel"))
             return
         with self._probed(step):
             table = CONTEXT.load(self.context, "custom_calls")

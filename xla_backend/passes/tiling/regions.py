@@ -195,7 +195,7 @@ class RowTiling(ComputationPass):
     """The size of the cache that is private to a core."""
 
     def enters(self, instruction: Instruction) -> bool:
-        return instruction.opcode in ("case", "while")
+        return instruction.opcode in ("call", "case", "while")
 
     def _tile_count(self, hero: Instruction) -> int | None:
         """The fewest tiles that fit the cache several times over, or else the most that the op allows."""

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from jax import lax
 
+from tests.support.costs import with_step_costs
 from tests.support.cpu import HOST, check, execute, optimize, whole_numbers
 from tests.support.fuzz_guard_pages import check_guarded
 from tests.support.programs import module_of
@@ -18,18 +19,14 @@ from xla_backend.hlo.ir import Computation, Module
 from xla_backend.tools.testing.random_programs import generate
 from xla_backend.tools.testing.random_programs.twins import generate_twins
 
-
-def tuned(target=HOST, **changes):
-    costs = dataclasses.replace(target.costs, steps=target.costs.steps._replace(**changes))
-    return dataclasses.replace(target, costs=costs)
-
-
 _ALL_TABLES = {"short_program_steps": 0, "fewest_tabled_steps": 1, "fewest_tabled_steps_when_inlining": 1}
 _ALL_ROUNDS = {"fork_work": 0, "moved_vector_work": 0, "least_round_gain": 0, "least_reordering_gain": 0}
 EAGER = {
-    "parts": tuned(function_size=1),
-    "tables": tuned(**_ALL_TABLES, inlined_instructions=30, most_table_symbols=2, function_size=100),
-    "rounds": tuned(
+    "parts": with_step_costs(HOST, function_size=1),
+    "tables": with_step_costs(
+        HOST, **_ALL_TABLES, inlined_instructions=30, most_table_symbols=2, function_size=100
+    ),
+    "rounds": with_step_costs(
         dataclasses.replace(HOST, thread_count=3),
         **_ALL_TABLES,
         **_ALL_ROUNDS,
@@ -107,7 +104,7 @@ def many_loops(count):
 
 @pytest.mark.parametrize("build", [long_body, many_carries, many_branches, many_loops])
 def test_no_function_grows_with_the_program(build):
-    target = tuned(function_size=100, inlined_instructions=200, most_table_symbols=20)
+    target = with_step_costs(HOST, function_size=100, inlined_instructions=200, most_table_symbols=20)
     module = check(build(120), whole_numbers(4), target=target)
     assert max(function.size for function in functions_of(module, target)) < 400
 
@@ -123,7 +120,7 @@ def test_a_small_loop_in_a_long_body_calls_nothing():
         x = lax.fori_loop(0, 5, lambda _, x: x[::-1] * 2 - 1, long_body(100)(x))
         return long_body(100)(x)
 
-    target = tuned(function_size=200, inlined_instructions=100)
+    target = with_step_costs(HOST, function_size=200, inlined_instructions=100)
     module = optimize(module_of(lambda x: lax.fori_loop(0, 2, step, x), whole_numbers(4)), target)
     values = [x for function in functions_of(module, target) for x in function.body.walk()]
     loops = [{x.op for x in value.attribute.walk()} for value in values if value.op == "forever"]
