@@ -24,7 +24,7 @@ from xla_backend.passes.expanders.expansion import Expansion, prefers_lapack
 from xla_backend.passes.fusion.planner import Fusion
 from xla_backend.passes.pairwise import PairwiseFusion
 from xla_backend.passes.reinterpret_expander import ReinterpretExpander
-from xla_backend.passes.scans import ScanProductGathering
+from xla_backend.passes.scans import LoopTiling, ScanProductGathering
 from xla_backend.passes.scheduler import Scheduler
 from xla_backend.passes.standard import cleanup_passes, simplification_passes
 from xla_backend.passes.tiling.regions import RowTiling
@@ -67,6 +67,7 @@ def cpu_passes(
         PairwiseFusion(costs._replace(fewest_pairs=fewest_pairs)),
         *([] if target.saves_memory else [ScanProductGathering(costs)]),
         *simplification_passes(costs, target.saves_memory),
+        *([] if target.saves_memory else [LoopTiling(costs, target.l2_bytes)]),
         *if_convolutions(*convolutions),
         *([OnlyWith(("exponential",), TinyOperandMarking())] if avoids_subnormals else []),
         *([InPlaceWeightLayout(target)] if target.saves_memory else []),
