@@ -194,6 +194,8 @@ def attribute_key(instruction: Instruction) -> Hashable:
         op = attributes.native_op
         return op.opcode, op.shape, attribute_key(op)
     key: Hashable = tuple(attributes.items())
+    if instruction.opcode == "call":
+        return key, instruction.computations  # Spelling out callees that call others may never end.
     if instruction.opcode in _FREE_FORM_ATTRIBUTES or opcodes.is_own(instruction.opcode):
         # Text tells apart numbers that compare equal, such as 1 and 1.0, or 0.0 and -0.0.
         key = key, repr(attributes)

@@ -9,6 +9,7 @@ from xla_backend.backends.native.in_place_weights import InPlaceWeightLayout
 from xla_backend.backends.native.weight_packing import WeightPacking
 from xla_backend.hlo.ir import Instruction
 from xla_backend.passes.base import HloPass, OnlyWith
+from xla_backend.passes.call_aliasing import CallAliasing
 from xla_backend.passes.call_inliner import CallInliner
 from xla_backend.passes.constant_narrowing import ConstantNarrowing
 from xla_backend.passes.convolutions import if_convolutions
@@ -60,7 +61,7 @@ def cpu_passes(
         picker or AlgorithmPicker(target),
     ]
     return [
-        CallInliner(),
+        CallInliner(target.costs.steps),
         *if_convolutions(PoolingGradientLayoutAssignment(costs)),
         Expansion(costs, keep=calls_lapack, has_dft=not target.saves_memory),
         *([ReinterpretExpander()] if is_freestanding or target.byte_order != "little" else []),
@@ -75,5 +76,6 @@ def cpu_passes(
         RowTiling(costs, target.l2_bytes),
         *([] if target.saves_memory else [WeightPacking(target, packs_constants=not shares_constants)]),
         Fusion(costs, saves_memory=target.saves_memory),
+        CallAliasing(),
         Scheduler(),
     ]
