@@ -19,6 +19,8 @@ from xla_backend.support.name_clashes import check_package_names
 from xla_backend.support.operating_system import check_operating_system
 
 _CODE = ("xla_backend.pjrt.table:api_table", "xla_backend.pjrt.core:core")
+_DIALECTS = ("jaxlib.mlir.dialects.sdy", "jaxlib.mlir.dialects.stablehlo")
+"""These come first, as in JAX. A dialect may end up incomplete if its extension is imported before it."""
 _MODULES = ("xla_backend.saved.executables", "xla_backend.importer.module", "xla_backend.passes.pipeline")
 _CPU_CODE = ("stream_executor.host.thread_pool:_library", "codegen.llvm.job_queue:native_code")
 _CPU_MODULES = (
@@ -46,6 +48,8 @@ def prepare(platforms: Sequence[str]) -> None:
         return
     check_operating_system()
     check_package_names()
+    for name in _DIALECTS:
+        importlib.import_module(name)
     is_cpu = platforms[0] == f"{PREFIX}cpu"
     steps = [pkgutil.resolve_name(name) for name in (*_CODE, *(_CPU_CODE if is_cpu else ()))]
     _builder = threading.Thread(target=_build, args=(steps,), name="xla-backend start-up", daemon=False)

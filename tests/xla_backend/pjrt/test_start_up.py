@@ -50,6 +50,10 @@ from xla_backend.pjrt import preparation
 preparation.prepare(["xb_cpu"])
 preparation.await_preparation()
 assert "jax" not in sys.modules
+from jaxlib.mlir._mlir_libs import _chlo, _mlirHlo, _sdy, _stablehlo
+from jaxlib.mlir.dialects import chlo, mhlo, sdy, stablehlo
+for extension, dialect in ((_chlo, chlo), (_mlirHlo, mhlo), (_sdy, sdy), (_stablehlo, stablehlo)):
+    assert set(dir(extension)) <= set(dir(dialect))
 from codegen.llvm.linker import LoadedCode
 LoadedCode.__init__ = None
 for name in (*preparation._CODE, *preparation._CPU_CODE):
