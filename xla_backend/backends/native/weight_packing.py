@@ -8,7 +8,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 from codegen.simd.products.schedule import suits_tiles
 from codegen.simd.products.unit_choice import choose_unit
@@ -146,6 +146,10 @@ class _Packer:
     def _enter(self, call: Instruction) -> Instruction:
         """Pack within a loop, branch or tiled call, and move the packing of steady operands before it."""
         *others, body = call.computations
+        if call.opcode == "call":  # All calls must go on sharing their callee.
+            if body not in self.owner.callees:
+                self.owner.callees[body] = self.owner.run_on(body, ())
+            return call.with_operands(call.operands, [self.owner.callees[body]])
         if call.opcode == "case":
             return call.with_operands(call.operands, [self.owner.run_on(x, ()) for x in call.computations])
         if call.opcode == "while":
@@ -165,7 +169,7 @@ class _Packer:
     def __call__(self, instruction: Instruction) -> Instruction | None:
         if instruction in self._entered:
             return None
-        if instruction.opcode in ("case", "tiled_call", "while"):
+        if instruction.opcode in ("call", "case", "tiled_call", "while"):
             self._entered.add(entered := self._enter(instruction))
             return entered
         if instruction.opcode not in _PRODUCTS:
@@ -180,11 +184,13 @@ class WeightPacking(HloPass):
     target: Target
     packs_constants: bool = True
     """Whether it may, although other programs could then no longer share those constants."""
+    callees: dict[Computation, Computation] = field(default_factory=dict, compare=False)
+    """What each callee has become in the current run."""
 
     def run_on(self, computation: Computation, steady: Collection[Instruction]) -> Computation:
-        if not any(x.opcode in _PRODUCTS for x in computation.walk()):
+        if not computation.has_any(_PRODUCTS):
             return computation
         return rewrite(computation, _Packer(self, computation, steady))
 
     def run(self, module: Module) -> Module:
-        return with_entry(module, self.run_on(module.entry, ()))
+        return with_entry(module, replace(self, callees={}).run_on(module.entry, ()))

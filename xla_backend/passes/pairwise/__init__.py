@@ -31,7 +31,11 @@ class PairwiseFusion(HloPass):
         from xla_backend.passes.pairwise.planes import find_planes
 
         has_boundaries = any(x.opcode in BOUNDARIES for x in module.entry.instructions)
-        if not has_boundaries and not any(find_planes(module.entry, costs)):
+        if (
+            not has_boundaries
+            and "call" not in module.entry.opcodes
+            and not any(find_planes(module.entry, costs))
+        ):
             return module
         from xla_backend.passes.pairwise.rewriter import PairwiseFolding
 

@@ -30,7 +30,7 @@ class ScanProductGathering(ComputationPass):
         loops = {
             x.computations[1]
             for x in filter(_is_pure_loop, computation.instructions)
-            if any(y.opcode == "dot_general" for y in x.computations[1].instructions)
+            if "dot_general" in x.computations[1].opcodes
         }
         if not loops:
             return computation

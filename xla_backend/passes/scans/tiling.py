@@ -22,7 +22,7 @@ from xla_backend.passes.trip_counting import trip_count
 _FREE = frozenset(
     {"broadcast_in_dim", "case", "constant", "get_tuple_element", "iota", "parameter", "reshape", "while"}
 )
-_BARRED = opcodes.OPAQUE_CALLS | {"tiled_call"}
+_BARRED = opcodes.OPAQUE_CALLS | {"call", "tiled_call"}
 
 
 class _Op(NamedTuple):
@@ -150,7 +150,7 @@ def _in_tiles(loop: Instruction, closed: Instruction, cutter: _Cutter) -> Instru
 
 def tile_loop(loop: Instruction, costs: PassCosts, cache_bytes: int) -> Instruction | None:
     """What stands for the loop in tiles, or None if it has no batch that is worth cutting."""
-    if not trip_count(loop) or any(x.opcode in _BARRED for x in loop.computations[1].walk()):
+    if not trip_count(loop) or any(x.has_any(_BARRED) for x in loop.computations):
         return None
     work = list(_ops_in(loop))
     if sum(x.work * x.runs for x in work) < costs.fewest_tiled_loop_work:
