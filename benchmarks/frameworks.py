@@ -20,6 +20,8 @@ class OnJax:
         jax.jit(lambda x: x - 1)(np.float32(0)).block_until_ready()
 
     def builder(self, function, twin, inputs):
+        if getattr(function, "is_eager", False):
+            return lambda: function
         return jax.jit(function).lower(*inputs).compile
 
 
