@@ -246,7 +246,13 @@ def top_k(rows, length, count):
 def special_functions():
     def functions(x):
         x = abs(x) + 0.5
-        return special.gammaln(x) + special.digamma(x) + special.erf(x) + special.i0e(x) + special.ndtri(1 / (1 + x))
+        return (
+            special.gammaln(x)
+            + special.digamma(x)
+            + special.erf(x)
+            + special.i0e(x)
+            + special.ndtri(1 / (1 + x))
+        )
 
     return functions, (normal(16_000_000),)
 

@@ -6,7 +6,7 @@ import functools
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from ctypes import byref, c_int, c_void_p
+from ctypes import byref, c_int, c_size_t, c_void_p, create_string_buffer
 from dataclasses import dataclass
 from typing import Any
 
@@ -26,11 +26,14 @@ _COMPLEX_NAMES = {"orgqr": "ungqr", "syevd": "heevd", "syevj": "heevj"}
 _BLAS_WORKSPACE_BYTES = 4 << 20
 """Without one, cuBLAS allocates memory of its own, which a graph's loops cannot hold."""
 _LARGEST_RECORDED_LU = 512
+_MOST_EIGENPROBLEMS, _MOST_EIGENPROBLEM_BYTES = 1024, 1 << 28
+"""What one call of the batched syevd takes. It refuses far longer stacks, and its workspace is large."""
 _GROUP_SIZE = 256
 
 # The numbers of cublas_api.h and cusolver_common.h.
 _LOWER, _WITH_VECTORS = 0, 1
 _OPERATIONS = {"NO_TRANSPOSE": 0, "TRANSPOSE": 1, "ADJOINT": 2}
+_DATA_TYPES = {"float32": 0, "float64": 1, "complex64": 4, "complex128": 5}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,7 +57,7 @@ class Routine:
     rows: int
     columns: int
     is_batched: bool = False
-    """Whether one call takes the whole stack: syevj must, and potrf, trsm and a square getrf can."""
+    """Whether one call takes the whole stack: syevj must, and potrf, syevd, trsm and a square getrf can."""
     reflectors: int = 0
     left_side: bool = True
     lower: bool = True
@@ -88,8 +91,11 @@ class _Cusolver(NvidiaLibrary):
     out_of_memory = (2,)
     signatures = {
         "cusolverDnCreate": "p",
+        "cusolverDnCreateParams": "p",
         "cusolverDnCreateSyevjInfo": "p",
         "cusolverDnSetStream": "pp",
+        "cusolverDnXsyevBatched": "ppiiliplipiplplpl",
+        "cusolverDnXsyevBatched_bufferSize": "ppiiliplipippl",
     } | _for_all_types(
         {
             (_SIZE, "geqrf"): "piipip",
@@ -229,6 +235,47 @@ class _BatchedJacobi(_RoutinePlan):
             self._function(_SOLVE_ALL)(*self._first, *arrays, *self._last)
 
 
+class _BatchedEigenproblems(_RoutinePlan):
+    """syevd, with one call for each part of a stack."""
+
+    def __init__(self, solver: Solver, routine: Routine) -> None:
+        super().__init__(solver, routine)
+        self._settings = created(self._library.cusolverDnCreateParams)
+        solver.context.release_with(self, self._library.raw.cusolverDnDestroyParams, self._settings)
+        self._real_dtype = np.finfo(self._dtype).dtype
+        most = max(min(_MOST_EIGENPROBLEMS, _MOST_EIGENPROBLEM_BYTES // self._matrix_bytes), 1)
+        self._parts = {first: min(most, routine.batch - first) for first in range(0, routine.batch, most)}
+        """The number of each part's first matrix, and how many it has."""
+        device_bytes, host_bytes = zip(*map(self._workspaces, set(self._parts.values())), strict=True)
+        self.workspace_bytes = max(device_bytes)
+        self._host_workspace = create_string_buffer(max(host_bytes))
+
+    def _arguments(self, matrices: int | None, values: int | None) -> tuple[Any, ...]:
+        size, type = self._routine.rows, _DATA_TYPES[self._routine.type]
+        arrays = type, matrices, size, _DATA_TYPES[self._real_dtype.name], values
+        return self._handle, self._settings, _WITH_VECTORS, _LOWER, size, *arrays, type
+
+    def _workspaces(self, count: int) -> list[int]:
+        """The bytes that so many matrices need on the device, and on the host."""
+        sizes = c_size_t(), c_size_t()
+        with self._solver.lock:
+            arguments = self._arguments(None, None)
+            self._library.cusolverDnXsyevBatched_bufferSize(*arguments, *map(byref, sizes), count)
+        return [size.value for size in sizes]
+
+    def launch(self, stream: Any, addresses: Sequence[int], workspace: int) -> None:
+        _, matrices, values, info = addresses
+        vector_bytes = self._routine.rows * self._real_dtype.itemsize
+        scratch = workspace, self.workspace_bytes, self._host_workspace, len(self._host_workspace)
+        with self._solver.lock:
+            self._library.cusolverDnSetStream(self._handle, int(stream))
+            for first, count in self._parts.items():
+                arguments = self._arguments(
+                    matrices + first * self._matrix_bytes, values + first * vector_bytes
+                )
+                self._library.cusolverDnXsyevBatched(*arguments, *scratch, info + 4 * first, count)
+
+
 class _BlasPlan(_RoutinePlan):
     """A solve or a batched LU. The workspace holds cuBLAS's own, and then two lists of matrices."""
 
@@ -272,6 +319,7 @@ class _BlasPlan(_RoutinePlan):
 _BATCHED_PLANS: dict[str, Callable[[Solver, Routine], _RoutinePlan]] = {
     "getrf": _BlasPlan,
     "potrf": _BatchedCholesky,
+    "syevd": _BatchedEigenproblems,
     "syevj": _BatchedJacobi,
     "trsm": _BlasPlan,
 }

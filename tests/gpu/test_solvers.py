@@ -8,7 +8,15 @@ from jax import lax
 from numpy.testing import assert_allclose, assert_array_equal
 
 import xla_backend as xb
-from tests.support.solver_cases import FACTORISATIONS, TRANSFORMS, TYPES, assert_like_lapack, random_operands
+from tests.support.solver_cases import (
+    FACTORISATIONS,
+    TRANSFORMS,
+    TYPES,
+    assert_is_svd,
+    assert_like_lapack,
+    awkward_matrices,
+    random_operands,
+)
 
 
 @pytest.fixture(autouse=True)
@@ -33,6 +41,26 @@ def _check(function, shapes, dtype):
 @pytest.mark.parametrize("name", FACTORISATIONS)
 def test_factorisations(name, dtype):
     _check(*FACTORISATIONS[name][:2], dtype)
+
+
+@pytest.mark.parametrize("dtype", TYPES)
+@pytest.mark.parametrize(
+    ("size", "rows", "columns"), [(30, 30, 30), (67, 67, 67), (300, 300, 201), (90, 41, 90)]
+)
+def test_an_svd_is_as_accurate_as_its_type(size, rows, columns, dtype):
+    a = awkward_matrices(size, dtype)[:, :rows, :columns].copy()
+    executable = xb.compile(lambda a: tuple(jnp.linalg.svd(a, full_matrices=False)), a, platform="cuda")
+    results = executable(a)
+    assert_is_svd(a, *results)
+    a[2, 1, 3] = np.nan
+    for spoiled, whole in zip(executable(a), results, strict=True):
+        assert np.isnan(spoiled[2]).all()
+        assert_array_equal(spoiled[:2], whole[:2])
+
+
+@pytest.mark.parametrize("shape", [(1100, 33, 33), (2049, 2049)])
+def test_eigenproblems_that_are_too_large_for_one_batched_call(shape):
+    _check(jnp.linalg.eigvalsh, [shape], np.float32)
 
 
 @pytest.mark.parametrize("dtype", [np.complex64, np.complex128])

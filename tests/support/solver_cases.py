@@ -38,6 +38,27 @@ def _eigh(a, lower):
     return values, (vectors * values[..., None, :].astype(a.dtype)) @ _adjoint(vectors)
 
 
+def awkward_matrices(size, dtype):
+    """A stack whose singular values are random, graded, equal, mostly zero, and all zero."""
+    a = random_array((5, size, size), np.promote_types(dtype, np.float64), 1)
+    u, _, v_adjoint = np.linalg.svd(a)
+    a[1] = (u[1] * np.logspace(0, -20, size)) @ v_adjoint[1]
+    a[2], a[3], a[4] = u[2], a[3, :, :3] @ a[3, :3], 0
+    return a.astype(dtype)
+
+
+def assert_is_svd(a, u, values, v_adjoint):
+    """Each matrix's errors must be a few roundings of its own largest singular value."""
+    wide = np.promote_types(a.dtype, np.float64)
+    expected = np.linalg.svd(a.astype(wide), compute_uv=False)
+    tolerance = 50 * np.finfo(a.dtype).eps
+    assert (abs(values - expected) <= tolerance * expected[..., :1]).all()
+    product = (u.astype(wide) * values[..., None, :]) @ v_adjoint
+    assert (abs(product - a) <= tolerance * expected[..., :1, None]).all()
+    for columns in (u.astype(wide), _adjoint(v_adjoint).astype(wide)):
+        assert (abs(_adjoint(columns) @ columns - np.eye(columns.shape[-1])) <= tolerance).all()
+
+
 def _solve(**options):
     return lambda a, b: linalg.triangular_solve(_dominant(a), b, **options)
 
@@ -58,8 +79,8 @@ FACTORISATIONS = {
     "tall qrs": (jnp.linalg.qr, [(2, 90, 67)], ["geqrf", "orgqr"]),
     "wide qr": (jnp.linalg.qr, [(35, 90)], ["geqrf", "orgqr"]),
     "complete qr": (lambda a: jnp.linalg.qr(a, "complete"), [(90, 35)], ["geqrf", "orgqr"]),
-    "lower eighs": (lambda a: _eigh(a, True), [(2, 67, 67)], ["syevd"]),
-    "upper eigh": (lambda a: _eigh(a, False), [(40, 40)], ["syevd"]),
+    "lower eighs": (lambda a: _eigh(a, True), [(2, 67, 67)], ["all syevd"]),
+    "upper eigh": (lambda a: _eigh(a, False), [(40, 40)], ["all syevd"]),
     "many eighs": (lambda a: _eigh(a, True), [(90, 9, 9)], ["all syevj"]),
     "a few solves": (_solve(left_side=True), [(2, 301, 301), (2, 301, 3)], ["trsm"]),
     "solve with itself": (_solve_itself, [(40, 40)], ["trsm"]),

@@ -12,11 +12,12 @@ from transfer import Shape
 from transfer.element_type import S32
 from xla_backend.backends.cuda.library_calls import call_library
 from xla_backend.hlo.arrays import Array, where
-from xla_backend.passes.expanders import matrices
+from xla_backend.passes.expanders import jacobi, matrices
 from xla_backend.passes.expanders.linear_algebra_calls import Algorithms, portable_algorithms
+from xla_backend.passes.expanders.svd import Svd, right_vectors_by_eigh
 
 _MOST_ELEMENTS = 2**31 - 1
-_LARGEST_BATCHED_EIGENPROBLEM = 32
+_LARGEST_JACOBI_EIGENPROBLEM = 32
 _LARGEST_EIGENPROBLEM = 20_000
 """The library counts elements in 32 bits, and its workspace here is several matrices."""
 
@@ -60,7 +61,9 @@ class _Solvers:
         self._costs = costs.libraries
         self._panel_columns = costs.passes.panel_columns
         self._portable = portable_algorithms(costs.passes)
-        self.svd = self._portable.svd
+        self.svd = Svd(
+            right_vectors=self._right_vectors, qr=self.qr, householder_product=self.householder_product
+        )
 
     def _is_large(self, a: Array, *others: Array) -> bool:
         elements = max(x.instruction.shape.element_count for x in (a, *others))
@@ -105,17 +108,22 @@ class _Solvers:
         return _call("orgqr", packed, [taus], [_info(packed)], reflectors=count)[0]
 
     def eigh(self, a: Array) -> tuple[Array, Array, Array]:
-        is_batched = self._is_large(a) and _steps(a) <= _LARGEST_BATCHED_EIGENPROBLEM
-        if not (is_batched or (self._suits_single_calls(a) and _steps(a) <= _LARGEST_EIGENPROBLEM)):
+        if not (self._is_large(a) and _steps(a) <= _LARGEST_EIGENPROBLEM):
             return self._portable.eigh(a)
         finite, is_bad = _finite(matrices.lower_triangle(a))
-        name = "syevj" if is_batched else "syevd"
+        name = "syevj" if _steps(a) <= _LARGEST_JACOBI_EIGENPROBLEM else "syevd"
+        is_batched = name == "syevj" or _steps(a) <= self._costs.largest_batched_eigenproblem
         shapes = [Shape(a.type.real_type, a.shape[:2]), _info(a)]
         scale = matrices.safe_scale(finite, matrices.ROWS, matrices.COLUMNS)
         vectors, values, info = _call(
             name, matrices.over_real(finite, scale), [], shapes, is_batched=is_batched
         )
         return vectors, values * scale[:, 0], where(is_bad[:, 0, 0], 1, info)
+
+    def _right_vectors(self, a: Array) -> tuple[Array, Array, Array]:
+        if not (self._is_large(a) and 2 * _steps(a) <= _LARGEST_EIGENPROBLEM):
+            return jacobi.right_vectors(a)
+        return right_vectors_by_eigh(a, self.eigh, lambda v: self.householder_product(*self.qr(v)))
 
     def triangular_solve(self, a: Array, b: Array, **options: Any) -> Array:
         if not self._is_large(a, b):

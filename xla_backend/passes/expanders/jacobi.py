@@ -12,10 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from codegen.targets.costs.passes import PassCosts
 from transfer.element_type import PRED, S32
-from transfer.shape import Shape
-from xla_backend.hlo import ops
 from xla_backend.hlo.arrays import (
     Array,
     Index,
@@ -25,15 +22,12 @@ from xla_backend.hlo.arrays import (
     copysign,
     for_loop,
     full,
-    iota,
     sqrt,
-    unpack,
     where,
     while_loop,
 )
 from xla_backend.passes.expanders import matrices
 from xla_backend.passes.expanders.matrices import COLUMNS, ROWS, column_numbers, row_numbers, take_rows
-from xla_backend.passes.expanders.qr import householder_product, qr
 
 _MOST_SWEEPS = 60
 
@@ -103,13 +97,6 @@ def _sweep_until_still(
     return matrix, basis, failed.astype(S32).reshape(batch)
 
 
-def _sorted(values: Array, direction: str) -> list[Array]:
-    """Values of shape [batch, size] in order, and where each came from."""
-    shapes = [Shape(values.type)] * 2 + [Shape(S32)] * 2
-    comparator = ops.trace(lambda x, y, *_: ops.compare(x, direction, y, total_order=True), shapes)
-    return unpack(ops.sort([values.instruction, iota(values.shape, 1).instruction], 1, comparator))
-
-
 def _rotate_both_sides(a: Array, basis: Array) -> tuple[Array, Array, Array]:
     """One round for `eigh`, which rotates rows and columns alike."""
     half = a.shape[ROWS] // 2
@@ -135,12 +122,12 @@ def eigh(a: Array) -> tuple[Array, Array, Array]:
     scale = matrices.safe_scale(a, ROWS, COLUMNS)
     even = size + size % 2
     a, basis, info = _sweep_until_still(_rotate_both_sides, matrices.over_real(a, scale).pad_to(even, even))
-    values, order = _sorted(matrices.diagonal(a).real[:, :size] * scale[:, 0], "LT")
+    values, order = matrices.in_order(matrices.diagonal(a).real[:, :size] * scale[:, 0], "LT")
     return take_rows(basis[:, :size, :size], order).adjoint, values, info
 
 
 def _rotate_one_side(a: Array, basis: Array) -> tuple[Array, Array, Array]:
-    """One round for `svd`, which makes pairs of rows orthogonal."""
+    """One round for `right_vectors`, which makes pairs of rows orthogonal."""
     upper, lower = _halves(a)
     p, q = (matrices.squared_magnitude(rows).sum(COLUMNS) for rows in (upper, lower))
     g = (upper * lower.conj()).sum(COLUMNS)
@@ -152,26 +139,8 @@ def _rotate_one_side(a: Array, basis: Array) -> tuple[Array, Array, Array]:
     return _next_round(rotation.of_rows(a)), _next_round(rotation.of_rows(basis)), is_needed
 
 
-def svd(a: Array, full_matrices: bool, costs: PassCosts) -> tuple[Array, Array, Array, Array]:
-    """U, the descending singular values, the adjoint of V, and `info`."""
-    _, height, width = a.shape
-    if height < width:
-        v, values, u_adjoint, info = svd(a.adjoint, full_matrices, costs)
-        return u_adjoint.adjoint, values, v.adjoint, info
-    if height > width:
-        packed, taus = qr(a, costs)
-        triangle = matrices.lower_triangle(packed[:, :width].transposed).transposed
-        u, values, v_adjoint, info = svd(triangle, True, costs)
-        if full_matrices:
-            packed = packed.pad_to(height)
-            u = matrices.extended_by_identity(u, height)
-        return householder_product(packed, taus, costs) @ u, values, v_adjoint, info
-    scale = matrices.safe_scale(a, ROWS, COLUMNS)
-    rows = matrices.over_real(a, scale).adjoint.pad_to(width + width % 2, height)
-    rows, basis, info = _sweep_until_still(_rotate_one_side, rows)
-    values, order = _sorted(sqrt(matrices.squared_magnitude(rows).sum(COLUMNS))[:, :width, 0], "GT")
-    # The rows are now orthogonal. Their QR factorisation normalises them and supplies those that vanish.
-    packed, taus = qr(take_rows(rows, order).adjoint, costs)
-    u = householder_product(packed, taus, costs)
-    is_flipped = matrices.diagonal(packed).real[:, None] < 0
-    return where(is_flipped, -u, u), values * scale[:, 0], take_rows(basis[..., :width], order), info
+def right_vectors(a: Array) -> tuple[Array, Array, Array]:
+    """As `Svd.right_vectors`."""
+    size = a.shape[ROWS]
+    rows, basis, info = _sweep_until_still(_rotate_one_side, a.adjoint.pad_to(size + size % 2, size))
+    return rows[:, :size], basis[:, :size, :size], info

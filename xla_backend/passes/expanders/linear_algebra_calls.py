@@ -21,6 +21,7 @@ from xla_backend.passes.expanders.expansion import lapack_routine
 from xla_backend.passes.expanders.lu import lu
 from xla_backend.passes.expanders.matrices import column_numbers, row_numbers
 from xla_backend.passes.expanders.qr import householder_product, qr
+from xla_backend.passes.expanders.svd import Svd
 from xla_backend.passes.expanders.triangular_solve import triangular_solve
 from xla_backend.support.errors import InvalidArgumentError
 
@@ -42,9 +43,12 @@ class Algorithms(NamedTuple):
 
 def portable_algorithms(costs: PassCosts) -> Algorithms:
     """Those that are made of core ops alone."""
-    tuned = (cholesky, householder_product, lu, qr, jacobi.svd, triangular_solve)
+    tuned = (cholesky, householder_product, lu, qr, triangular_solve)
     bound: dict[str, Any] = {x.__name__: functools.partial(x, costs=costs) for x in tuned}
-    return Algorithms(eigh=jacobi.eigh, **bound)
+    svd = Svd(
+        right_vectors=jacobi.right_vectors, qr=bound["qr"], householder_product=bound["householder_product"]
+    )
+    return Algorithms(eigh=jacobi.eigh, svd=svd, **bound)
 
 
 def _check_operands(instruction: Instruction, signature: str) -> None:

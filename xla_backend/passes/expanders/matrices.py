@@ -12,8 +12,9 @@ from functools import partial
 from codegen.targets.costs.passes import PassCosts
 from codegen.tensor.integers import round_up
 from transfer.element_type import S32, ElementType
+from transfer.shape import Shape
 from xla_backend.hlo import ops
-from xla_backend.hlo.arrays import Array, Body, Index, apply, constant, for_loop, full, iota, where
+from xla_backend.hlo.arrays import Array, Body, Index, apply, constant, for_loop, full, iota, unpack, where
 
 ROWS, COLUMNS = 1, 2
 
@@ -77,6 +78,13 @@ def first_true(flags: Array) -> Array:
     batch, size = flags.shape
     first = where(flags, iota(flags.shape, 1), size).reduce("minimum", size, 1).reshape(batch)
     return where(first == size, 0, first + 1)
+
+
+def in_order(values: Array, direction: str) -> list[Array]:
+    """Values of shape [batch, size] in order, and where each came from."""
+    shapes = [Shape(values.type)] * 2 + [Shape(S32)] * 2
+    comparator = ops.trace(lambda x, y, *_: ops.compare(x, direction, y, total_order=True), shapes)
+    return unpack(ops.sort([values.instruction, iota(values.shape, 1).instruction], 1, comparator))
 
 
 def take_rows(matrix: Array, order: Array) -> Array:

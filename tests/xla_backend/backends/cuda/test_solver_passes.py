@@ -9,7 +9,15 @@ from scipy.linalg import get_blas_funcs, get_lapack_funcs
 
 from tests.support.cuda import absent_gpu, library_calls, optimized
 from tests.support.expansion import lowered
-from tests.support.solver_cases import FACTORISATIONS, TRANSFORMS, assert_like_lapack, random_operands
+from tests.support.solver_cases import (
+    FACTORISATIONS,
+    TRANSFORMS,
+    TYPES,
+    assert_is_svd,
+    assert_like_lapack,
+    awkward_matrices,
+    random_operands,
+)
 from xla_backend.hlo.evaluator import evaluate
 
 
@@ -73,6 +81,14 @@ def test_factorisations(number, name):
     function, shapes, routines = FACTORISATIONS[name]
     calls = _check(function, random_operands(shapes, [np.float32, np.complex128][number % 2]))
     assert [("all " if call.is_batched else "") + call.name for call in calls] == routines
+
+
+@pytest.mark.parametrize("dtype", TYPES)
+def test_an_svd_through_eigenvectors_is_as_accurate_as_its_type(dtype):
+    a = awkward_matrices(35, dtype)
+    module = optimized(lambda a: tuple(jnp.linalg.svd(a)), a, lower=lowered)
+    assert "syevd" in [call.name for call in library_calls(module)]
+    assert_is_svd(a, *evaluate(module.entry, [a], _serve))
 
 
 @pytest.mark.parametrize("name", TRANSFORMS)
