@@ -12,7 +12,7 @@ from codegen.grid.products.choice import schedule_convolution, schedule_product,
 from codegen.grid.reduce import schedule_reduce
 from codegen.grid.rows import schedule_row_chain
 from codegen.grid.scan import schedule_scan
-from codegen.grid.scatter import schedule_scatter
+from codegen.grid.scatter.choice import schedule_scatter
 from codegen.grid.scope import GridScope, aligned
 from codegen.grid.sort import schedule_argsort
 from codegen.grid.sweeps import GridSchedule, GridSweep

@@ -28,6 +28,20 @@ class QuickMath(NamedTuple):
     reciprocal: str
 
 
+class Atomics(NamedTuple):
+    """LLVM instructions on an integer `{type}` at `%address`, in global or shared memory.
+
+    They give its old value as `%result`, and need not order any other access.
+    """
+
+    update: str = '%result = atomicrmw {op} ptr %address, {type} %operand syncscope("device") monotonic'
+    compare_exchange: str = (
+        "%pair = cmpxchg ptr %address, {type} %expected, {type} %operand "
+        'syncscope("device") monotonic monotonic\n'
+        "  %result = extractvalue {{{type}, i1}} %pair, 0"
+    )
+
+
 @dataclass(frozen=True, kw_only=True)
 class Grid:
     """The machine that a grid schedule is made for. With the problem, it alone decides the order of a sum."""
@@ -45,5 +59,6 @@ class Grid:
     """Those that the items of a subgroup drive together."""
     async_unit: AsyncUnit | None = None
     quick_math: QuickMath | None = None
+    atomics: Atomics | None = None
     overlap: LaunchOverlap | None = None
     costs: Costs = GPU_COSTS

@@ -11,7 +11,7 @@ from codegen import ir
 from codegen.llvm.grid import emit_grid_llvm
 from codegen.llvm.ptx import QUICK_MATH, ptx_spelling
 from codegen.targets.costs import TENSOR_CORE_COSTS
-from codegen.targets.grid import Grid
+from codegen.targets.grid import Atomics, Grid
 from codegen.targets.tensor_cores import TENSOR_CORES, TF32_TENSOR_CORE
 from codegen.targets.warpgroups import WARPGROUPS
 from stream_executor.cuda.assembler import Binary, assemble, nearest_architecture, needs_ptx
@@ -25,6 +25,7 @@ GRID = Grid(
     parallel_items=1 << 17,
     matrix_units=TENSOR_CORES,
     quick_math=QUICK_MATH,
+    atomics=Atomics(),
     costs=TENSOR_CORE_COSTS,
 )
 """What kernels are made for. Every GPU has it, so that all of them sum products and arrays in one order."""

@@ -10,7 +10,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import xla_backend as xb
 from tests.support import long_folds
 from tests.support.cuda import library_calls
-from tests.support.grid_cases import CASES, random_case, random_scatters
+from tests.support.grid_cases import CASES, crowded_scatter, random_case, random_scatters
 from tests.support.library_cases import (
     CONVOLUTIONS,
     INTEGER_PRODUCTS,
@@ -54,6 +54,22 @@ def test_random_sizes(cuda, seed):
 def test_scatters_that_share_a_sort(cuda, seed):
     with jax.enable_x64():
         check(cuda, *random_scatters(seed))
+
+
+@pytest.mark.parametrize("seed", range(48))
+def test_scatters_with_crowded_targets(cuda, seed):
+    with jax.enable_x64():
+        check(cuda, *crowded_scatter(seed, counts=[900, 5000, 70_001]))
+
+
+def test_a_long_sum_of_updates_repeats_its_bits_and_does_not_drift():
+    rng = np.random.default_rng(0)
+    values, ids = rng.random(5_000_000, np.float32), (rng.zipf(1.5, 5_000_000) % 9999).astype(np.int32)
+    add_up = xb.compile(lambda x, ids: jax.ops.segment_sum(x, ids, 9999), values, ids, platform="cuda")
+    sums = add_up(values, ids)
+    np.testing.assert_allclose(sums, np.bincount(ids, values, 9999), rtol=2e-6)
+    for _ in range(3):
+        np.testing.assert_array_equal(add_up(values, ids), sums)
 
 
 @pytest.mark.parametrize("dtype", [np.float32, jnp.bfloat16, np.float16, np.float64])

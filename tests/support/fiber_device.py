@@ -15,7 +15,7 @@ import numpy as np
 
 import xla_backend as xb
 from codegen.llvm.jit import LoadedCode
-from codegen.targets.grid import QuickMath
+from codegen.targets.grid import Atomics, QuickMath
 from codegen.targets.host import host_target
 from codegen.targets.tensor_cores import TENSOR_CORES, TF32_TENSOR_CORE
 from codegen.targets.warpgroups import WARPGROUPS
@@ -188,7 +188,9 @@ class TensorCoreCompiler(FiberCompiler):
     def schedule_target(self, executor):
         units = tuple(map(_modelled, [*TENSOR_CORES, TF32_TENSOR_CORE]))
         math = QuickMath(*(f"%result = call float @fiber_{x}(float %operand)" for x in QuickMath._fields))
-        return dataclasses.replace(super().schedule_target(executor), matrix_units=units, quick_math=math)
+        return dataclasses.replace(
+            super().schedule_target(executor), matrix_units=units, quick_math=math, atomics=Atomics()
+        )
 
 
 class HopperCompiler(TensorCoreCompiler):

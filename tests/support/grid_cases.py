@@ -38,7 +38,7 @@ def _starts_from_a_row(x):
 
 
 def _counts_and_sums(x, i, y):
-    return x.at[i].add(y, mode="drop"), jnp.bincount(i, length=3), x.at[i].set(y, mode="drop")
+    return x.at[i].subtract(y, mode="drop"), jnp.bincount(i, length=3), x.at[i].set(y, mode="drop")
 
 
 CASES = {
@@ -116,7 +116,7 @@ CASES = {
         None,
     ),
     "sparse scatter with a crowded target": (
-        lambda x, i, y: x.at[i].add(y * y, mode="drop"),
+        lambda x, i, y: x.at[i].subtract(y * y, mode="drop"),
         [numbers(3000, 2), np.clip(_indices(2500, 1800), 300, 3001), numbers(2500, 2) * np.float32(0.1)],
         None,
     ),
@@ -192,9 +192,40 @@ def random_scatters(seed):
 
     def program(x, indices, y):
         def step(_, x):
-            return scatter_slices(lax.scatter_add, x, indices, y * x.max(), axis)
+            return scatter_slices(lax.scatter_sub, x, indices, y * x.max(), axis)
 
         return lax.fori_loop(0, 2, step, scatter_slices(lax.scatter, x, indices, y, axis))
 
     x, y = (np.moveaxis(numbers(size, width) / np.float32(7), 0, axis) for size in (targets, count))
     return program, x, indices, y
+
+
+_CROWDED = [
+    (np.float32, "add"),
+    (np.int32, "add"),
+    (np.float32, "max"),
+    (np.float32, "set"),
+    (np.float64, "min"),
+    (np.uint32, "max"),
+    (np.int64, "min"),
+    (np.int8, "multiply"),
+    (np.bool_, "max"),
+    (np.complex64, "add"),
+    (np.float32, "min"),
+    (np.int64, "add"),
+]
+
+
+def crowded_scatter(seed, counts):
+    """A batched scatter with runs of every length, whose result is exact however they are grouped."""
+    rng = np.random.default_rng(seed)
+    dtype, method = _CROWDED[seed % len(_CROWDED)]
+    targets, count, rows = (int(rng.choice(x)) for x in ([3, 700, 30_000], counts, [1, 1, 2]))
+    window = [(), (), (3,), (20,)][rng.integers(4)]
+    indices = ((rng.zipf(1.5, (rows, count)) + rng.integers(targets)) % (targets + 1)).astype(np.int32)
+    x, y = (rng.integers(-99, 99, (rows, size, *window)) for size in (targets, count))
+    x, y = (array.astype(dtype) for array in (x, y | (method == "multiply")))
+    if x.dtype.kind == "f" and method != "add":
+        for array in (x, y):
+            array.flat[rng.integers(0, array.size, 6)] = np.nan, -np.nan, np.inf, -np.inf, -0.0, 0.0
+    return jax.vmap(lambda x, i, y: getattr(x.at[i], method)(y, mode="drop")), x, indices, y

@@ -171,13 +171,25 @@ class GridCosts(NamedTuple):
     unsorted_item_weight: int = 4
     least_parallel_items: int = 128
     """Nor are sequences that, times that weight, fill the machine, which counts as at least this large."""
-    long_run: int = 128
-    """From this many updates of one element on, its item loads a batch of them before it needs the first."""
+    long_run: int = 64
+    """From this many updates of one element on, they are loaded in batches. If the body is associative, items
+    join stretches of this many, and then of this many such totals."""
+    most_last_stretches: int = 1024
+    """That goes on until an element has no more totals than this."""
     fewest_updates_for_long_runs: int = 2048
     """With fewer updates no run is long enough to pay for a kernel of its own."""
     most_batch_loads: int = 64
     most_batch_cost: int = 1000
-    """The limits of such a batch."""
+    most_joined_in_batch: int = 16
+    """The limits of such a batch, and the most that it takes of a stretch."""
+    widest_atomic_window: int = 16
+    """Wider updates repay a sort."""
+    most_atomic_slots: int = 4096
+    """A group joins the updates of up to so many elements in shared memory; a power of two."""
+    atomic_fills: int = 2
+    fewest_atomic_trips: int = 8
+    atomic_batch: int = 4
+    """Items fill the machine at most so often, make at least so many updates, and load so many at once."""
 
     # Sorts
     longest_bitonic_tile: int = 4096

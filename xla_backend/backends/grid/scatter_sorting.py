@@ -7,7 +7,7 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from codegen.grid.scatter import needs_sorting
+from codegen.grid.scatter.choice import needs_sorting
 from codegen.targets.grid import Grid
 from transfer.element_type import U16, U32, U64
 from xla_backend.hlo import opcodes, ops

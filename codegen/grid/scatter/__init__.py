@@ -1,0 +1,1 @@
+"""The schedules of scatters. Each gives the same bits on every run."""

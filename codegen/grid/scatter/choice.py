@@ -1,0 +1,45 @@
+"""Picks the schedule for a scatter."""
+
+from __future__ import annotations
+
+from codegen.grid.scatter.atomic import AtomicUpdates, suits_atomics
+from codegen.grid.scatter.runs import GivenRuns, Runs
+from codegen.grid.scatter.stretches import Stretches
+from codegen.grid.scatter.updates import Updates
+from codegen.grid.scatter.walk import Walk
+from codegen.grid.sweeps import GridSchedule
+from codegen.targets.grid import Grid
+from codegen.tensor.index import Axis
+from codegen.tensor.problems import Scatter
+
+
+def needs_sorting(updates: int, independent: int, grid: Grid) -> bool:
+    """For so many `independent` sequences of `updates` each: whether an item for each would be too slow."""
+    costs = grid.costs.grid
+    is_idle = costs.unsorted_item_weight * independent < max(grid.parallel_items, costs.least_parallel_items)
+    return updates > costs.most_unsorted_updates and is_idle
+
+
+def schedule_scatter(problem: Scatter, grid: Grid) -> GridSchedule:
+    scatter = Updates(problem, grid)
+    if not needs_sorting(scatter.updates, scatter.independent, grid):
+        return scatter.in_order()
+    if scatter.updates >= 2**31:
+        raise OverflowError("2^31 updates or more cannot be sorted by their targets")
+    if suits_atomics(scatter):
+        return AtomicUpdates(scatter).schedule()
+    runs = GivenRuns(scatter) if problem.is_sorted else Runs(scatter)
+    return runs.schedule().then(_along(runs, problem, grid))
+
+
+def _along(runs: Runs, problem: Scatter, grid: Grid) -> GridSchedule:
+    """The sweeps that make the updates of all runs."""
+    scatter, costs = runs.scatter, grid.costs.grid
+    walk = Walk(runs, scatter.lane)
+    if scatter.updates < costs.fewest_updates_for_long_runs:
+        return GridSchedule([walk.short_runs(scatter.updates + 1)])
+    if problem.joining:
+        long_runs = Stretches(runs, problem.joining).schedule()
+    else:
+        long_runs = GridSchedule([Walk(runs, Axis(1)).long_runs()])
+    return GridSchedule([walk.short_runs(costs.long_run)]).then(long_runs)
