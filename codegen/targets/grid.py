@@ -48,6 +48,8 @@ class Grid:
 
     group_size: int
     """The work items in each group of a sweep, unless that asks for fewer; a power of two."""
+    largest_group_size: int = 0
+    """The most that the device allows, if that is more; a power of two."""
     shared_bytes: int
     """The memory that the items of a group have in common."""
     subgroup_size: int

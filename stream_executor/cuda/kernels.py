@@ -20,6 +20,7 @@ from stream_executor.cuda.library import allows_tf32
 
 GRID = Grid(
     group_size=256,
+    largest_group_size=1024,
     shared_bytes=48 << 10,
     subgroup_size=32,
     parallel_items=1 << 17,

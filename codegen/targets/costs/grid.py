@@ -198,3 +198,10 @@ class GridCosts(NamedTuple):
     """The most entries that an item moves in a round of a radix sort; a power of two."""
     short_sort_groups: int = 16
     """The network beats a radix sort on rows of up to so many groups, or on so many in all for each round."""
+    shortest_narrowed_row: int = 256
+    least_narrowing: int = 16
+    """From a row that long, of which no more than one in so many is wanted, only some blocks are sorted."""
+
+    # Steps that share a kernel of one group
+    largest_merged_group: int = 1024
+    """Such a group has a processor to itself, so it may be larger than the others, if the device allows."""

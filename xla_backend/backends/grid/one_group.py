@@ -28,7 +28,8 @@ def one_group_grid(points: int, device: Grid) -> Grid:
     size = 1
     if points > costs.most_serial_points and device.has_cheap_barriers:
         wanted = power_above(points // costs.merged_points_per_item)
-        size = min(device.group_size, max(wanted, costs.smallest_merged_group, device.subgroup_size))
+        most = max(device.group_size, min(device.largest_group_size, device.costs.grid.largest_merged_group))
+        size = min(most, max(wanted, costs.smallest_merged_group, device.subgroup_size))
     shared_bytes = device.shared_bytes // 2
     return dataclasses.replace(device, group_size=size, parallel_items=size, shared_bytes=shared_bytes)
 

@@ -10,6 +10,7 @@ from xla_backend.backends.grid.capabilities import Capabilities
 from xla_backend.backends.grid.dnn_calls import DnnCalls
 from xla_backend.backends.grid.row_chaining import RowChaining
 from xla_backend.backends.grid.scatter_sorting import ScatterSorting
+from xla_backend.backends.grid.top_k_narrowing import TopKNarrowing
 from xla_backend.passes.base import HloPass
 from xla_backend.passes.call_inliner import CallInliner
 from xla_backend.passes.expanders.expansion import Expansion
@@ -52,6 +53,7 @@ def kernel_passes(
         PairwiseFusion(costs, is_for_grid=True),
         *libraries,
         *simplification_passes(costs),
+        TopKNarrowing(grid.costs.grid),
         ScatterSorting(grid),
         *([] if libraries else [DnnCalls(executor, costs)]),
         TripCounting(),
