@@ -6,7 +6,7 @@ import functools
 
 from codegen.targets.costs.passes import PassCosts
 from codegen.tensor.integers import round_up
-from xla_backend.hlo.arrays import Array, Index, for_loop, where, window, with_window
+from xla_backend.hlo.arrays import Array, Index, concatenate, for_loop, where, window, with_window
 from xla_backend.passes.expanders import matrices
 from xla_backend.passes.expanders.matrices import COLUMNS, ROWS, column_numbers, row_numbers
 
@@ -38,9 +38,10 @@ def solve_lower(a: Array, b: Array, costs: PassCosts, unit_diagonal: bool) -> Ar
     """Solve a x = b. Neither the upper triangle nor a unit diagonal is read."""
     size = a.shape[ROWS]
     width = costs.panel_columns
+    if size <= costs.most_unrolled_columns:
+        return _solve_by_rows(a, b, unit_diagonal)
     if size <= width:
-        substitute = functools.partial(_substitute, unit_diagonal)
-        return for_loop(size, substitute, [b], [a], unroll=size <= costs.most_unrolled_columns)[0]
+        return for_loop(size, functools.partial(_substitute, unit_diagonal), [b], [a])[0]
 
     def solve_block(block: Index, x: Array, a: Array) -> list[Array]:
         start = block * width
@@ -54,6 +55,17 @@ def solve_lower(a: Array, b: Array, costs: PassCosts, unit_diagonal: bool) -> Ar
     b = b.pad_to(padded, b.shape[COLUMNS])
     a = matrices.extended_by_identity(a, padded)
     return for_loop(padded // width, solve_block, [b], [a])[0][:, :size]
+
+
+def _solve_by_rows(a: Array, b: Array, unit_diagonal: bool) -> Array:
+    """Each row is an array of its own, so that the whole substitution is elementwise work for one kernel."""
+    solved: list[Array] = []
+    for i in range(a.shape[ROWS]):
+        row = b[:, i : i + 1]
+        for j, earlier in enumerate(solved):
+            row = row - a[:, i : i + 1, j : j + 1] * earlier
+        solved.append(row if unit_diagonal else row / a[:, i : i + 1, i : i + 1])
+    return concatenate(solved, ROWS)
 
 
 def _substitute(unit_diagonal: bool, j: Index, x: Array, a: Array) -> list[Array]:
