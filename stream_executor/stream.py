@@ -22,6 +22,10 @@ if TYPE_CHECKING:
 
 Bytes = np.ndarray[Any, np.dtype[np.uint8]]
 """A flat, contiguous array of bytes on the host."""
+Follower = tuple[int, int]
+"""A native `function(data, message)` for the end of some work, and its data. Only a failure has a message."""
+Uploader = Callable[[DeviceMemory, bytes, Follower], Event | None]
+"""Starts a copy, keeps both sides alive, and gives its end; or None if it cannot start at once."""
 
 
 class Stream(ABC):
@@ -62,6 +66,10 @@ class Stream(ABC):
 
     def copy_to_device(self, destination: DeviceMemory, source: Bytes) -> None:
         self.enqueue(lambda: self.executor.copy_to_device(destination, source))
+
+    def uploader(self, byte_count: int) -> Uploader | None:
+        """Internal. A cheaper way to copy so many bytes to the device, if there is one."""
+        return None
 
     def copy_to_host(self, destination: Bytes, source: DeviceMemory) -> None:
         self.enqueue(lambda: self.executor.copy_to_host(destination, source))
