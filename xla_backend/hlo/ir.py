@@ -243,13 +243,17 @@ class Computation:
                     known.append(instruction)
         return users
 
-    def walk(self) -> Iterator[Instruction]:
-        """Every instruction, those of nested computations included."""
+    def walk(self, _called: set[Computation] | None = None) -> Iterator[Instruction]:
+        """Every instruction, those of nested computations included. A callee comes at its first call only."""
+        called = set() if _called is None else _called
         for instruction in self.instructions:
             yield instruction
-            if instruction.computations:
-                for computation in instruction.computations:
-                    yield from computation.walk()
+            for computation in instruction.computations:
+                if instruction.opcode == "call":
+                    if computation in called:
+                        continue
+                    called.add(computation)
+                yield from computation.walk(called)
 
     def distinct_computations(self) -> Iterator[Computation]:
         """This one and all that are nested in it, each once however many instructions use it."""

@@ -12,7 +12,9 @@ DEEPEST_BRACKETS = 1000
 DEEPEST_NESTING = 100
 """How deep calls, loops, branches and reductions' bodies may nest. Passes recurse on these."""
 MOST_INSTRUCTIONS = 5_000_000
-"""The size of a program once every call is inlined."""
+"""The size of a program once every call is inlined, for a backend that has to inline them."""
+MOST_CALLED_INSTRUCTIONS = 1 << 32
+"""The same size for a backend that need not."""
 
 _OPENING, _CLOSING = b"([{<", b")]}>"
 _OTHER_BYTES = bytes(set(range(256)) - {*_OPENING, *_CLOSING})

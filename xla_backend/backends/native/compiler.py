@@ -53,7 +53,7 @@ class NativeCompiler(Compiler):
             custom_calls=program.custom_calls,
             shared_bytes=program.shared_bytes,
             private_bytes=program.private_bytes,
-            has_loops="while" in module.entry.opcodes,
+            has_loops=module.entry.has_any(("call", "while")),
         )
         return NativeExecutable(module, code, target, executor.ordinal, self.platform)
 

@@ -40,6 +40,7 @@ class MachineCode:
     shared_bytes: int
     private_bytes: int
     has_loops: bool
+    """Or calls, which may likewise run far longer than the code is, and can be cancelled."""
     sites: Sites
     """What its probes stand for."""
     is_profiled: bool
