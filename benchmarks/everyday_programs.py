@@ -198,8 +198,9 @@ TRANSFORMS = [
     "jax.jvp(lambda t: f(t, vector, limit), (table,), (table,))",
 ]
 GRADIENTS = [
-    *[f"jax.grad({SCALAR}, (0, 1))(table, vector, limit)"] * 3,
+    *[f"jax.grad({SCALAR}, (0, 1))(table, vector, limit)"] * 2,
     f"jax.vmap(jax.grad({SCALAR}))({BATCH})",
+    f"jax.grad(lambda *batch: jax.vmap({SCALAR})(*batch).sum())({BATCH})",
 ]
 
 

@@ -65,6 +65,10 @@ class PassCosts(NamedTuple):
     """The elements of a whole array that a lone one is worth, and one of a product of two gathered sides."""
     most_spelled_updates: int = 4
     """A read looks through a scatter if no more of its windows can lie at one place."""
+    shortest_transposed_column: int = 128
+    """A loop that touches so many elements in columns on each trip carries their array transposed."""
+    assumed_column_trips: int = 16
+    """The trips that such a loop is taken to make, if it does not count them."""
 
     # Convolutions
     fewest_channels_last: int = 8

@@ -40,11 +40,13 @@ class SparseIndexing(ComputationPass):
         return super().run(with_entry(module, sink_sums(module.entry, self.costs)))
 
     def run_on(self, computation: Computation) -> Computation:
+        from xla_backend.passes.indexing.columns import transpose_column_carries
         from xla_backend.passes.indexing.ordering import read_before_updates
         from xla_backend.passes.indexing.reads import narrow_reads
         from xla_backend.passes.indexing.updates import lift_updates
 
-        changed = narrow_reads(lift_updates(computation, self.costs), self.costs)
+        changed = transpose_column_carries(computation, self.costs)
+        changed = narrow_reads(lift_updates(changed, self.costs), self.costs)
         if changed is not computation:
             changed = CommonSubexpressionElimination().run_on(rewrite(changed, self.simplifier.rewrite))
         return read_before_updates(changed, self.costs)

@@ -83,6 +83,16 @@ class Patch:
             self, windows=windows.with_start(axis, ops.select(is_written, windows.given(axis), -1))
         )
 
+    def transposed(self, permutation: Sequence[int]) -> Patch:
+        windows = self.windows
+        dimensions, starts, sizes = (
+            tuple(each[axis] for axis in permutation)
+            for each in (windows.dimensions, windows.starts, windows.sizes)
+        )
+        count = len(windows.batch)
+        values = ops.transpose(self.values, [*range(count), *(count + axis for axis in permutation)])
+        return replace(self, windows=Windows(dimensions, starts, sizes, windows.batch), values=values)
+
     def moved(self, axis: int, offset: int, dimension: int, direction: int = 1) -> Patch:
         """At `offset + direction * start` along an axis, which now has another size."""
         windows = self.windows

@@ -16,7 +16,14 @@ from xla_backend.hlo.rewrite import append_new
 from xla_backend.passes.fusion.work import decodes_as_it_reads, is_inlinable, producer
 from xla_backend.passes.indexing.patches import patch_of
 from xla_backend.passes.indexing.replacement import replace_values
-from xla_backend.passes.indexing.windows import Start, Windows, batch_first, dynamic_window, indexed_windows
+from xla_backend.passes.indexing.windows import (
+    Start,
+    Windows,
+    batch_first,
+    dynamic_window,
+    indexed_windows,
+    varies,
+)
 
 Read = tuple[Instruction, Windows]
 
@@ -60,7 +67,7 @@ def _reverse(x: Instruction, windows: Windows) -> _Recipe:
 
 
 def _slice(x: Instruction, windows: Windows) -> _Recipe | None:
-    box = _windows_read_by(x)
+    box = windows_read_by(x)
     if box.batch:
         return None
     for axis, start in enumerate(box.starts):
@@ -141,12 +148,68 @@ def _dot(x: Instruction, windows: Windows) -> _Recipe:
     return _Recipe(reads, build)
 
 
+def _gather(x: Instruction, windows: Windows) -> _Recipe | None:
+    """Windows that cut only the gather's batch take fewer of its indices."""
+    inner = windows_read_by(x)
+    window_axes = x.attributes.offset_dims
+    if not all(map(windows.is_whole, window_axes)):
+        return None
+    order = batch_first(x.rank, window_axes)
+    axes = order[: len(inner.batch)]
+    # Its own starts are read afresh, so that one along the batch's axis follows the new batch.
+    varying = [axis for axis, start in enumerate(inner.starts) if varies(start)]
+    indices = inner.index_vectors(varying) if varying else x
+    places = windows.within(indices, [*axes, None]) if varying else windows
+    if not varying or places.batch != windows.batch:
+        return None
+
+    def build(part: Instruction) -> Instruction:
+        batch = places.shape[:-1]
+        starts = list(inner.starts)
+        for number, axis in enumerate(varying):
+            starts[axis] = ops.reshape(ops.slice_in_dimension(part, len(batch), number, number + 1), batch)
+        elements = Windows(inner.dimensions, tuple(starts), inner.sizes, batch).read(x.operands[0])
+        elements = ops.reshape(elements, [*windows.batch, *(windows.sizes[axis] for axis in order)])
+        count = len(windows.batch)
+        return ops.transpose(
+            elements, [*range(count), *(count + order.index(axis) for axis in range(x.rank))]
+        )
+
+    return _Recipe([(indices, places)], build)
+
+
+def _argsort(x: Instruction, windows: Windows) -> _Recipe | None:
+    """The first or last few of a sorted row are selected, as for `top_k`."""
+    start, size, length = windows.starts[-1], windows.sizes[-1], x.operands[0].dimensions[-1]
+    is_at_end = isinstance(start, int) and 2 * start > length
+    if not isinstance(start, int) or (is_at_end and x.computations):
+        return None
+    reads = [(key, windows.within(key, [*range(x.rank - 1), None])) for key in x.operands]
+    last = len(windows.shape) - 1
+
+    def build(*keys: Instruction) -> Instruction:
+        if not is_at_end:
+            return ops.slice_in_dimension(
+                ops.argsort(keys, start + size, *x.computations), last, start, start + size
+            )
+        # A stable order from the end is that of the inverted keys of the reversed row.
+        order = ops.argsort(
+            [ops.elementwise("not", ops.reverse(key, [last])) for key in keys], length - start
+        )
+        positions = ops.elementwise("subtract", length - 1, ops.reverse(order, [last]))
+        return ops.slice_in_dimension(positions, last, 0, size)
+
+    return _Recipe(reads, build)
+
+
 _RULES: dict[str, Callable[[Instruction, Windows], _Recipe | None]] = {
     **dict.fromkeys(opcodes.ELEMENTWISE, _elementwise),
+    "argsort": _argsort,
     "broadcast_in_dim": _broadcast,
     "concatenate": _concatenate,
     "dot_general": _dot,
     "dynamic_slice": _slice,
+    "gather": _gather,
     "get_tuple_element": _reduction,
     "reshape": _reshape,
     "reverse": _reverse,
@@ -164,7 +227,7 @@ def _strided_axes(read: Instruction) -> list[int]:
     ]
 
 
-def _windows_read_by(read: Instruction) -> Windows:
+def windows_read_by(read: Instruction) -> Windows:
     """The elements of a slice along an axis with a stride count as a batch of windows."""
     attributes = read.attributes
     if read.opcode == "gather":
@@ -217,7 +280,7 @@ class _Narrower:
         if x not in self.whole and (x not in self.needed or self._narrow(x, list(self.needed[x]))):
             return
         if traits.reads_part(x, self.costs.sparse_divisor) and self._may_spare(x.operands[0]):
-            windows = _windows_read_by(x)
+            windows = windows_read_by(x)
             if windows.within(x.operands[0], range(len(windows.sizes))) == windows:
                 self.reads[x] = x.operands[0], windows
                 self._need(*self.reads[x])
@@ -242,6 +305,8 @@ class _Narrower:
         costs = self.costs
         if x.opcode in ("broadcast_in_dim", "reshape", "transpose"):
             return costs.most_read_windows
+        if x.opcode == "argsort":
+            return 1
         if x.opcode != "dot_general":
             return max(1, min(costs.most_read_windows, x.shape.element_count // costs.least_spared_elements))
         # A product reads its other operand again for each. And weights that several products decode as
@@ -261,19 +326,18 @@ class _Narrower:
             return False
         self.recipes |= {(x, windows): recipe for windows, recipe in zip(needed, recipes, strict=True)}
         for recipe in recipes:
-            for read in recipe.reads:
-                self._need(*read)
+            for array, windows in recipe.reads:
+                self._need(array, windows)
+                self.pending += post_order([array], self.known)
+                append_new(self.known, [array], x.location)
         maker = producer(x)
-        self.whole.update(maker.operands[1:] if maker.opcode in _READ_THEIR_FIRST_OPERAND else ())
+        self.whole.update(maker.operands[_USED_WHOLE.get(maker.opcode, slice(0))])
         return True
 
     def _recipes(self, x: Instruction, needed: Sequence[Windows]) -> list[_Recipe] | None:
         update = patch_of(x)
         if update and update[1].windows.rivals <= self.costs.most_spelled_updates:
             spelled = update[1].spelled_out(update[0])
-            new = list(post_order([spelled], self.known))
-            append_new(self.known, [spelled], x.location)
-            self.pending += new
             return [_Recipe([(spelled, windows)]) for windows in needed]
         if x.opcode not in _RULES or any(operand.element_type.is_complex for operand in _arrays(x)):
             return None
@@ -289,8 +353,11 @@ class _Narrower:
         return {x: _arranged(x, built[read]) for x, read in self.reads.items() if read in built}
 
 
-_READ_THEIR_FIRST_OPERAND = frozenset({"dynamic_slice", "dynamic_update_slice", "reduce", "scatter"})
-"""Their recipes use their other operands whole."""
+_USED_WHOLE = {
+    **dict.fromkeys(("dynamic_slice", "dynamic_update_slice", "reduce", "scatter"), slice(1, None)),
+    "gather": slice(1),
+}
+"""The operands that an op's recipes use without narrowing them."""
 
 
 def _arrays(x: Instruction) -> list[Instruction]:
@@ -298,10 +365,10 @@ def _arrays(x: Instruction) -> list[Instruction]:
 
 
 def _works(computation: Computation) -> dict[Instruction, int]:
-    """For each value that follows a product or a reduction, about how many elements that has to read."""
+    """For each value that follows a sort, product or reduction, about how many elements that has to read."""
     works: dict[Instruction, int] = {}
     for x in computation.instructions:
-        if x.opcode in ("dot_general", "reduce"):
+        if x.opcode in ("argsort", "dot_general", "reduce"):
             works[x] = sum(y.shape.element_count for y in _arrays(x))
         elif x.opcode in _RULES and (behind := [works[y] for y in x.operands if y in works]):
             works[x] = max(x.shape.element_count, *behind)

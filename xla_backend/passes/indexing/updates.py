@@ -251,13 +251,6 @@ def _moved_root(x: Instruction, root: Instruction) -> Instruction | None:
     return None
 
 
-def _transposed(x: Instruction, patch: Patch) -> Patch:
-    permutation = x.attributes.permutation
-    batch = patch.windows.batch
-    values = ops.transpose(patch.values, [*range(len(batch)), *(len(batch) + axis for axis in permutation)])
-    return replace(patch, windows=replace(patch.windows.within(x, permutation), batch=batch), values=values)
-
-
 def _reversed(x: Instruction, patch: Patch) -> Patch:
     for axis in x.attributes.dimensions:
         patch = patch.moved(axis, patch.windows.highest(axis), x.dimensions[axis], direction=-1)
@@ -293,7 +286,7 @@ _MOVES: dict[str, Callable[[Instruction, Patch], Patch | None]] = {
     "pad": _padded,
     "reverse": _reversed,
     "slice": _sliced,
-    "transpose": _transposed,
+    "transpose": lambda x, patch: patch.transposed(x.attributes.permutation),
 }
 
 

@@ -23,6 +23,8 @@ STEPS = {
     "rows": lambda x, i: x @ ARRAY[0, :6],
     "columns": lambda x, i: jnp.einsum("ab,bcd->acd", ARRAY[:, :, 0], x),
     "batched product": lambda x, i: jnp.einsum("abc,acd->abd", x, ARRAY[:, :6]),
+    "gather": lambda x, i: x[:, jnp.tile(i, 2)],
+    "batched gather": lambda x, i: jnp.take_along_axis(x, x.astype(int), 1, mode="clip"),
     "window": lambda x, i: lax.dynamic_update_slice(x, ARRAY[:3, :1, :4], i[1:]),
     "scatter": lambda x, i: x.at[i, :, i // 2].add(ARRAY[:4, :, 0]),
     "batched scatter": lambda x, i: jax.vmap(lambda y, j: y.at[j].set(ARRAY[0, :2]))(
@@ -97,3 +99,10 @@ def test_a_loop_reads_its_carry_before_it_updates_it(read):
 
     module = check(lambda x: lax.fori_loop(0, 5, trip, (x, x[0])), whole_numbers(200, 9))
     assert largest_work_in_loops(module) < 100
+
+
+@pytest.mark.parametrize("sort", [jnp.sort, jnp.argsort])
+@pytest.mark.parametrize("part", [np.s_[:, :5], np.s_[1, 3:9], np.s_[:, -7:-2], np.s_[:, :-6:-1]], ids=str)
+def test_a_few_of_a_sorted_row_are_selected(sort, part):
+    module = check(lambda x: sort(x)[part], whole_numbers(3, 400))
+    assert all(x.dimensions[-1] < 10 for x in module.entry.walk() if x.opcode == "argsort")
