@@ -21,7 +21,7 @@ import numpy as np
 from jax import lax
 
 PROGRAMS = {}
-"""Each builds a function and its arguments from a size, which is about its number of ops."""
+"""Each builds a function and its arguments from a size, which is about its number of StableHLO ops."""
 OPS = (1000, 10_000, 100_000)
 
 
@@ -52,7 +52,7 @@ def unrolled_ops(ops):
     """No two kernels are equal, so none is compiled once for many."""
 
     def chain(x):
-        for step in range(ops // 8):
+        for step in range(ops // 12):
             x = jnp.tanh(x * (1 + step / ops) + x[::-1]) - 0.5
         return x
 
@@ -77,7 +77,7 @@ def _weights(count):
 
 @program()
 def layers_in_a_loop(ops):
-    return in_a_loop(_layers), (np.zeros(16, "f"), _weights(ops // 3))
+    return in_a_loop(_layers), (np.zeros(16, "f"), _weights(ops // 7))
 
 
 @program()
@@ -88,7 +88,7 @@ def training_in_a_loop(ops):
         gradients = jax.grad(lambda weights: _layers(x, weights).sum())(weights)
         return jax.tree.map(lambda w, g: w - 0.1 * g, weights, gradients)
 
-    return in_a_loop(step), (_weights(ops // 25), np.zeros((4, 16), "f"))
+    return in_a_loop(step), (_weights(ops // 48), np.zeros((4, 16), "f"))
 
 
 @program()
@@ -97,15 +97,15 @@ def carries_that_move(ops):
 
     def step(state):
         turned, shifted = state
-        return [x[::-1] for x in turned], shifted[1:] + shifted[:1]
+        return [[x[::-1] for x in turned], shifted[1:] + shifted[:1]]
 
-    return in_a_loop(step), ([[np.zeros(100, "f")] * (ops // 4)] * 2,)
+    return in_a_loop(step), ([[np.zeros(100, "f")] * (ops // 6)] * 2,)
 
 
 @program()
 def loops_in_a_loop(ops):
     def step(x):
-        for _ in range(ops // 16):
+        for _ in range(ops // 18):
             x = lax.fori_loop(0, 3, lambda _, x: x[::-1] * 0.5 + 1, x)
         return x
 
@@ -116,7 +116,7 @@ def loops_in_a_loop(ops):
 def deeply_nested_loops(ops, depth=20):
     def nest(level):
         def step(x, weights):
-            x = _layers(x, weights * (ops // (3 * depth)))
+            x = _layers(x, weights * (ops // (5 * depth)))
             return nest(level + 1)(x, weights) if level < depth else x
 
         return in_a_loop(step)
@@ -127,21 +127,21 @@ def deeply_nested_loops(ops, depth=20):
 @program()
 def conditions_in_a_loop(ops):
     def step(x):
-        for number in range(ops // 12):
+        for number in range(ops // 16):
             x = lax.cond(x[number % 100] > 0, lambda x: x[::-1] - 1, lambda x: x * 2, x)
         return x
 
     return in_a_loop(step), (np.zeros(100, "f"),)
 
 
-@program()
+@program(sizes=(1000, 10_000))
 def wide_switch(ops):
-    """Each branch has weights of its own."""
+    """Each branch has weights of its own. JAX takes too long to trace more."""
 
     def step(x, index, weights):
         return lax.switch(index, [lambda x, pair=pair: _layers(x, [pair] * 3) for pair in weights], x)
 
-    return in_a_loop(step), (np.zeros(16, "f"), np.int32(0), _weights(ops // 10))
+    return in_a_loop(step), (np.zeros(16, "f"), np.int32(0), _weights(ops // 17))
 
 
 @program()

@@ -201,9 +201,10 @@ class ValueScope:
                 self.order.append(value)
         location = importer.locations[operation.location]
         pending = self.order[start:] if location else []
+        given = set(operands)
         while pending:
             instruction = pending.pop()
-            if not instruction.location and instruction.opcode != "parameter" and instruction not in operands:
+            if not instruction.location and instruction.opcode != "parameter" and instruction not in given:
                 instruction.location = location
                 pending += instruction.operands
 

@@ -7,7 +7,7 @@ from typing import cast
 
 from transfer.element_type import S32
 from xla_backend.hlo import ops
-from xla_backend.hlo.ir import Computation, Instruction, post_order
+from xla_backend.hlo.ir import Computation, Instruction
 from xla_backend.hlo.rewrite import clone
 from xla_backend.importer.bindings import items
 from xla_backend.importer.rules import ragged_dot
@@ -27,6 +27,12 @@ _DEEPEST_KEPT_CALL = 64
 """Deeper calls are inlined at once. JAX nests `jit` more deeply than passes, which recurse, can follow."""
 _LARGEST_INLINED = 1 << 14
 """Calls that double at each level stay calls from this size on, so that they are refused and not built."""
+_MOST_UNUSED_PARAMETERS = 1 << 11
+_GROUPED_BRANCHES = 4
+"""A case whose branches would have more than those together becomes a tree of cases, with so many in each."""
+
+_Region = tuple[ValueScope, list[Value]]
+"""An imported block, with its results."""
 
 
 def _call_function(op: Op, name: str) -> list[Value]:
@@ -68,7 +74,7 @@ def inline_region(op: Op) -> list[Value]:
     return op.scope.run(op.block(), op.operands)
 
 
-def _close(regions: Sequence[tuple[ValueScope, list[Value]]]) -> tuple[list[Computation], list[Instruction]]:
+def _close(regions: Sequence[_Region]) -> tuple[list[Computation], list[Instruction]]:
     """Computations that each take, after their own parameters, all that any captures; and those values."""
     captured = list(dict.fromkeys(outer for scope, _ in regions for outer in scope.captures))
     computations = [
@@ -98,9 +104,19 @@ def _while(op: Op) -> list[Instruction]:
     return [next(finals) if is_carry else x for x, is_carry in operands]
 
 
+def _is_literal(selector: Instruction) -> bool:
+    """Whether it is a scalar that conversions and clamps make of constants."""
+    values = [selector]
+    for value in values:
+        if value.rank or value.opcode not in ("constant", "convert", "clamp"):
+            return False
+        values += (operand for operand in value.operands if operand not in values)
+    return True
+
+
 def _branch(op: Op, selector: Instruction, regions: Sequence[int]) -> Instruction | list[Value]:
     """Import `if` or `case`, whose branches are these regions. A constant selector picks one at once."""
-    if all(not x.rank and x.opcode in ("constant", "convert", "clamp") for x in post_order([selector])):
+    if _is_literal(selector):
         # The other branches may be for other platforms, and hold ops that we lack.
         index = op.known_integers(0)[0]
         return op.scope.run(op.block(regions[index if 0 <= index < len(regions) else -1]), [])
@@ -108,8 +124,32 @@ def _branch(op: Op, selector: Instruction, regions: Sequence[int]) -> Instructio
     imported = [
         (scope, scope.run(op.block(region), [])) for scope, region in zip(scopes, regions, strict=True)
     ]
-    branches, operands = _close(imported)
-    return ops.case(ops.convert(selector, S32), branches, operands)
+    position = ops.convert(selector, S32)
+    if _is_too_wide(imported):
+        is_negative = ops.compare(position, "LT", 0)
+        last = len(regions) - 1
+        position = ops.select(is_negative, last, ops.elementwise("minimum", position, last))
+    while _is_too_wide(imported):
+        within = ops.elementwise("remainder", position, _GROUPED_BRANCHES)
+        position = ops.elementwise("divide", position, _GROUPED_BRANCHES)
+        starts = range(0, len(imported), _GROUPED_BRANCHES)
+        imported = [_group(op, within, imported[start : start + _GROUPED_BRANCHES]) for start in starts]
+    return ops.case(position, *_close(imported))
+
+
+def _is_too_wide(branches: Sequence[_Region]) -> bool:
+    """Whether many branches read values of their own, of which each would have to take all the others'."""
+    captured = {outer for scope, _ in branches for outer in scope.captures}
+    unused_count = sum(len(captured) - len(scope.captures) for scope, _ in branches)
+    return len(branches) > _GROUPED_BRANCHES and unused_count > _MOST_UNUSED_PARAMETERS
+
+
+def _group(op: Op, index: Instruction, branches: Sequence[_Region]) -> _Region:
+    """One branch that chooses among several."""
+    scope = ValueScope(op.scope.importer, op.scope)
+    computations, captured = _close(branches)
+    inner_index, *operands = flatten(map(scope.capture, [index, *captured]))
+    return scope, [*scope.unpack(ops.case(inner_index, computations, operands))]
 
 
 def _after_all(op: Op) -> Instruction:
