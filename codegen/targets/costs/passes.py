@@ -98,6 +98,9 @@ class PassCosts(NamedTuple):
     """An array is remade beyond a loop, branch or barrier only if it is this many times its leaves' size."""
     pair_block: int = 64
     """The side of the blocks that may be skipped."""
+    fine_pair_block: int = 32
+    longest_finely_cut_side: int = 256
+    """A CPU takes blocks of that side if neither side is longer, so that a mask hides more of them."""
     most_pair_blocks: int = 512
     """Blocks grow rather than be more along a side, which keeps their table small."""
     wanted_pair_tasks: int = 32
@@ -117,7 +120,7 @@ class PassCosts(NamedTuple):
     online_softmax_work: int = 20
     pair_input_work: int = 24
     """That of bringing a stored array over pairs into a tile, and of bounding its blocks."""
-    pair_storing: int = 12
+    pair_storing: int = 20
     """What each fold loses if the pairs are stored."""
     pair_tile_overhead: float = 1.1
     """How much longer products take in small tiles, with a margin for the longer compile."""

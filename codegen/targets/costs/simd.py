@@ -184,9 +184,6 @@ class SimdCosts(NamedTuple):
     fetched_blocks_in_l2: int = 6
     shallowest_fetched_cells: int = 64
     """Its blocks then take L2 divided by this, and may be as shallow as this if there are few rows."""
-    distant_arrays_in_l2: int = 4
-    most_fetched_arrays: int = 4
-    """Arrays larger than L2 divided by the first are fetched for packing, and so many for an epilogue."""
     fetching_cost: int = 40
     """The multiply-adds that waiting for one cell of it is worth."""
     fetch_interval_cycles: int = 300
