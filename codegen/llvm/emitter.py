@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import NamedTuple
 
 from codegen.ir.nodes import Block, Data, Function, KernelModule, Value, Variable
@@ -225,13 +225,28 @@ def emit_llvm(module: KernelModule) -> str:
     return "\n\n".join(parts) + "\n"
 
 
-def emit_llvm_part(module: KernelModule, functions: Collection[Function], is_quick: bool = False) -> str:
-    """Some of a module's functions, to be linked with the other parts and with its data.
+class PrintedFunction(NamedTuple):
+    """A function's text, and the symbols that this refers to."""
 
-    `is_quick` says that a quick `target_machine` will compile them.
-    """
-    emitters = [FunctionEmitter(module.target, is_quick) for _ in functions]
-    bodies = [emitter.function(function, True) for emitter, function in zip(emitters, functions, strict=True)]
-    defined = set(functions)
-    used = {symbol: None for emitter in emitters for symbol in emitter.symbols if symbol not in defined}
-    return "\n".join([f'target triple = "{module.target.triple}"', *map(_declaration, used), *bodies, ""])
+    function: Function
+    text: str
+    symbols: Sequence[Function | Data]
+
+
+def print_function(function: Function, target: Target, is_quick: bool = False) -> PrintedFunction:
+    """`is_quick` says that a quick `target_machine` will compile it."""
+    emitter = FunctionEmitter(target, is_quick)
+    return PrintedFunction(function, emitter.function(function, True), emitter.symbols)
+
+
+def join_functions(printed: Sequence[PrintedFunction], target: Target) -> str:
+    """A part of a module, to be linked with the other parts and with its data."""
+    defined = {x.function for x in printed}
+    used = {symbol: None for x in printed for symbol in x.symbols if symbol not in defined}
+    return "\n".join(
+        [f'target triple = "{target.triple}"', *map(_declaration, used), *(x.text for x in printed), ""]
+    )
+
+
+def emit_llvm_part(module: KernelModule, functions: Iterable[Function], is_quick: bool = False) -> str:
+    return join_functions([print_function(x, module.target, is_quick) for x in functions], module.target)

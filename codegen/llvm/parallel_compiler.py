@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 
 from codegen.ir.nodes import Function, KernelModule
-from codegen.llvm.emitter import emit_llvm_part
+from codegen.llvm import object_cache
+from codegen.llvm.emitter import PrintedFunction, join_functions, print_function
 from codegen.llvm.job_queue import Job, JobQueue
 from codegen.llvm.machine_code import emit_object, has_quick_machine
 
@@ -35,6 +36,17 @@ def _size(function: Function) -> int:
     return function.size
 
 
+def _split_off_recurring(part: Sequence[PrintedFunction]) -> list[list[PrintedFunction]]:
+    """A sizeable function that has come before gets a part of its own, so that the cache has it next time."""
+    recurring, rest = [], []
+    for printed in part:
+        if _cost([printed.function]) >= _SMALLEST_PART and object_cache.CACHE.is_recurring(printed.text):
+            recurring.append([printed])
+        else:
+            rest.append(printed)
+    return [*recurring, rest] if rest else recurring
+
+
 class ParallelCompiler:
     """Compiles a module's functions in a `with` block, on as many threads as its target has.
 
@@ -49,6 +61,11 @@ class ParallelCompiler:
         self._started: set[Function] = set()
         self._offered: dict[bool, list[Function]] = {False: [], True: []}
         """By whether their locals are to be promoted."""
+        self._parts: list[tuple[Hashable, Sequence[str]]] = []
+        """Each one's key in the cache, and the names for its placeholders."""
+        self._objects: dict[Hashable, bytes] = {}
+        self._queued: dict[Hashable, None] = {}
+        """The keys of the queue's jobs, in order."""
 
     def __enter__(self) -> ParallelCompiler:
         return self
@@ -57,21 +74,34 @@ class ParallelCompiler:
         if self._queue is not None:
             self._queue.close()
 
-    def _job(self, functions: Sequence[Function], promote_locals: bool) -> Job:
+    def _start(self, functions: Sequence[Function], promote_locals: bool, is_last: bool = False) -> None:
+        """Print a part, and have it compiled unless the cache holds it."""
         self._started.update(functions)
+        target = self._module.target
         is_cold = functions[0].is_cold
-        promotes = promote_locals and not is_cold and any(function.locals for function in functions)
-        is_quick = is_cold and has_quick_machine(self._module.target)
-        text = emit_llvm_part(self._module, functions, is_quick)
+        is_quick = is_cold and has_quick_machine(target)
+        for part in _split_off_recurring([print_function(x, target, is_quick) for x in functions]):
+            promotes = promote_locals and not is_cold and any(x.function.locals for x in part)
+            anonymous = object_cache.Anonymous.of(join_functions(part, target))
+            key = anonymous.key(target.cpu, target.features, promotes, is_quick)
+            self._parts.append((key, anonymous.names))
+            if key not in self._objects and key not in self._queued:
+                self._obtain(key, Job(anonymous.text, promotes, is_quick), is_last)
         for function in () if self._keeps_bodies else functions:
             function.discard_body()
-        return Job(text, promotes, is_quick)
 
-    def _enqueue(self, functions: Sequence[Function], promote_locals: bool) -> JobQueue:
-        if self._queue is None:
-            self._queue = JobQueue(self._module.target, self._thread_count - 1)
-        self._queue.add(self._job(functions, promote_locals))
-        return self._queue
+    def _obtain(self, key: Hashable, job: Job, is_last: bool) -> None:
+        target = self._module.target
+        if (image := object_cache.CACHE.get(key)) is not None:
+            self._objects[key] = image
+        elif self._thread_count == 1 or (is_last and self._queue is None):
+            self._objects[key] = emit_object(job.text, target, job.promote_locals, job.is_quick)
+        else:
+            self._queue = self._queue or JobQueue(target, self._thread_count - 1)
+            self._queue.add(job)
+            self._queued[key] = None
+            if not is_last or self._queue.waiting_count > 1:  # This thread takes the last.
+                self._queue.start_helper()
 
     def offer(self, functions: Sequence[Function], promote_locals: bool = False) -> None:
         """Allow an early start on finished functions. Cold ones wait, since they may yet become hot.
@@ -89,15 +119,14 @@ class ParallelCompiler:
                 if _cost(offered) < (_SMALLEST_PART if has_idle_thread else _EARLY_PART / 2):
                     break
                 offered.sort(key=_size)
-                part = _take_part(offered, min(self._share(_cost(offered)), _EARLY_PART))
-                self._enqueue(part, promotes).start_helper()
+                self._start(_take_part(offered, min(self._share(_cost(offered)), _EARLY_PART)), promotes)
 
     def _share(self, remaining: float) -> float:
         """The cost for the next part. Parts get ever smaller, so that the threads end together."""
         share = remaining if self._thread_count == 1 else remaining / (self._thread_count + 1)
         return min(max(share, _SMALLEST_PART), _LARGEST_PART)
 
-    def _parts(self, functions: Iterable[Function], other_cost: float) -> Iterator[list[Function]]:
+    def _divide(self, functions: Iterable[Function], other_cost: float) -> Iterator[list[Function]]:
         left = sorted(functions, key=_size)
         remaining = _cost(left) + other_cost
         while left:
@@ -110,14 +139,11 @@ class ParallelCompiler:
         left = [x for x in self._module.functions if x.body and x not in self._started]
         hot = [x for x in left if not x.is_cold]
         cold = [x for x in left if x.is_cold]
-        parts = [*self._parts(hot, _cost(cold)), *self._parts(cold, _cost(hot))]
+        parts = [*self._divide(hot, _cost(cold)), *self._divide(cold, _cost(hot))]
         parts.sort(key=_cost, reverse=True)
-        if self._thread_count == 1 or (self._queue is None and len(parts) < 2):
-            jobs = (self._job(part, promote_locals) for part in parts)
-            return [emit_object(x.text, self._module.target, x.promote_locals, x.is_quick) for x in jobs]
         for part in parts:
-            queue = self._enqueue(part, promote_locals)
-            if part is not parts[-1] or queue.waiting_count > 1:  # This thread takes the last.
-                queue.start_helper()
-        assert self._queue is not None
-        return self._queue.finish()
+            self._start(part, promote_locals, is_last=part is parts[-1])
+        if self._queue is not None:
+            self._objects.update(zip(self._queued, self._queue.finish(), strict=True))
+        object_cache.CACHE.update(self._objects)
+        return [object_cache.with_names(self._objects[key], names) for key, names in self._parts]

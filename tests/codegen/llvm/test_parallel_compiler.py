@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from codegen.ir import F32, F64, I16, I64, POINTER, Builder, KernelModule
-from codegen.llvm import job_queue
+from codegen.llvm import job_queue, object_cache
 from codegen.llvm.jit import LoadedCode
 from codegen.llvm.parallel_compiler import ParallelCompiler
 from codegen.targets.host import host_target
@@ -22,6 +22,11 @@ PICKS = {
     "three lanes eight times": [0, 1, 2] * 8,
 }
 ROWS = 3
+
+
+@pytest.fixture(autouse=True)
+def empty_cache(monkeypatch):
+    monkeypatch.setattr(object_cache, "CACHE", object_cache.ObjectCache())
 
 
 def spreads(target, picks):
