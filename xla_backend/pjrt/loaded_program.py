@@ -50,7 +50,7 @@ class LoadedProgram(ApiObject):
         record.parameters = self._slots(parameters, parameter_kinds, module.parameter_layouts, {})
         record.results = self._slots(results, result_kinds, module.result_layouts, module.aliases)
         if module.aliases:
-            record.execute_donating = optional_entry(load_execute_donating)
+            record.own_execute = optional_entry(load_execute_donating)
         if isinstance(executable, NativeExecutable):
             record.out_of_memory_message = self.text(executable.out_of_memory_message)[0]
         self.ensemble: Ensemble | None = None

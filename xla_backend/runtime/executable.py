@@ -7,11 +7,18 @@ from collections.abc import Callable, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any
 
-from stream_executor import Stream, StreamExecutor
+from stream_executor import DeviceMemory, Event, Stream, StreamExecutor
+from stream_executor.stream import Follower
 from transfer import ShapedBuffer
 from xla_backend.hlo.ir import Module
 from xla_backend.runtime.timings import Timings
 from xla_backend.support.errors import UnsupportedError
+
+Launcher = Callable[[Sequence[Event], Sequence[DeviceMemory], Follower], Event | None]
+"""Starts a call after some events, on the memories of its arguments and results, which it keeps alive.
+
+It gives the call's end, or None if it cannot start at once.
+"""
 
 
 def try_room(executor: StreamExecutor, byte_count: int) -> None:
@@ -58,6 +65,10 @@ class Executable(ABC):
         """
         if self.module.aliases:
             try_room(stream.executor, self.workspace_bytes)
+        return None
+
+    def launcher(self, stream: Stream) -> Launcher | None:
+        """Internal. A cheaper way to `execute`, if a call only puts work into the device's own queue."""
         return None
 
     def timings(self, reset: bool = False) -> Timings | None:

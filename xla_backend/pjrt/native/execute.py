@@ -264,9 +264,9 @@ def _define_execute(library: NativeLibrary) -> None:
 
 
 def _execute(builder: Builder, arguments: Value) -> Value:
-    execute_donating = EXECUTABLE.load(EXECUTE.load(arguments, "executable"), "execute_donating")
-    with builder.if_(execute_donating.ne(0)):
-        builder.return_(builder.call_indirect(execute_donating, POINTER, arguments))
+    own_execute = EXECUTABLE.load(EXECUTE.load(arguments, "executable"), "own_execute")
+    with builder.if_(own_execute.ne(0)):
+        builder.return_(builder.call_indirect(own_execute, POINTER, arguments))
     return call_c(builder, "execute", POINTER, arguments, builder.index(0))
 
 

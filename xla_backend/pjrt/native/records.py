@@ -26,7 +26,7 @@ EXECUTABLE = Record(
     result_count=I64,
     results=POINTER,
     out_of_memory_message=POINTER,
-    execute_donating=POINTER,
+    own_execute=POINTER,
     execute_team=POINTER,
     device_count=I64,
     job=POINTER,
@@ -39,7 +39,7 @@ EXECUTABLE = Record(
 
 With a native entry, a program for one device has a `program`. One for several has `execute_team`, which
 takes the place of the API's function, and the `JOB` from which each call's is copied. If the program has
-aliases, `execute_donating` comes before all that.
+aliases or quick calls, its `own_execute` comes before all that.
 
 expected_time   the nanoseconds of its latest run if it `is_timed`, and at first an estimate. While that is 0,
                 its calls never join the queue of `background`.

@@ -21,6 +21,7 @@ from xla_backend.runtime.jax_internals import callbacks
 _TOLERANCE_OPS = {"cos": stablehlo.cosine, "logistic": stablehlo.logistic, "sin": stablehlo.sine}
 _TOLERANCE_COMPOSITES = {"erfc": "jax.erfc", "exp2": "stablehlo.exp2", "log2": "stablehlo.log2"}
 """For functions whose op some or all versions of StableHLO lack."""
+_MOST_UNROLLED_SWAPS = 16
 
 
 def loses_tolerance(primitive_name: str, params: Mapping[str, Any]) -> bool:
@@ -78,6 +79,23 @@ def _lower_ragged_dot(rule: Callable[..., Any], _: str, ctx: Any, /, *operands: 
     ).results
 
 
+def _lower_pivots(rule: Callable[..., Any], _: str, ctx: Any, swaps: Any, *, permutation_size: Any) -> Any:
+    """Follow each row back through a few swaps. That is elementwise, where JAX has a loop of scatters."""
+    shape = ctx.avals_in[0].shape
+    if not (core.is_constant_shape((*shape, permutation_size)) and shape[-1] <= _MOST_UNROLLED_SWAPS):
+        return rule(ctx, swaps, permutation_size=permutation_size)
+
+    def permutation(swaps: Any) -> Any:
+        rows = lax.broadcasted_iota(np.int32, (*shape[:-1], permutation_size), len(shape) - 1)
+        for top in reversed(range(shape[-1])):
+            pivot = lax.broadcast_in_dim(swaps[..., top], rows.shape, range(len(shape) - 1))
+            swapped = lax.select(rows == pivot, lax.full_like(rows, top), rows)
+            rows = lax.select(rows == top, pivot, swapped)
+        return rows
+
+    return mlir.lower_fun(permutation, multiple_results=False)(ctx, swaps)
+
+
 def _lower_pallas(rule: Callable[..., Any], _: str, ctx: Any, /, *operands: Any, **params: Any) -> Any:
     from xla_backend.runtime.jax_internals import pallas  # Lazy, as it imports Pallas.
 
@@ -105,6 +123,7 @@ def _lower_buffer_callback(rule: Callable[..., Any], platform: str, /, *argument
 ADAPTERS: dict[str, Callable[..., Any]] = {
     "buffer_callback": _lower_buffer_callback,
     "custom_partitioning": _lower_unpartitioned,
+    "lu_pivots_to_permutation": _lower_pivots,
     "mpmd_map": _lower_pallas,
     "pallas_call": _lower_pallas,
     "ragged_dot_general": _lower_ragged_dot,
