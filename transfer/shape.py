@@ -4,24 +4,29 @@ from __future__ import annotations
 
 import contextlib
 import math
-import operator
+import numbers
+import os
+import threading
+import weakref
 from collections.abc import Iterable
 from dataclasses import FrozenInstanceError, dataclass
 from typing import Any
 
 from transfer.element_type import TOKEN, TUPLE, ElementType
 
-_MOST_KNOWN_SHAPES = 4096
-_known: dict[Any, Shape] = {}
-"""Recent shapes by their fields. A compile makes, hashes and compares the same few very often."""
+_MOST_RECENT_SHAPES = 1024
+_living: weakref.WeakValueDictionary[Any, Shape] = weakref.WeakValueDictionary()
+_recent: dict[Any, Shape] = {}
+"""Both are by a shape's fields. This one is quicker to ask."""
+_lock = threading.RLock()
+os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
 
 
 class _Derived:
     """What follows from a shape's fields, and is worked out once."""
 
-    __slots__ = ("_hash", "byte_size", "element_count", "is_tuple", "rank")
+    __slots__ = ("__weakref__", "byte_size", "element_count", "is_tuple", "rank")
 
-    _hash: int
     is_tuple: bool
     rank: int
     element_count: int
@@ -31,7 +36,10 @@ class _Derived:
 
 @dataclass(init=False, eq=False, slots=True, repr=False)
 class Shape(_Derived):
-    """An array's element type and dimensions, or a tuple of shapes. It never changes."""
+    """An array's element type and dimensions, or a tuple of shapes. It never changes.
+
+    Equal shapes are one object, since a compile makes, hashes and compares the same few very often.
+    """
 
     element_type: ElementType
     dimensions: tuple[int, ...] = ()
@@ -41,28 +49,15 @@ class Shape(_Derived):
         cls, element_type: ElementType, dimensions: tuple[int, ...] = (), tuple_shapes: tuple[Shape, ...] = ()
     ) -> Shape:
         try:
-            return _known[element_type, dimensions, tuple_shapes]
+            return _recent[element_type, dimensions, tuple_shapes]
         except (KeyError, TypeError):
-            pass
-        try:
-            key = element_type, tuple(map(operator.index, dimensions)), tuple(tuple_shapes)
-        except TypeError:  # A user's example may have symbolic sizes, or none. Whoever takes it says so.
-            return _new_shape(element_type, tuple(dimensions), tuple(tuple_shapes))
-        if len(_known) >= _MOST_KNOWN_SHAPES:
-            _known.clear()
-        shape = _known[key] = _new_shape(*key)
+            key = element_type, tuple(map(_plain_size, dimensions)), tuple(tuple_shapes)
+        with _lock:
+            shape = _living.get(key) or _living.setdefault(key, _new_shape(*key))
+        if len(_recent) >= _MOST_RECENT_SHAPES:
+            _recent.clear()
+        _recent[key] = shape
         return shape
-
-    def __hash__(self) -> int:
-        return self._hash
-
-    def __eq__(self, other: object) -> bool:
-        return self is other or (
-            isinstance(other, Shape)
-            and self.element_type is other.element_type
-            and self.dimensions == other.dimensions
-            and self.tuple_shapes == other.tuple_shapes
-        )
 
     def __setattr__(self, name: str, value: object) -> None:
         raise FrozenInstanceError(f"cannot assign to field {name!r}")
@@ -85,13 +80,18 @@ class Shape(_Derived):
         return f"{self.element_type.name}[{','.join(map(str, self.dimensions))}]"
 
 
+def _plain_size(size: Any) -> Any:
+    """A whole number as an int. A user's example may have symbolic or absent sizes, which others refuse."""
+    is_whole = size.__class__ is not int and isinstance(size, numbers.Real) and size % 1 == 0
+    return int(size) if is_whole else size
+
+
 def _new_shape(element_type: ElementType, dimensions: tuple[int, ...], parts: tuple[Shape, ...]) -> Shape:
     shape = object.__new__(Shape)
     assign = object.__setattr__
     assign(shape, "element_type", element_type)
     assign(shape, "dimensions", dimensions)
     assign(shape, "tuple_shapes", parts)
-    assign(shape, "_hash", hash((element_type, dimensions, parts)))
     assign(shape, "is_tuple", element_type is TUPLE)
     assign(shape, "rank", len(dimensions))
     with contextlib.suppress(TypeError):
