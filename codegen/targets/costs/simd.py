@@ -240,6 +240,8 @@ class SimdCosts(NamedTuple):
     direct_block_terms: int = 384
     direct_block_rows: int = 256
     """The size of a block of a direct convolution."""
+    spread_block_terms: int = 128
+    """Its terms, if each lies in another line of the cache."""
     fewest_direct_block_rows: int = 48
     """Below this, fetching a block of weights takes longer than using it."""
     direct_blocks_in_l1: int = 3
