@@ -27,6 +27,7 @@ _LARGEST_REBUILT_ARRAY = 16
 """Updating so few elements in place, at a computed index, would move them from registers to memory."""
 _LARGEST_COMPARED_CONSTANT = 1 << 16
 """Constants of more bytes than this count as equal only if they are one array."""
+_NO_OPERANDS = range(0)
 SMALL_ELEMENT_COUNT = 64
 """Arrays up to this size live in registers or on the stack."""
 
@@ -110,9 +111,9 @@ def in_place_operands(instruction: Instruction) -> range:
     """
     if instruction.opcode == "scatter":
         return range(len(instruction.operands) // 2)
-    count = instruction.shape.element_count if instruction.opcode == "dynamic_update_slice" else 0
-    if count <= _LARGEST_REBUILT_ARRAY:
-        return range(0)
+    count = instruction.shape.element_count
+    if instruction.opcode != "dynamic_update_slice" or count <= _LARGEST_REBUILT_ARRAY:
+        return _NO_OPERANDS
     update = instruction.operands[1]
     is_most = 2 * update.shape.element_count > count
     return range(0 if is_most and constant_starts(instruction, update.dimensions) is not None else 1)
@@ -186,6 +187,8 @@ def attribute_key(instruction: Instruction) -> Hashable:
     """A key for what the attributes and computations mean. It leaves out the opcode, shape and operands."""
     if instruction.opcode in opcodes.BINARY:
         return None
+    if not instruction.attributes and not instruction.computations:
+        return ()
     if instruction.opcode == "constant":
         value = instruction.attributes.value
         return value.tobytes() if value.nbytes <= _LARGEST_COMPARED_CONSTANT else id(value)
@@ -206,6 +209,6 @@ def structure_key(computation: Computation) -> Hashable:
     """A key that is equal for computations that are the same but for their source lines."""
     numbers = {instruction: number for number, instruction in enumerate(computation.instructions)}
     described = [
-        (x.opcode, x.shape, attribute_key(x), *[numbers[operand] for operand in x.operands]) for x in numbers
+        (x.opcode, x.shape, attribute_key(x), *map(numbers.__getitem__, x.operands)) for x in numbers
     ]
     return (*described, *[numbers[result] for result in computation.results])

@@ -29,7 +29,11 @@ _EXACT = (opcodes.ELEMENTWISE - APPROXIMATE_OPCODES) | {"concatenate", "pad", "r
 def _fold_constants(instruction: Instruction, most_elements: int) -> Instruction | None:
     """The op's value as a constant. Broadcasts stay, since they cost nothing in a kernel, and no memory."""
     operands = instruction.operands
-    if not operands or any(operand.opcode != "constant" for operand in operands):
+    if (
+        not operands
+        or operands[0].opcode != "constant"
+        or any(operand.opcode != "constant" for operand in operands)
+    ):
         return None
     if instruction.opcode == "reshape":
         return ops.constant(operands[0].attributes.value.reshape(instruction.dimensions))

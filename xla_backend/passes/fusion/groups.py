@@ -169,7 +169,7 @@ def operand_use(user: Instruction, number: int, use: Use, costs: PassCosts) -> U
     if operand.shape.element_count == 1:
         return Use(use.space, _SCALAR)
     step = user if opcode == "transpose" else (user, number)
-    use = use._replace(path=(*use.path, step))
+    use = Use(use.space, (*use.path, step), *use[2:])
     if opcode == "reduce":
         return use._replace(copies=use.copies * traits.reduced_count(user))
     if opcode == "gather":

@@ -37,10 +37,12 @@ def _bottlenecks(
 
 
 def narrowest_epilogues(
-    computation: Computation, positions: Mapping[Instruction, int], costs: PassCosts
+    computation: Computation,
+    users: Mapping[Instruction, Sequence[Instruction]],
+    positions: Mapping[Instruction, int],
+    costs: PassCosts,
 ) -> dict[Instruction, Instruction]:
     """The values that take less memory than a hero's results and can stand in for them, with that hero."""
-    users = computation.users()
     found = {}
     for hero in filter(work.has_epilogue, computation.instructions):
         if not _is_large(hero) and not any(map(_is_large, users[hero])):

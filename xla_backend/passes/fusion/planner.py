@@ -10,6 +10,7 @@ stored, it is the narrowest.
 from __future__ import annotations
 
 import collections
+import functools
 import itertools
 import math
 from collections.abc import Iterable, Iterator, Sequence
@@ -40,12 +41,13 @@ class _Planner:
         self.costs = costs
         self.saves_memory = saves_memory
         self.has_cheap_memory = not (saves_memory or costs.storing)
-        self.cones = work.estimate_cones(computation, costs)
+        self.own_cost = functools.cache(work.own_cost)
+        self.users = computation.users()
+        self.cones = work.estimate_cones(computation, self.users, costs)
         self.positions = {instruction: number for number, instruction in enumerate(computation.instructions)}
-        self.narrowest = narrowing.narrowest_epilogues(computation, self.positions, costs)
+        self.narrowest = narrowing.narrowest_epilogues(computation, self.users, self.positions, costs)
         self.awaiting_hero: set[FusionGroup] = set()
         """The kernels that compute one of those values, and so can be the epilogue of no other hero."""
-        self.users = computation.users()
         self.groups: list[FusionGroup] = []
         self.uses: dict[Instruction, list[Use]] = collections.defaultdict(list)
         """How the kernels so far reach each value."""
@@ -70,8 +72,14 @@ class _Planner:
 
     def _uses(self, values: Iterable[Instruction]) -> list[Use]:
         """The distinct uses, earliest kernel first."""
-        uses = (use._replace(space=use.space.resolved()) for value in values for use in self.uses[value])
-        return sorted(dict.fromkeys(uses), key=lambda use: use.group.position)
+        uses = [
+            use if use.space.merged_into is None else Use(use.space.resolved(), *use[1:])
+            for value in values
+            for use in self.uses[value]
+        ]
+        return (
+            uses if len(uses) < 2 else sorted(dict.fromkeys(uses), key=lambda use: use.space.group.position)
+        )
 
     def _reach(self, value: Instruction, use: Use) -> None:
         self.uses[value].append(use)
@@ -148,12 +156,14 @@ class _Planner:
 
     def _add_member(self, node: Instruction, group: FusionGroup) -> None:
         group.members[node] = None
-        group.members.update(dict.fromkeys(self._values(node)))
+        if node.shape.is_tuple:
+            group.members.update(dict.fromkeys(self.parts[node]))
 
     def _inline(self, node: Instruction, use: Use) -> None:
         """Has a kernel compute the node for one use, and so reach its operands."""
-        self._add_member(node, use.group)
-        use.group.cost += max(work.own_cost(node), 1) * use.copies
+        group = use.group
+        self._add_member(node, group)
+        group.cost += max(self.own_cost(node), 1) * use.copies
         if self.has_cheap_memory and not use.is_decoding and work.interleaves_costly_pieces(node, self.costs):
             use = use._replace(is_load=True)
         for number, operand in enumerate(node.operands):
@@ -181,7 +191,7 @@ class _Planner:
             return not self._outlives_update(node, group)
         elif use.regroupings >= self.costs.most_regroupings:
             return False
-        is_too_costly = group.cost + work.own_cost(node) * use.copies > self.costs.most_kernel_work
+        is_too_costly = group.cost + self.own_cost(node) * use.copies > self.costs.most_kernel_work
         if is_too_costly or self._outlives_update(node, group):
             return False
         if is_large and node.opcode == "concatenate" and len(node.operands) > self.costs.most_inlined_pieces:
@@ -200,6 +210,8 @@ class _Planner:
 
     def _repeats(self, node: Instruction, uses: Sequence[Use]) -> int:
         """How often inlining would repeat the node's cone. A light op on values at hand repeats nothing."""
+        if len(uses) == 1:
+            return 0
         places = {(use.space, use.path) for use in uses}
         if (
             len(places) > 1
@@ -227,7 +239,7 @@ class _Planner:
         cone = self.cones[node]
         is_worthwhile = (
             repeats < 1
-            or work.own_cost(node) == 0
+            or self.own_cost(node) == 0
             or all(use.is_decoding for use in uses)
             or cone.is_cheap(values[0], self.costs, self.costs.storing // repeats)
             or (self.saves_memory and cone.only_decodes(values[0]))

@@ -19,6 +19,8 @@ _INDEXING_COSTS = {"concatenate": 2, "dynamic_update_slice": 2, "gather": 5, "pa
 """The vector instructions of those that are not free."""
 
 _POINTWISE = opcodes.ELEMENTWISE | {"concatenate", "get_tuple_element", "reshape"}
+_EPILOGUE_OPS = opcodes.ELEMENTWISE | {"reshape", "transpose"}
+_WITH_EPILOGUES = opcodes.PRODUCTS | {"cumulative", "dft", "reduce", "reduce_window"}
 
 
 def is_inlinable(instruction: Instruction) -> bool:
@@ -165,7 +167,7 @@ def producer(value: Instruction) -> Instruction:
     return value.operands[0] if value.opcode == "get_tuple_element" else value
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Cone:
     """An instruction together with the producers that would be inlined into it."""
 
@@ -197,9 +199,10 @@ class Cone:
         return 2 * read < 3 * instruction.shape.byte_size
 
 
-def estimate_cones(computation: Computation, costs: PassCosts) -> dict[Instruction, Cone]:
+def estimate_cones(
+    computation: Computation, users: Mapping[Instruction, Sequence[Instruction]], costs: PassCosts
+) -> dict[Instruction, Cone]:
     """The cone of each inlinable op, which takes in the producers that are cheap or have no other user."""
-    users = computation.users()
     cones: dict[Instruction, Cone] = {}
     for instruction in filter(is_inlinable, computation.instructions):
         cost = own_cost(instruction)
@@ -216,7 +219,7 @@ def estimate_cones(computation: Computation, costs: PassCosts) -> dict[Instructi
             else:
                 inputs.add(operand)
                 follows_hero |= is_private and has_epilogue(producer(operand))
-        if instruction.opcode not in (*opcodes.ELEMENTWISE, "reshape", "transpose"):
+        if instruction.opcode not in _EPILOGUE_OPS:
             follows_hero = False
         may_be_cheap = cost <= max(costs.cheap_work_when_small, costs.storing)
         cones[instruction] = Cone(cost, frozenset(inputs if may_be_cheap else ()), follows_hero)
@@ -227,5 +230,4 @@ def has_epilogue(instruction: Instruction) -> bool:
     """Whether this is a hero whose kernel can go on to compute from each result."""
     if instruction.opcode == "pairwise_fold":
         return len(instruction.result_shapes) == 1 and instruction.attributes.pairwise.folds == ("mix",)
-    kinds = {"cumulative", "dft", "reduce", "reduce_window"} | opcodes.PRODUCTS
-    return instruction.opcode in kinds and traits.is_hero(instruction)
+    return instruction.opcode in _WITH_EPILOGUES and traits.is_hero(instruction)
