@@ -10,7 +10,6 @@ from dataclasses import dataclass
 import ml_dtypes
 
 from codegen.targets.costs.passes import PassCosts
-from transfer.shape import Shape
 from xla_backend.hlo import opcodes, ops
 from xla_backend.hlo.attributes import split_scatter
 from xla_backend.hlo.evaluator import evaluate_constant
@@ -18,6 +17,7 @@ from xla_backend.hlo.evaluator.elementwise import APPROXIMATE_OPCODES
 from xla_backend.hlo.ir import Instruction
 from xla_backend.hlo.rewrite import Rule, inline, inline_elementwise
 from xla_backend.hlo.traits import constant_starts, splat_value
+from xla_backend.passes import broadcasts
 from xla_backend.passes.base import RewritePass
 
 # Constants
@@ -55,9 +55,7 @@ def _reshape(instruction: Instruction) -> Instruction | None:
     (operand,) = instruction.operands
     if operand.opcode == "reshape":
         return ops.reshape(operand.operands[0], instruction.dimensions)
-    if operand.opcode == "broadcast_in_dim" and not operand.operands[0].rank:
-        return ops.broadcast(operand.operands[0], instruction.dimensions, ())
-    return operand if operand.shape == instruction.shape else None
+    return operand if operand.shape == instruction.shape else broadcasts.past_reshape(instruction)
 
 
 def _broadcast(instruction: Instruction) -> Instruction | None:
@@ -93,8 +91,6 @@ def _slice(instruction: Instruction) -> Instruction | None:
     starts, limits, strides = map(list, instruction.attributes.slice_bounds)
     if operand.shape == instruction.shape:
         return operand
-    if operand.opcode == "broadcast_in_dim" and not operand.operands[0].rank:
-        return ops.broadcast(operand.operands[0], instruction.dimensions, ())
     if operand.opcode == "concatenate":
         axis = operand.attributes.dimension
         for piece in operand.operands:
@@ -102,7 +98,7 @@ def _slice(instruction: Instruction) -> Instruction | None:
                 return ops.slice_(piece, starts, limits, strides)
             starts[axis] -= piece.dimensions[axis]
             limits[axis] -= piece.dimensions[axis]
-    return None
+    return broadcasts.past_slice(instruction)
 
 
 def _pad(instruction: Instruction) -> Instruction | None:
@@ -120,7 +116,7 @@ def _pad(instruction: Instruction) -> Instruction | None:
 def _dynamic_slice(instruction: Instruction) -> Instruction | None:
     starts = constant_starts(instruction, instruction.dimensions)
     if starts is None:
-        return None
+        return broadcasts.past_slice(instruction)
     limits = [start + size for start, size in zip(starts, instruction.dimensions, strict=True)]
     return ops.slice_(instruction.operands[0], starts, limits)
 
@@ -223,26 +219,11 @@ def _select(instruction: Instruction) -> Instruction | None:
     return on_true if on_true is on_false else None
 
 
-def _sink_broadcasts(instruction: Instruction) -> Instruction | None:
-    """An op on equally broadcast operands is done once, before the broadcast."""
-    operands = instruction.operands
-    if any(operand.opcode != "broadcast_in_dim" for operand in operands):
-        return None
-    mappings = {operand.attributes.broadcast_dimensions for operand in operands} - {()}
-    if len(mappings) > 1:
-        return None
-    mapping = mappings.pop() if mappings else ()
-    dimensions = tuple(instruction.dimensions[axis] for axis in mapping)
-    sources = [operand.operands[0] for operand in operands]
-    sources = [source if source.rank else ops.broadcast(source, dimensions, ()) for source in sources]
-    small = instruction.changed(Shape(instruction.element_type, dimensions), sources)
-    return ops.broadcast(small, instruction.dimensions, mapping)
-
-
 _RULES: dict[str, Rule] = {
     **dict.fromkeys(_RIGHT_IDENTITIES, _without_identity),
     "broadcast_in_dim": _broadcast,
     "case": _case,
+    "concatenate": broadcasts.past_concatenate,
     "convert": lambda x: x.operands[0] if x.operands[0].shape == x.shape else None,
     "divide": _divide,
     "dynamic_slice": _dynamic_slice,
@@ -254,6 +235,7 @@ _RULES: dict[str, Rule] = {
     "select": _select,
     "slice": _slice,
     "transpose": _transpose,
+    "while": broadcasts.past_loop,
 }
 
 
@@ -271,5 +253,5 @@ class AlgebraicSimplifier(RewritePass):
         if replacement is None and instruction.opcode in _RULES:
             replacement = _RULES[instruction.opcode](instruction)
         if replacement is None and instruction.opcode in opcodes.ELEMENTWISE:
-            return _sink_broadcasts(instruction)
+            return broadcasts.past_elementwise(instruction)
         return replacement
