@@ -157,7 +157,7 @@ class _NativeCode:
         )
 
 
-native_code = functools.cache(_NativeCode)
+_native_code = functools.cache(_NativeCode)
 
 
 def _address(pointer: Any) -> int:
@@ -173,7 +173,7 @@ class JobQueue:
     def __init__(self, target: Target, helper_count: int) -> None:
         self._target = target
         self._helper_count = helper_count
-        self._code = native_code()
+        self._code = _native_code()
         self._layout = f'target datalayout = "{data_layout(target)}"\n'
         self._jobs: list[tuple[Job, Any, bytes]] = []
         """Each with its record, and the text that this points to."""

@@ -22,7 +22,7 @@ _CODE = ("xla_backend.pjrt.table:api_table", "xla_backend.pjrt.core:core")
 _DIALECTS = ("jaxlib.mlir.dialects.sdy", "jaxlib.mlir.dialects.stablehlo")
 """These come first, as in JAX. A dialect may end up incomplete if its extension is imported before it."""
 _MODULES = ("xla_backend.saved.executables", "xla_backend.importer.module", "xla_backend.passes.pipeline")
-_CPU_CODE = ("stream_executor.host.thread_pool:_library", "codegen.llvm.job_queue:native_code")
+_CPU_CODE = ("stream_executor.host.thread_pool:_library",)
 _CPU_MODULES = (
     "xla_backend.backends.cpu",
     "xla_backend.backends.native.pipeline",

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -15,6 +16,8 @@ from stream_executor.host.native import call_c, fill, never_free, static
 from xla_backend.pjrt.api import SUBJECT, Code
 from xla_backend.pjrt.native.records import NODE
 
+_COMPILING_THREADS = 2
+
 
 class NativeLibrary:
     """A module under construction, and after `load` its code, which stays until the process ends."""
@@ -22,7 +25,9 @@ class NativeLibrary:
     def __init__(self, is_cold: bool = False) -> None:
         """For a cold library, a quick compile matters more than the speed of its code."""
         self._is_cold = is_cold
-        self._module = KernelModule(host_target())
+        self._module = KernelModule(
+            dataclasses.replace(host_target(), thread_count=1 if is_cold else _COMPILING_THREADS)
+        )
         self._functions: dict[str, Function] = {}
         self.addresses: dict[str, int] = {}
 
