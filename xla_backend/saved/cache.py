@@ -24,12 +24,14 @@ _SLACK = 16
 """A process trims the folder when it first writes, and then whenever it has added this part of the limit."""
 _BLOCK_BYTES = 4096
 _ABANDONED_SECONDS = 3600
+_PAUSE_SECONDS, _MOST_PAUSES = 0.01, 20
 _ENTRY = re.compile(r"[0-9a-f]{64}\.xbc")
 _DRAFT = re.compile(r"\.[0-9a-f]+\.part")
 
 _logger = logging.getLogger("xla_backend")
 _room: dict[Path, int] = {}
 """By folder, the bytes that this process may write before it trims."""
+_compiling_threads: set[int] = set()
 
 
 def _entry_name(source: Source, device: Device, options: Options) -> str:
@@ -80,7 +82,11 @@ def _trim(folder: int, limit: int) -> None:
 
 
 def _write(root: Path, name: str, executable: Executable, device: Device) -> None:
-    time.sleep(0.01)  # The caller is about to run the program, and needs the GIL until it has started.
+    # The caller needs the GIL until it has started the program, and again for any compile that follows.
+    for _ in range(_MOST_PAUSES):
+        time.sleep(_PAUSE_SECONDS)
+        if not _compiling_threads:
+            break
     try:
         sections: list[memoryview] = []
         stored = machine_code.store(executable, device, sections)
@@ -118,7 +124,11 @@ def compile_cached(source: Source, device: Device, options: Options) -> Executab
         pass
     except Exception as error:  # If the program is at fault, compiling it says so.
         _logger.info("cannot use the cache in %s: %r", root, error)
-    executable = source.compile(device, options)
+    _compiling_threads.add(threading.get_ident())
+    try:
+        executable = source.compile(device, options)
+    finally:
+        _compiling_threads.discard(threading.get_ident())
     if name is not None:
         with contextlib.suppress(RuntimeError):
             arguments = root, name, executable, device
