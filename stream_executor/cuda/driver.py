@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from stream_executor.executor import StreamExecutor
+from stream_executor.memory import DeviceMemory, MemoryStats
 
 INSTALL_HINT = "install xla-backend[cuda]"
 OLDEST_ARCHITECTURE = 80
@@ -19,10 +20,10 @@ try:
 except ImportError as error:
     raise ImportError(f"the cuda platform needs cuda-bindings: {INSTALL_HINT} ({error})") from None
 
-_OLDEST_CUDA = 13000
+OLDEST_CUDA = 13000
 """The CUDA of NVIDIA's library wheels, as the driver numbers versions."""
 
-if cu.CUDA_VERSION < _OLDEST_CUDA:
+if cu.CUDA_VERSION < OLDEST_CUDA:
     # PyTorch's wheels for CUDA 12 install such bindings, in which calls for graphs take other arguments.
     raise ImportError(
         f"cuda-bindings {cu.CUDA_VERSION // 1000} is installed, and 13 is needed: {INSTALL_HINT}"
@@ -37,14 +38,17 @@ class CudaError(RuntimeError):
     """The driver or one of NVIDIA's libraries is missing, or has refused a call."""
 
 
-def check(answer: tuple[Any, ...]) -> Any:
-    """Raise if a driver call failed, or else return the first value after its status, if any."""
-    status = answer[0]
-    if not status:
-        return answer[1] if len(answer) > 1 else None
+def driver_error(status: Any) -> Exception:
     meaning = (cu.cuGetErrorString(status)[1] or b"unknown").decode()
     kind = MemoryError if status == Status.CUDA_ERROR_OUT_OF_MEMORY else CudaError
-    raise kind(f"the CUDA driver reports {status.name}: {meaning}")
+    return kind(f"the CUDA driver reports {status.name}: {meaning}")
+
+
+def check(answer: tuple[Any, ...]) -> Any:
+    """Raise if a driver call failed, or else return the first value after its status, if any."""
+    if answer[0]:
+        raise driver_error(answer[0])
+    return answer[1] if len(answer) > 1 else None
 
 
 @functools.cache
@@ -62,7 +66,7 @@ def device_count() -> int:
             "and restart the machine if the driver was updated"
         )
     version = check(cu.cuDriverGetVersion())
-    if version < _OLDEST_CUDA:
+    if version < OLDEST_CUDA:
         found = f"{version // 1000}.{version % 1000 // 10}"
         raise CudaError(f"the NVIDIA driver is for CUDA {found}, not 13: install version 580 or later")
     return check(cu.cuDeviceGetCount())
@@ -126,6 +130,21 @@ class ContextExecutor(StreamExecutor):
     """The base of `CudaExecutor`: all that its streams and libraries need of it."""
 
     context: Context
+
+    def __init__(self, ordinal: int) -> None:
+        super().__init__(ordinal)
+        self.releasers: list[Callable[[], None]] = []
+        """Each drops the memory that a stream still holds for work which has ended."""
+
+    def allocate(self, size: int) -> DeviceMemory:
+        for release in self.releasers:
+            release()
+        return self._pool.allocate(size)
+
+    def memory_stats(self) -> MemoryStats:
+        for release in self.releasers:
+            release()
+        return super().memory_stats()
 
     def synchronize(self) -> None:
         """Wait for the work on this thread's own stream."""

@@ -13,7 +13,7 @@ from stream_executor.stream import Bytes
 
 _BLOCK_BYTES = 4 << 20
 _MOST_BLOCKS = 16
-_LARGEST_DIRECT_COPY = 64 << 10
+LARGEST_DIRECT_COPY = 64 << 10
 """The driver stages this much itself, without waiting for the stream."""
 
 
@@ -52,7 +52,7 @@ class Staging:
         `hold` must keep what it is given alive until the stream has got this far.
         """
         size = source.size
-        if size <= _LARGEST_DIRECT_COPY:
+        if size <= LARGEST_DIRECT_COPY:
             # The driver may read after it has returned, whether or not the memory is pinned.
             private = source.copy()
             hold(private)
@@ -70,7 +70,7 @@ class Staging:
     def download(self, stream: Any, destination: Bytes, source: int) -> None:
         """Copy to the host, and wait until that has ended."""
         address, size = destination.ctypes.data, destination.size
-        if size <= _LARGEST_DIRECT_COPY:
+        if size <= LARGEST_DIRECT_COPY:
             try:
                 check(cu.cuMemcpyDtoHAsync(address, source, size, stream))
             finally:

@@ -6,25 +6,18 @@ import contextlib
 import threading
 import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from stream_executor.cuda.driver import ContextExecutor, Status, check, cu, new_event, new_stream
-from stream_executor.cuda.staging import Staging
+from stream_executor.cuda.staging import LARGEST_DIRECT_COPY, Staging
+from stream_executor.cuda.watcher import NO_FOLLOWER, Mark, Watcher
 from stream_executor.event import Event
 from stream_executor.memory import DeviceMemory
-from stream_executor.stream import Bytes, ThreadStream
+from stream_executor.stream import Bytes, Follower, ThreadStream, Uploader
 
 _POLLING_SECONDS = 50e-6
 """Work that ends this soon on an idle GPU is waited for, which costs less than waking the thread."""
-
-
-class _DeviceEvent(Event):
-    """An event that follows only work in the GPU's queue, which fails only if all later work does."""
-
-    def __init__(self, stream: CudaStream) -> None:
-        super().__init__()
-        self.stream = stream
 
 
 def _order(*, earlier: Any, later: Any) -> None:
@@ -51,9 +44,9 @@ class CudaStream(ThreadStream):
         self._lock = threading.RLock()
         self._backlog = 0
         """The tasks on the thread that later launches must not overtake."""
-        self._latest = _DeviceEvent(self)
-        self._latest.complete()
-        self._spare_events: list[Any] = []
+        self._watcher = Watcher(self._context, self.handle)
+        executor.releasers.append(self._watcher.release_passed)
+        self._latest = Mark(self._watcher, 0, [])
         self._workspace: Callable[[], DeviceMemory | None] = lambda: None
         self._held: list[object] = []
         """What the launches since the last event or wait use."""
@@ -114,6 +107,21 @@ class CudaStream(ThreadStream):
         if not self.try_launch(launch):
             super().enqueue(later)
 
+    def launch_followed(
+        self, after: Sequence[Event], launch: Callable[[], object], used: object, follower: Follower
+    ) -> Event | None:
+        """As `try_launch`, and then give the end of the work, at which the follower is called too."""
+        for event in after:
+            if not (self._has_in_queue(event) or (event.is_ready and event.error is None)):
+                return None
+        with self._lock:
+            if self._must_use_thread():
+                return None
+            self._held.append(used)
+            with self._context:
+                launch()
+                return self._mark(follower)
+
     def reserve_workspace(self, size: int) -> DeviceMemory:
         """Memory for a later `launch`. Launches run in order, so all that are pending share it."""
         memory = self._workspace()
@@ -135,6 +143,26 @@ class CudaStream(ThreadStream):
     def copy_to_device(self, destination: DeviceMemory, source: Bytes) -> None:
         self.launch(lambda: self.upload(destination, source))
 
+    def uploader(self, byte_count: int) -> Uploader | None:
+        def upload(destination: DeviceMemory, data: bytes, follower: Follower) -> Event | None:
+            def launch() -> None:
+                check(cu.cuMemcpyHtoDAsync(destination.handle, data, byte_count, self.handle))
+
+            return self.launch_followed((), launch, (destination, data), follower)
+
+        return upload if 0 < byte_count <= LARGEST_DIRECT_COPY else None
+
+    def copy_to_host(self, destination: Bytes, source: DeviceMemory) -> None:
+        """On an idle stream the caller makes a small copy, which is sooner done than handed over."""
+
+        def download() -> None:
+            self._staging.download(self.handle, destination, source.handle)
+
+        with self._context:
+            is_quick = destination.size <= LARGEST_DIRECT_COPY and not cu.cuStreamQuery(self.handle)[0]
+        if not (is_quick and self.try_launch(download)):
+            super().copy_to_host(destination, source)
+
     def copy_on_device(self, destination: DeviceMemory, source: DeviceMemory) -> None:
         self.launch(
             lambda: check(cu.cuMemcpyDtoDAsync(destination.handle, source.handle, source.size, self.handle))
@@ -143,7 +171,7 @@ class CudaStream(ThreadStream):
     # Events
 
     def _has_in_queue(self, event: Event) -> bool:
-        return isinstance(event, _DeviceEvent) and event.stream is self
+        return isinstance(event, Mark) and event.watcher is self._watcher
 
     def wait_for(self, event: Event) -> None:
         if not self._has_in_queue(event):
@@ -186,20 +214,9 @@ class CudaStream(ThreadStream):
             if self._latest.is_ready and self._latest.error is None and self._ends_soon():
                 self._held.clear()
                 return self._latest
-            marker = self._spare_events.pop() if self._spare_events else new_event()
-            check(cu.cuEventRecord(marker, self.handle))
-        event = self._latest = _DeviceEvent(self)
-        event.keep_alive(*self._held)
-        self._held.clear()
-        super()._submit(lambda: self._complete(event, marker))
-        return event
+            return self._mark(NO_FOLLOWER)
 
-    def _complete(self, event: Event, marker: Any) -> None:
-        failure = None
-        try:
-            with self._context:
-                check(cu.cuEventSynchronize(marker))
-        except Exception as error:
-            failure = error
-        self._spare_events.append(marker)
-        event.complete(failure)
+    def _mark(self, follower: Follower) -> Event:
+        self._latest = self._watcher.mark(self._held, follower)
+        self._held = []
+        return self._latest

@@ -13,8 +13,9 @@ from typing import Any, NamedTuple, TypeVar
 
 from stream_executor import Event, Stream, StreamExecutor
 from stream_executor.runs import Run, new_run_id, within
-from stream_executor.stream import ThreadStream
+from stream_executor.stream import Follower, ThreadStream
 from transfer import Layout, Literal, Shape, ShapedBuffer, TransferManager
+from transfer.layout import ROW_MAJOR
 from xla_backend.hlo.ir import Module
 from xla_backend.runtime.compiler import Compiler
 from xla_backend.runtime.executable import Executable
@@ -44,6 +45,9 @@ class DeviceArray:
 
 Outcome = tuple[list[DeviceArray], Event]
 """A call's results, and its end."""
+QuickCall = Callable[[Sequence[DeviceArray], Follower], list[DeviceArray] | None]
+QuickPut = Callable[[bytes, Follower], DeviceArray | None]
+"""From checked arguments to the results, and from an array's bytes to the array. None means: not at once."""
 
 
 class _Result(NamedTuple):
@@ -164,6 +168,19 @@ class Device:
         done = self._work(lambda: self.transfers.transfer_to_device(self.stream, buffer, literal), (), buffer)
         return DeviceArray(buffer, done)
 
+    def quick_put(self, shape: Shape) -> QuickPut | None:
+        """`put` with as little Python as can be, if the stream has an uploader for arrays of this shape."""
+        upload = self.stream.uploader(shape.byte_size)
+        if upload is None or self.transfers.choose_layout(shape) != ROW_MAJOR:
+            return None
+
+        def start(data: bytes, follower: Follower) -> DeviceArray | None:
+            memory = self._with_room(self.executor.allocate, len(data))
+            done = upload(memory, data, follower)
+            return done and DeviceArray(ShapedBuffer(shape=shape, memory=memory), done)
+
+        return start
+
     @functools.cached_property
     def _read_stream(self) -> Stream:
         return self.executor.stream_class(self.executor)
@@ -264,3 +281,30 @@ class Device:
         self._in_flight.append((done, self._result_bytes))
         self._result_bytes += call.new_bytes
         return [DeviceArray(buffer, done) for buffer in call.results], done
+
+    def quick_call(self, executable: Executable) -> QuickCall | None:
+        """`throttle` and `run` with as little Python as can be, for a program that has a launcher."""
+        launch = None if executable.module.aliases else executable.launcher(self.stream)
+        if launch is None:
+            return None
+        results = self._results_of(executable)
+        new_bytes = sum(result.byte_size for result in results)
+        allocate, in_flight = self.executor.allocate, self._in_flight
+
+        def start(arguments: Sequence[DeviceArray], follower: Follower) -> list[DeviceArray] | None:
+            self.throttle()
+            memories, buffers = [argument.buffer.memory for argument in arguments], []
+            try:
+                for shape, layout, byte_size, _ in results:
+                    memories.append(memory := allocate(byte_size))
+                    buffers.append(ShapedBuffer(shape=shape, memory=memory, layout=layout))
+                done = launch([argument.ready for argument in arguments], memories, follower)
+            except MemoryError:
+                return None
+            if done is None:
+                return None
+            in_flight.append((done, self._result_bytes))
+            self._result_bytes += new_bytes
+            return [DeviceArray(buffer, done) for buffer in buffers]
+
+        return start

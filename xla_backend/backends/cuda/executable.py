@@ -17,8 +17,9 @@ from stream_executor.cuda.graphs import RecordingError
 from stream_executor.cuda.kernels import load_kernels
 from stream_executor.cuda.solver import Routine
 from stream_executor.cuda.stream import CudaStream
+from stream_executor.event import Event
 from stream_executor.memory import DeviceMemory
-from stream_executor.stream import Stream
+from stream_executor.stream import Follower, Stream
 from transfer import ShapedBuffer
 from xla_backend.backends.cuda.clock import EventClock
 from xla_backend.backends.cuda.library_calls import LibraryCall, is_library_call, library_call_of
@@ -27,7 +28,7 @@ from xla_backend.backends.cuda.replay import Replay, own_workspace_bytes
 from xla_backend.backends.grid.executable import KernelExecutable
 from xla_backend.backends.grid.program import Call, DeviceStep, Kernel, KernelProgram, Loop, nested_steps
 from xla_backend.backends.grid.stopwatch import Clock
-from xla_backend.runtime.executable import Executable
+from xla_backend.runtime.executable import Executable, Launcher
 from xla_backend.runtime.profiling import tracing
 from xla_backend.runtime.profiling.labels import pack_labels
 from xla_backend.support.errors import UnsupportedError
@@ -152,6 +153,30 @@ class CudaExecutable(UnloadedExecutable, KernelExecutable):
                 self._run(stream, memories)
 
         stream.launch(launch)
+
+    def launcher(self, stream: Stream) -> Launcher | None:
+        whole = self._whole
+        if whole is None or self.program.bound_calls or not isinstance(stream, CudaStream):
+            return None
+
+        def start(
+            after: Sequence[Event], memories: Sequence[DeviceMemory], follower: Follower
+        ) -> Event | None:
+            def launch() -> None:
+                workspace = stream.workspace(whole.workspace_bytes).handle if whole.workspace_bytes else 0
+                whole.launch(stream.handle, [memory.handle or 0 for memory in memories], workspace)
+
+            try:
+                return (
+                    stream.launch_followed(after, launch, (self, memories), follower)
+                    if self._launches_whole
+                    else None
+                )
+            except RecordingError as error:
+                self._note_failure(error)
+                return None
+
+        return start
 
     # Step by step, on the calling thread's own stream
 
