@@ -82,6 +82,8 @@ def _transposing(body: Body, axes: Sequence[Axis], at: Place, grid: Grid) -> Gri
         return None
     row = max(crossing, key=lambda axis: len(crossing[axis]))
     column = axes[-1]
+    if 2 * row.extent * column.extent < side * side:
+        return None  # Most of each tile would be empty, and so small a matrix stays in the cache.
     staged = crossing[row][:room]
     others = [axis for axis in axes if axis not in (row, column)]
     down, across = (ceil_divide(axis.extent, side) for axis in (row, column))

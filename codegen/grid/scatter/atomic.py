@@ -7,10 +7,11 @@ where the first element to ask for a slot keeps it. An element that many updates
 from __future__ import annotations
 
 import math
+from collections.abc import Callable, Collection
 
 from codegen.grid.scatter.updates import Updates
 from codegen.grid.scope import GridScope
-from codegen.grid.sweeps import GridSchedule, GridSweep
+from codegen.grid.sweeps import GridSweep
 from codegen.ir import I32, Type, Value
 from codegen.tensor.expression import Buffer, Position
 from codegen.tensor.index import Index, delinearize, volume
@@ -22,14 +23,25 @@ _EXTREMES = {"maximum": "max", "minimum": "min"}
 _INTEGER_OPS = {"add": "add", "and": "and", "or": "or", "xor": "xor"} | _EXTREMES
 
 
-def suits_atomics(scatter: Updates) -> bool:
+Term = Callable[[GridScope, Value, Value], Value]
+"""What an update contributes, from the offset of its element and its value."""
+
+
+def can_be_atomic(scatter: Updates, ops: Collection[str]) -> bool:
+    """Whether the device has atomics, and unsorted updates join a single result by one of these ops."""
     problem, grid = scatter.problem, scatter.grid
     if not (grid.atomics and problem.joining) or problem.is_sorted or grid.group_size == 1:
         return False
-    buffer, (op, *others) = problem.stores[0].buffer, problem.joining.ops
-    is_exact = op in (_EXTREMES if buffer.type.is_float else _INTEGER_OPS) and buffer.type.bits >= 32
-    is_narrow = volume(scatter.parallel) <= grid.costs.grid.widest_atomic_window
-    return is_exact and not others and is_narrow and max(buffer.size, scatter.point_count) < 2**30
+    op, *others = problem.joining.ops
+    return op in ops and not others and max(problem.stores[0].buffer.size, scatter.point_count) < 2**30
+
+
+def suits_atomics(scatter: Updates) -> bool:
+    type = scatter.problem.stores[0].buffer.type
+    is_narrow = volume(scatter.parallel) <= scatter.grid.costs.grid.widest_atomic_window
+    return (
+        can_be_atomic(scatter, _EXTREMES if type.is_float else _INTEGER_OPS) and type.bits >= 32 and is_narrow
+    )
 
 
 def _identity(op: str, type: Type) -> float:
@@ -39,28 +51,29 @@ def _identity(op: str, type: Type) -> float:
 
 
 class AtomicUpdates:
-    """Each group takes consecutive updates."""
+    """Joins a term for each update onto a buffer like the result. Each group takes consecutive ones."""
 
-    def __init__(self, scatter: Updates) -> None:
+    def __init__(self, scatter: Updates, op: str, buffer: Buffer, term: Term = lambda _, __, x: x) -> None:
         grid, joining = scatter.grid, scatter.problem.joining
         assert grid.atomics and joining
         self.scatter = scatter
         self.atomics = grid.atomics
-        (self.op,), (self.update,), (self.store,) = joining.ops, joining.updates, scatter.problem.stores
+        self.op, self.buffer, self.term = op, buffer, term
+        (self.update,) = joining.updates
         costs = grid.costs.grid
         self.batch = costs.atomic_batch
         items = costs.atomic_fills * grid.parallel_items
         each = max(ceil_divide(scatter.point_count, items), costs.fewest_atomic_trips)
         self.trips = ceil_divide(min(each, ceil_divide(scatter.point_count, grid.group_size)), self.batch)
         self.share = self.trips * self.batch * grid.group_size
-        room = power_below(grid.shared_bytes // (8 + self.store.buffer.type.element_bytes))
-        self.slots = min(costs.most_atomic_slots, room, power_above(min(self.store.buffer.size, self.share)))
+        room = power_below(grid.shared_bytes // (8 + self.buffer.type.element_bytes))
+        self.slots = min(costs.most_atomic_slots, room, power_above(min(self.buffer.size, self.share)))
 
-    def schedule(self) -> GridSchedule:
-        return GridSchedule([GridSweep(ceil_divide(self.scatter.point_count, self.share), self._emit)])
+    def sweep(self) -> GridSweep:
+        return GridSweep(ceil_divide(self.scatter.point_count, self.share), self._emit)
 
     def _emit(self, scope: GridScope) -> None:
-        builder, type = scope.builder, self.store.buffer.type
+        builder, type = scope.builder, self.buffer.type
         owners, totals = scope.shared(I32, self.slots), scope.shared(type, self.slots)
         with scope.share(self.slots) as slot:
             empty = builder.constant(_FREE, I32), builder.constant(_identity(self.op, type), type)
@@ -76,16 +89,20 @@ class AtomicUpdates:
         with scope.share(self.slots) as slot:
             owner = scope.read(owners, slot)
             with builder.if_(owner.ne(_FREE)):
-                self._join(scope, self.store.buffer, owner, scope.read(totals, slot))
+                self._join(scope, self.buffer, owner, scope.read(totals, slot))
 
     def _load(self, scope: GridScope, position: Index) -> list[Value]:
         """Whether there is an update to make, the offset of its element, and its value."""
         scatter = self.scatter
         extents = [scatter.rows, scatter.updates, volume(scatter.parallel)]
         row, update, column = delinearize(scope.clamp(position, scatter.point_count), extents)
-        wanted = [scatter.problem.guard, Position(self.store.offset), self.update]
-        applies, *rest = scope.evaluate(wanted, scatter.place(row, column, update))
-        return [applies & scope.is_below(position, scatter.point_count), *rest]
+        wanted = [scatter.problem.guard, Position(scatter.problem.stores[0].offset), self.update]
+        applies, element, value = scope.evaluate(wanted, scatter.place(row, column, update))
+        return [
+            applies & scope.is_below(position, scatter.point_count),
+            element,
+            self.term(scope, element, value),
+        ]
 
     def _offer(self, scope: GridScope, owners: Buffer, totals: Buffer, element: Value, value: Value) -> None:
         builder = scope.builder
@@ -101,7 +118,7 @@ class AtomicUpdates:
         with builder.if_(owner.eq(_FREE) | owner.eq(element)):
             self._join(scope, totals, slot, value)
         with builder.else_():
-            self._join(scope, self.store.buffer, element, value)
+            self._join(scope, self.buffer, element, value)
 
     def _join(self, scope: GridScope, buffer: Buffer, offset: Value, value: Value) -> None:
         builder, type = scope.builder, buffer.type

@@ -3,31 +3,42 @@
 from __future__ import annotations
 
 from codegen.grid.scatter.atomic import AtomicUpdates, suits_atomics
+from codegen.grid.scatter.fixed_point import FixedPointSums, suits_fixed_point
 from codegen.grid.scatter.runs import GivenRuns, Runs
 from codegen.grid.scatter.stretches import Stretches
 from codegen.grid.scatter.updates import Updates
 from codegen.grid.scatter.walk import Walk
 from codegen.grid.sweeps import GridSchedule
 from codegen.targets.grid import Grid
-from codegen.tensor.index import Axis
+from codegen.tensor.index import Axis, volume
 from codegen.tensor.problems import Scatter
 
 
-def needs_sorting(updates: int, independent: int, grid: Grid) -> bool:
-    """For so many `independent` sequences of `updates` each: whether an item for each would be too slow."""
+def needs_sorting(updates: int, rows: int, width: int, grid: Grid) -> bool:
+    """For `rows` sequences of updates, each so wide: whether an item for each column would be too slow."""
     costs = grid.costs.grid
-    is_idle = costs.unsorted_item_weight * independent < max(grid.parallel_items, costs.least_parallel_items)
-    return updates > costs.most_unsorted_updates and is_idle
+    items = max(grid.parallel_items, costs.least_parallel_items)
+    # All columns of a row share its sort, so for a long sequence they have to fill the machine many times.
+    busy = (
+        rows * width
+        if updates <= costs.most_brief_updates
+        else max(rows, rows * width // costs.columns_per_row)
+    )
+    return updates > costs.most_unsorted_updates and costs.unsorted_item_weight * busy < items
 
 
 def schedule_scatter(problem: Scatter, grid: Grid) -> GridSchedule:
     scatter = Updates(problem, grid)
-    if not needs_sorting(scatter.updates, scatter.independent, grid):
+    if not needs_sorting(scatter.updates, scatter.rows, volume(scatter.parallel), grid):
         return scatter.in_order()
     if scatter.updates >= 2**31:
         raise OverflowError("2^31 updates or more cannot be sorted by their targets")
-    if suits_atomics(scatter):
-        return AtomicUpdates(scatter).schedule()
+    if problem.joining and suits_atomics(scatter):
+        return GridSchedule(
+            [AtomicUpdates(scatter, problem.joining.ops[0], problem.stores[0].buffer).sweep()]
+        )
+    if suits_fixed_point(scatter):
+        return FixedPointSums(scatter).schedule()
     runs = GivenRuns(scatter) if problem.is_sorted else Runs(scatter)
     return runs.schedule().then(_along(runs, problem, grid))
 

@@ -168,15 +168,18 @@ class GridCosts(NamedTuple):
     # Scatters
     most_unsorted_updates: int = 32
     """A sequence of up to this many updates is never sorted by target."""
-    unsorted_item_weight: int = 4
+    unsorted_item_weight: int = 8
     least_parallel_items: int = 128
     """Nor are sequences that, times that weight, fill the machine, which counts as at least this large."""
+    most_brief_updates: int = 128
+    columns_per_row: int = 32
+    """With more updates than that, so many columns that share their indices count as one sequence."""
     long_run: int = 64
     """From this many updates of one element on, they are loaded in batches. If the body is associative, items
     join stretches of this many, and then of this many such totals."""
     most_last_stretches: int = 1024
     """That goes on until an element has no more totals than this."""
-    fewest_updates_for_long_runs: int = 2048
+    fewest_updates_for_long_runs: int = 512
     """With fewer updates no run is long enough to pay for a kernel of its own."""
     most_batch_loads: int = 64
     most_batch_cost: int = 1000
@@ -184,6 +187,10 @@ class GridCosts(NamedTuple):
     """The limits of such a batch, and the most that it takes of a stretch."""
     widest_atomic_window: int = 16
     """Wider updates repay a sort."""
+    widest_fixed_point_window: int = 4
+    fewest_fixed_point_updates: int = 1 << 16
+    most_elements_per_update: int = 2
+    """Floats are added as integers if the updates are so narrow and so many, and the result is no larger."""
     most_atomic_slots: int = 4096
     """A group joins the updates of up to so many elements in shared memory; a power of two."""
     atomic_fills: int = 2

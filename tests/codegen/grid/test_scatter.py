@@ -2,6 +2,8 @@
 
 import dataclasses
 import functools
+import itertools
+import math
 
 import jax
 import jax.numpy as jnp
@@ -26,7 +28,7 @@ def _device():
         costs = grid.costs.grid._replace(
             long_run=_STRETCH, most_last_stretches=60, fewest_updates_for_long_runs=99, most_joined_in_batch=3
         )
-        costs = costs._replace(most_atomic_slots=16)
+        costs = costs._replace(most_atomic_slots=16, fewest_fixed_point_updates=6000)
         return dataclasses.replace(grid, costs=dataclasses.replace(grid.costs, grid=costs))
 
     return retuned(device_with_tensor_cores(max_group_size=32), change)
@@ -70,3 +72,31 @@ def test_an_element_s_sum_depends_only_on_its_own_updates():
         sums.add(execute(_device(), executable, [values, ids])[0][target])
     (total,) = sums
     assert total == pytest.approx(own.sum(dtype=np.float64), abs=1e-4)
+
+
+def _fixed_point_sums(old, ids, updates):
+    executable = _device().compile(module_of(lambda x, i, y: x.at[i].add(y), old, ids, updates), xb.Options())
+    assert "atomicrmw add" in executable.text("kernel")
+    return execute(_device(), executable, [old, ids, updates])[0]
+
+
+def test_many_floats_are_rounded_once_at_any_magnitude():
+    rng = np.random.default_rng(1)
+    scales = (2.0 ** np.linspace(-147, 118, 200)).astype(np.float32)
+    ids = (rng.zipf(1.1, 9000) % 200).astype(np.int32)
+    old, updates = (rng.standard_normal(x.shape, np.float32) * x for x in (scales, scales[ids]))
+    expected = [math.fsum([old[x], *updates[ids == x]]) for x in range(200)]
+    np.testing.assert_array_equal(_fixed_point_sums(old, ids, updates), np.float32(expected))
+
+
+def test_many_floats_keep_zeros_infinities_and_nans():
+    largest = np.finfo(np.float32).max
+    values = [0.0, -0.0, 1.0, -1.0, 1e-45, np.inf, -np.inf, np.nan, largest]
+    old, *pairs = np.float32(list(itertools.product(values, repeat=3))).T
+    ids, updates = np.full(6000, 999, np.int32), np.ones(6000, np.float32)
+    ids[: 2 * len(old)], updates[: 2 * len(old)] = np.tile(np.arange(len(old)), 2), np.concatenate(pairs)
+    with np.errstate(all="ignore"):
+        expected = (old + (pairs[0].astype(np.float64) + pairs[1])).astype(np.float32)
+    actual = _fixed_point_sums(old, ids, updates)
+    np.testing.assert_array_equal(actual, expected)
+    assert (np.signbit(actual) == np.signbit(expected))[expected == 0].all()

@@ -42,7 +42,7 @@ def _is_candidate(x: Instruction, grid: Grid) -> bool:
     count = indices.shape.element_count
     width = math.prod(update.dimensions[axis] for axis in window)
     is_one_list = update.rank == len(window) + 1
-    return is_one_list and max(count, targets) < 2**31 and needs_sorting(count, width, grid)
+    return is_one_list and max(count, targets) < 2**31 and needs_sorting(count, 1, width, grid)
 
 
 def _permuted(update: Instruction, order: Instruction, dimension: int, depth: int) -> Instruction:
