@@ -25,7 +25,8 @@ _LETTERS = {"float32": "S", "float64": "D", "complex64": "C", "complex128": "Z"}
 _COMPLEX_NAMES = {"orgqr": "ungqr", "syevd": "heevd", "syevj": "heevj"}
 _BLAS_WORKSPACE_BYTES = 4 << 20
 """Without one, cuBLAS allocates memory of its own, which a graph's loops cannot hold."""
-_LARGEST_RECORDED_LU = 512
+_LARGEST_UNAIDED_MATRIX = 512
+"""Up to this size, cuSOLVER only launches work."""
 _MOST_EIGENPROBLEMS, _MOST_EIGENPROBLEM_BYTES = 1024, 1 << 28
 """What one call of the batched syevd takes. It refuses far longer stacks, and its workspace is large."""
 _GROUP_SIZE = 256
@@ -66,10 +67,18 @@ class Routine:
 
     @property
     def waits(self) -> bool:
-        """Whether no graph can hold it: the library may wait, compute on the host or allocate memory."""
-        if self.name == "getrf" and not self.is_batched:
-            return max(self.rows, self.columns) > _LARGEST_RECORDED_LU
-        return self.name in ("geqrf", "orgqr", "syevd")
+        """Whether the library may wait for the GPU, or compute on the host."""
+        if self.name in ("geqrf", "orgqr") or (self.name, self.is_batched) in (
+            ("getrf", False),
+            ("syevd", True),
+        ):
+            return max(self.rows, self.columns) > _LARGEST_UNAIDED_MATRIX
+        return self.name == "syevd"
+
+    @property
+    def suits_graphs(self) -> bool:
+        """Whether any graph can hold it. Some allocate memory, which no loop of a graph may."""
+        return not self.waits and self.name not in ("geqrf", "orgqr", "syevd")
 
 
 def _name(pattern: str, routine: str, type: str) -> str:

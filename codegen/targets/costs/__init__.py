@@ -42,6 +42,7 @@ GPU_COSTS = Costs(
 """Fewer pairs stay in the cache, and a fold's extra launches and longer compile would not pay."""
 TENSOR_CORE_COSTS = Costs(
     passes=GPU_COSTS.passes._replace(
+        most_kernel_outputs=24,
         most_streamed_lines=32,
         fewest_streamed_bytes=1 << 24,
         pair_term_work=0.15,

@@ -42,7 +42,7 @@ class GridCosts(NamedTuple):
     """Splitting sums takes another sweep, so it needs that many parts of this many steps for each item."""
     most_unrolled_trips: int = 9
     """A large array's windows of up to this many steps are unrolled."""
-    longest_serial_scan: int = 32
+    longest_serial_scan: int = 8
     largest_scan_team: int = 32
     """One item scans a row of up to that length. Longer ones get a team of up to this power of two."""
     fewest_chunks: int = 4
@@ -210,5 +210,5 @@ class GridCosts(NamedTuple):
     """From a row that long, of which no more than one in so many is wanted, only some blocks are sorted."""
 
     # Steps that share a kernel of one group
-    largest_merged_group: int = 1024
+    largest_merged_group: int = 512
     """Such a group has a processor to itself, so it may be larger than the others, if the device allows."""

@@ -49,6 +49,8 @@ class LibraryCosts(NamedTuple):
     """A call takes one matrix, and costs about this many of our own steps, which take a whole stack."""
     steps_per_batched_matrix: int = 128
     """Batched routines give each matrix few threads, so they need a matrix for every so many steps."""
+    largest_own_eigenproblem: int = 16
+    """Our sweeps over a few matrices of up to this size fit one kernel, and beat a call."""
     largest_batched_eigenproblem: int = 2048
     """A larger matrix fills the device by itself."""
 

@@ -24,7 +24,7 @@ from transfer import ShapedBuffer
 from xla_backend.backends.cuda.clock import EventClock
 from xla_backend.backends.cuda.library_calls import LibraryCall, is_library_call, library_call_of
 from xla_backend.backends.cuda.plans import FORWARD_COMPATIBILITY_IS_OFF, DnnPlan, make_plans
-from xla_backend.backends.cuda.replay import Replay, own_workspace_bytes
+from xla_backend.backends.cuda.replay import Replay, has_control_flow, own_workspace_bytes
 from xla_backend.backends.grid.executable import KernelExecutable
 from xla_backend.backends.grid.program import Call, DeviceStep, Kernel, KernelProgram, Loop, nested_steps
 from xla_backend.backends.grid.stopwatch import Clock
@@ -217,8 +217,9 @@ class CudaExecutable(UnloadedExecutable, KernelExecutable):
 
 
 def _needs_host(steps: Sequence[DeviceStep]) -> bool:
-    """Whether any of them is a call that no graph can hold."""
+    """Whether any is a call that waits, or that the graph for their loops and branches could not hold."""
     calls = [step.instruction for step in nested_steps(steps) if isinstance(step, Call)]
     if not all(map(is_library_call, calls)):
         return True
-    return any(isinstance(call, Routine) and call.waits for call in map(library_call_of, calls))
+    routines = [call for call in map(library_call_of, calls) if isinstance(call, Routine)]
+    return any(x.waits or (has_control_flow(steps) and not x.suits_graphs) for x in routines)

@@ -108,7 +108,12 @@ class _Solvers:
         return _call("orgqr", packed, [taus], [_info(packed)], reflectors=count)[0]
 
     def eigh(self, a: Array) -> tuple[Array, Array, Array]:
-        if not (self._is_large(a) and _steps(a) <= _LARGEST_EIGENPROBLEM):
+        is_large = self._is_large(a) or _steps(a) > self._costs.largest_own_eigenproblem
+        if (
+            not is_large
+            or _steps(a) > _LARGEST_EIGENPROBLEM
+            or a.instruction.shape.element_count > _MOST_ELEMENTS
+        ):
             return self._portable.eigh(a)
         finite, is_bad = _finite(matrices.lower_triangle(a))
         name = "syevj" if _steps(a) <= _LARGEST_JACOBI_EIGENPROBLEM else "syevd"

@@ -13,6 +13,7 @@ from codegen.tensor.integers import round_up
 from stream_executor.cuda.driver import ALIGNMENT, Context
 from stream_executor.cuda.graphs import Graph, Recording
 from stream_executor.cuda.kernels import LoadedKernel, places_in
+from stream_executor.cuda.solver import Routine
 from xla_backend.backends.cuda.library_calls import LibraryCall, library_call_of
 from xla_backend.backends.cuda.plans import LibraryPlan
 from xla_backend.backends.grid.program import Branch, Call, DeviceStep, Launch, Loop, nested_steps
@@ -25,6 +26,10 @@ Action = Callable[[Any], object]
 class _Direct:
     handle: Any
     ends_with_kernel: bool = False
+
+
+def has_control_flow(steps: Sequence[DeviceStep]) -> bool:
+    return any(isinstance(step, Loop | Branch) for step in steps)
 
 
 def _node_count(steps: Sequence[DeviceStep], costs: LibraryCosts) -> int:
@@ -63,7 +68,7 @@ def own_workspace_bytes(steps: Sequence[DeviceStep], plans: Mapping[LibraryCall,
 
 
 class Replay:
-    """Steps that launch as one graph, or one by one if they are few.
+    """Steps that launch as one graph, or one by one if they are few or no graph can hold them.
 
     Launches read their arguments from one table of addresses, which a call fills in first.
     The temporaries, the libraries' workspace and the loops' counters all lie in one workspace.
@@ -99,8 +104,10 @@ class Replay:
         for number, size in temporaries.items():
             self._reserve(number, size)
         self._library_workspace = self._new_entry(max((x.workspace_bytes for x in plans.values()), default=0))
-        has_control_flow = any(isinstance(step, Loop | Branch) for step in steps)
-        self._uses_graphs = has_control_flow or _node_count(steps, costs) >= costs.fewest_graph_nodes
+        calls = [library_call_of(step.instruction) for step in steps if isinstance(step, Call)]
+        may_record = all(call.suits_graphs for call in calls if isinstance(call, Routine))
+        is_long = _node_count(steps, costs) >= costs.fewest_graph_nodes
+        self._uses_graphs = has_control_flow(steps) or (is_long and may_record)
         self._overlaps = overlaps and self._uses_graphs
         self._run = self._sequence(steps)
         self._graphs: dict[tuple[int, ...], Graph] = {}
