@@ -217,6 +217,6 @@ class CudaStream(ThreadStream):
             return self._mark(NO_FOLLOWER)
 
     def _mark(self, follower: Follower) -> Event:
-        self._latest = self._watcher.mark(self._held, follower)
-        self._held = []
+        self._latest = self._watcher.mark(self._held.copy(), follower)
+        self._held.clear()
         return self._latest

@@ -1,7 +1,9 @@
 """Uploads through a driver that reads their bytes as late as it may. The GPU's memory is the host's."""
 
+import collections
 import ctypes
 import gc
+import inspect
 
 import numpy as np
 import pytest
@@ -14,7 +16,7 @@ OK = cu.CUresult.CUDA_SUCCESS
 
 @pytest.fixture
 def executor(answer, monkeypatch):
-    from stream_executor.cuda import CudaExecutor
+    from stream_executor.cuda import CudaExecutor, watcher
 
     pending, litter = [], []
 
@@ -30,12 +32,18 @@ def executor(answer, monkeypatch):
         pending.clear()
         return (OK,)
 
-    for name in ("cuStreamCreate", "cuEventCreate", "cuEventRecord"):
-        answer(name, OK, 1)
+    # Native code calls these.
+    as_native = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p)
+    natives = collections.defaultdict(lambda: as_native(lambda _: 0))
+    natives[b"cuEventSynchronize"] = as_native(lambda event: int(*finish(event)))
+    monkeypatch.setattr(
+        cu, "cuGetProcAddress", lambda x, *_: (OK, ctypes.cast(natives[x], ctypes.c_void_p).value)
+    )
+    monkeypatch.setattr(watcher, "_code", inspect.unwrap(watcher._code))
+    answer("cuStreamCreate", OK, 1)
     answer("cuStreamQuery", cu.CUresult.CUDA_ERROR_NOT_READY)
     monkeypatch.setattr(cu, "cuMemcpyHtoDAsync", copy_later)
     monkeypatch.setattr(cu, "cuStreamSynchronize", finish)
-    monkeypatch.setattr(cu, "cuEventSynchronize", finish)
     monkeypatch.setattr("atexit.register", lambda _: None)  # A stream would then wait on the real driver.
     return CudaExecutor(0)
 
