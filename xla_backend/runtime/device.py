@@ -177,7 +177,7 @@ class Device:
         def start(data: bytes, follower: Follower) -> DeviceArray | None:
             memory = self._with_room(self.executor.allocate, len(data))
             done = upload(memory, data, follower)
-            return done and DeviceArray(ShapedBuffer(shape=shape, memory=memory), done)
+            return None if done is None else DeviceArray(ShapedBuffer(shape=shape, memory=memory), done)
 
         return start
 
