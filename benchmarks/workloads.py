@@ -104,6 +104,8 @@ def gpt_decode(big):
     layers, d, steps = (12, 2048, 128) if big else (4, 512, 32)
 
     def decode(blocks, inputs):
+        steps, d = inputs.shape
+
         def step(caches, item):
             (t, x), updated = item, []
             for (qkv, out, up, down), cache in zip(blocks, caches, strict=True):
@@ -115,7 +117,7 @@ def gpt_decode(big):
                 updated.append(cache)
             return updated, x
 
-        empty = [jnp.zeros((2, 256, d // 64, 64), inputs.dtype)] * layers
+        empty = [jnp.zeros((2, 256, d // 64, 64), inputs.dtype)] * len(blocks)
         return lax.scan(step, empty, (jnp.arange(steps), inputs))[1]
 
     return decode, (transformer_weights(layers, d, big), normal(steps, d, half=big))

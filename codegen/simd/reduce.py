@@ -177,6 +177,19 @@ class _ReduceScheduler:
         first = self._sweep(parts * kept_blocks.count, emit)
         return in_sequence(first, _schedule_combination(partials, self.target))
 
+    def _parts(self, independent: int) -> int:
+        """How many parts to split each of so many sums into. That shapes them, so the threads have no say."""
+        costs = self.costs
+        most_parts = max(1, volume(self.reduced) // (costs.fewest_part_trips * self.row_lanes))
+        parts = 1
+        if independent < costs.enough_reduction_tasks:
+            parts = ceil_divide(min(parts_for(self.work, self.target), most_parts), independent)
+        # A long row's totals cost next to nothing to store, so it has enough parts for any machine.
+        row_tasks = int(self.work / independent / costs.task_work)
+        if self.along_rows and row_tasks >= costs.fewest_tasks:
+            parts = max(parts, min(row_tasks, most_parts, costs.most_tasks // independent))
+        return parts
+
     def schedule(self) -> SimdSchedule:
         if self.problem.combine is None:
             return self.one_sweep()
@@ -186,9 +199,7 @@ class _ReduceScheduler:
         is_streamed = bool(vector and columns > 2 * vector.step and length >= costs.shortest_streamed_column)
         is_streamed &= 4 * columns * length > costs.streamed_l1_fills * self.target.l1_bytes
         independent = volume(self.kept) // (columns or 1)
-        most_parts = max(1, length // (costs.fewest_part_trips * self.row_lanes))
-        parts = min(parts_for(self.work, self.target), most_parts)
-        parts = ceil_divide(parts, independent) if independent < costs.enough_reduction_tasks else 1
+        parts = self._parts(independent)
         if self.rounds:
             blocks = ceil_divide(length, costs.streamed_rows) if is_streamed else self._blocks(1).count
             parts = max(parts, ceil_divide(blocks, MOST_RUNNING_TERMS))

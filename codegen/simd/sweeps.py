@@ -48,12 +48,17 @@ def in_sequence(*schedules: SimdSchedule) -> SimdSchedule:
     )
 
 
-def parts_for(work: float, target: Target) -> int:
-    """How many parts to cut work into where the cuts affect the result, so that the thread count must not."""
+def _growing_count(work: float, target: Target) -> int:
+    """A number of pieces that grows more slowly than the work, so that the pieces grow too."""
     costs = target.costs.simd
     if work < costs.fewest_tasks * costs.task_work:
         return 1
-    return min(costs.most_tasks, 1 << int(math.log2(work / costs.task_work) * costs.task_growth + 0.5))
+    return 1 << int(math.log2(work / costs.task_work) * costs.task_growth + 0.5)
+
+
+def parts_for(work: float, target: Target) -> int:
+    """How many parts to cut work into where the cuts affect the result, so that the thread count must not."""
+    return min(target.costs.simd.most_tasks, _growing_count(work, target))
 
 
 def splits_for(work: float, result_size: int, depth_blocks: int, target: Target) -> int:
@@ -65,7 +70,12 @@ def splits_for(work: float, result_size: int, depth_blocks: int, target: Target)
 
 
 def tasks_for(work: float, target: Target) -> int:
-    """How many tasks to cut work into where any cut gives the same result."""
+    """How many tasks to cut work into where any cut gives the same result: several for each thread."""
+    costs = target.costs.simd
     threads = target.thread_count
-    parts = min(parts_for(work, target), 1 if threads == 1 else target.costs.simd.tasks_per_thread * threads)
-    return parts if parts < threads else parts // threads * threads
+    tasks = _growing_count(work, target)
+    if threads == 1 or tasks == 1:
+        return 1
+    wanted = min(int(work / costs.task_work), costs.fewest_tasks * (threads - 1))
+    tasks = min(max(tasks, wanted), costs.tasks_per_thread * threads)
+    return tasks if tasks < threads else tasks // threads * threads

@@ -63,8 +63,8 @@ def _build_work(module: KernelModule) -> Function:
     pool, place, worker = builder.parameters
     threads = _SIZES.load(pool, "thread_count")
     job, ranges = _job(pool, place), _place_field(pool, place, "ranges")
-    done = builder.variable(0)
     with builder.loop(worker, worker + threads) as turn:
+        done = builder.variable(0)
         tasks = builder.offset(ranges, builder.select(turn < threads, turn, turn - threads) * LINE_BYTES)
         with builder.forever():
             word = builder.atomic_load(I64, tasks)
@@ -74,8 +74,9 @@ def _build_work(module: KernelModule) -> Function:
                 function, closure = (_JOB.load(job, name) for name in ("function", "closure"))
                 builder.call_indirect(function, VOID, closure, task, worker)
                 done.set(done.value + 1)
-    with builder.if_(done.value > 0):
-        builder.atomic_update("add", _place_field(pool, place, "remaining"), -done.value)
+        # The caller need not wait while this thread looks through all the other ranges.
+        with builder.if_(done.value > 0):
+            builder.atomic_update("add", _place_field(pool, place, "remaining"), -done.value)
     return builder.function
 
 
