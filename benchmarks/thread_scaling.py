@@ -33,6 +33,7 @@ LOG_WORDS = 1 << 22
 BUSY_NANOSECONDS = 1000
 RESIZED = {
     "gpt_decode": lambda blocks, x: ([[np.tile(w, (4, 4)) for w in blocks[0]]], np.tile(x[:8], (1, 4))),
+    "gpt_train": lambda params, tokens: (params, np.tile(tokens, (2, 1))),
     "heat_stencil": lambda u: (np.tile(u, (4, 4)),),
     "mlp_train": lambda params, x, y: (params, np.tile(x, (4, 1)), np.tile(y, 4)),
 }

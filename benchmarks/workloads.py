@@ -88,7 +88,7 @@ def gpt_train(big):
         table, blocks = params
         x = table[tokens]
         for qkv, out, up, down in blocks:
-            q, k, v = jnp.moveaxis((layer_norm(x) @ qkv).reshape(batch, length, 3, d // 64, 64), 2, 0)
+            q, k, v = jnp.moveaxis((layer_norm(x) @ qkv).reshape(-1, length, 3, d // 64, 64), 2, 0)
             scores = jnp.einsum("bqhd,bkhd->bhqk", q, k) / 8
             scores = jnp.where(jnp.tri(length, dtype=bool), scores, -1e4)
             x += jnp.einsum("bhqk,bkhd->bqhd", jax.nn.softmax(scores), v).reshape(x.shape) @ out

@@ -141,7 +141,6 @@ def check_size(entry: Computation) -> None:
     size, depth = measure(entry)
     if depth > limits.DEEPEST_NESTING:
         raise limits.too_deep()
-    if size > limits.MOST_INSTRUCTIONS:
-        raise UnsupportedError(
-            f"the module has {size} ops once its calls are inlined: the limit is {limits.MOST_INSTRUCTIONS}"
-        )
+    if size > limits.MOST_CALLED_INSTRUCTIONS:
+        limit = limits.MOST_CALLED_INSTRUCTIONS
+        raise UnsupportedError(f"the module has {size} ops once its calls are inlined: the limit is {limit}")

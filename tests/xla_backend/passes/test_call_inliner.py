@@ -94,3 +94,8 @@ def test_a_random_program_as_a_callee(seed):
     entry = Computation(parameters, ops.unpack(ops.call(callee, parameters)))
     module = dataclasses.replace(sample.module, entry=entry)
     check_guarded(dataclasses.replace(sample, module=module), KEEPING)
+
+
+def test_a_backend_that_inlines_every_call_refuses_too_many():
+    with pytest.raises(xb.UnsupportedError, match="once its calls are inlined: the limit is 5000000"):
+        xb.compile(doubling(22, lambda x: x + 1), X, platform="interpreter")
