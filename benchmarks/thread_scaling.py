@@ -4,9 +4,9 @@ python thread_scaling.py [NAME...] [--threads 16 64] [--need SPEED_UP] [--show C
 
 Each program is compiled for that many threads, and run on one, with a clock around every task. The pool is
 then played through on those times: its ranges, its stealing, and the cost of a fork and join. That cost is
-measured here, and taken to grow in proportion to the threads. The base is the program compiled for one thread.
+measured here, and taken to grow in proportion to the threads. The base is a compile for one thread.
 
-The model knows nothing of the bandwidth that real cores share, nor of data that moves between their caches.
+It knows nothing of the bandwidth that real cores share, nor of data that moves between their caches.
 """
 
 import argparse
@@ -160,9 +160,8 @@ def main():
     print(f"{'':18}{'threads':>8}{'base ms':>10}{'work':>8}{'serial':>8}{'forks':>8}{'speed-up':>10}")
     table = np.array([list(speed_ups(name, options, record, fork_cost)) for name in options.names])
     for threads, column in zip(options.threads, table.T, strict=True):
-        print(
-            f"modelled on {threads} threads: mean={np.exp(np.log(column).mean()):.1f} worst={column.min():.1f}"
-        )
+        mean = np.exp(np.log(column).mean())
+        print(f"modelled on {threads} threads: mean={mean:.1f} worst={column.min():.1f}")
     sys.exit(bool(table[:, np.argmin(options.threads)].min() < options.need))
 
 
