@@ -23,6 +23,7 @@ from xla_backend.pjrt.core import (
     shape_of,
 )
 from xla_backend.pjrt.long_calls import drain_queue
+from xla_backend.pjrt.quick_uploads import upload_quickly
 from xla_backend.pjrt.table import object_at
 from xla_backend.runtime.device import DeviceArray
 
@@ -68,6 +69,8 @@ def destination_of(call: Any) -> Memory:
 
 
 def from_host(call: Any, interrupted: bool) -> None:
+    if upload_quickly(call):
+        return
     memory = destination_of(call)
     core().check_layout(call.layout, call.dimensions)
     literal = Literal.of(host_array(call.data, shape_of(call), read_words(call.strides, call.stride_count)))
