@@ -30,6 +30,7 @@ _CPU_MODULES = (
     "xla_backend.backends.native.watcher",
     # Passes import these at need, and nearly every process that works on large arrays has it.
     "xla_backend.passes.indexing.columns",
+    "xla_backend.passes.indexing.ordering",
     "xla_backend.passes.indexing.sums",
     "xla_backend.passes.indexing.updates",
     "xla_backend.passes.pairwise.planes",
