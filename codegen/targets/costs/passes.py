@@ -120,7 +120,7 @@ class PassCosts(NamedTuple):
     online_softmax_work: int = 20
     pair_input_work: int = 24
     """That of bringing a stored array over pairs into a tile, and of bounding its blocks."""
-    pair_storing: int = 20
+    pair_storing: int = 12
     """What each fold loses if the pairs are stored."""
     pair_tile_overhead: float = 1.1
     """How much longer products take in small tiles, with a margin for the longer compile."""
@@ -128,7 +128,7 @@ class PassCosts(NamedTuple):
     widest_quick_pass: int = 512
     """A pass takes so many times as long again if its products are too precise for a matrix unit, or if their
     depths and its widest mix come to more than this, which overflows the registers."""
-    pair_line_work: int = 44
+    pair_line_work: int = 28
     """Packing a line and writing its totals take as long as so many of its pairs."""
     negligible_sparing: int = 4
     sparing_worth_twice_the_time: int = 40
