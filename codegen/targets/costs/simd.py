@@ -142,7 +142,7 @@ class SimdCosts(NamedTuple):
     term_overhead_cycles: float = 0.2
     """What each term of a tile takes beyond its loads, and beyond whatever bounds it."""
     tile_tolerance: float = 1.035
-    """The widest tile within this factor of the fastest is taken, so that products share code."""
+    """The most usual tile within this factor of the fastest is taken, so that products share code."""
     longest_prefetched_stride: int = 2048
     prefetch_terms: int = 16
     """Hardware follows strides of up to so many bytes. Longer ones are prefetched this many terms ahead."""
@@ -169,6 +169,10 @@ class SimdCosts(NamedTuple):
     """So few rows use each element of the right operand too seldom to repay packing it."""
     most_lhs_packings: int = 2
     """With more panels, a small left operand is packed once for all of them."""
+    packed_lhs_l2s: int = 2
+    """It counts as small if it fills L2 at most so many times."""
+    most_passes_in_place: int = 3
+    """With more blocks of the sum, a thread's part of the result is summed in scratch if it fits."""
     most_packed_growth: float = 1.25
     """Weights are packed beforehand only if padding and widening make them at most so much larger."""
     fewest_packing_rows: int = 4
