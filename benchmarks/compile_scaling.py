@@ -81,6 +81,18 @@ def layers_in_a_loop(ops):
 
 
 @program()
+def scalars_in_a_loop(ops):
+    """Its kernels are so short that all are inlined."""
+
+    def step(state):
+        for number in range(ops // 4):
+            state = [*state[1:], lax.optimization_barrier(state[0] * state[1 + number % 7] + 0.5)]
+        return state
+
+    return in_a_loop(step), ([np.float32(0)] * 8,)
+
+
+@program()
 def training_in_a_loop(ops):
     """Every weight is a carry."""
 

@@ -7,18 +7,22 @@ class StepCosts(NamedTuple):
     """Each group of fields has one base of backends as its reader, and defaults that suit its devices."""
 
     # One native function. LLVM's time grows faster than a function does.
-    function_size: int = 2500
+    function_size: int = 1000
     """About the most instructions in a function that runs steps. More steps are cut into several."""
     inlined_instructions: int = 6000
-    """How many a loop takes from its kernels before it calls the rest."""
+    """How many a loop takes from its kernels, in a program that is short or can have no tables."""
     call_work: int = 24
     """The vector instructions that take as long as a call of a kernel."""
-    least_inlining_gain: float = 0.02
-    """The part of a trip that a loop must save by inlining, unless the program is short."""
+    gain_per_inlined_instruction: float = 4e-5
+    """The part of a trip that each instruction has to save, in any other program."""
+    long_trip_steps: int = 256
+    """A longer trip is judged by so many of its steps."""
+    quick_loop_call_share: float = 0.1
+    """A loop is quick if calling all its kernels would take this part of a trip."""
     short_program_steps: int = 40
     """With no more steps, the code that walks a table takes longer to compile than their calls."""
     fewest_tabled_steps: int = 3
-    fewest_tabled_steps_when_inlining: int = 32
+    fewest_tabled_steps_when_quick: int = 32
     """A table takes at least so many steps in a row. It is a little slower, which a quick loop would feel."""
     most_table_symbols: int = 256
     """A table ends once it names so many kernels and constants, whose addresses its caller passes."""

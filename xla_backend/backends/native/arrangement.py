@@ -40,8 +40,8 @@ class Arranger:
     def arrange(self, steps: Sequence[Step], runs_once: bool) -> list[Node]:
         nodes = self._nodes(steps, runs_once)
         if not self._is_long:
-            self._inline(nodes, math.inf)
-        self._settle(nodes, is_inlining=False)
+            self._inline(nodes, 0)
+        self._settle(nodes, is_quick=False)
         return nodes
 
     # From steps to nodes
@@ -72,7 +72,7 @@ class Arranger:
         loop = Loop(step, *(self._nodes(x, runs_once=False) for x in (step.condition, step.body, copies)))
         trip = [*loop.condition, *loop.body]
         self._trip_works[loop] = self._least_work(trip)
-        loop.is_inlining = self._inline(trip, self._trip_works[loop])
+        loop.is_quick = self._inline(trip, self._trip_works[loop])
         return loop
 
     def _kernel(self, step: Compute | Copy, runs_once: bool) -> Kernel:
@@ -127,24 +127,25 @@ class Arranger:
     # Choices
 
     def _inline(self, nodes: Sequence[Node], trip_work: float) -> bool:
-        """Inline short kernels outside inner loops, so that their arrays stay in registers, if that pays."""
-        chosen = []
-        room = self._costs.inlined_instructions
-        for node in nested(nodes, skipped=Loop):
-            if isinstance(node, Kernel) and node.inlined_size is not None and room > 0:
-                chosen.append(node)
-                room -= node.inlined_size
-        if (
-            self._is_long
-            and len(chosen) * self._costs.call_work < self._costs.least_inlining_gain * trip_work
-        ):
-            return False
-        for kernel in chosen:
-            kernel.is_inlined = True
-            self._in_registers.update(slot for slot in kernel.slots if slot.kind == "local")
-        return room > 0
+        """Inline the short kernels outside inner loops where that pays, and tell whether the trip is quick.
 
-    def _settle(self, nodes: list[Node], is_inlining: bool) -> None:
+        Their arrays then stay in registers. The slower a trip, the less a call adds to it, and the shorter
+        a kernel must be to repay its copy. A trip that is slow only because it has many steps does not count.
+        """
+        costs = self._costs
+        kernels = [node for node in nested(nodes, skipped=Loop) if isinstance(node, Kernel)]
+        call_share = costs.call_work / max(trip_work, 1)
+        gain = call_share * max(1, len(kernels) / costs.long_trip_steps)
+        longest = gain / costs.gain_per_inlined_instruction if self._is_long else math.inf
+        room = math.inf if self._is_long else costs.inlined_instructions
+        for kernel in kernels:
+            if kernel.inlined_size is not None and kernel.inlined_size <= longest and room > 0:
+                room -= kernel.inlined_size
+                kernel.is_inlined = True
+                self._in_registers.update(slot for slot in kernel.slots if slot.kind == "local")
+        return not self._is_long or len(kernels) * call_share >= costs.quick_loop_call_share
+
+    def _settle(self, nodes: list[Node], is_quick: bool) -> None:
         """Build the remaining kernels, and replace runs of kernels by tables."""
         carries = {slot for node in nodes if isinstance(node, Loop) for slot in node.step.results}
         for node in nodes:
@@ -155,20 +156,20 @@ class Arranger:
                 if not node.is_inlined:
                     self._build(node)
             for block in blocks_of(node):
-                self._settle(block, node.is_inlining if isinstance(node, Loop) else is_inlining)
+                self._settle(block, node.is_quick if isinstance(node, Loop) else is_quick)
         if self._may_use_tables:
             settled: list[Node] = []
             for fits_table, group in itertools.groupby(nodes, _fits_table):
                 run = list(group)
-                settled += self._tables(cast("list[Kernel]", run), is_inlining) if fits_table else run
+                settled += self._tables(cast("list[Kernel]", run), is_quick) if fits_table else run
             nodes[:] = settled
 
-    def _tables(self, kernels: list[Kernel], is_inlining: bool) -> Sequence[Node]:
+    def _tables(self, kernels: list[Kernel], is_quick: bool) -> Sequence[Node]:
         """Consecutive kernels as tables, each of which takes few instructions to call, if that pays."""
         costs = self._costs
         rounds = in_rounds(kernels, self._target)
         if rounds is None:
-            fewest = costs.fewest_tabled_steps_when_inlining if is_inlining else costs.fewest_tabled_steps
+            fewest = costs.fewest_tabled_steps_when_quick if is_quick else costs.fewest_tabled_steps
             if not self._is_long or len(kernels) < fewest:
                 return kernels
             rounds = one_by_one(kernels)

@@ -64,7 +64,7 @@ class Loop:
     condition: list[Node]
     body: list[Node]
     homecoming: list[Node]
-    is_inlining: bool = False
+    is_quick: bool = False
     """Whether its trips are so quick that a call's time counts."""
     cached: Sequence[Slot] = ()
     """Small carries that lie in memory outside the loop, and move into registers while it runs."""

@@ -86,7 +86,7 @@ def _place_locals(nodes: list[Node]) -> None:
             elif slot not in evicted:
                 room -= slot.shape.byte_size
             seen.add(slot)
-    for loop in (node for node in everything if isinstance(node, Loop) and node.is_inlining):
+    for loop in (node for node in everything if isinstance(node, Loop) and node.is_quick):
         carries = [slot for slot in loop.step.results if slot in evicted]
         is_whole = carries and not any(isinstance(x, Part | Table) for x in nested([loop], skipped=Part))
         if is_whole and sum(slot.shape.byte_size for slot in carries) <= MOST_LOCAL_BYTES:

@@ -19,18 +19,18 @@ from xla_backend.hlo.ir import Computation, Module
 from xla_backend.tools.testing.random_programs import generate
 from xla_backend.tools.testing.random_programs.twins import generate_twins
 
-_ALL_TABLES = {"short_program_steps": 0, "fewest_tabled_steps": 1, "fewest_tabled_steps_when_inlining": 1}
+_ALL_TABLES = {"short_program_steps": 0, "fewest_tabled_steps": 1, "fewest_tabled_steps_when_quick": 1}
 _ALL_ROUNDS = {"fork_work": 0, "moved_vector_work": 0, "least_round_gain": 0, "least_reordering_gain": 0}
 EAGER = {
     "parts": with_step_costs(HOST, function_size=1),
     "tables": with_step_costs(
-        HOST, **_ALL_TABLES, inlined_instructions=30, most_table_symbols=2, function_size=100
+        HOST, **_ALL_TABLES, gain_per_inlined_instruction=0.005, most_table_symbols=2, function_size=100
     ),
     "rounds": with_step_costs(
         dataclasses.replace(HOST, thread_count=3),
         **_ALL_TABLES,
         **_ALL_ROUNDS,
-        inlined_instructions=0,
+        gain_per_inlined_instruction=1,
         strand_work=200,
     ),
 }
@@ -104,7 +104,7 @@ def many_loops(count):
 
 @pytest.mark.parametrize("build", [long_body, many_carries, many_branches, many_loops])
 def test_no_function_grows_with_the_program(build):
-    target = with_step_costs(HOST, function_size=100, inlined_instructions=200, most_table_symbols=20)
+    target = with_step_costs(HOST, function_size=100, most_table_symbols=20)
     module = check(build(120), whole_numbers(4), target=target)
     assert max(function.size for function in functions_of(module, target)) < 400
 
@@ -120,7 +120,7 @@ def test_a_small_loop_in_a_long_body_calls_nothing():
         x = lax.fori_loop(0, 5, lambda _, x: x[::-1] * 2 - 1, long_body(100)(x))
         return long_body(100)(x)
 
-    target = with_step_costs(HOST, function_size=200, inlined_instructions=100)
+    target = with_step_costs(HOST, function_size=200, gain_per_inlined_instruction=1e-3)
     module = optimize(module_of(lambda x: lax.fori_loop(0, 2, step, x), whole_numbers(4)), target)
     values = [x for function in functions_of(module, target) for x in function.body.walk()]
     loops = [{x.op for x in value.attribute.walk()} for value in values if value.op == "forever"]
