@@ -12,6 +12,7 @@ from codegen.simd.convolution.direct import schedule_direct, vectorizes_terms
 from codegen.simd.convolution.winograd import TILE, schedule_winograd
 from codegen.simd.map import schedule_stores
 from codegen.simd.products.in_place.schedule import runs_in_place, schedule_in_place
+from codegen.simd.products.operands import in_memory_order
 from codegen.simd.products.schedule import schedule_product
 from codegen.simd.products.unit_choice import choose_unit
 from codegen.simd.reduce import schedule_reduce
@@ -34,7 +35,7 @@ def _schedule_implicit_gemm(
     schedules = []
     for part in parts:
         product = problem.product(part, source)
-        rows, reduced = (staging.in_memory_order(x, product.lhs) for x in (product.rows, product.reduced))
+        rows, reduced = (in_memory_order(x, product.lhs, {}) for x in (product.rows, product.reduced))
         schedules.append(schedule_product(dataclasses.replace(product, rows=rows, reduced=reduced), target))
     return in_sequence(*schedules)
 
@@ -81,7 +82,7 @@ _ALGORITHMS: dict[str, Callable[[Convolution, Sequence[ResultPart], Target], Sim
     "winograd": schedule_winograd,
 }
 """The schedules, by name. The first three take any convolution. No bit depends on the number of threads."""
-_ON_MATRIX_UNITS = ("implicit_gemm", "padded_gemm")
+_PACKING = ("direct", "implicit_gemm", "padded_gemm")
 """Those that take narrow operands as they are."""
 
 
@@ -165,7 +166,7 @@ def schedule_convolution(problem: Convolution, target: Target) -> SimdSchedule:
     every_part = parts(problem.geometry)
     schedules = []
     if with_terms := [part for part in every_part if part.weight is not None]:
-        taken = problem if problem.algorithm in _ON_MATRIX_UNITS else problem.widened()
+        taken = problem if problem.algorithm in _PACKING else problem.widened()
         schedules.append(_ALGORITHMS[problem.algorithm](taken, with_terms, target))
     for part in every_part:
         if part.weight is None:

@@ -9,13 +9,14 @@ from typing import TypeGuard
 from codegen.ir import BOOL, POINTER, Builder, Function, KernelModule, Type, Value
 from codegen.simd.loops import share
 from codegen.simd.map import MapLoops, schedule_stores
+from codegen.simd.products.fetching import CACHE_LINE
 from codegen.simd.products.microkernel import odd_pitch
+from codegen.simd.products.operands import in_memory_order
 from codegen.simd.sweeps import SimdSchedule, TaskSweep, tasks_for
 from codegen.targets.target import Target
-from codegen.tensor.analysis import Body
-from codegen.tensor.convolution import Convolution, Loader, Point, ResultPart
+from codegen.tensor.convolution import Convolution, Direction, Loader, Point, ResultPart
 from codegen.tensor.expression import Expression, Read, scratch_for
-from codegen.tensor.index import ZERO, Axis, Index, by_stride, delinearize, flatten, linearize, volume
+from codegen.tensor.index import ZERO, Axis, Index, delinearize, flatten, linearize, volume
 from codegen.tensor.problems import Store
 from codegen.tensor.scope import Scope
 
@@ -25,12 +26,6 @@ def _is_strided(node: Expression) -> TypeGuard[Read]:
     if not isinstance(node, Read) or not node.buffer.holds(node.offset):
         return False
     return all(isinstance(atom, Axis) and atom.source is None for atom in node.offset.terms)
-
-
-def in_memory_order(axes: Sequence[Axis], expression: Expression) -> list[Axis]:
-    """The axes in the order in which the expression's first read walks them."""
-    found = Body(values=[expression]).reads({})
-    return by_stride(axes, found[0][1]) if found else list(axes)
 
 
 def row_pitch(length: int, type: Type, target: Target) -> int:
@@ -45,7 +40,7 @@ def contiguous_along(
     """The operand as a strided read with consecutive columns, and the copy that it takes, if any."""
     if _is_strided(operand) and (column.extent == 1 or operand.offset.stride(column) == 1):
         return operand, SimdSchedule()
-    outer = in_memory_order(others, operand)
+    outer = in_memory_order(others, operand, {})
     pitch = row_pitch(column.extent, operand.type, target)
     packed = scratch_for(operand.type, volume(outer) * pitch)
     offset = flatten(outer) * pitch + column.index
@@ -75,6 +70,14 @@ def _is_usable_in_place(problem: Convolution, ranges: Sequence[range], target: T
     return _is_strided(read) and (has_few_planes or read.offset.stride(axes[1]) == 1)
 
 
+def _pixel_pitch(problem: Convolution, target: Target) -> int:
+    """Room for a place's channels. A filter's gradient sums over places, which must spread over the cache."""
+    channels, line = problem.geometry.source_dimensions[1], CACHE_LINE // problem.source_type.element_bytes
+    is_crowded = channels % line == 0 and row_pitch(channels, problem.source_type, target) > channels
+    sums_places = problem.geometry.direction is Direction.BACKWARD_FILTER
+    return odd_pitch(channels, line) if is_crowded and sums_places else channels
+
+
 def padded_source(
     problem: Convolution, ranges: Sequence[range], target: Target
 ) -> tuple[Loader, SimdSchedule]:
@@ -86,9 +89,10 @@ def padded_source(
         return problem.source, SimdSchedule()
     type = problem.source_type
     images, channels, *sizes = problem.geometry.source_dimensions
-    extents = [images, *map(len, ranges), channels]
+    pitch = _pixel_pitch(problem, target)
+    extents = [images, *map(len, ranges), pitch]
     lines = math.prod(extents[:-2])
-    line_size = extents[-2] * channels
+    line_size = extents[-2] * pitch
     staged = scratch_for(type, lines * line_size)
 
     def offset_of(point: Point) -> Index:
@@ -103,8 +107,8 @@ def padded_source(
         point = (image.index, channel.index, *(x.index + k.start for x, k in zip(places, kept, strict=True)))
         store = Store(staged, offset_of(point), problem.source(point))
         copy = MapLoops([places[-1], channel], [store], target)
-    before = (kept[-1].start - ranges[-1].start) * channels
-    after = (ranges[-1].stop - kept[-1].stop) * channels
+    before = (kept[-1].start - ranges[-1].start) * pitch
+    after = (ranges[-1].stop - kept[-1].stop) * pitch
     work = target.costs.simd.padding_work * staged.size / target.lanes(type.element_bytes)
     tasks = min(lines, tasks_for(work, target))
 

@@ -25,12 +25,14 @@ from codegen.tensor.problems import Product
 class ProductBlocks:
     """A product in blocks: `m` rows in `strips`, by `n` columns in `panels`, over `k` terms in `depths`."""
 
+    operands_type = Operands
+
     def __init__(self, problem: Product, use: UnitUse, target: Target, fixed: Collection[Axis] = ()) -> None:
         self.target = target
         self.costs = target.costs.simd
         self.use = use
         self.unit = use.unit
-        self.operands = Operands(problem, use, target, fixed)
+        self.operands = self.operands_type(problem, use, target, fixed)
         self.problem = self.operands.problem
         self.type = problem.total.type
         self.m, self.n, self.k = self._sizes()
@@ -68,9 +70,12 @@ class ProductBlocks:
         is_large = byte_count * costs.blocks_in_l2 > self.target.l2_bytes
         return is_large and line_cycles < costs.most_fetched_line_cycles
 
+    def _depth_bytes(self) -> int:
+        return (2 if self.operands.lhs_in_place else 1) * self.costs.depth_bytes
+
     def _choose_blocks(self) -> None:
         problem, costs, unit = self.problem, self.costs, self.unit
-        depth_bytes = (2 if self.operands.lhs_in_place else 1) * costs.depth_bytes
+        depth_bytes = self._depth_bytes()
         source = self.operands.rhs_source
         if self.fetches and source and source.column_stride == 1 and not unit.tiles:
             # Shallow blocks are wide, and so are long runs of memory. Each costs a pass over the sums.
@@ -79,7 +84,17 @@ class ProductBlocks:
         deepest = int(depth_bytes // self.term_bytes * costs.depth_slack)
         granule = round_up(costs.depth_granule * unit.group, unit.terms)
         self.depths = Blocking(problem.reduced, deepest, {problem.reduced[-1]: granule})
-        self.splits = splits_for(self.work, volume(problem.axes), self.depths.count, self.target)
+        splits = splits_for(self.work, volume(problem.axes), self.depths.count, self.target)
+        self.splits = 1 << splits.bit_length() - 1
+        if self.depths.count % self.splits:
+            even = round_up(ceil_divide(self.k, round_up(self.depths.count, self.splits)), granule)
+            self.depths = Blocking(problem.reduced, even, {problem.reduced[-1]: granule})
+            self.splits = min(self.splits, self.depths.count)
+        self._choose_strips()
+
+    def _choose_strips(self) -> None:
+        """Choose the strips, and the register tile that suits them."""
+        problem, costs, unit = self.problem, self.costs, self.unit
         is_deep = self.depths.size * self.term_bytes > costs.shallow_block_bytes and len(problem.rows) == 1
         strip_rows = round_up(costs.strip_rows, 2 * unit.rows)
         highest = strip_rows * (1 if is_deep else 2)

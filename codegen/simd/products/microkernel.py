@@ -1,4 +1,4 @@
-"""The inner loops of products and of direct convolutions, which keep a tile of sums in registers."""
+"""The inner loops of products and convolutions, which keep a tile of sums in registers."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import NamedTuple
 from codegen.ir import I32, POINTER, Builder, Function, KernelModule, Type, Value
 from codegen.simd.products.fetching import CACHE_LINE, continue_fetch
 from codegen.simd.products.register_tiles import NumberedTile, VectorTile
-from codegen.simd.products.unit_choice import cell_type, multiply_add
+from codegen.simd.products.unit_choice import cell_type
 from codegen.targets.costs.simd import SimdCosts
 from codegen.targets.target import Target
 from codegen.targets.units import MatrixUnit, UnitUse
@@ -39,7 +39,7 @@ def _term_cycles(rows: int, vectors: int, costs: SimdCosts) -> float:
 
 
 def choose_tile(
-    strips: Sequence[tuple[int, int]], columns: int, unit: MatrixUnit, target: Target
+    strips: Sequence[tuple[int, int]], columns: int, unit: MatrixUnit, target: Target, most_vectors: int = 0
 ) -> tuple[int, int]:
     """The rows and columns of the register tile that soonest covers so many strips of so many rows."""
     costs = target.costs.simd
@@ -57,7 +57,7 @@ def choose_tile(
 
     tiles = [
         (height * unit.rows, vectors * unit.columns)
-        for vectors in range(costs.most_tile_vectors * unit.rows, 0, -1)
+        for vectors in range((most_vectors or costs.most_tile_vectors) * unit.rows, 0, -1)
         for height in range(_most_rows(vectors, unit, target) // unit.rows, 0, -1)
     ]
     best = min(map(cycles, tiles))
@@ -81,6 +81,21 @@ class TileForm(NamedTuple):
     fetch_interval: int = 0
     """After how many cells it goes on with a fetch each time; 0 for never."""
     rescales: bool = False
+    has_tables: bool = False
+    """Whether two more arguments are tables, of where the left operand's rows and terms are."""
+
+
+@contextmanager
+def _each_step(form: TileForm, depth: Value, fetch: Value) -> Iterator[Value]:
+    """Loop over the cells at which the unit's instructions start, and keep a fetch going."""
+    builder, unit = depth.builder, form.use.unit
+    interval = form.fetch_interval
+    with builder.loop(0, depth, interval, runs=True) if interval else nullcontext(0) as first:
+        if interval:
+            continue_fetch(builder, fetch)
+        stop = builder.minimum(first + interval, depth) if interval else depth
+        with builder.loop(first, stop, unit.terms // unit.group, runs=True) as term:
+            yield term
 
 
 def microkernel(module: KernelModule, form: TileForm) -> Function:
@@ -90,25 +105,16 @@ def microkernel(module: KernelModule, form: TileForm) -> Function:
     product, plus what it held if `accumulate` is not zero. If the use flips a sign, the row `adjustment` is
     subtracted. If the form `rescales`, what the result held is first multiplied by that row.
     """
-    use, type, height, width, lhs_step, rhs_step, fragment_pitch, fetch_interval, rescales = form
+    use, type, height, width, lhs_step, rhs_step, fragment_pitch, _, rescales, has_tables = form
     costs = module.target.costs.simd
     cell, index = cell_type(use, type), module.index_type
-    builder = Builder(
-        module, "microkernel", [*[POINTER, index] * 3, index, index, index, I32, POINTER, POINTER]
-    )
-    lhs, lhs_pitch, rhs, rhs_pitch, result, result_pitch, *counts, accumulate, adjustment, fetch = (
-        builder.parameters
-    )
-    rows, tiles, depth = counts
+    pointers = [POINTER] * (4 if has_tables else 2)
+    builder = Builder(module, "microkernel", [*[POINTER, index] * 3, index, index, index, I32, *pointers])
+    lhs, lhs_pitch, rhs, rhs_pitch, result, result_pitch, *others = builder.parameters
+    rows, tiles, depth, accumulate, adjustment, fetch, *tables = others
 
-    @contextmanager
-    def each_step() -> Iterator[Value]:
-        with builder.loop(0, depth, fetch_interval, runs=True) if fetch_interval else nullcontext(0) as first:
-            if fetch_interval:
-                continue_fetch(builder, fetch)
-            stop = builder.minimum(first + fetch_interval, depth) if fetch_interval else depth
-            with builder.loop(first, stop, use.unit.terms // use.unit.group, runs=True) as term:
-                yield term
+    def lhs_offset(side: int, number: Value, stride: Value | int) -> Value:
+        return builder.load(index, tables[side], number) if has_tables else number * stride
 
     def adjusting(tile: Value, is_used: bool) -> Value | None:
         return builder.offset(adjustment, tile * width, type) if is_used else None
@@ -117,7 +123,7 @@ def microkernel(module: KernelModule, form: TileForm) -> Function:
         left = builder.offset(lhs, top * lhs_pitch, cell)
         with builder.loop(0, tiles, runs=True) as tile:
             sums = NumberedTile(builder, use, type, height, width)
-            with each_step() as term:
+            with _each_step(form, depth, fetch) as term:
                 right = builder.offset(rhs, tile * rhs_pitch + term * rhs_step, cell)
                 sums.add_products(
                     builder.offset(left, term, cell), lhs_pitch, right, rhs_step, fragment_pitch
@@ -128,76 +134,20 @@ def microkernel(module: KernelModule, form: TileForm) -> Function:
     def in_vectors(top: Value) -> None:
         # A short last tile repeats its last row, and stores the same sums there more than once.
         numbers = [builder.minimum(top + row, rows - 1) if row else top for row in range(height)]
-        lhs_rows = [builder.offset(lhs, lhs_pitch * number, cell) for number in numbers]
+        lhs_rows = [builder.offset(lhs, lhs_offset(0, number, lhs_pitch), cell) for number in numbers]
         with builder.loop(0, tiles, runs=True) as tile:
             panel = builder.offset(rhs, tile * rhs_pitch, cell)
             sums = VectorTile(builder, use, type, height, width)
-            with each_step() as term:
+            with _each_step(form, depth, fetch) as term:
                 rhs_offset = term * rhs_step
                 if rhs_step * cell.element_bytes > costs.longest_prefetched_stride:
                     for start in range(0, width, CACHE_LINE // cell.element_bytes):
                         builder.prefetch(panel, rhs_offset + (costs.prefetch_terms * rhs_step + start), cell)
-                sums.add_products(lhs_rows, term * lhs_step, panel, rhs_offset, fragment_pitch)
+                sums.add_products(lhs_rows, lhs_offset(1, term, lhs_step), panel, rhs_offset, fragment_pitch)
             corner = builder.offset(result, tile * width, type)
             places = [(builder.offset(corner, result_pitch * number, type), 0) for number in numbers]
             sums.store(places, accumulate, adjusting(tile, use.flips_sign), adjusting(tile, rescales))
 
     with builder.loop(0, rows, height, runs=True) as top:
         (in_numbered_registers if use.unit.tiles else in_vectors)(top)
-    return builder.function
-
-
-def panel_width(columns: int, type: Type, target: Target) -> int:
-    """How many columns a direct convolution's tile of registers holds."""
-    lanes = target.lanes(type.element_bytes)
-    vectors = ceil_divide(columns, lanes)
-    widest = target.costs.simd.most_tile_vectors
-    panels = ceil_divide(vectors, widest if target.vector_registers >= 32 else ceil_divide(widest, 2))
-    return min(columns, ceil_divide(vectors, panels) * lanes)
-
-
-def panel_function(module: KernelModule, type: Type, width: int, pitch: int) -> Function:
-    """A function that sums some terms for `rows` rows of a panel, `pitch` elements apart in `sums`.
-
-    `term_offsets` holds pairs (a, b). `sums[row, :]`, which has room for `most_tile_rows` more rows, becomes
-    the sum over the pairs of `source[row_offsets[row] + a] * weights[b:]`, plus what it held if
-    `accumulate` is not zero. Meanwhile the weights at `upcoming` are fetched into the cache. Tables give all
-    addresses, so one copy serves direct convolutions of every shape.
-    """
-    index, target = module.index_type, module.target
-    parameters = [POINTER, POINTER, index, POINTER, POINTER, index, POINTER, POINTER, I32]
-    builder = Builder(module, "convolve_panel", parameters)
-    source, row_offsets, rows, weights, term_offsets, terms, upcoming, sums, accumulate = builder.parameters
-    use = multiply_add(type, target)
-    first_row, ahead = builder.variable(0), builder.variable(0)
-
-    def tile(height: int) -> None:
-        row = first_row.value
-        pointers = []
-        for number in range(height):
-            offset = builder.load(index, row_offsets, builder.minimum(row + number, rows - 1))
-            pointers.append(builder.offset(source, offset, type))
-        # Each tile fetches one cache line of every upcoming row of weights, until all are there.
-        line = ahead.value
-        fetched = builder.select(line < width * type.element_bytes, builder.offset(upcoming, line), weights)
-        result = builder.offset(sums, row * pitch, type)
-        totals = VectorTile(builder, use, type, height, width)
-        with builder.loop(0, terms * 2, 2) as pair:
-            source_offset = builder.load(index, term_offsets, pair)
-            weight_offset = builder.load(index, term_offsets, pair + 1)
-            builder.prefetch(fetched, weight_offset, type)
-            totals.add_products(pointers, source_offset, weights, weight_offset, use.unit.columns)
-        totals.store([(result, number * pitch) for number in range(height)], accumulate)
-        first_row.set(row + height)
-        ahead.set(line + CACHE_LINE)
-
-    # Tiles of two heights cover almost any number of rows exactly.
-    height = max(2, _most_rows(ceil_divide(width, use.unit.columns), use.unit, target))
-    with builder.forever():
-        remaining = rows - first_row.value
-        builder.break_if(remaining <= 0)
-        with builder.if_((remaining % height).eq(0)):
-            tile(height)
-        with builder.else_():
-            tile(height - 1)
     return builder.function

@@ -9,13 +9,14 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 from codegen.ir import I64, Builder, Type, Value
 from codegen.simd.loops import Blocking, MovingView, Span
 from codegen.simd.map import MapLoops, schedule_stores
+from codegen.simd.products import packers
 from codegen.simd.products.fetching import start_fetch
 from codegen.simd.products.microkernel import odd_pitch
 from codegen.simd.products.unit_choice import cell_type
@@ -35,7 +36,7 @@ from codegen.tensor.expression import (
     substituted,
     zero,
 )
-from codegen.tensor.index import ZERO, Axis, Index, Place, compose, flatten, locate, volume
+from codegen.tensor.index import ZERO, Axis, Index, Place, by_stride, compose, flatten, locate, volume
 from codegen.tensor.integers import round_up
 from codegen.tensor.problems import Product, Store
 from codegen.tensor.scope import Scope
@@ -63,6 +64,16 @@ class Staged(NamedTuple):
     """If columns are packed tile by tile, this is the distance between tiles, per column of a tile."""
 
 
+class Copied(NamedTuple):
+    """A matrix whose blocks `pack(first, packed, rows, columns)` copies from `source`, as for `Staged`."""
+
+    scratch: Buffer
+    source: InPlace
+    pack: Callable[[Value, Value, Span, Span], None]
+    row_stride: int
+    column_stride: int
+
+
 def as_matrix(node: Expression, rows: Sequence[Axis], columns: Sequence[Axis], at: Place) -> InPlace | None:
     """A node as a matrix, if it is a read that stays in its buffer and has constant strides."""
     if not isinstance(node, Read):
@@ -79,6 +90,23 @@ def as_matrix(node: Expression, rows: Sequence[Axis], columns: Sequence[Axis], a
             return None
         strides.append(stride)
     return InPlace(node.buffer, placed, *strides) if node.buffer.holds(placed) else None
+
+
+def in_memory_order(axes: Sequence[Axis], expression: Expression, at: Place) -> list[Axis]:
+    """The axes in the order in which the expression's first read walks them."""
+    found = Body(values=[expression]).reads(at)
+    return by_stride(axes, found[0][1]) if found else list(axes)
+
+
+def runs_of_tiles(panels: Blocking, width: int, columns: Span) -> Iterator[tuple[Value | int, int, Value | int]]:
+    """Yield, in a branch each, the first column, width and count of a panel's whole tiles, and of a last."""
+    builder = columns.size.builder
+    if panels.size >= width:
+        with builder.if_(columns.size >= width):
+            yield 0, width, columns.size // width
+    for rest in sorted({panels.size % width, panels.last_size % width} - {0}):
+        with builder.if_((columns.size % width).eq(rest)):
+            yield columns.size - rest, rest, 1
 
 
 def packed_rhs(problem: Product) -> PackedRead | None:
@@ -109,7 +137,7 @@ class Operands:
         self.prepacked = packed_rhs(problem)
         if self.prepacked and not self._suits(self.prepacked):
             self.prepacked = None
-        problem = self._simplified(problem, fixed)
+        self._given = problem = self._simplified(problem, fixed)
         self.rhs_source = self._rhs_source(problem)
         self.source_bytes = self.rhs_source.buffer.type.element_bytes if self.rhs_source else 0
         """The size of its elements."""
@@ -156,7 +184,22 @@ class Operands:
             indices = [index.substitute(at) for index in indices]
             (batch, rows, columns, reduced), then = simplify_axes(groups, indices, [run])
             self.at = compose(at, then)
-        return replace(problem, batch=batch, rows=rows, columns=columns, reduced=reduced)
+        return self._reordered(replace(problem, batch=batch, rows=rows, columns=columns, reduced=reduced))
+
+    def _reordered(self, problem: Product) -> Product:
+        """The product with its rows and terms in the order that makes the most of its arrays matrices."""
+        result = Read(problem.stores[0].buffer, problem.stores[0].offset)
+
+        def matrices(x: Product) -> int:
+            arrays = (result, x.rows, x.columns), (x.lhs, x.rows, x.reduced), (x.rhs, x.reduced, x.columns)
+            return sum(as_matrix(*array, self.at) is not None for array in arrays)
+
+        for side, array in ("rows", result), ("rows", problem.lhs), ("reduced", problem.lhs):
+            axes = getattr(problem, side)
+            is_free = side == "rows" or not (self.prepacked or self.use.instruction)
+            if is_free and len(axes) > 1 and (order := in_memory_order(axes, array, self.at)) != axes:
+                problem = max(problem, replace(problem, **{side: order}), key=matrices)
+        return problem
 
     def _rhs_source(self, problem: Product) -> InPlace | None:
         """The array that the right operand mostly comes from, if its terms or its columns are contiguous."""
@@ -206,10 +249,12 @@ class Operands:
         self._depths = depths
         problem = self.problem
         height = round_up(strips.size, tile[0]) if self.use.unit.tiles else strips.size
-        self.lhs = self.lhs_in_place or self._in_rows(problem.lhs, problem.rows, strips, height)
-        self.rhs = self.rhs_in_place or self._in_panels(panels, tile[1])
+        lhs = self.lhs_in_place or self._copied_lhs(strips)
+        self.lhs = lhs or self._in_rows(problem.lhs, problem.rows, strips, height)
+        self.rhs = self.rhs_in_place or self._copied_rhs(panels, tile[1]) or self._in_panels(panels, tile[1])
         matrices = self.lhs, self._rhs_by_column, self.rhs
         self.scratch = [x.view.scratch for x in matrices if isinstance(x, Staged)]
+        self.scratch += [x.scratch for x in matrices if isinstance(x, Copied)]
         self.fragment_pitch = self.use.unit.columns * (self.rhs.column_stride if self.prepacked else 1)
         """The cells between the right operand's fragments along a row of a tile."""
 
@@ -225,6 +270,59 @@ class Operands:
 
     def _pitch(self, terms: int, type: Type) -> int:
         return odd_pitch(terms, max(self.target.lanes(type.element_bytes), self.use.unit.group))
+
+    def _transposes(self, *sizes: int) -> bool:
+        """Whether the shared function takes blocks of these sizes."""
+        side = packers.square_side(self.cell, self.target)
+        return self.target.costs.simd.shortest_transposed_side <= side <= min(sizes)
+
+    def _copied_lhs(self, strips: Blocking) -> Copied | None:
+        """A plain left operand whose rows are contiguous."""
+        given, type = self._given, self.cell
+        source = as_matrix(given.lhs, given.rows, given.reduced, self.at)
+        if not source or source.row_stride != 1 or self.use.instruction:
+            return None
+        if not self._transposes(strips.last_size, self._depths.last_size):
+            return None
+        pitch = self._pitch(self._depths.size, type)
+
+        def pack(first: Value, packed: Value, rows: Span, terms: Span) -> None:
+            transposer = first.builder.module.once(packers.transposer, given.formats[0], type)
+            first.builder.call(transposer, first, source.column_stride, packed, pitch, terms.size, rows.size)
+
+        return Copied(scratch_for(type, strips.size * pitch), source, pack, pitch, 1)
+
+    def _copied_rhs(self, panels: Blocking, width: int) -> Copied | None:
+        """A plain right operand, which is packed tile by tile."""
+        source, type, format = self.rhs_source, self.cell, self._given.formats[1]
+        if not source or self.prepacked or not isinstance(self._given.rhs, Read) or self.use.instruction:
+            return None
+        rests = [size % width or width for size in (panels.size, panels.last_size)]
+        if source.column_stride != 1 and not self._transposes(self._depths.last_size, *rests):
+            return None
+        depth = self._depths.size
+
+        def copy(first: Value, packed: Value, terms: Span, columns: Span) -> None:
+            builder = first.builder
+            for left, used, tiles in runs_of_tiles(panels, width, columns):
+                builder.call(
+                    builder.module.once(packers.tile_copier, format, type, width, used),
+                    *(builder.offset(first, left, source.buffer.type), source.row_stride),
+                    *(builder.offset(packed, left * depth, type), depth * width, terms.size, tiles),
+                )
+
+        def transpose(first: Value, packed: Value, terms: Span, columns: Span) -> None:
+            builder, pitch = first.builder, source.column_stride
+            with builder.loop(0, columns.size, width, runs=True) as left:
+                builder.call(
+                    builder.module.once(packers.transposer, format, type),
+                    *(builder.offset(first, left * pitch, source.buffer.type), pitch),
+                    *(builder.offset(packed, left * depth, type), width),
+                    *(builder.minimum(columns.size - left, width), terms.size),
+                )
+
+        scratch = scratch_for(type, depth * round_up(panels.size, width))
+        return Copied(scratch, source, copy if source.column_stride == 1 else transpose, width, depth)
 
     def _in_rows(self, operand: Expression, rows: Sequence[Axis], blocks: Blocking, height: int) -> Staged:
         """An operand packed as rows of terms."""
@@ -295,9 +393,13 @@ class Operands:
     # Code
 
     def block(
-        self, scope: Scope, matrix: InPlace | Staged, at: Place, rows: Span, columns: Span, type: Type
+        self, scope: Scope, matrix: InPlace | Staged | Copied, at: Place, rows: Span, columns: Span, type: Type
     ) -> Value:
         """The address of a block of a matrix whose strides count `type`. It is packed first if need be."""
+        if isinstance(matrix, Copied):
+            first = self.block(scope, matrix.source, at, rows, columns, matrix.source.buffer.type)
+            matrix.pack(first, scope.pointers[matrix.scratch], rows, columns)
+            return scope.pointers[matrix.scratch]
         corner = rows.start * matrix.row_stride + columns.start * matrix.column_stride
         if isinstance(matrix, Staged):
             packed = matrix.view.move(scope, corner)
@@ -326,6 +428,10 @@ class Operands:
         else:
             run, pitch, runs = terms.size, source.column_stride, columns.size
         return start_fetch(first, (run * size).convert(I64), pitch * size, runs.convert(I64), burst)
+
+    def lhs_tables(self, scope: Scope) -> list[Value]:
+        """The microkernel's tables of the left operand's rows and terms, if it takes any."""
+        return []
 
     def lhs_block(self, scope: Scope, at: Place, rows: Span, terms: Span) -> Value:
         return self.block(scope, self.lhs, at, rows, terms, self.problem.lhs.type)

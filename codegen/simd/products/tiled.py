@@ -8,7 +8,7 @@ or result that already lies well in memory is used where it is.
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from typing import NamedTuple
 
 from codegen.ir import I32, U8, Value
@@ -17,7 +17,7 @@ from codegen.simd.map import MapLoops
 from codegen.simd.products.blocks import ProductBlocks
 from codegen.simd.products.fetching import CACHE_LINE
 from codegen.simd.products.microkernel import TileForm, microkernel, odd_pitch
-from codegen.simd.products.operands import FLIPPED_ZERO, InPlace, Staged, as_matrix
+from codegen.simd.products.operands import FLIPPED_ZERO, InPlace, Staged, as_matrix, runs_of_tiles
 from codegen.simd.products.register_tiles import unit_ready
 from codegen.simd.products.unit_choice import cycles_on
 from codegen.simd.reduce import split_product
@@ -153,17 +153,6 @@ class ProductScheduler(ProductBlocks):
                     with builder.if_(depth.eq(stop - 1)):
                         self.sums.loops.emit(scope, {**rows.box, **columns.box}, place)
 
-    def _runs_of_tiles(self, columns: Span) -> Iterator[tuple[Value | int, int, Value | int]]:
-        """Yield, in a branch each, the first column, width and count of whole tiles, and of a last one."""
-        builder = columns.size.builder
-        whole = self.tile_columns
-        if self.panels.size >= whole:
-            with builder.if_(columns.size >= whole):
-                yield 0, whole, columns.size // whole
-        for rest in sorted({self.panels.size % whole, self.panels.last_size % whole} - {0}):
-            with builder.if_((columns.size % whole).eq(rest)):
-                yield columns.size - rest, rest, 1
-
     def _multiply(
         self,
         scope: Scope,
@@ -178,7 +167,7 @@ class ProductScheduler(ProductBlocks):
         """Multiply a strip by a panel."""
         builder, operands, group = scope.builder, self.operands, self.unit.group
         with builder.flushing_subnormals(self._flushes()):
-            for first, width, tiles in self._runs_of_tiles(columns):
+            for first, width, tiles in runs_of_tiles(self.panels, self.tile_columns, columns):
                 builder.call(
                     builder.module.once(microkernel, self._form(width)),
                     *(lhs, operands.lhs.row_stride // group),
@@ -187,6 +176,7 @@ class ProductScheduler(ProductBlocks):
                     *(rows.size, tiles, terms.size // group, accumulate),
                     builder.offset(scope.pointers[self.excess], first, self.type) if self.excess.size else 0,
                     self._fetch,
+                    *operands.lhs_tables(scope),
                 )
 
     def _flushes(self) -> bool:
@@ -212,7 +202,7 @@ class ProductScheduler(ProductBlocks):
         zeros = builder.local(U8, group)
         builder.store(builder.constant(FLIPPED_ZERO, U8.with_lanes(group)), zeros)
         use = self.use._replace(flips_sign=False)
-        for first, width, tiles in self._runs_of_tiles(columns):
+        for first, width, tiles in runs_of_tiles(self.panels, self.tile_columns, columns):
             form = self._form(width)._replace(use=use, height=self.unit.rows, lhs_step=0, fetch_interval=0)
             builder.call(
                 builder.module.once(microkernel, form),

@@ -65,11 +65,11 @@ class _Packer:
     ) -> None:
         self.owner = owner
         self.target = owner.target
-        self.steady = steady
+        self.steady = set(steady)
         self._pack = functools.cache(_packed)  # Products that share weights go on sharing them.
         self._entered: set[Instruction] = set()
         weights = {_chain(x.operands[1])[-1] for x in computation.instructions if x.opcode in _PRODUCTS}
-        self._steady_bytes = sum(x.shape.byte_size for x in weights if x in steady)
+        self._steady_bytes = sum(x.shape.byte_size for x in weights if x in self.steady)
         users = computation.users()
         self._shared = {
             x for x in users if len(users[x]) > 1 and any(y.opcode not in _PRODUCTS for y in users[x])

@@ -50,6 +50,8 @@ class FoldPasses:
         longest = max(self.terms.extents(0)[-2:])
         self.is_streamed = min(self.terms.extents(0)[-2:]) <= costs.most_streamed_lines
         self.block = max(costs.pair_block, power_above(ceil_divide(longest, costs.most_pair_blocks)))
+        if longest <= costs.longest_finely_cut_side and not (is_for_grid or self.is_streamed):
+            self.block = min(self.block, costs.fine_pair_block)
 
     @functools.cached_property
     def ceilings(self) -> Ceilings:

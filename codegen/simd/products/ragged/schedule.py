@@ -37,6 +37,7 @@ class _Runs(Blocking):
     def __init__(self, axis: Axis, size: int, granule: int) -> None:
         super().__init__([axis], size)
         self.size = min(size, axis.extent)
+        self.last_size = 1
         self.granule = granule
 
     @property
