@@ -245,6 +245,7 @@ def build_api(module: KernelModule) -> None:
     """Add the functions to a module. Those that C declares void return a null that nobody reads."""
     for name, body in _FUNCTIONS.items():
         builder = Builder(module, name, [POINTER], POINTER, exported=True)
+        builder.function.is_cold = True  # Handlers call them rarely, and a process's first LAPACK call waits.
         body(builder, builder.parameters[0])
         builder.return_(0)
 

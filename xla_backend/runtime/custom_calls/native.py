@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import dataclasses
+
 from codegen.ir import I32, POINTER, U8, Builder, KernelModule, Value
 from codegen.llvm.jit import LoadedCode, load_module
 from codegen.simd.context import CONTEXT
@@ -9,6 +11,8 @@ from codegen.targets.host import host_target
 from stream_executor.host import system
 from stream_executor.host.native import never_free
 from stream_executor.host.stacks import call_with_large_stack
+
+_COMPILING_THREADS = 2
 
 
 def text(builder: Builder, content: str) -> Value:
@@ -38,7 +42,8 @@ def report(context: Value, prefix: Value, message: Value) -> None:
 
 def start_trampoline() -> Builder:
     """Begin a module's function `call`, with the signature of a `CUSTOM_CALL`."""
-    return Builder(KernelModule(host_target()), "call", [POINTER] * 4, I32, exported=True)
+    target = dataclasses.replace(host_target(), thread_count=_COMPILING_THREADS)
+    return Builder(KernelModule(target), "call", [POINTER] * 4, I32, exported=True)
 
 
 def start_foreign_trampoline() -> Builder:
