@@ -15,7 +15,7 @@ from codegen.ir import Data, KernelModule, Value
 from codegen.simd.convolution import staging
 from codegen.simd.loops import Blocking, Span
 from codegen.simd.products.fetching import CACHE_LINE
-from codegen.simd.products.microkernel import TileForm, choose_tile
+from codegen.simd.products.microkernel import TileForm
 from codegen.simd.products.operands import InPlace, Operands, as_matrix
 from codegen.simd.products.tiled import ProductScheduler
 from codegen.simd.products.unit_choice import multiply_add
@@ -70,7 +70,9 @@ class _TabledOperands(Operands):
         return [builder.address_of(builder.module.once(_table_data, table)) for table in self._tables]
 
     def lhs_block(self, scope: Scope, at: Place, rows: Span, terms: Span) -> Value:
-        corner = {axis: scope.bind(start, axis.extent) for axis, (start, _) in {**rows.box, **terms.box}.items()}
+        corner = {
+            axis: scope.bind(start, axis.extent) for axis, (start, _) in {**rows.box, **terms.box}.items()
+        }
         origin = dict.fromkeys(self.lhs.offset.axes(), ZERO)
         return scope.address(self.lhs.buffer, self.lhs.offset, {**origin, **corner, **at})
 
@@ -82,18 +84,16 @@ class _DirectScheduler(ProductScheduler):
         """If each term takes a line of the cache, as in a filter's gradient, fewer fit in it."""
         assert self.operands.lhs_in_place
         is_spread = self.operands.lhs_in_place.column_stride * self.term_bytes >= CACHE_LINE
-        return self.term_bytes * (self.costs.spread_block_terms if is_spread else self.costs.direct_block_terms)
+        return self.term_bytes * (
+            self.costs.spread_block_terms if is_spread else self.costs.direct_block_terms
+        )
 
-    def _choose_strips(self) -> None:
+    def _strips(self) -> Blocking:
         """Strips are whole lines of the image where possible, and high, so that few tiles are left short."""
         costs, target, rows = self.costs, self.target, self.problem.rows
         filling_l1 = target.l1_bytes // (self.n * self.term_bytes)
         highest = max(costs.fewest_direct_block_rows, min(costs.direct_block_rows, filling_l1))
-        self.strips = Blocking(rows, highest, {rows[-1]: ceil_divide(costs.strip_rows, 2)})
-        strips = [(self.strips.pieces - 1, self.strips.size), (1, self.strips.last_size)]
-        # Patches take more of the first cache than rows do, so less of the right operand may pass through it.
-        vectors = ceil_divide(costs.most_tile_vectors, 1 if target.vector_registers >= 32 else 2)
-        self.tile_rows, self.tile_columns = choose_tile(strips, self.n, self.unit, target, vectors)
+        return Blocking(rows, highest, {rows[-1]: ceil_divide(costs.strip_rows, 2)})
 
     def _form(self, width: int) -> TileForm:
         return super()._form(width)._replace(lhs_step=0, has_tables=True)

@@ -90,17 +90,20 @@ class ProductBlocks:
             even = round_up(ceil_divide(self.k, round_up(self.depths.count, self.splits)), granule)
             self.depths = Blocking(problem.reduced, even, {problem.reduced[-1]: granule})
             self.splits = min(self.splits, self.depths.count)
-        self._choose_strips()
+        self.strips = self._strips()
+        strips = [(self.strips.pieces - 1, self.strips.size), (1, self.strips.last_size)]
+        self.tile_rows, self.tile_columns = choose_tile(strips, self.n, unit, self.target)
 
-    def _choose_strips(self) -> None:
-        """Choose the strips, and the register tile that suits them."""
+    def _strips(self) -> Blocking:
+        """Shallow blocks have higher strips, unless threads would then get less even shares."""
         problem, costs, unit = self.problem, self.costs, self.unit
         is_deep = self.depths.size * self.term_bytes > costs.shallow_block_bytes and len(problem.rows) == 1
         strip_rows = round_up(costs.strip_rows, 2 * unit.rows)
-        highest = strip_rows * (1 if is_deep else 2)
-        self.strips = Blocking(problem.rows, highest, {problem.rows[-1]: strip_rows})
-        strips = [(self.strips.pieces - 1, self.strips.size), (1, self.strips.last_size)]
-        self.tile_rows, self.tile_columns = choose_tile(strips, self.n, unit, self.target)
+        heights = [strip_rows] if is_deep else [2 * strip_rows, strip_rows]
+        options = [Blocking(problem.rows, height, {problem.rows[-1]: strip_rows}) for height in heights]
+        return min(
+            options, key=lambda x: min(self.m, ceil_divide(x.count, self.target.thread_count) * x.size)
+        )
 
     def _panels(self, width: int) -> Blocking:
         """Panels of about this width. Those of an operand that was packed before must begin at a fragment."""
@@ -120,7 +123,9 @@ class ProductBlocks:
         def panels(count: int) -> Blocking:
             return self._panels(min(widest, round_up(ceil_divide(self.n, count), self.tile_columns)))
 
-        panel_counts = {ceil_divide(self.n, widest) + extra for extra in (0, 1, threads - 1, 2 * threads - 1)}
+        panel_counts = {
+            ceil_divide(self.n, widest) + extra for extra in (0, 1, 2, threads - 1, 2 * threads - 1)
+        }
         if self.fetches and self.depths.count == 1:
             panel_counts |= {round_up(count, threads) * factor for count in panel_counts for factor in (1, 2)}
         group_counts = {1, threads, 2 * threads, costs.units_per_thread * threads}
@@ -135,11 +140,11 @@ class ProductBlocks:
         self.tasks = min(self.tasks, self.shares)
 
     def _repacks_lhs(self) -> bool:
-        """Whether many panels would each pack the left operand, all of which would stay in the cache."""
+        """Whether many panels would each pack the left operand, all of which would stay in the caches."""
         costs = self.costs
         byte_count = volume(self.problem.batch) * self.m * self.k * self.term_bytes
         is_repeated = not self.operands.lhs_in_place and self.panels.count > costs.most_lhs_packings
-        return is_repeated and byte_count * costs.blocks_in_l2 <= self.target.l2_bytes
+        return is_repeated and byte_count <= costs.packed_lhs_l2s * self.target.l2_bytes
 
     def _estimate(self, panels: Blocking, groups: int, threads: int) -> float:
         """The time until all threads finish, in multiply-adds of vectors' lanes per cell of the sum."""
@@ -149,9 +154,11 @@ class ProductBlocks:
         lhs_cost = costs.in_place_cost if operands.lhs_in_place else costs.packing_cost
         rhs_cost = costs.in_place_cost if operands.rhs_in_place else costs.packing_cost
         plain_speed = costs.multiply_adds_per_cycle * self.target.lanes(operands.cell.element_bytes)
-        multiplying = rows * panels.size * min(1, plain_speed * unit.group / unit.speed)
-        each = multiplying + lhs_cost * rows + rhs_cost * panels.size
         shares = self.splits * volume(self.problem.batch) * panels.count * groups
+        # A thread that takes all panels also gets the narrow last one.
+        width = panels.size if ceil_divide(shares, threads) % panels.count else self.n / panels.count
+        multiplying = rows * width * min(1, plain_speed * unit.group / unit.speed)
+        each = multiplying + lhs_cost * rows + rhs_cost * width
         first_fetch = costs.fetching_cost * panels.size if self.fetches and self.depths.count == 1 else 0
         lateness = costs.late_thread_units if threads > 1 else 0
         return first_fetch + each * (ceil_divide(shares, threads) + lateness)

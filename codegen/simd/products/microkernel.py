@@ -39,7 +39,7 @@ def _term_cycles(rows: int, vectors: int, costs: SimdCosts) -> float:
 
 
 def choose_tile(
-    strips: Sequence[tuple[int, int]], columns: int, unit: MatrixUnit, target: Target, most_vectors: int = 0
+    strips: Sequence[tuple[int, int]], columns: int, unit: MatrixUnit, target: Target
 ) -> tuple[int, int]:
     """The rows and columns of the register tile that soonest covers so many strips of so many rows."""
     costs = target.costs.simd
@@ -55,9 +55,11 @@ def choose_tile(
         across = whole * step_cycles(height, width) + (step_cycles(height, rest) if rest else 0)
         return across * sum(count * ceil_divide(rows, height) for count, rows in strips)
 
+    # Widths that are powers of two come first, as they divide more products, and more evenly among threads.
+    widths = sorted(range(costs.most_tile_vectors * unit.rows, 0, -1), key=lambda x: x.bit_count() > 1)
     tiles = [
         (height * unit.rows, vectors * unit.columns)
-        for vectors in range((most_vectors or costs.most_tile_vectors) * unit.rows, 0, -1)
+        for vectors in widths
         for height in range(_most_rows(vectors, unit, target) // unit.rows, 0, -1)
     ]
     best = min(map(cycles, tiles))

@@ -98,7 +98,9 @@ def in_memory_order(axes: Sequence[Axis], expression: Expression, at: Place) -> 
     return by_stride(axes, found[0][1]) if found else list(axes)
 
 
-def runs_of_tiles(panels: Blocking, width: int, columns: Span) -> Iterator[tuple[Value | int, int, Value | int]]:
+def runs_of_tiles(
+    panels: Blocking, width: int, columns: Span
+) -> Iterator[tuple[Value | int, int, Value | int]]:
     """Yield, in a branch each, the first column, width and count of a panel's whole tiles, and of a last."""
     builder = columns.size.builder
     if panels.size >= width:
@@ -393,7 +395,13 @@ class Operands:
     # Code
 
     def block(
-        self, scope: Scope, matrix: InPlace | Staged | Copied, at: Place, rows: Span, columns: Span, type: Type
+        self,
+        scope: Scope,
+        matrix: InPlace | Staged | Copied,
+        at: Place,
+        rows: Span,
+        columns: Span,
+        type: Type,
     ) -> Value:
         """The address of a block of a matrix whose strides count `type`. It is packed first if need be."""
         if isinstance(matrix, Copied):

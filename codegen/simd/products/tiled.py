@@ -66,6 +66,12 @@ class ProductScheduler(ProductBlocks):
         store, *others = product.stores
         if others or store.value is not product.total or self.unit.tiles:
             return None
+        # Threads that go again and again over neighbouring columns take each other's lines.
+        is_revisited = (
+            self.panels.count > 1 and self.depths.count > self.costs.most_passes_in_place * self.splits
+        )
+        if is_revisited and self.m * self.panels.size * self.type.element_bytes <= self.block_bytes:
+            return None
         result = Read(store.buffer, store.offset)
         sums = as_matrix(result, self.problem.rows, self.problem.columns, self.operands.at)
         return sums if sums and sums.column_stride == 1 else None
