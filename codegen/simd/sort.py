@@ -1,65 +1,122 @@
-"""The schedule of stable argsorts: ranking, selection or radix sort for unsigned keys, else merge sort."""
+"""The schedule of stable argsorts: ranking or radix sort for unsigned keys, else merge sort.
+
+If only the first elements of a row are wanted, they are extracted one by one, or selected and then sorted.
+"""
 
 from __future__ import annotations
 
-from codegen.ir import BOOL, I32, U32, U64, Value
-from codegen.simd.loops import Blocking, nest, walk
+from collections.abc import Iterator, Sequence
+
+from codegen.ir import BOOL, I32, U32, U64, Type, Value
+from codegen.simd import selection
+from codegen.simd.loops import Blocking, MovingView, nest, walk
 from codegen.simd.map import MapLoops
-from codegen.simd.sweeps import SimdSchedule, TaskSweep, tasks_for
+from codegen.simd.sweeps import SimdSchedule, TaskSweep, in_sequence, tasks_for
 from codegen.targets.target import Target
+from codegen.tensor import lanes as lane_ops
 from codegen.tensor.analysis import Body
-from codegen.tensor.expression import scratch_for
-from codegen.tensor.index import flatten, volume
-from codegen.tensor.integers import ceil_divide
-from codegen.tensor.problems import Argsort, Store
+from codegen.tensor.expression import Buffer, Expression, Position, Read, scratch_for
+from codegen.tensor.index import Axis, Place, flatten, volume
+from codegen.tensor.integers import ceil_divide, round_up
+from codegen.tensor.problems import Argsort, Store, joining
 from codegen.tensor.scope import Scope
-from codegen.tensor.totals import lexicographically_less
+from codegen.tensor.totals import Variables, choose, lexicographically_less
 
 _DIGIT_BITS = 8
 _BUCKETS = 1 << _DIGIT_BITS
+_NO_POSITION = 2**31 - 1
+_PART_GRANULE = 256
+"""The parts of a long row start at multiples of this, which whole vectors fill."""
+
+
+def _extraction_work(length: int, count: int, target: Target) -> int:
+    costs = target.costs.simd
+    vectors = ceil_divide(length, target.lanes(4))
+    return count * (costs.extraction_vector_work * vectors + costs.extraction_round_work)
+
+
+def _sorting_work(length: int, target: Target) -> int:
+    return target.costs.simd.sort_element_work * length
+
+
+def _selection_work(length: int, target: Target) -> float:
+    costs = target.costs.simd
+    return costs.selection_row_work + costs.selection_element_work * length
 
 
 class _RowSorter:
-    """Sorts one row whose keys lie in scratch. Each method writes `count` positions to `output`."""
+    """Sorts the first `length` keys in scratch. `sort` writes the problem's `count` positions to `output`."""
 
-    def __init__(self, problem: Argsort, target: Target) -> None:
+    def __init__(self, problem: Argsort, keys: Sequence[Buffer], length: int, target: Target) -> None:
         self.problem = problem
-        self.length, self.count = problem.sorted.extent, problem.count
+        self.keys = keys
+        self.length, self.count = length, problem.count
         self.lanes = target.lanes(4)
-        self.keys = [scratch_for(key.type, self.length) for key in problem.keys]
-        costs = target.costs.simd
+        self.costs = costs = target.costs.simd
+        self.work = _sorting_work(length, target)
         has_unsigned_keys = problem.precedes is None
-        wants_few = self.count <= min(costs.longest_selection, self.length // costs.selection_divisor)
-        longest_ranked = target.vector_bytes // 4 * (1 if wants_few else costs.most_ranked_registers)
-        if has_unsigned_keys and self.length <= longest_ranked:
+        if _has_one_unsigned_key(problem) and _extraction_work(length, self.count, target) < self.work:
+            self.sort = self._extract
+            self.scratch = []
+            self.work = _extraction_work(length, self.count, target)
+        elif has_unsigned_keys and length <= target.vector_bytes // 4 * costs.longest_ranked_row:
             self.sort = self._rank
-            self.scratch = [scratch_for(I32, self.length) for _ in range(2)]
-        elif has_unsigned_keys and len(self.keys) == 1 and wants_few:
-            self.sort = self._select
-            self.scratch = [scratch_for(self.keys[0].type, self.count)]
-        elif has_unsigned_keys and self.length >= costs.shortest_radix_row:
+            self.scratch = [scratch_for(I32, length) for _ in range(2)]
+        elif has_unsigned_keys and length >= costs.shortest_radix_row:
             self.sort = self._radix_sort
-            self.scratch = [scratch_for(U64, 2 * self.length), scratch_for(I32, 4 * _BUCKETS)]
+            self.scratch = [scratch_for(U64, 2 * length), scratch_for(I32, 4 * _BUCKETS)]
         else:
             self.sort = self._merge_sort
-            self.scratch = [scratch_for(I32, 2 * self.length)]
+            self.scratch = [scratch_for(I32, 2 * length)]
 
-    def _keys_at(self, scope: Scope, position: Value) -> list[Value]:
-        loaded = [scope.builder.load(buffer.type, scope.pointers[buffer], position) for buffer in self.keys]
+    def _keys_at(self, scope: Scope, position: Value, lanes: int = 1) -> list[Value]:
+        load = scope.builder.load
+        loaded = [
+            load(buffer.type.with_lanes(lanes), scope.pointers[buffer], position) for buffer in self.keys
+        ]
         return [x.ne(0) if key.type is BOOL else x for x, key in zip(loaded, self.problem.keys, strict=True)]
 
+    def _elements_at(self, scope: Scope, start: Value, lanes: int = 1) -> list[Value]:
+        """Consecutive keys, and after them their positions, which break ties."""
+        positions = scope.builder.constant_vector(range(lanes), I32) + start.convert(I32)
+        return [*self._keys_at(scope, start, lanes), positions]
+
+    def _extract(self, scope: Scope, output: Value) -> None:
+        """Search the row for the least element after the last one found. No branch depends on a key."""
+        builder, length = scope.builder, self.length
+        lanes = min(self.lanes, length)
+        type = self.keys[0].type
+        last = Variables([builder.constant(0, type), builder.constant(-1, I32)])
+        with builder.loop(0, self.count) as slot:
+            found = last.values
+            none = builder.constant(-1, type), builder.constant(_NO_POSITION, I32)
+            best = Variables(builder.splat(x, lanes) for x in none)
+            # Going backwards, the earlier of two equal keys wins, and the highest key still beats none.
+            with builder.loop(0, length, lanes) as passed:
+                elements = self._elements_at(scope, builder.maximum(length - lanes - passed, 0), lanes)
+                wins = lexicographically_less(found, elements) & (elements[0] <= best.values[0])
+                best.set(choose(wins, elements, best.values))
+            keys, positions = best.values
+            (key,) = lane_ops.fold_lanes([keys], joining("minimum"))
+            ties = builder.select(keys.eq(key), positions, _NO_POSITION)
+            (position,) = lane_ops.fold_lanes([ties], joining("minimum"))
+            builder.store(position, output, slot)
+            last.set([key, position])
+
     def _rank(self, scope: Scope, output: Value) -> None:
-        """Count, for the whole row at once, the elements that precede each. No branch depends on a key."""
+        """Count, for many elements at once, those that precede each. No branch depends on a key."""
         builder, length = scope.builder, self.length
         ranks, order = (scope.pointers[buffer] for buffer in self.scratch)
-        row = [builder.load(buffer.type.with_lanes(length), scope.pointers[buffer]) for buffer in self.keys]
-        positions = builder.constant_vector(range(length), I32)
-        counts = builder.variable(0, positions.type)
-        with builder.loop(0, length) as position:
-            element = [*self._keys_at(scope, position), position.convert(I32)]
-            precedes = lexicographically_less(element, [*row, positions])
-            counts.set(builder.select(precedes, counts.value + 1, counts.value))
-        builder.store(counts.value, ranks)
+        stretches = ceil_divide(length, self.lanes * self.costs.most_ranked_registers)
+        lanes = min(length, round_up(ceil_divide(length, stretches), self.lanes))
+        with builder.loop(0, length, lanes) as stretch:
+            start = builder.minimum(stretch, length - lanes)
+            elements = self._elements_at(scope, start, lanes)
+            counts = builder.variable(0, I32.with_lanes(lanes))
+            with builder.loop(0, length) as position:
+                precedes = lexicographically_less(self._elements_at(scope, position), elements)
+                counts.set(counts.value + precedes.convert(I32))
+            builder.store(counts.value, ranks, start)
         with builder.loop(0, length) as position:
             builder.store(position.convert(I32), order, builder.load(I32, ranks, position))
         with builder.loop(0, self.count) as slot:
@@ -115,32 +172,6 @@ class _RowSorter:
         with builder.loop(0, self.count) as slot:
             builder.store(builder.load(U64, items.value, slot).convert(I32), output, slot)
 
-    def _select(self, scope: Scope, output: Value) -> None:
-        """Keep the smallest keys so far in order, and skip each vector that holds nothing smaller."""
-        builder, count = scope.builder, self.count
-        type = self.keys[0].type
-        keys, best = scope.pointers[self.keys[0]], scope.pointers[self.scratch[0]]
-        lanes = min(self.lanes, self.length)
-        bound = builder.variable(-1, type)
-        with builder.loop(0, self.length, lanes) as start:
-            vector = builder.load(type.with_lanes(lanes), keys, builder.minimum(start, self.length - lanes))
-            with builder.if_((start < count) | builder.any(vector < bound.value)):
-                with builder.loop(start, builder.minimum(start + lanes, self.length)) as position:
-                    key = builder.load(type, keys, position)
-                    with builder.if_((position < count) | (key < bound.value)):
-                        hole = builder.variable(builder.minimum(position, count - 1))
-                        with builder.forever():
-                            slot = hole.value
-                            builder.break_if(slot.eq(0))
-                            above = builder.load(type, best, slot - 1)
-                            builder.break_if(above <= key)
-                            builder.store(above, best, slot)
-                            builder.store(builder.load(I32, output, slot - 1), output, slot)
-                            hole.set(slot - 1)
-                        builder.store(key, best, hole.value)
-                        builder.store(position.convert(I32), output, hole.value)
-                        bound.set(builder.load(type, best, builder.minimum(position, count - 1)))
-
 
 def _bucket(item: Value, place: Value) -> Value:
     return (item >> (place * _DIGIT_BITS + 32).convert(U64)) & (_BUCKETS - 1)
@@ -170,19 +201,124 @@ def _distribute(source: Value, destination: Value, counts: Value, place: Value, 
     return differ
 
 
-def schedule_argsort(problem: Argsort, target: Target) -> SimdSchedule:
-    sorter = _RowSorter(problem, target)
-    stores = [
-        Store(buffer, problem.sorted.index, x) for buffer, x in zip(sorter.keys, problem.keys, strict=True)
-    ]
-    load_keys = MapLoops([problem.sorted], stores, target)
-    rows = volume(problem.axes)
-    work = target.costs.simd.sort_element_work * rows * sorter.length
-    blocks = Blocking(problem.axes, ceil_divide(rows, tasks_for(work, target)))
+class _Selection:
+    """Scratch for up to `length` keys and their positions, among which `run` keeps the first `count`."""
+
+    def __init__(self, type: Type, length: int, count: int, target: Target) -> None:
+        self.count = count
+        self.keys = scratch_for(type, length + target.lanes(4))
+        self.positions = scratch_for(I32, length)
+        self.minima = scratch_for(type, min(selection.group_count(count, target), length))
+        self.scratch = [self.keys, self.positions, self.minima]
+
+    def run(self, scope: Scope, length: Value | int) -> None:
+        builder = scope.builder
+        keys, positions, minima = (scope.pointers[buffer] for buffer in self.scratch)
+        function = builder.module.once(selection.selector, self.keys.type)
+        groups = selection.group_count(self.count, builder.target)
+        builder.call(function, keys, positions, length, self.count, minima, groups)
+
+
+def _has_one_unsigned_key(problem: Argsort) -> bool:
+    return problem.precedes is None and len(problem.keys) == 1
+
+
+def _blocks(axes: Sequence[Axis], work_of_each: float, target: Target) -> tuple[Blocking, float]:
+    """The tasks that share the points of some axes, and the work of all."""
+    work = work_of_each * volume(axes)
+    return Blocking(axes, ceil_divide(volume(axes), tasks_for(work, target))), work
+
+
+def _points(scope: Scope, axes: Sequence[Axis], blocks: Blocking, task: Value) -> Iterator[Place]:
+    return (x.at for x in walk(scope, nest(axes, None), Body(), {}, blocks.box(scope, task), unroll=False))
+
+
+def _output(scope: Scope, problem: Argsort, row: Place) -> Value:
+    return scope.address(problem.output, flatten(problem.axes) * problem.count, row)
+
+
+def _sort_rows(problem: Argsort, sorter: _RowSorter, target: Target) -> SimdSchedule:
+    pairs = zip(sorter.keys, problem.keys, strict=True)
+    load = MapLoops([problem.sorted], [Store(buffer, problem.sorted.index, x) for buffer, x in pairs], target)
+    blocks, work = _blocks(problem.axes, sorter.work, target)
 
     def emit(scope: Scope, task: Value) -> None:
-        for row in walk(scope, nest(problem.axes, None), Body(), {}, blocks.box(scope, task), unroll=False):
-            load_keys.emit(scope, outer=row.at)
-            sorter.sort(scope, scope.address(problem.output, flatten(problem.axes) * problem.count, row.at))
+        for row in _points(scope, problem.axes, blocks, task):
+            load.emit(scope, outer=row)
+            sorter.sort(scope, _output(scope, problem, row))
 
     return SimdSchedule([TaskSweep(blocks.count, emit, work)], private=[*sorter.keys, *sorter.scratch])
+
+
+def _select_and_sort(
+    problem: Argsort, along: Axis, key: Expression, position: Expression, target: Target
+) -> SimdSchedule:
+    """The problem, given candidates `along` an axis, each with its key and its position in the row."""
+    chosen = _Selection(key.type, along.extent, problem.count, target)
+    sorter = _RowSorter(problem, [chosen.keys], problem.count, target)
+    stores = [Store(chosen.keys, along.index, key), Store(chosen.positions, along.index, position)]
+    load = MapLoops([along], stores, target)
+    blocks, work = _blocks(problem.axes, _selection_work(along.extent, target) + sorter.work, target)
+
+    def emit(scope: Scope, task: Value) -> None:
+        builder = scope.builder
+        for row in _points(scope, problem.axes, blocks, task):
+            output = _output(scope, problem, row)
+            load.emit(scope, outer=row)
+            chosen.run(scope, along.extent)
+            sorter.sort(scope, output)
+            with builder.loop(0, problem.count) as slot:
+                place = builder.load(I32, output, slot)
+                builder.store(builder.load(I32, scope.pointers[chosen.positions], place), output, slot)
+
+    return SimdSchedule([TaskSweep(blocks.count, emit, work)], private=[*chosen.scratch, *sorter.scratch])
+
+
+def _select_in_parts(problem: Argsort, parts: Blocking, target: Target) -> SimdSchedule:
+    """Each part of a row yields its own first elements, among which a second sweep finds those of the row."""
+    (key,) = problem.keys
+    count, along = problem.count, problem.sorted
+    chosen = _Selection(key.type, parts.size, count, target)
+    views = [MovingView(chosen.keys), MovingView(chosen.positions)]
+    stores = [Store(views[0], along.index, key), Store(views[1], along.index, Position(along.index))]
+    load = MapLoops([along], stores, target, granules=parts.granules)
+    part = Axis(parts.count)
+    axes = [*problem.axes, part]
+    candidates = [scratch_for(view.type, volume(axes) * count) for view in views]
+    slot = Axis(count)
+    pairs = zip(candidates, views, strict=True)
+    saves = [Store(buffer, flatten([*axes, slot]), Read(view.scratch, slot.index)) for buffer, view in pairs]
+    save = MapLoops([slot], saves, target)
+    blocks, work = _blocks(axes, _selection_work(parts.size, target), target)
+
+    def emit(scope: Scope, task: Value) -> None:
+        for point in _points(scope, axes, blocks, task):
+            box, start, size = parts.span(scope, scope.value(part.index.substitute(point)))
+            for view in views:
+                view.move(scope, start)
+            load.emit(scope, box, point)
+            chosen.run(scope, size)
+            save.emit(scope, outer=point)
+
+    first = SimdSchedule([TaskSweep(blocks.count, emit, work)], candidates, chosen.scratch)
+    candidate = Axis((parts.count - 1) * count + min(count, parts.last_size))
+    offset = flatten(problem.axes) * (parts.count * count) + candidate.index
+    keys, positions = (Read(buffer, offset) for buffer in candidates)
+    return in_sequence(first, _select_and_sort(problem, candidate, keys, positions, target))
+
+
+def schedule_argsort(problem: Argsort, target: Target) -> SimdSchedule:
+    costs = target.costs.simd
+    along, count = problem.sorted, problem.count
+    sorter = _RowSorter(
+        problem, [scratch_for(x.type, along.extent) for x in problem.keys], along.extent, target
+    )
+    if not _has_one_unsigned_key(problem) or count > costs.most_selected_share * along.extent:
+        return _sort_rows(problem, sorter, target)
+    longest = max(costs.selection_part, costs.shortest_part_per_selected * count)
+    parts = Blocking([along], longest, {along: _PART_GRANULE})
+    if parts.count > 1 and parts.size >= count:
+        return _select_in_parts(problem, parts, target)
+    if sorter.work <= _selection_work(along.extent, target) + _sorting_work(count, target):
+        return _sort_rows(problem, sorter, target)
+    return _select_and_sort(problem, along, problem.keys[0], Position(along.index), target)
