@@ -289,10 +289,34 @@ def piecewise(x: Value, limit: float, below: Callable[[], Value], otherwise: Cal
     return result.value
 
 
+def replace_where(usual: Sequence[Value], is_rare: Value, rare: Callable[[], Sequence[Value]]) -> list[Value]:
+    """The usual values, but in some lanes those that `rare` builds. That runs only when it is needed."""
+    builder = is_rare.builder
+    results = [builder.variable(value) for value in usual]
+    with builder.if_(builder.any(is_rare)):
+        for result, value, replacement in zip(results, usual, rare(), strict=True):
+            result.set(select(is_rare, replacement, value))
+    return [result.value for result in results]
+
+
+def _by_registers(body: Callable[..., Value], arguments: Sequence[Value]) -> Value:
+    """Call `body` out of line on one register at a time, so that all lengths of vector share its code."""
+    builder, type = arguments[0].builder, arguments[0].type
+    if type.lanes == 1 or not builder.target.vector_bytes:
+        return builder.call_outlined(body, *arguments, is_cold=True)
+    width = builder.target.lanes(type.element_bytes)
+    results = []
+    for start in range(0, type.lanes, width):
+        picks = [min(lane, type.lanes - 1) for lane in range(start, start + width)]
+        results.append(
+            builder.call_outlined(body, *(builder.shuffle(x, picks) for x in arguments), is_cold=True)
+        )
+    while len(results) > 1:
+        pairs = (results[first : first + 2] for first in range(0, len(results), 2))
+        results = [builder.shuffle(pair[0], range(2 * pair[0].type.lanes), pair[-1]) for pair in pairs]
+    return builder.shuffle(results[0], range(type.lanes))
+
+
 def replace_rare(usual: Value, is_rare: Value, body: Callable[..., Value], *arguments: Value) -> Value:
     """`select(is_rare, body(*arguments), usual)`, with `body` out of line and run only when needed."""
-    builder = usual.builder
-    result = builder.variable(usual)
-    with builder.if_(builder.any(is_rare)):
-        result.set(select(is_rare, builder.call_outlined(body, *arguments, is_cold=True), usual))
-    return result.value
+    return replace_where([usual], is_rare, lambda: [_by_registers(body, same_lanes(*arguments))])[0]

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 
 from codegen.ir import Value
+from codegen.ir.nodes import Block
 from codegen.math import coefficients
 from codegen.math.large_angles import reduce_large_angle
 from codegen.math.primitives import (
@@ -19,12 +19,14 @@ from codegen.math.primitives import (
     has_sign_bit,
     high_and_low,
     horner,
+    layout,
     multiply_add,
     nearest_multiple,
     piecewise,
     polynomial,
     product_residual,
     replace_rare,
+    replace_where,
     same_lanes,
     select,
     split_constant,
@@ -41,6 +43,9 @@ _PIECES_WITHOUT_FMA = {
 _FIRST_QUADRANT = 0.78
 """Below this, reduction leaves an angle as it is."""
 
+_LARGEST_MIDDLE_ANGLE = 2.0**22
+"""Beyond this, neighbours in f32 lie half a radian apart, so that few programs have such angles."""
+
 OfReducedAngle = Callable[[Value, Value, Value], Value]
 """A function of the angle r + r_low + n pi/2, given r, r_low and the low bits of n."""
 
@@ -49,14 +54,24 @@ def _largest_short_angle(x: Value) -> float:
     return 2.0 ** (by_width(x, 17, 40) if has_instruction("fma", x) else by_width(x, 12, 26))
 
 
-def _reduce(x: Value, needs_low: bool) -> tuple[Value, Value, Value]:
+def _has_middle_angles(x: Value) -> bool:
+    """Whether angles up to `_LARGEST_MIDDLE_ANGLE` have a reduction of their own."""
+    return x.type.bits == 32 and has_instruction("fma", x)
+
+
+def _reduce(x: Value, needs_low: bool, is_middle: bool = False) -> tuple[Value, Value, Value]:
     """Cody and Waite's reduction. It only ever subtracts +0 from a zero, which so keeps its sign."""
     n, quadrant = nearest_multiple(x, float(1 / HALF_PI))
+    if is_middle:
+        # The rounding of 2/pi may have moved n by one.
+        high, low = high_and_low(1 / HALF_PI, x.type)
+        shifted = from_bits(quadrant) + multiply_add(x, low, multiply_add(x, high, -n))
+        n, quadrant = shifted - layout(x).rounder, to_bits(shifted)
     zero = x.builder.constant(0, x.type)
     if has_instruction("fma", x):
         first, second, third = _PIECES_WITH_FMA[x.type.bits]
         exact = multiply_add(n, -first, x)
-        if not needs_low:
+        if not needs_low and not is_middle:
             return multiply_add(n, -third, multiply_add(n, -second, exact)), zero, quadrant
         product, error = exact_product(n, second)
         r = exact - product
@@ -103,20 +118,17 @@ def _reduced_tan(r: Value, r_low: Value, quadrant: Value) -> Value:
     return select((quadrant & 1).eq(0), copy_sign(high, r), multiply_add(inverse, error, inverse))
 
 
-def _for_large_angles(function: OfReducedAngle) -> Callable[[Value], Value]:
-    """The function on the lanes that `_reduce` cannot take, one at a time. Infinity gives NaN."""
+def _reduce_long(x: Value, needs_low: bool) -> list[Value]:
+    """The reduction of any angle above the `_largest_short_angle`."""
+    if not _has_middle_angles(x):
+        return list(reduce_large_angle(x))
+    is_large = abs(x) > _LARGEST_MIDDLE_ANGLE
+    return replace_where(_reduce(x, needs_low, is_middle=True), is_large, lambda: reduce_large_angle(x))
 
+
+def _for_large_angles(function: OfReducedAngle) -> Callable[[Value], Value]:
     def large_angles(x: Value) -> Value:
-        builder = x.builder
-        results = builder.variable(x - x)
-        with builder.loop(0, x.type.lanes) as lane:
-            angle = builder.extract(x, lane)
-            with builder.if_((abs(angle) > _largest_short_angle(x)) & (abs(angle) < math.inf)):
-                r, r_low, quadrant = reduce_large_angle(abs(angle))
-                sign = copy_sign(1, angle)
-                result = function(r * sign, r_low * sign, select(angle < 0, -quadrant, quadrant))
-                results.set(builder.insert(results.value, lane, result))
-        return results.value
+        return function(*_reduce_long(x, needs_low=function is _reduced_tan))
 
     return large_angles
 
@@ -126,9 +138,32 @@ _LARGE_ANGLES: dict[OfReducedAngle, Callable[[Value], Value]] = {
 }
 
 
+def _reduce_up_to_middle(x: Value) -> list[Value]:
+    """r and the quadrant, for short and middle angles. The sine and the cosine of one value share them."""
+    builder = x.builder
+    earlier = builder.module.shared.get((_reduce_up_to_middle, x))
+    block: Block | None = builder.block
+    while earlier and block and block is not earlier[0].block:
+        block = block.parent
+    if not earlier or not block:
+        is_middle = abs(x) > _largest_short_angle(x)
+        parts = replace_where(
+            _reduce(x, False)[::2], is_middle, lambda: _reduce(x, False, is_middle=True)[::2]
+        )
+        builder.module.shared[_reduce_up_to_middle, x] = parts
+    return builder.module.shared[_reduce_up_to_middle, x]
+
+
 def _periodic(x: Value, function: OfReducedAngle) -> Value:
-    usual = function(*_reduce(x, needs_low=function is _reduced_tan))
-    return replace_rare(usual, abs(x) > _largest_short_angle(x), _LARGE_ANGLES[function], x)
+    """Whole vectors of sines and cosines take middle angles in line. The bits are the same either way."""
+    target = x.builder.target
+    fills_vectors = target.vector_bytes and x.type.lanes % target.lanes(4) == 0
+    if fills_vectors and _has_middle_angles(x) and function is not _reduced_tan:
+        r, quadrant = _reduce_up_to_middle(x)
+        usual, largest = function(r, x.builder.constant(0, x.type), quadrant), _LARGEST_MIDDLE_ANGLE
+    else:
+        usual, largest = function(*_reduce(x, needs_low=function is _reduced_tan)), _largest_short_angle(x)
+    return replace_rare(usual, abs(x) > largest, _LARGE_ANGLES[function], x)
 
 
 def _with_shortcut(x: Value, series: Callable[[Value], Value], function: OfReducedAngle) -> Value:

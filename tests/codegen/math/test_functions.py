@@ -34,6 +34,24 @@ def test_errors_are_within_two_ulps(name, dtype):
 
 
 @each_type
+@pytest.mark.parametrize("name", ["sin", "cos", "tan"])
+def test_angles_of_every_exponent(name, dtype):
+    random = np.random.default_rng(1)
+    exponents = np.concatenate(
+        [random.uniform(11, np.finfo(dtype).maxexp, 20_000), random.uniform(16, 23, 20_000)]
+    )
+    angles = (random.choice([-1, 1], len(exponents)) * 2**exponents).astype(dtype)
+    assert_within_two_ulps(name, [angles], *TARGETS.values())
+
+
+def test_a_sine_and_a_cosine_of_one_angle_agree_with_each_alone():
+    (x,) = arguments("sin", np.float32, 6000)
+    functions = [FUNCTIONS[name][0] for name in ("sin", "cos")]
+    together = run_map(lambda x: functions[0](x) - functions[1](x), x, lanes=HOST.lanes(4))
+    assert_same_bits(together, np.subtract(*(run_map(function, x, lanes=1) for function in functions)), x)
+
+
+@each_type
 @each_target
 def test_pow_where_its_logarithm_is_weakest(dtype, target):
     random = np.random.default_rng(0)
