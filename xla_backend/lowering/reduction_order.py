@@ -4,14 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
+import numpy as np
+
 from codegen.ir import Value
 from codegen.tensor.problems import Combine
 from codegen.tensor.totals import choose
+from transfer.element_type import ElementType
 from xla_backend.hlo import traits
-from xla_backend.hlo.ir import Computation
+from xla_backend.hlo.evaluator.grouping import Grouping
+from xla_backend.hlo.evaluator.interpreter import vectorize
+from xla_backend.hlo.ir import Computation, Instruction
 from xla_backend.lowering import elements, types
 
 _SELECTIONS = frozenset({"and", "compare", "maximum", "minimum", "not", "or", "parameter", "select"})
+_TRIALS = 1024
 
 
 def may_reorder(body: Computation) -> bool:
@@ -27,6 +33,39 @@ def may_reorder(body: Computation) -> bool:
         return False
     met = [{*x.operands} for x in body.instructions]
     return all({*body.parameters[number::count]} in met for number in range(count))
+
+
+def _trial_values(element_type: ElementType, random: np.random.Generator) -> np.ndarray:
+    """Values of both signs and of every magnitude, half of them so small that ties are common."""
+    shifts = random.integers(64 - min(element_type.bits, 64), 64, _TRIALS)
+    wide = random.integers(-(2**63), 2**63, _TRIALS) >> shifts
+    values = np.where(random.random(_TRIALS) < 0.5, random.integers(-2, 3, _TRIALS), wide)
+    return (values / 2 if element_type.is_float else values).astype(element_type.dtype)
+
+
+def exact_grouping(body: Computation, initial: Sequence[Instruction]) -> Grouping:
+    """As `grouping_of`, for a body that never rounds. Regrouping must change the result of no trial."""
+    if not traits.is_elementwise(body):
+        return Grouping.NONE
+    random = np.random.default_rng(0)
+    join = vectorize(body)
+
+    def agree(left: Sequence[np.ndarray], right: Sequence[np.ndarray]) -> bool:
+        return all(np.all(x == y) for x, y in zip(left, right, strict=True))
+
+    def associate(a: Sequence[np.ndarray], b: Sequence[np.ndarray], c: Sequence[np.ndarray]) -> bool:
+        return agree(join(*join(*a, *b), *c), join(*a, *join(*b, *c)))
+
+    with np.errstate(all="ignore"):
+        samples = [[_trial_values(x.element_type, random) for x in body.results] for _ in range(3)]
+        if associate(*samples):
+            return Grouping.FREE
+        starts = list(map(traits.splat_value, initial))
+        if any(start is None for start in starts):
+            return Grouping.NONE
+        a, b, c = (join(*(np.broadcast_to(x, _TRIALS) for x in starts), *sample) for sample in samples)
+        joins_totals = agree(join(*a, *b), join(*a, *samples[1])) and associate(a, b, c)
+    return Grouping.FROM_INITIAL if joins_totals else Grouping.NONE
 
 
 def joining_parts(body: Computation) -> Callable[[Sequence[Value]], list[Value]]:

@@ -86,6 +86,19 @@ def test_only_true_scans_are_rewritten(opcode, initial, size, is_scan):
     np.testing.assert_array_equal(run_expanded(module, x)[0], evaluate(module.entry, [x])[0])
 
 
+@pytest.mark.parametrize(
+    ("padding", "fill", "is_scan"), [((5, 0), 0, True), ((0, 5), 0, True), ((5, 0), 1, False)]
+)
+def test_a_pad_with_the_initial_value_counts_as_padding(padding, fill, is_scan):
+    def function(x):
+        return lax.reduce_window(lax.pad(x, fill, [(*padding, 0)]), 0, lax.add, (6,), (1,), "VALID")
+
+    x = np.arange(3, 9)
+    module = lowered(function, x)
+    assert ("cumulative" in opcodes_of(expand(module))) == is_scan
+    np.testing.assert_array_equal(run_expanded(module, x)[0], evaluate(module.entry, [x])[0])
+
+
 @pytest.mark.parametrize(("function", "sign"), [(lax.approx_max_k, -1), (lax.approx_min_k, 1)])
 @pytest.mark.parametrize("axis", [0, 1])
 def test_approximate_top_k_is_exact(function, sign, axis):
