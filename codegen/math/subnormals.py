@@ -1,4 +1,4 @@
-"""Products and quotients with the usual bits, for operands that are often subnormal or nearly so.
+"""Products, quotients and roots with the usual bits, for operands that are often subnormal or nearly so.
 
 Intel's cores take some 50 ns over such an instruction. An f32 that small is a normal f64, conversions are
 always quick, and f64 has so many more bits that rounding twice gives what rounding once does.
@@ -28,11 +28,14 @@ def _is_tiny(x: Value) -> Value:
 
 
 def apply_to_tiny(op: str, operands: Sequence[Value], suspects: Sequence[int]) -> Value:
-    """`multiply` or `divide` on f32, by way of f64 if a lane of an operand numbered in `suspects` is tiny."""
+    """`multiply`, `divide` or `sqrt` on f32, by way of f64 if a lane of an operand in `suspects` is tiny."""
     builder = operands[0].builder
 
+    def compute(*values: Value) -> Value:
+        return builder.unary(op, *values) if op == "sqrt" else builder.binary(op, *values)
+
     def in_doubles() -> Value:
-        return builder.binary(op, *(x.convert(F64) for x in operands)).convert(F32)
+        return compute(*(x.convert(F64) for x in operands)).convert(F32)
 
     if builder.block.is_loop and all(x.block.depth < builder.block.depth for x in operands):
         return in_doubles()  # Without a branch, it leaves the loop.
@@ -41,5 +44,5 @@ def apply_to_tiny(op: str, operands: Sequence[Value], suspects: Sequence[int]) -
     with builder.if_(builder.any(is_tiny)):
         result.set(in_doubles())
     with builder.else_():
-        result.set(builder.binary(op, *operands))
+        result.set(compute(*operands))
     return result.value

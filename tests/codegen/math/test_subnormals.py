@@ -59,6 +59,11 @@ def test_products_and_quotients_round_once(op, plain, lanes):
     assert_same_bits(result, plain(x, y), x, y)
 
 
+def test_roots_round_once():
+    x = np.random.default_rng(0).integers(0, 40 << 23, 50_000, np.uint32).view(np.float32)
+    assert_same_bits(run_map(lambda x: subnormals.apply_to_tiny("sqrt", [x], [0]), x), np.sqrt(x), x)
+
+
 def test_only_tiny_numbers_other_than_zero_take_the_long_way():
     x = np.float32([0, -0.0, 1e-45, -1e-45, 1e-38, -1e-30, 1e-28, -1e-28, 1, -3e38, np.inf, np.nan])
     assert run_map(subnormals._is_tiny, x, result_dtype=bool).tolist() == [0, 0, 1, 1, 1, 1, 0, 0, 0, 0, 0, 0]

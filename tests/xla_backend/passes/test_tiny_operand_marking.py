@@ -7,8 +7,10 @@ from jax import lax
 import xla_backend as xb
 from codegen.targets.host import host_target
 from codegen.targets.target import Target
+from tests.support.cpu import execute, optimize
 from tests.support.expansion import lowered
 from tests.support.lanewise import assert_same_bits
+from tests.support.programs import run
 from xla_backend.hlo.verifier import verify
 from xla_backend.passes.call_inliner import CallInliner
 from xla_backend.passes.tiny_operand_marking import TinyOperandMarking
@@ -35,6 +37,11 @@ MARKS = {
     "one_term": (lambda x: x * (_weights(x) + 1), []),
     "divisor": (lambda x: x / _weights(x), []),
     "sum": (lambda x: _weights(x).sum() * x, []),
+    "decay_in_a_loop": (
+        lambda x: lax.scan(lambda y, row: (0.9 * y + row, None), x[0], x)[0],
+        [("multiply", (1,))],
+    ),
+    "small_decay": (lambda x: 0.9 * x + 1, []),
     "half": (lambda x: jax.nn.softmax(x.astype(np.float16)), []),
 }
 
@@ -72,3 +79,36 @@ def test_a_sharp_softmax_and_its_gradient_keep_their_bits(shape, dtype, monkeypa
     for plain, marked in zip(*results, strict=True):
         assert ((plain != 0) & (abs(plain.astype(np.float32)) < 2.0**-126)).any()
         assert_same_bits(marked, plain)
+
+
+def _adam(m, v, g, beta=0.9):
+    m, v = beta * m + (1 - beta) * g, 0.999 * v + 0.001 * g * g
+    return m / (jnp.sqrt(v) + 1e-8), m, v
+
+
+@pytest.mark.parametrize(
+    ("function", "expected"),
+    [
+        (_adam, ["divide", "multiply", "multiply", "sqrt"]),
+        (lambda m, v, g: _adam(m, v, g, beta=g[0]), ["divide", "multiply", "multiply", "sqrt"]),
+        (lambda m, v, g: (0.5 * m + g, 1.5 * v + g), []),
+        (lambda m, v, g: g[0] * m + v, []),
+    ],
+)
+def test_decaying_state_is_marked(function, expected):
+    module = CallInliner().run(lowered(function, *[np.ones(2048, np.float32)] * 3))
+    marked = TinyOperandMarking().run(module)
+    assert sorted(x.opcode for x in marked.entry.walk() if x.attributes.tiny_operands) == expected
+
+
+@pytest.mark.skipif(host_target().architecture != "x86_64", reason="only x86-64 has marks")
+def test_decayed_state_keeps_its_bits(monkeypatch):
+    monkeypatch.setattr(Target, "has_slow_subnormals", True)
+    random = np.random.default_rng(0)
+    m, v, g = (2 ** random.uniform(-150, -80, (3, 2051))).astype(np.float32)
+    g[::2] = 0
+    module = TinyOperandMarking().run(lowered(_adam, m, v, g))
+    optimized = optimize(module)
+    assert any(x.attributes.tiny_operands for x in optimized.entry.walk())
+    for actual, expected in zip(execute(optimized, [m, v, g]), run(module, m, v, g), strict=True):
+        assert_same_bits(actual, expected)
