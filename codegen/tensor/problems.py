@@ -190,6 +190,8 @@ class Joining:
     combine: Combine
     ops: Sequence[str]
     """What joins each result: a commutative op such as `add` or `maximum`, or else `replace`."""
+    is_exact: bool = False
+    """Whether the updates give the same result in any order and grouping."""
 
 
 @dataclass(frozen=True, kw_only=True)

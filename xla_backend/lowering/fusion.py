@@ -145,18 +145,24 @@ class FusionLowering:
     def _fold_in_blocks(
         self, hero: Instruction, kept: list[Axis], reduced: list[Axis], inputs: list[Expression]
     ) -> Reduce | None:
-        """An ordered fold, if a running total would drift and the body allows another grouping.
+        """An ordered fold, if the body allows another grouping and a running total would drift or be slow.
 
         The body's identity is unknown, so a last total says whether the others hold any term.
         """
-        if volume(reduced) <= MOST_RUNNING_TERMS or not traits.rounds(hero.computations[0]):
+        (body,) = hero.computations
+        starts = split_reduction(hero.operands)[1]
+        if volume(reduced) <= MOST_RUNNING_TERMS:
             return None
-        grouping = grouping_of(hero.computations[0])
+        if traits.rounds(body):
+            grouping = grouping_of(body)
+        elif volume(kept) <= self.costs.most_regrouped_results:
+            grouping = reduction_order.exact_grouping(body, starts)
+        else:
+            return None
         if grouping is Grouping.NONE:
             return None
-        (body,) = hero.computations
         totals = _placeholders(hero.shape.tuple_shapes)
-        initial = [self.elements.at(operand) for operand in hero.operands[len(totals) :]]
+        initial = [self.elements.at(operand) for operand in starts]
         if grouping is Grouping.FROM_INITIAL:
             inputs = elements.call(body, [*initial, *inputs])
             self._supply(hero, totals)
@@ -395,7 +401,10 @@ def _joining(body: Computation, updates: Sequence[Expression]) -> Joining | None
         ops = ["replace"] * len(updates)
     else:
         return None
-    return Joining(updates, lambda earlier, later: elements.as_function(body)([*earlier, *later]), ops)
+    is_exact = monoids is not None and not traits.rounds(body)
+    return Joining(
+        updates, lambda earlier, later: elements.as_function(body)([*earlier, *later]), ops, is_exact
+    )
 
 
 def _all_hold(builder: Builder, conditions: Sequence[Value]) -> Value:

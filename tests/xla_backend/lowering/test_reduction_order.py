@@ -8,6 +8,8 @@ from jax import lax
 import xla_backend as xb
 from tests.support.cpu import TARGETS, execute, optimize, whole_numbers
 from tests.support.programs import module_of
+from xla_backend.hlo.evaluator.grouping import Grouping
+from xla_backend.lowering.reduction_order import exact_grouping
 
 SHAPES = [(21, 3), (5, 1003), (70, 300), (2, 100_003)]
 
@@ -42,3 +44,29 @@ def test_a_body_that_breaks_no_ties_keeps_the_first(shape, dtype):
 
     x = whole_numbers(*shape, dtype=dtype)
     np.testing.assert_array_equal(results_of(function, x, "host")[0], -x.argmax(1))
+
+
+@pytest.mark.parametrize(
+    ("body", "dtype", "grouping"),
+    [
+        (lambda a, b: a + b + a * b, np.int32, Grouping.FREE),
+        (lambda a, b: jnp.where(abs(a) > abs(b), a, b), np.float32, Grouping.FREE),
+        (lambda a, b: jnp.where(b == 0, a, b), np.int8, Grouping.FREE),
+        (lambda a, b: jnp.maximum(a, abs(b)), np.float32, Grouping.FROM_INITIAL),
+        (lambda a, b: a + abs(b), np.int32, Grouping.FROM_INITIAL),
+        (lambda a, b: 31 * a + b, np.int32, Grouping.NONE),
+        (lambda a, b: a + b * b, np.int32, Grouping.NONE),
+        (lambda a, b: jnp.clip(a + b, -20, 20), np.int32, Grouping.NONE),
+        (lambda a, b: jnp.maximum(a + b, 0), np.int32, Grouping.NONE),
+    ],
+)
+def test_an_exact_fold_is_regrouped_only_if_that_keeps_its_result(body, dtype, grouping):
+    def function(x):
+        return lax.reduce(x, dtype(0), body, (0,))
+
+    x = whole_numbers(1003, dtype=dtype)
+    optimized = optimize(module_of(function, x))
+    (fold,) = (x for x in optimized.entry.walk() if x.opcode == "reduce")
+    assert exact_grouping(fold.computations[0], fold.operands[1:]) is grouping
+    in_order = module_of(lambda x: lax.scan(lambda a, b: (body(a, b), None), dtype(0), x)[0], x)
+    np.testing.assert_array_equal(execute(optimized, [x])[0], execute(optimize(in_order), [x])[0])
