@@ -27,7 +27,7 @@ from transfer.element_type import PRED, S32, S64, ElementType
 from xla_backend.hlo import opcodes, traits
 from xla_backend.hlo.attributes import split_reduction
 from xla_backend.hlo.ir import Computation, Instruction
-from xla_backend.lowering import conversions, types
+from xla_backend.lowering import conversions, known_integers, types
 from xla_backend.lowering.elementwise import elementwise_cost, lower_elementwise
 from xla_backend.support.errors import UnsupportedError
 
@@ -121,7 +121,13 @@ def scalar(value: object, element_type: ElementType) -> Expression:
 
 def _literal(number: Any, element_type: ElementType) -> Expression:
     type = types.register_type(element_type)
-    return Apply(type, lambda builder, _: types.constant(builder, number), cost=0)
+
+    def make(builder: Builder, _: Sequence[Value]) -> Value:
+        return types.constant(builder, number)
+
+    if element_type.is_integer:
+        return known_integers.Literal(type, make, int(number.item()))
+    return Apply(type, make, cost=0)
 
 
 def clamped(start: Expression, element_type: ElementType, highest: int, is_exact: bool = True) -> Index:
@@ -188,8 +194,9 @@ def _iota(instruction: Instruction, point: Point) -> Steps:
         source = S32 if values[0].type.bits == 32 else S64
         return conversions.convert(values[0], source, element_type)
 
-    position = Position(point[instruction.attributes.iota_dimension])
-    return Elementwise("convert", types.register_type(element_type), convert, [position], 1)
+    index = point[instruction.attributes.iota_dimension]
+    element = Elementwise("convert", types.register_type(element_type), convert, [Position(index)], 1)
+    return known_integers.equal_to(element, index, element_type)
 
 
 def _elementwise(instruction: Instruction, point: Point) -> Steps:
@@ -198,9 +205,10 @@ def _elementwise(instruction: Instruction, point: Point) -> Steps:
         operands.append((yield operand, point))
     type = types.register_type(instruction.element_type)
     cost = elementwise_cost(instruction)
-    return Elementwise(
+    element = Elementwise(
         instruction.opcode, type, lambda _, x: lower_elementwise(instruction, x), operands, cost
     )
+    return known_integers.derived(element, instruction)
 
 
 def _broadcast(instruction: Instruction, point: Point) -> Steps:
@@ -319,7 +327,8 @@ def _gather(instruction: Instruction, point: Point) -> Steps:
     for component, axis in enumerate(indexing.index_map):
         start = yield indices, index_vector_point(indices, batch, vector_dimension, component)
         highest = operand.dimensions[axis] - max(instruction.attributes.slice_sizes[axis], 1)
-        inner[axis] += clamped(start, indices.element_type, highest)
+        known = known_integers.within(start, highest)
+        inner[axis] += clamped(start, indices.element_type, highest) if known is None else known
     for axis, source in zip(indexing.operand_batching, indexing.indices_batching, strict=True):
         inner[axis] = batch[source - (source > vector_dimension)]
     return (yield operand, tuple(inner))
