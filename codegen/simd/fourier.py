@@ -74,22 +74,24 @@ def _butterfly(terms: Sequence[Complex]) -> list[Complex]:
     return results
 
 
-def _pass(module: KernelModule, vector: Type, radix: int) -> Function:
-    """`f(source, destination, twiddles, groups, run)` is one pass. `run` elements share each twiddle."""
+def _pass(module: KernelModule, vector: Type, radix: int, is_last: bool) -> Function:
+    """`f(source, destination, twiddles, groups, run)` is one pass. `run` elements share each twiddle.
+
+    Those of the last pass are all 1.
+    """
     builder = Builder(module, "fourier_pass", [*[POINTER] * 3, *[module.index_type] * 2])
     source, destination, twiddles, groups, run = builder.parameters
     lanes = vector.lanes
     with builder.loop(0, groups, runs=True) as group:
         own = builder.offset(twiddles, group * (2 * radix - 2), vector)
-        factors = [
-            builder.splat(builder.load(vector.scalar, own, part), lanes) for part in range(2 * radix - 2)
-        ]
+        parts = range(0 if is_last else 2 * radix - 2)
+        factors = [builder.splat(builder.load(vector.scalar, own, part), lanes) for part in parts]
         inputs = [builder.offset(source, (group + groups * k) * run, vector) for k in range(radix)]
         outputs = [builder.offset(destination, (group * radix + k) * run, vector) for k in range(radix)]
         with builder.loop(0, run, 2 * lanes, runs=True) as place:
             terms = [(builder.load(vector, x, place), builder.load(vector, x, place + lanes)) for x in inputs]
             for k, (real, imag) in enumerate(_butterfly(terms)):
-                if k:
+                if k and factors:
                     cosine, sine = factors[2 * k - 2 : 2 * k]
                     real, imag = (
                         builder.multiply_add(real, cosine, -(imag * sine)),
@@ -142,7 +144,7 @@ def schedule_fourier(problem: Fourier, target: Target) -> SimdSchedule:
             load.emit(scope, box)
             remaining = length
             for number, radix in enumerate(radices):
-                function = builder.module.once(_pass, type.with_lanes(lanes), radix)
+                function = builder.module.once(_pass, type.with_lanes(lanes), radix, remaining == radix)
                 twiddles = builder.address_of(builder.module.once(_twiddles, type, remaining, radix))
                 source, destination = pointers[number % 2], pointers[1 - number % 2]
                 run = length // remaining * 2 * lanes

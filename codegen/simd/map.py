@@ -20,11 +20,25 @@ from codegen.tensor.problems import Map, Store
 from codegen.tensor.scope import Scope
 
 
-def _tile_transposer(module: KernelModule, type: Type, side: int, rows: int, columns: int) -> Function:
-    """`f(source, stride, tile)` writes the transpose of a `rows` by `columns` block into a square tile."""
+def _tile_transposer(
+    module: KernelModule, type: Type, side: int, rows: int, columns: int, step: int
+) -> Function:
+    """`f(source, stride, tile)` writes the transpose of a `rows` by `columns` block into a square tile.
+
+    The columns lie `step` elements apart.
+    """
     builder = Builder(module, "transpose", [POINTER, module.index_type, POINTER])
     source, stride, tile = builder.parameters
-    loaded = [builder.load(type.with_lanes(columns), source, stride * row) for row in range(rows)]
+    offsets = range(0, columns * step, step)
+    windows = [(0, columns), (offsets[-1] - columns + 1, columns)]
+
+    def load_row(row: int) -> Value:
+        def load(start: int, length: int) -> Value:
+            return builder.load(type.with_lanes(length), source, stride * row + start)
+
+        return load(0, columns) if step == 1 else lane_ops.assemble(offsets, windows, load)
+
+    loaded = list(map(load_row, range(rows)))
     square = [lane_ops.resize(loaded[min(row, rows - 1)], side) for row in range(side)]
     for column, vector in enumerate(lane_ops.transpose(square)[:columns]):
         builder.store(vector, tile, column * side)
@@ -71,7 +85,8 @@ class MapLoops:
         last = axes[-1]
         if (last.extent >= width or len(axes) == 1) and vectorizer.is_contiguous(last):
             self.element_cost /= min(width, last.extent)
-            return nest(axes, self._fitted(vectorizer.along(last)))
+            registers = vectorizer.interleaved_registers(self.element_cost * volume(axes))
+            return nest(axes, self._fitted(vectorizer.along(last, registers)))
 
         def transposition(loop: AxisLoop) -> tuple[Axis, list[Read]]:
             """The axis across which the most reads would be transposed, and those reads."""
@@ -113,8 +128,9 @@ class MapLoops:
             if read in self.transposed:
                 corner = scope.value(offset.substitute({row: ZERO, lane: ZERO}))
                 tiles[read] = builder.local(read.type, self.side**2)
+                sizes = self.side, lane.extent, row.extent, offset.stride(row) or 1
                 builder.call(
-                    builder.module.once(_tile_transposer, read.type, self.side, lane.extent, row.extent),
+                    builder.module.once(_tile_transposer, read.type, *sizes),
                     builder.offset(scope.pointers[read.buffer], corner, read.type),
                     offset.stride(lane) or 0,
                     tiles[read],

@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterator, Sequence
 from codegen.simd.loops import AxisLoop
 from codegen.targets.target import Target
 from codegen.tensor import lanes as lane_ops
-from codegen.tensor.analysis import Body, steering_indices
+from codegen.tensor.analysis import Body, steering_indices, total_cost
 from codegen.tensor.expression import Expression, Read
 from codegen.tensor.index import Axis, Index, Place, compose, lane_axis, volume
 from codegen.tensor.integers import ceil_divide
@@ -102,13 +102,14 @@ class Vectorizer:
         return not is_steered and all(offset.stride(axis) in (0, 1) for offset in accesses)
 
     def transposed_reads(self, loop: AxisLoop, across: Axis) -> list[Read]:
-        """The reads that leap along a loop, but are contiguous `across` it."""
-        if loop.inner or min(loop.axis.extent, across.extent) < self.costs.shortest_transposed_side:
+        """The reads that leap along a loop, but `across` it take every element, or every other."""
+        is_short = min(loop.axis.extent, across.extent) < self.costs.shortest_transposed_side
+        if loop.inner or across is loop.axis or is_short:
             return []
         return [
             read
             for read, offset in self._reads
-            if offset.stride(across) == 1
+            if offset.stride(across) in (1, 2)
             and abs(offset.stride(loop.axis) or 0) > self.costs.most_value_registers
             and read.buffer.holds(offset)
             and not offset.sources()
@@ -125,3 +126,19 @@ class Vectorizer:
         if cost <= self.target.vector_registers // self.costs.registers_per_widest_op:
             return self.along(loop.axis, self.costs.most_value_registers)
         return self.along(loop.axis, 2) if cost <= self.target.vector_registers else loop
+
+    def interleaved_registers(self, work: float) -> int:
+        """How many registers each value of a map with this much work should span.
+
+        A processor looks too little ahead to overlap the trips of a body that holds math functions.
+        """
+        costs = self.costs
+        if work < costs.least_interleaved_work or self.target.saves_code:
+            return 1
+        steps = self.body.steps(self.at)
+        if max(node.cost for node, _, _ in steps) < costs.cheapest_interleaved_op:
+            return 1
+        registers = costs.most_value_registers
+        while registers > 1 and registers * total_cost(steps) > costs.interleaving_budget:
+            registers //= 2
+        return registers

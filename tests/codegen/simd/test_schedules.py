@@ -40,6 +40,7 @@ CASES = {
         lambda *arrays: [x.T for x in arrays],
         *(W(37, 50, dtype=dtype) for dtype in (np.int8, np.int16, np.int32)),
     ),
+    "transpose of every other column": (lambda x: (x[:, ::2].T + x[:, 1::2].T, x[:, :33:2].T), W(37, 50)),
     "batched transpose": (lambda x: x.transpose(2, 0, 3, 1), W(3, 37, 2, 21)),
     "stencil": (lambda x: jnp.pad(x[1:] - x[:-1], ((2, 1), (1, 3)))[::-1, ::2], W(150, 300)),
     "interior padding": (lambda x: lax.pad(x, 7.0, [(1, -1, 1), (-2, 3, 2)]), W(9, 41)),
