@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import inspect
 import sys
 import threading
 from collections.abc import Callable
@@ -44,6 +45,9 @@ _PLAIN_ON_CPU = frozenset({"erfc"})
 
 _PREFER_GPU = frozenset({"logistic", "lgamma", "digamma"})
 """Those whose rule of plain ops keeps subnormals, as we do. JAX registers it for GPUs alone."""
+
+_PREFER_DOUBLES = frozenset({"digamma"})
+"""Those among them that a CPU computes several times as fast in f64 as in pairs of f32."""
 
 _ONLY_GPU = frozenset({"pbroadcast"})
 """Those whose one rule is plain StableHLO, which XLA runs only on GPUs."""
@@ -111,7 +115,9 @@ class _Rules(dict[Any, Any]):
         if generic and primitive.name in _PREFER_GENERIC:
             return None
         if (generic and primitive.name in _PREFER_GPU) or primitive.name in _ONLY_GPU:
-            return _registered(_PLAIN_GPU, primitive)
+            entry = _registered(_PLAIN_GPU, primitive)
+            prefers_doubles = self._own_name == "xb_cpu" and primitive.name in _PREFER_DOUBLES
+            return _through_doubles(entry) if entry and prefers_doubles else entry
         if primitive.name in _PLAIN_ON_CPU:
             return for_cpu
         if for_cpu:
@@ -132,6 +138,13 @@ class _Rules(dict[Any, Any]):
         if entry is None:
             raise KeyError(primitive)
         return entry
+
+
+def _through_doubles(entry: Any) -> Any:
+    """The rule, told to compute f32 in f64 if this version of JAX can."""
+    if "use_f64_for_f32" not in inspect.signature(entry.rule).parameters:
+        return entry
+    return dataclasses.replace(entry, rule=functools.partial(entry.rule, use_f64_for_f32=True))
 
 
 def _portable(entry: Any, of_jax: Any) -> Any:
