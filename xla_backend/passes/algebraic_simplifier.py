@@ -19,6 +19,7 @@ from xla_backend.hlo.rewrite import Rule, inline, inline_elementwise
 from xla_backend.hlo.traits import constant_starts, splat_value
 from xla_backend.passes import broadcasts
 from xla_backend.passes.base import RewritePass
+from xla_backend.passes.trip_counting import trip_count
 
 # Constants
 
@@ -177,6 +178,12 @@ def _case(instruction: Instruction) -> Instruction | None:
     return ops.make_tuple(inline(branch, instruction.operands[1:]))
 
 
+def _while(instruction: Instruction) -> Instruction | None:
+    if instruction.has_side_effect or trip_count(instruction) != 1:
+        return None
+    return ops.make_tuple(inline(instruction.computations[1], instruction.operands))
+
+
 # Elementwise ops
 
 _RIGHT_IDENTITIES = {"add": -0.0, "subtract": 0.0, "multiply": 1, "divide": 1, "or": 0, "xor": 0}
@@ -235,6 +242,7 @@ _RULES: dict[str, Rule] = {
     "select": _select,
     "slice": _slice,
     "transpose": _transpose,
+    "while": _while,
     "while": broadcasts.past_loop,
 }
 
