@@ -13,6 +13,7 @@ from xla_backend.passes.empty_array_elimination import EmptyArrayElimination
 from xla_backend.passes.indexing import SparseIndexing
 from xla_backend.passes.loop_invariant_motion import LoopInvariantMotion
 from xla_backend.passes.sort_rewriter import SortRewriter
+from xla_backend.passes.window_sharing import WindowSharing
 from xla_backend.passes.zero_points import ZeroPointExtraction
 
 
@@ -28,6 +29,7 @@ def simplification_passes(costs: PassCosts, saves_memory: bool = False) -> list[
         PoolingGradientRewriter(),
         ZeroPointExtraction(costs),
         AccumulationWidening(costs),
+        *([] if saves_memory else [WindowSharing(costs)]),
         LoopInvariantMotion(costs, hoists=not saves_memory),
         *cleanup_passes(costs, saves_memory),
         SparseIndexing(AlgebraicSimplifier(costs, keeps_weights=saves_memory)),

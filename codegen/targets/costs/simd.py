@@ -112,10 +112,7 @@ class SimdCosts(NamedTuple):
     shortest_part_per_selected: int = 16
     """A long row is selected from in parts that stay in cache, unless they would then yield too much."""
     shortest_radix_row: int = 32
-    """Shorter rows are merge sorted."""
-    longest_selection: int = 64
-    selection_divisor: int = 4
-    """The first elements are selected, not sorted, if they are that few and a row has this many for each."""
+    """Shorter rows that are not ranked are merge sorted."""
     fourier_copy_work: int = 20
     fourier_pass_work: int = 10
     """The work for each term of a transform: to load and store it, and in each pass."""

@@ -21,6 +21,7 @@ from xla_backend.passes.convolutions.layout_assignment import (
 from xla_backend.passes.convolutions.padding_legalization import ConvolutionPaddingLegalization
 from xla_backend.passes.convolutions.rewriter import ConvolutionRewriter
 from xla_backend.passes.convolutions.zero_points import ConvolutionZeroPoints
+from xla_backend.passes.counter_ranges import CounterRanges
 from xla_backend.passes.expanders.expansion import Expansion, prefers_lapack
 from xla_backend.passes.fusion.planner import Fusion
 from xla_backend.passes.pairwise import PairwiseFusion
@@ -70,11 +71,12 @@ def cpu_passes(
         *simplification_passes(costs, target.saves_memory),
         *([] if target.saves_memory else [LoopTiling(costs, target.l2_bytes)]),
         *if_convolutions(*convolutions),
-        *([OnlyWith(("exponential",), TinyOperandMarking())] if avoids_subnormals else []),
+        *([TinyOperandMarking(costs)] if avoids_subnormals else []),
         *([InPlaceWeightLayout(target)] if target.saves_memory else []),
         *([ConstantNarrowing()] if target.pointer_bits == 32 else []),
         RowTiling(costs, target.l2_bytes),
         *([] if target.saves_memory else [WeightPacking(target, packs_constants=not shares_constants)]),
+        OnlyWith(("while",), CounterRanges()),
         Fusion(costs, saves_memory=target.saves_memory),
         CallAliasing(),
         Scheduler(),
