@@ -37,19 +37,18 @@ def _repeats(array: Instruction, axes: Collection[int]) -> bool:
 
 
 def past_elementwise(instruction: Instruction) -> Instruction | None:
-    """An op on equally broadcast operands is done once, before the broadcast."""
-    operands = instruction.operands
-    if any(operand.opcode != "broadcast_in_dim" for operand in operands):
+    """An op on broadcasts is done before the axes are added that all its operands lack."""
+    axes = _varying_axes(instruction.operands)
+    if axes is None:
         return None
-    mappings = {operand.attributes.broadcast_dimensions for operand in operands} - {()}
-    if len(mappings) > 1:
+    mappings = {operand.attributes.broadcast_dimensions for operand in instruction.operands} - {()}
+    if len(mappings) == 1:
+        axes = list(mappings.pop())
+    elif mappings and not _repeats(instruction, axes):
         return None
-    mapping = mappings.pop() if mappings else ()
-    dimensions = tuple(instruction.dimensions[axis] for axis in mapping)
-    sources = [operand.operands[0] for operand in operands]
-    sources = [source if source.rank else ops.broadcast(source, dimensions, ()) for source in sources]
-    small = instruction.changed(Shape(instruction.element_type, dimensions), sources)
-    return ops.broadcast(small, instruction.dimensions, mapping)
+    shape = Shape(instruction.element_type, tuple(instruction.dimensions[axis] for axis in axes))
+    small = instruction.changed(shape, [_compact(operand, axes) for operand in instruction.operands])
+    return ops.broadcast(small, instruction.dimensions, axes)
 
 
 def past_reshape(reshape: Instruction) -> Instruction | None:

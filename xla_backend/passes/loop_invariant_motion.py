@@ -80,7 +80,9 @@ def invariants(computation: Computation, carry_count: int | None = None) -> set[
 def _takes_work(ordered: Sequence[Instruction], costs: PassCosts) -> set[Instruction]:
     """The invariant values that cost something inside a loop, and are no larger than what they read."""
     bytes_read: dict[Instruction, int] = {}
-    takes_work, folds, uniform = set(), set(), set()
+    takes_work: set[Instruction] = set()
+    folds: set[Instruction] = set()
+    uniform: set[Instruction] = set()
     for x in ordered:
         if not x.operands:
             bytes_read[x] = 0 if x.opcode == "iota" else x.shape.byte_size

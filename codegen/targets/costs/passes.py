@@ -70,6 +70,26 @@ class PassCosts(NamedTuple):
     assumed_column_trips: int = 16
     """The trips that such a loop is taken to make, if it does not count them."""
 
+    # The batch as the last axis
+    smallest_last_batch: int = 8
+    largest_last_batch: int = 512
+    """A batch has to fill a vector. Longer rows would crowd each other out of the cache's sets."""
+    shortest_plain_row: int = 32
+    fewest_shuffling_ops: int = 4
+    """A program is examined if it has so many ops that cut, join or fold shorter rows."""
+    shuffled_element_work: float = 0.4
+    picked_element_work: float = 2
+    transposed_element_work: float = 0.6
+    """The instructions for an element of such an op, for a gathered one, and for a transposed one."""
+    lane_term_work: float = 0.1
+    """Those that a term of a product takes beyond a matrix product's, if vectors run along the batch."""
+    most_lane_terms: int = 6
+    """With more terms for each element that it reads or writes, it stays a matrix product."""
+    assumed_layout_trips: int = 256
+    """A loop that does not count is taken to be long, so that no gain outside makes up for a loss in it."""
+    least_layout_gain: float = 1.5
+    """How many times the estimated gains must outweigh the losses."""
+
     # Convolutions
     fewest_channels_last: int = 8
     """Fewer channels are not moved last, since they would leave vectors mostly empty."""

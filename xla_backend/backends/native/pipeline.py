@@ -9,6 +9,7 @@ from xla_backend.backends.native.in_place_weights import InPlaceWeightLayout
 from xla_backend.backends.native.weight_packing import WeightPacking
 from xla_backend.hlo.ir import Instruction
 from xla_backend.passes.base import HloPass, OnlyWith
+from xla_backend.passes.batch_last import BatchLastLayout
 from xla_backend.passes.call_aliasing import CallAliasing
 from xla_backend.passes.call_inliner import CallInliner
 from xla_backend.passes.constant_narrowing import ConstantNarrowing
@@ -70,6 +71,7 @@ def cpu_passes(
         *([] if target.saves_memory else [ScanProductGathering(costs)]),
         *simplification_passes(costs, target.saves_memory),
         *([] if target.saves_memory else [LoopTiling(costs, target.l2_bytes)]),
+        *([] if target.saves_memory else [BatchLastLayout(costs)]),
         *if_convolutions(*convolutions),
         *([TinyOperandMarking(costs)] if avoids_subnormals else []),
         *([InPlaceWeightLayout(target)] if target.saves_memory else []),

@@ -18,6 +18,7 @@ from dataclasses import dataclass
 
 from codegen.targets.costs.passes import PassCosts
 from xla_backend.hlo import opcodes, ops, traits
+from xla_backend.hlo.attributes import dot_sides
 from xla_backend.hlo.ir import Computation, Instruction
 from xla_backend.lowering.reduction_order import may_reorder
 from xla_backend.passes.base import ComputationPass
@@ -204,9 +205,23 @@ class _Planner:
             return True
         if is_large and use.is_repeated and node.opcode in ("concatenate", "gather", "transpose"):
             return False
+        if use.is_load and is_large and node.opcode == "transpose" and self._interleaves_factor(node, group):
+            return False
         if use.is_load:
             return work.only_indexes(node)
         return not use.is_repeated or self.cones[node].is_cheap(self._values(node)[0], self.costs)
+
+    def _interleaves_factor(self, transpose: Instruction, group: FusionGroup) -> bool:
+        hero = group.hero
+        if (
+            self.saves_memory
+            or hero is None
+            or hero.opcode != "dot_general"
+            or transpose not in hero.operands
+        ):
+            return False
+        batching = dot_sides(hero)[hero.operands.index(transpose)].batching
+        return work.interleaves_matrices(transpose, batching, is_read=True)
 
     def _repeats(self, node: Instruction, uses: Sequence[Use]) -> int:
         """How often inlining would repeat the node's cone. A light op on values at hand repeats nothing."""
@@ -343,6 +358,10 @@ class _Planner:
             return True
         is_transposed = all(isinstance(step, Instruction) for step in host.path)
         is_product = hero.opcode in opcodes.PRODUCTS or hero.opcode == "pairwise_fold"
+        last = host.path[-1]
+        if isinstance(last, Instruction) and hero.opcode == "dot_general" and last.operands[0] is hero:
+            batching = range(len(hero.attributes.lhs_batching_dimensions))
+            is_product = self.saves_memory or not work.interleaves_matrices(last, batching, is_read=False)
         return is_transposed and is_product and self._first_use(values, outside=group) == math.inf
 
     # The fused computation

@@ -118,6 +118,15 @@ def _free_lengths(dot: Instruction) -> list[int]:
     return [math.prod(operand.dimensions[axis] for axis in side.free) for operand, side in sides]
 
 
+def interleaves_matrices(transpose: Instruction, batching: Sequence[int], is_read: bool) -> bool:
+    """Whether the other side of a transpose has a product's batch as its rows, where no tile could reach the
+    elements of one matrix together. The product reads its result, or else writes its operand."""
+    permutation = transpose.attributes.permutation
+    sizes = transpose.operands[0].dimensions
+    axes = [axis for axis in (range(len(sizes)) if is_read else permutation) if sizes[axis] > 1]
+    return bool(axes) and (permutation.index(axes[-1]) if is_read else axes[-1]) in batching
+
+
 def decodes_as_it_reads(dot: Instruction, number: int, costs: PassCosts) -> bool:
     """Whether a product should compute an operand from the arrays behind it, as from quantised weights.
 

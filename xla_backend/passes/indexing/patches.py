@@ -85,10 +85,10 @@ class Patch:
 
     def transposed(self, permutation: Sequence[int]) -> Patch:
         windows = self.windows
-        dimensions, starts, sizes = (
-            tuple(each[axis] for axis in permutation)
-            for each in (windows.dimensions, windows.starts, windows.sizes)
+        dimensions, sizes = (
+            tuple(x[axis] for axis in permutation) for x in (windows.dimensions, windows.sizes)
         )
+        starts = tuple(windows.starts[axis] for axis in permutation)
         count = len(windows.batch)
         values = ops.transpose(self.values, [*range(count), *(count + axis for axis in permutation)])
         return replace(self, windows=Windows(dimensions, starts, sizes, windows.batch), values=values)
