@@ -9,7 +9,19 @@ from typing import TYPE_CHECKING, cast
 
 from codegen.simd.schedule import KernelCode
 from codegen.targets.target import Target
-from xla_backend.backends.native.nodes import Branch, Call, Kernel, Loop, Node, Table, blocks_of, nested
+from transfer.element_type import U64
+from transfer.shape import Shape
+from xla_backend.backends.native.nodes import (
+    Addresses,
+    Branch,
+    Call,
+    Kernel,
+    Loop,
+    Node,
+    Table,
+    blocks_of,
+    nested,
+)
 from xla_backend.backends.native.rounds import in_rounds, one_by_one
 from xla_backend.backends.native.tables import MOST_POINTERS
 from xla_backend.buffers.plan import Case, Compute, Copy, Slot, Step, While
@@ -54,7 +66,7 @@ class Arranger:
             elif isinstance(step, Case):
                 nodes += self._search(step, 0, len(step.branches), runs_once)
             elif isinstance(step, Compute) and step.instruction.opcode in ("call", "custom_call"):
-                nodes.append(Call(step))
+                nodes += _call(step)
             else:
                 nodes.append(self._kernel(step, runs_once))
         return nodes
@@ -185,6 +197,16 @@ class Arranger:
                 symbols.update(x for x in kernel.slots if x.kind == "constant" or x in self._swapped)
             tables[-1].symbol_count = len(symbols)
         return tables
+
+
+def _call(step: Compute) -> list[Node]:
+    """A call. Very many addresses are passed in several nodes, which may then lie in different functions."""
+    slots = step.slots
+    if len(slots) <= MOST_POINTERS:
+        return [Call(step)]
+    closure = Slot("temporary", Shape(U64, (len(slots),)))
+    starts = range(0, len(slots), MOST_POINTERS)
+    return [*(Addresses(closure, x, slots[x : x + MOST_POINTERS]) for x in starts), Call(step, closure)]
 
 
 def _fits_table(node: Node) -> bool:

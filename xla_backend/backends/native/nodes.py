@@ -54,6 +54,17 @@ class Call:
     """A step that calls a custom target, or a computation that is a program of its own."""
 
     step: Compute
+    closure: Slot | None = None
+    """If it has very many slots, where the `Addresses` before it have left theirs."""
+
+
+@dataclass(eq=False)
+class Addresses:
+    """Writes the addresses of some slots into a call's closure, from one position on."""
+
+    closure: Slot
+    first: int
+    slots: Sequence[Slot]
 
 
 @dataclass(eq=False)
@@ -90,7 +101,7 @@ class Part:
     nodes: list[Node]
 
 
-Node = Kernel | Table | Call | Loop | Branch | Part
+Node = Kernel | Table | Call | Addresses | Loop | Branch | Part
 
 
 def blocks_of(node: Node) -> Sequence[list[Node]]:
@@ -119,7 +130,9 @@ def moments(nodes: Sequence[Node]) -> Iterator[Sequence[Slot]]:
         if isinstance(node, Kernel):
             yield node.slots
         elif isinstance(node, Call):
-            yield node.step.slots
+            yield [*node.step.slots, node.closure] if node.closure else node.step.slots
+        elif isinstance(node, Addresses):
+            yield [node.closure]
         elif isinstance(node, Table):
             for strands in node.rounds:
                 yield [slot for strand in strands for kernel in strand for slot in kernel.slots]

@@ -5,7 +5,19 @@ The cuts are made from the inside out, so a loop that is small enough stays whol
 
 from __future__ import annotations
 
-from xla_backend.backends.native.nodes import Call, Kernel, Loop, Node, Part, Table, blocks_of, nested
+from collections.abc import Sequence
+
+from xla_backend.backends.native.nodes import (
+    Addresses,
+    Call,
+    Kernel,
+    Loop,
+    Node,
+    Part,
+    Table,
+    blocks_of,
+    nested,
+)
 from xla_backend.buffers.assignment import MOST_LOCAL_BYTES
 from xla_backend.buffers.plan import Slot
 
@@ -28,8 +40,8 @@ class _Outliner:
         """The node's size, after its largest blocks have been outlined until the rest fit in a function."""
         if isinstance(node, Kernel) and node.is_inlined:
             return node.inlined_size or 0
-        if isinstance(node, Kernel | Call):
-            return _NODE_SIZE + _POINTER_SIZE * len(node.step.slots)
+        if isinstance(node, Kernel | Call | Addresses):
+            return _NODE_SIZE + _POINTER_SIZE * len(_slots_named(node))
         if isinstance(node, Table):
             return 2 * _NODE_SIZE + _POINTER_SIZE * node.symbol_count
         blocks = blocks_of(node)
@@ -62,20 +74,23 @@ class _Outliner:
             nodes[:] = map(self._part, runs)
 
 
-def _slots_named(node: Node) -> list[Slot]:
-    """Those whose addresses the node's own code needs."""
-    if isinstance(node, Kernel | Call):
-        return node.step.slots
+def _slots_named(node: Node) -> Sequence[Slot]:
+    """Those whose addresses the node's own code needs, or that must last as long as it runs."""
+    if isinstance(node, Kernel | Addresses):
+        return node.slots
+    if isinstance(node, Call):
+        return [node.closure] if node.closure else node.step.slots
     if isinstance(node, Table | Part):
         return []
-    return [node.step.predicate if isinstance(node, Loop) else node.step.index]
+    return [node.step.predicate, *node.step.results] if isinstance(node, Loop) else [node.step.index]
 
 
 def _place_locals(nodes: list[Node]) -> None:
     """Leave on the stack only the slots that one function alone uses. The others become temporaries."""
     everything = list(nested(nodes))
-    tabled = (kernel for node in everything if isinstance(node, Table) for kernel in node.kernels)
-    evicted = {slot for kernel in tabled for slot in kernel.slots if slot.kind == "local"}
+    tabled = [kernel for node in everything if isinstance(node, Table) for kernel in node.kernels]
+    passed = [node for node in everything if isinstance(node, Addresses)]
+    evicted = {slot for x in tabled + passed for slot in x.slots if slot.kind == "local"}
     seen: set[Slot] = set()
     for function in (nodes, *(node.nodes for node in everything if isinstance(node, Part))):
         named = (slot for node in nested(function, skipped=Part) for slot in _slots_named(node))

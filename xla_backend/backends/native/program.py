@@ -136,9 +136,11 @@ class ProgramEmitter:
         return self.module.shared[key]
 
     def takes_context(self, instruction: Instruction) -> bool:
-        """Whether its kernel runs the program's loops, which see from the context if they must end."""
+        """Whether its kernel runs loops or calls, which see from the context if they must end."""
         is_tiled = instruction.opcode == "tiled_call"
-        return is_tiled and not self.is_freestanding and traits.loops(instruction.computations[0])
+        return (
+            is_tiled and not self.is_freestanding and instruction.computations[0].has_any(("call", "while"))
+        )
 
     def _tiled(self, call: Instruction, target: Target) -> KernelCode:
         """A kernel whose tasks each run the body, a program of its own with no threads, on some tiles."""

@@ -16,7 +16,7 @@ from codegen.targets.target import Target
 from codegen.targets.units import MatrixUnit
 from xla_backend.backends.kernel_cache import add_site
 from xla_backend.backends.native import tables
-from xla_backend.backends.native.nodes import Branch, Call, Kernel, Loop, Node, Part, Table, nested
+from xla_backend.backends.native.nodes import Addresses, Branch, Call, Kernel, Loop, Node, Part, Table, nested
 from xla_backend.backends.native.tables import Place, TableWriter
 from xla_backend.buffers.plan import Copy, Slot, Step, While
 from xla_backend.hlo import traits
@@ -68,7 +68,8 @@ class NativeStepEmitter:
         self._locals: dict[Slot, Value] = {}
         own = list(nested(nodes, skipped=Part))
         # The closure holds a step's pointers, and then perhaps the context and the scratch.
-        widths = [len(node.step.slots) for node in own if isinstance(node, Kernel | Call)]
+        widths = [len(x.slots) for x in own if isinstance(x, Kernel)]
+        widths += [len(x.step.slots) for x in own if isinstance(x, Call) and not x.closure]
         self._closure = builder.local(POINTER, max([0, *widths]) + 2)
         self._probes = Probes(self.context, self.owner.is_profiled) if self._setting.has_probes else None
         builder.function.is_cold = self._setting.runs_once and not any(isinstance(x, Loop) for x in own)
@@ -77,7 +78,8 @@ class NativeStepEmitter:
         self._pool = self._load_pool() if is_shared and not self.owner.is_freestanding else None
         self._emit(nodes)
         builder.return_(Status.OK)
-        self.owner.on_finished([builder.function], bool(self._locals))
+        if not builder.function.exported:  # Nothing is left to do beside the entry's compile.
+            self.owner.on_finished([builder.function], self.owner.has_locals)
 
     def _emit(self, nodes: Sequence[Node]) -> None:
         for node in nodes:
@@ -133,9 +135,7 @@ class NativeStepEmitter:
 
     def _places(self, table: TableWriter, kernel: Kernel) -> list[Place]:
         places = [self._place(table, slot) for slot in kernel.slots]
-        return (
-            [*places, tables.in_frame("workspace", self.arena_bytes)] if kernel.code.needs_scratch else places
-        )
+        return places + [tables.in_frame("workspace", self.arena_bytes)] * kernel.code.needs_scratch
 
     def _fill_closure(self, pointers: Sequence[Value]) -> Value:
         for number, pointer in enumerate(pointers):
@@ -223,10 +223,17 @@ class NativeStepEmitter:
         assert isinstance(symbol, Function)
         return self.builder.address_of(symbol)
 
+    def _emit_addresses(self, node: Addresses) -> None:
+        for number, slot in enumerate(node.slots, node.first):
+            self.builder.store(self._address(slot), self._address(node.closure), number)
+
     def _emit_call(self, node: Call) -> None:
         builder = self.builder
         step = node.step
-        operands = self._fill_closure(list(map(self._address, step.slots)))
+        if node.closure:
+            operands = self._address(node.closure)
+        else:
+            operands = self._fill_closure(list(map(self._address, step.slots)))
         results = builder.offset(operands, len(step.operands), POINTER)
         if step.instruction.opcode == "call":
             callee = self.owner.callee(step.instruction, self.target, self._setting)

@@ -2,6 +2,7 @@
 
 import dataclasses
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -11,11 +12,12 @@ from tests.support.costs import with_step_costs
 from tests.support.cpu import HOST, check, execute, optimize, whole_numbers
 from tests.support.fuzz_guard_pages import check_guarded
 from tests.support.programs import module_of
-from transfer.element_type import F32
+from transfer.element_type import F32, S32
 from transfer.shape import Shape
 from xla_backend.backends.native.program import emit_program
 from xla_backend.hlo import ops
 from xla_backend.hlo.ir import Computation, Module
+from xla_backend.support import limits
 from xla_backend.tools.testing.random_programs import generate
 from xla_backend.tools.testing.random_programs.twins import generate_twins
 
@@ -102,9 +104,14 @@ def many_loops(count):
     return lambda x: lax.fori_loop(0, 3, step, x)
 
 
-@pytest.mark.parametrize("build", [long_body, many_carries, many_branches, many_loops])
+def wide_calls(count):
+    turn = jax.jit(lambda arrays: [x[::-1] + 1 for x in arrays])
+    return lambda x: lax.fori_loop(0, 3, lambda _, arrays: turn(turn(arrays)), [x, jnp.tile(x, 20)] * count)
+
+
+@pytest.mark.parametrize("build", [long_body, many_carries, many_branches, many_loops, wide_calls])
 def test_no_function_grows_with_the_program(build):
-    target = with_step_costs(HOST, function_size=100, most_table_symbols=20)
+    target = with_step_costs(HOST, function_size=100, most_table_symbols=20, least_inlining_growth=-1 << 30)
     module = check(build(120), whole_numbers(4), target=target)
     assert max(function.size for function in functions_of(module, target)) < 400
 
@@ -147,3 +154,13 @@ def test_a_tile_may_have_a_loop():
     entry = Computation([parameter], ops.unpack(ops.tiled_call(tile, 8, [parameter], [1])))
     (result,) = execute(optimize(Module(name="main", entry=entry)), [x])
     np.testing.assert_array_equal(result, x[:, ::-1] + 3)
+
+
+def test_loops_may_nest_to_the_limit_with_a_part_at_each_level():
+    condition = ops.trace(lambda count: [ops.compare(count, "LT", 1)], [Shape(S32, ())])
+    body = ops.trace(lambda count: [ops.elementwise("add", count, 1)], [Shape(S32, ())])
+    for _ in range(limits.DEEPEST_NESTING - 1):
+        count = ops.parameter(Shape(S32, ()))
+        body = Computation([count], ops.unpack(ops.while_(condition, body, [count])))
+    module = optimize(Module(name="main", entry=body), EAGER["parts"])
+    assert execute(module, [np.int32(0)], EAGER["parts"]) == [1]
