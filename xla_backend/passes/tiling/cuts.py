@@ -91,6 +91,7 @@ AXIS_MAPS: dict[str, Callable[[Instruction], list[AxisMap]]] = {
     "broadcast_in_dim": _broadcast_axes,
     "concatenate": lambda x: untouched(x, lambda axis: axis == x.attributes.dimension),
     "cumulative": lambda x: untouched(x, lambda axis: axis == x.attributes.dimension),
+    "dft": lambda _: [{0: 0}, {0: 0}],
     "dot_general": _dot_axes,
     "pad": lambda x: untouched(x, lambda axis: any(amounts[axis] for amounts in x.attributes.pad_amounts)),
     "reduce": _reduce_axes,
@@ -140,6 +141,9 @@ def cut_of(instruction: Instruction, count: int, costs: PassCosts) -> Cut | None
     pieces = [piece for operand, axes in pairs if (piece := _piece(operand, axes, factors))]
     if len(pieces) < len(maps) or (opcode != "broadcast_in_dim" and pieces[0].count != count):
         return None
+    if opcode == "dft":
+        # Each lane of a vector takes one transform.
+        return None if math.prod(tile) // tile[1] % costs.fewest_dft_transforms else Cut(shape, pieces)
     if opcode == "dot_general" and pieces[1].count < count:
         rows = math.prod(tile[axis] for axis in maps[0] if axis not in maps[1])
         return Cut(shape, pieces) if rows >= costs.fewest_tile_rows else None

@@ -99,7 +99,7 @@ class _Regions:
     ) -> bool:
         """Whether a large array would otherwise go through memory between two passes over it."""
         big = [x for x in region if _largest_array(x) >= large]
-        passes = [x for x in big if x.opcode in ("dot_general", "reduce", "argsort")]
+        passes = [x for x in big if x.opcode in ("argsort", "dft", "dot_general", "reduce")]
         order = {x: number for number, x in enumerate(region)}
         last = max((order[x] for x in big), default=0)
         feeds_a_pass = any(order[x] < last and any(order[y] > order[x] for y in links[x]) for x in passes)
@@ -211,7 +211,7 @@ class RowTiling(ComputationPass):
 
     def run_on(self, computation: Computation) -> Computation:
         large = self.costs.caches_per_tiled_array * self.cache_bytes
-        candidates = (x for x in computation.instructions if x.opcode in ("dot_general", "reduce"))
+        candidates = (x for x in computation.instructions if x.opcode in ("dft", "dot_general", "reduce"))
         heroes = [x for x in candidates if _largest_array(x) >= large]
         # Products come first, since their tiles suit reductions too but not the other way round.
         heroes.sort(key=lambda hero: (hero.opcode != "dot_general", -_largest_array(hero)))
