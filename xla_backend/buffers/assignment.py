@@ -153,7 +153,8 @@ class _Assigner:
                 reusable = [] if is_inner else list(filter(self._dies, overwritable))
                 results[result] = self._reserve(self._free_slot((instruction, result), reusable))
         ordered = [results[number] for number in range(len(results))]
-        self.steps.append(self._step(instruction, operands, ordered))
+        if instruction.opcode != "allocate":
+            self.steps.append(self._step(instruction, operands, ordered))
         for result, slot in enumerate(ordered):
             if slot.kind == "local" and not self.in_loop:
                 # A local whose address is passed to a kernel cannot live in registers during the loop.

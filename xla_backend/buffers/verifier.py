@@ -35,7 +35,8 @@ class _Machine:
     def expect(self, slots: Sequence[Slot], values: Sequence[Instruction], liveness: Liveness) -> None:
         for slot, value in zip(slots, values, strict=True):
             array = liveness.arrays[value]
-            if value.shape.byte_size and array[0].opcode != "constant" and array not in self.held(slot):
+            is_made = value.shape.byte_size and array[0].opcode not in ("allocate", "constant")
+            if is_made and array not in self.held(slot):
                 raise InternalError(f"the buffer plan loses the value of {value!r} before its last use")
 
     def enter(self, computation: Computation, slots: Sequence[Slot], steps: Sequence[Step]) -> Liveness:

@@ -89,6 +89,7 @@ def _combines(body: Computation, inputs: Sequence[Instruction]) -> None:
 
 # Leaves and elementwise ops
 
+CHECKS["allocate"] = lambda x: ops.allocate(x.shape.tuple_shapes)
 CHECKS["parameter"] = lambda x: None
 CHECKS["iota"] = lambda x: _axes([x.attributes.iota_dimension], x.rank)
 CHECKS["get_tuple_element"] = lambda x, operand: ops.get_tuple_element(operand, x.attributes.index)

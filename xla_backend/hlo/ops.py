@@ -58,6 +58,11 @@ def iota(shape: Shape, dimension: int) -> Instruction:
     return Instruction("iota", shape, (), {"iota_dimension": dimension})
 
 
+def allocate(shapes: Sequence[Shape]) -> Instruction:
+    """A tuple of arrays that hold anything, for a loop that writes all of each and reads none."""
+    return Instruction("allocate", Shape.tuple_of(shapes))
+
+
 def make_tuple(elements: Sequence[Instruction]) -> Instruction:
     """Stands for an op with several results while a pass replaces it; no finished computation has one."""
     return Instruction("tuple", Shape.tuple_of(element.shape for element in elements), elements)

@@ -38,6 +38,12 @@ RULES["slice"] = lambda op, operand: operand[tuple(map(slice, *op.attributes.sli
 RULES["transpose"] = lambda op, operand: operand.transpose(op.attributes.permutation)
 
 
+@rule("allocate")
+def allocate(instruction: Instruction) -> list[Array]:
+    """Ones, which show more readily than zeros would if they are read."""
+    return [np.ones(shape.dimensions, shape.element_type.dtype) for shape in instruction.shape.tuple_shapes]
+
+
 @rule("iota")
 def iota(instruction: Instruction) -> Array:
     counts = positions(instruction.dimensions, instruction.attributes.iota_dimension)

@@ -16,7 +16,7 @@ from xla_backend.tools.testing.comparison import mismatch
 from xla_backend.tools.testing.random_programs.dice import ALL_TYPES
 
 MADE_BY_PASSES = {"argsort", "convolution_call", "cumulative", "dft", "fusion", "native_call", "tiled_call"}
-MADE_BY_PASSES |= {"pairwise_fold", "unpack_panels"}
+MADE_BY_PASSES |= {"allocate", "pairwise_fold", "unpack_panels"}
 
 
 def test_every_op_that_a_backend_can_be_given_has_cases():
