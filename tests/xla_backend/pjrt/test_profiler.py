@@ -161,3 +161,23 @@ function(np.stack([X, X]))
     assert [line[:28] for line in finished.stdout.splitlines()] == [
         f"xla-backend kernels on CPU {x}" for x in "01"
     ]
+
+
+def test_kernels_that_share_a_round_or_a_callee_each_show(tmp_path):
+    @jax.jit
+    def layer(arrays):
+        for _ in range(30):
+            arrays = [jnp.sin(lax.optimization_barrier(x)) for x in arrays]
+        return arrays
+
+    def function(arrays):
+        for _ in range(20):
+            arrays = layer(arrays)
+        return arrays
+
+    function, arrays = jax.jit(function), [np.full(500, n, np.float32) for n in range(4)]
+    expected = function(arrays)
+    with traced(tmp_path) as trace:
+        np.testing.assert_array_equal(function(arrays), expected)
+    assert sum(getattr(kernel, "ops", "") == "sine" for kernel in trace.kernels) == 4 * 30 * 20
+    assert all(first.end <= second.start for first, second in itertools.pairwise(trace.kernels))

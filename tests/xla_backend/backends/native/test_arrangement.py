@@ -1,6 +1,7 @@
 """Tables, rounds and outlined functions: no function grows with the program, and no result changes."""
 
 import dataclasses
+import itertools
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +16,8 @@ from tests.support.programs import module_of
 from transfer.element_type import F32, S32
 from transfer.shape import Shape
 from xla_backend.backends.native.program import emit_program
+from xla_backend.backends.native.tables import TableWriter
+from xla_backend.buffers.plan import Copy
 from xla_backend.hlo import ops
 from xla_backend.hlo.ir import Computation, Module
 from xla_backend.support import limits
@@ -37,6 +40,28 @@ EAGER = {
     ),
 }
 """Targets on which small programs take the paths of large ones."""
+
+
+def overlap(first, second):
+    if first is second or not first.kind == second.kind == "temporary":
+        return first is second
+    return max(first.place, second.place) < min(x.place + x.shape.byte_size for x in (first, second))
+
+
+@pytest.fixture(autouse=True)
+def _check_for_races(monkeypatch):
+    """Two threads seldom show a race, so each round is also checked for memory that its strands share."""
+    add = TableWriter.add
+
+    def checked_add(table, strands):
+        for writers, others in itertools.permutations(strands, 2):
+            for writer, other in itertools.product(writers, others):
+                written = [writer.step.destination] if isinstance(writer.step, Copy) else writer.step.results
+                assert not any(overlap(x, y) for x in written for y in other.slots)
+                assert not (writer.code.shared_bytes and other.code.needs_scratch)
+        add(table, strands)
+
+    monkeypatch.setattr(TableWriter, "add", checked_add)
 
 
 def functions_of(module, target=HOST):
