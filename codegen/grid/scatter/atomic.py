@@ -11,10 +11,10 @@ from collections.abc import Callable, Collection
 
 from codegen.grid.scatter.updates import Updates
 from codegen.grid.scope import GridScope
-from codegen.grid.sweeps import GridSweep
+from codegen.grid.sweeps import GridSchedule, GridSweep
 from codegen.ir import I32, Type, Value
 from codegen.tensor.expression import Buffer, Position
-from codegen.tensor.index import Index, delinearize, volume
+from codegen.tensor.index import Index
 from codegen.tensor.integers import ceil_divide, power_above, power_below
 
 _FREE = -1
@@ -23,8 +23,8 @@ _EXTREMES = {"maximum": "max", "minimum": "min"}
 _INTEGER_OPS = {"add": "add", "and": "and", "or": "or", "xor": "xor"} | _EXTREMES
 
 
-Term = Callable[[GridScope, Value, Value], Value]
-"""What an update contributes, from the offset of its element and its value."""
+Term = Callable[[GridScope, Value, Index], Value]
+"""What an update contributes, from the offset of its element and from its point."""
 
 
 def can_be_atomic(scatter: Updates, ops: Collection[str]) -> bool:
@@ -36,12 +36,17 @@ def can_be_atomic(scatter: Updates, ops: Collection[str]) -> bool:
     return op in ops and not others and max(problem.stores[0].buffer.size, scatter.point_count) < 2**30
 
 
-def suits_atomics(scatter: Updates) -> bool:
+def can_update_atomically(scatter: Updates) -> bool:
+    """Whether the result's own elements can take the updates."""
     type = scatter.problem.stores[0].buffer.type
-    is_narrow = volume(scatter.parallel) <= scatter.grid.costs.grid.widest_atomic_window
-    return (
-        can_be_atomic(scatter, _EXTREMES if type.is_float else _INTEGER_OPS) and type.bits >= 32 and is_narrow
-    )
+    return can_be_atomic(scatter, _EXTREMES if type.is_float else _INTEGER_OPS) and type.bits >= 32
+
+
+def schedule_atomic(scatter: Updates) -> GridSchedule:
+    assert scatter.problem.joining
+    (op,), result = scatter.problem.joining.ops, scatter.problem.stores[0].buffer
+    updates = AtomicUpdates(scatter, op, result, lambda scope, _, point: scatter.update_at(scope, point))
+    return GridSchedule([updates.sweep()])
 
 
 def _identity(op: str, type: Type) -> float:
@@ -53,13 +58,12 @@ def _identity(op: str, type: Type) -> float:
 class AtomicUpdates:
     """Joins a term for each update onto a buffer like the result. Each group takes consecutive ones."""
 
-    def __init__(self, scatter: Updates, op: str, buffer: Buffer, term: Term = lambda _, __, x: x) -> None:
-        grid, joining = scatter.grid, scatter.problem.joining
-        assert grid.atomics and joining
+    def __init__(self, scatter: Updates, op: str, buffer: Buffer, term: Term) -> None:
+        grid = scatter.grid
+        assert grid.atomics
         self.scatter = scatter
         self.atomics = grid.atomics
         self.op, self.buffer, self.term = op, buffer, term
-        (self.update,) = joining.updates
         costs = grid.costs.grid
         self.batch = costs.atomic_batch
         items = costs.atomic_fills * grid.parallel_items
@@ -92,16 +96,15 @@ class AtomicUpdates:
                 self._join(scope, self.buffer, owner, scope.read(totals, slot))
 
     def _load(self, scope: GridScope, position: Index) -> list[Value]:
-        """Whether there is an update to make, the offset of its element, and its value."""
+        """Whether there is an update to make, the offset of its element, and its term."""
         scatter = self.scatter
-        extents = [scatter.rows, scatter.updates, volume(scatter.parallel)]
-        row, update, column = delinearize(scope.clamp(position, scatter.point_count), extents)
-        wanted = [scatter.problem.guard, Position(scatter.problem.stores[0].offset), self.update]
-        applies, element, value = scope.evaluate(wanted, scatter.place(row, column, update))
+        point = scope.clamp(position, scatter.point_count)
+        wanted = [scatter.problem.guard, Position(scatter.problem.stores[0].offset)]
+        applies, element = scope.evaluate(wanted, scatter.place_of(point))
         return [
             applies & scope.is_below(position, scatter.point_count),
             element,
-            self.term(scope, element, value),
+            self.term(scope, element, point),
         ]
 
     def _offer(self, scope: GridScope, owners: Buffer, totals: Buffer, element: Value, value: Value) -> None:

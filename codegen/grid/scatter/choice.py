@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from codegen.grid.scatter.atomic import AtomicUpdates, suits_atomics
-from codegen.grid.scatter.fixed_point import FixedPointSums, suits_fixed_point
+from codegen.grid.scatter.atomic import can_be_atomic, can_update_atomically, schedule_atomic
+from codegen.grid.scatter.fixed_point import FixedPointSums
+from codegen.grid.scatter.last_wins import schedule_last_wins
 from codegen.grid.scatter.runs import GivenRuns, Runs
 from codegen.grid.scatter.stretches import Stretches
 from codegen.grid.scatter.updates import Updates
 from codegen.grid.scatter.walk import Walk
 from codegen.grid.sweeps import GridSchedule
+from codegen.ir import F32
 from codegen.targets.grid import Grid
 from codegen.tensor.index import Axis, volume
 from codegen.tensor.problems import Scatter
@@ -33,14 +35,26 @@ def schedule_scatter(problem: Scatter, grid: Grid) -> GridSchedule:
         return scatter.in_order()
     if scatter.updates >= 2**31:
         raise OverflowError("2^31 updates or more cannot be sorted by their targets")
-    if problem.joining and suits_atomics(scatter):
-        return GridSchedule(
-            [AtomicUpdates(scatter, problem.joining.ops[0], problem.stores[0].buffer).sweep()]
-        )
-    if suits_fixed_point(scatter):
-        return FixedPointSums(scatter).schedule()
+    if unsorted := _with_atomics(scatter):
+        return unsorted
     runs = GivenRuns(scatter) if problem.is_sorted else Runs(scatter)
     return runs.schedule().then(_along(runs, problem, grid))
+
+
+def _with_atomics(scatter: Updates) -> GridSchedule | None:
+    """A schedule that needs no sort, if there is one and it is the faster."""
+    costs, result = scatter.grid.costs.grid, scatter.problem.stores[0].buffer
+    width = volume(scatter.parallel)
+    if can_update_atomically(scatter) and width <= costs.widest_atomic_window:
+        return schedule_atomic(scatter)
+    fewest = max(costs.fewest_tallied_updates, result.size // costs.most_elements_per_update)
+    if width > costs.widest_tallied_window or scatter.point_count < fewest:
+        return None
+    if can_be_atomic(scatter, ["replace"]):
+        return schedule_last_wins(scatter)
+    return (
+        FixedPointSums(scatter).schedule() if can_be_atomic(scatter, ["add"]) and result.type is F32 else None
+    )
 
 
 def _along(runs: Runs, problem: Scatter, grid: Grid) -> GridSchedule:

@@ -8,27 +8,18 @@ from __future__ import annotations
 
 import math
 
-from codegen.grid.scatter.atomic import AtomicUpdates, can_be_atomic
+from codegen.grid.scatter.atomic import AtomicUpdates
 from codegen.grid.scatter.updates import Updates
 from codegen.grid.scope import GridScope
 from codegen.grid.sweeps import GridSchedule, for_each
 from codegen.ir import F32, F64, I32, I64, Value
 from codegen.tensor.expression import scratch_for
-from codegen.tensor.index import Index, volume
+from codegen.tensor.index import Index
 
 _FRACTION_BITS, _BIAS = 23, 127
 _INFINITY = 0x7F800000
 _POSITIVE, _NEGATIVE = 1, 1 << 32
 """Where the largest update is zero or infinite, the sum only counts those like it, in these units by sign."""
-
-
-def suits_fixed_point(scatter: Updates) -> bool:
-    buffer, costs = scatter.problem.stores[0].buffer, scatter.grid.costs.grid
-    is_narrow = volume(scatter.parallel) <= costs.widest_fixed_point_window
-    is_many = scatter.point_count >= max(
-        costs.fewest_fixed_point_updates, buffer.size // costs.most_elements_per_update
-    )
-    return can_be_atomic(scatter, ["add"]) and buffer.type is F32 and is_narrow and is_many
 
 
 def _magnitude(value: Value) -> Value:
@@ -50,7 +41,7 @@ class FixedPointSums:
         scatter, size = self.scatter, self.result.size
         sweeps = [
             for_each(size, self._clear, scatter.grid),
-            AtomicUpdates(scatter, "maximum", self.peaks, lambda _, __, value: _magnitude(value)).sweep(),
+            AtomicUpdates(scatter, "maximum", self.peaks, self._size).sweep(),
             AtomicUpdates(scatter, "add", self.sums, self._counted).sweep(),
             for_each(size, self._finish, scatter.grid),
         ]
@@ -65,8 +56,11 @@ class FixedPointSums:
         bits = 62 - self.scatter.updates.bit_length()
         return peak.builder.maximum(peak >> _FRACTION_BITS, 1) - _BIAS - bits
 
-    def _counted(self, scope: GridScope, element: Value, value: Value) -> Value:
-        builder = scope.builder
+    def _size(self, scope: GridScope, _: Value, point: Index) -> Value:
+        return _magnitude(self.scatter.update_at(scope, point))
+
+    def _counted(self, scope: GridScope, element: Value, point: Index) -> Value:
+        builder, value = scope.builder, self.scatter.update_at(scope, point)
         peak = scope.read(self.peaks, scope.bind(builder.index(element), self.result.size))
         units = value.convert(F64) * _power_of_two(-self._unit_exponent(peak))
         by_sign = builder.select(value.bitcast(I32) < 0, builder.constant(_NEGATIVE, I64), _POSITIVE)

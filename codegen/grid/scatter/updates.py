@@ -8,10 +8,11 @@ from collections.abc import Sequence
 from codegen.grid.access import Accesses, most_lanes, spread
 from codegen.grid.scope import GridScope
 from codegen.grid.sweeps import GridSchedule, for_each
+from codegen.ir import Value
 from codegen.targets.grid import Grid
 from codegen.tensor.analysis import Body
 from codegen.tensor.expression import Read
-from codegen.tensor.index import ZERO, Index, Place, locate, volume
+from codegen.tensor.index import ZERO, Index, Place, delinearize, locate, volume
 from codegen.tensor.integers import power_below
 from codegen.tensor.problems import Scatter
 
@@ -43,6 +44,16 @@ class Updates:
 
     def place(self, row: Index, column: Index, update: Index) -> Place:
         return locate(locate(locate({}, self.problem.batch, row), self.parallel, column), self.serial, update)
+
+    def place_of(self, point: Index) -> Place:
+        """Of all `point_count` points, those that meet are numbered in the order of their updates."""
+        row, update, column = delinearize(point, [self.rows, self.updates, volume(self.parallel)])
+        return self.place(row, column, update)
+
+    def update_at(self, scope: GridScope, point: Index) -> Value:
+        """What is joined with the first result there."""
+        assert self.problem.joining
+        return scope.evaluate(self.problem.joining.updates[:1], self.place_of(point))[0]
 
     def batch_for(self, reads: Sequence[Read], cost: int) -> int:
         """How many updates an item loads before it needs the first, given the reads and cost of each."""

@@ -187,10 +187,10 @@ class GridCosts(NamedTuple):
     """The limits of such a batch, and the most that it takes of a stretch."""
     widest_atomic_window: int = 16
     """Wider updates repay a sort."""
-    widest_fixed_point_window: int = 4
-    fewest_fixed_point_updates: int = 1 << 16
-    most_elements_per_update: int = 2
-    """Floats are added as integers if the updates are so narrow and so many, and the result is no larger."""
+    widest_tallied_window: int = 4
+    fewest_tallied_updates: int = 1 << 16
+    most_elements_per_update: int = 4
+    """Scratch for each element pays if the updates are so narrow and so many, and the elements so few."""
     most_atomic_slots: int = 4096
     """A group joins the updates of up to so many elements in shared memory; a power of two."""
     atomic_fills: int = 2

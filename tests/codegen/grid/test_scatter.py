@@ -28,7 +28,7 @@ def _device():
         costs = grid.costs.grid._replace(
             long_run=_STRETCH, most_last_stretches=60, fewest_updates_for_long_runs=99, most_joined_in_batch=3
         )
-        costs = costs._replace(most_atomic_slots=16, fewest_fixed_point_updates=6000)
+        costs = costs._replace(most_atomic_slots=16, fewest_tallied_updates=6000)
         return dataclasses.replace(grid, costs=dataclasses.replace(grid.costs, grid=costs))
 
     return retuned(device_with_tensor_cores(max_group_size=32), change)
@@ -100,3 +100,12 @@ def test_many_floats_keep_zeros_infinities_and_nans():
     actual = _fixed_point_sums(old, ids, updates)
     np.testing.assert_array_equal(actual, expected)
     assert (np.signbit(actual) == np.signbit(expected))[expected == 0].all()
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.int8, np.bool_])
+def test_of_many_replacements_the_last_stays(dtype):
+    rng = np.random.default_rng(2)
+    ids = (rng.zipf(1.2, (2, 2001)) % 505).astype(np.int32)
+    old, updates = (rng.integers(0, 3, (2, size, 2)).astype(dtype) for size in (500, 2001))
+    executable = check(_device(), jax.vmap(lambda x, i, y: x.at[i].set(y, mode="drop")), old, ids, updates)
+    assert "atomicrmw max" in executable.text("kernel")
