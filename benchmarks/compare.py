@@ -42,6 +42,15 @@ def peak_megabytes() -> float:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
 
 
+def wait_until_idle() -> None:
+    """A library's threads may spin long after a call, and would then take a core from the other platform."""
+    for _ in range(50):
+        before = time.process_time()
+        time.sleep(0.01)
+        if time.process_time() - before < 0.002:
+            return
+
+
 def sample(array: Any) -> tuple[str, np.ndarray]:
     values = np.asarray(array).ravel()
     if values.size > SAMPLES:
@@ -96,6 +105,7 @@ def work(arguments: argparse.Namespace) -> None:
         start = time.perf_counter()
         side.fetch(side.first_element(jax.tree.leaves(outputs)[-1]))
         backlog = max(0, time.perf_counter() - start - 0.02)  # work that was reported done before it was
+        wait_until_idle()
         print(
             "@"
             + json.dumps([median(times) + backlog / len(times), peak_megabytes() - megabytes_before + 64]),
