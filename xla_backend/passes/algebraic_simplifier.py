@@ -180,7 +180,7 @@ def _case(instruction: Instruction) -> Instruction | None:
 
 def _while(instruction: Instruction) -> Instruction | None:
     if instruction.has_side_effect or trip_count(instruction) != 1:
-        return None
+        return broadcasts.past_loop(instruction)
     return ops.make_tuple(inline(instruction.computations[1], instruction.operands))
 
 
@@ -243,7 +243,6 @@ _RULES: dict[str, Rule] = {
     "slice": _slice,
     "transpose": _transpose,
     "while": _while,
-    "while": broadcasts.past_loop,
 }
 
 

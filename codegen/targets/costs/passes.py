@@ -76,7 +76,8 @@ class PassCosts(NamedTuple):
     """A batch has to fill a vector. Longer rows would crowd each other out of the cache's sets."""
     shortest_plain_row: int = 32
     fewest_shuffling_ops: int = 4
-    """A program is examined if it has so many ops that cut, join or fold shorter rows."""
+    least_shuffled_share: float = 0.1
+    """A program is examined if so many of its ops, with that share of the elements, take shorter rows."""
     shuffled_element_work: float = 0.4
     picked_element_work: float = 2
     transposed_element_work: float = 0.6

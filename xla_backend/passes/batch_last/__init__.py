@@ -22,9 +22,15 @@ SHUFFLING = frozenset(
 """The ops that are slow on short rows."""
 
 
-def row_length(instruction: Instruction) -> int:
-    """That of the shortest rows that an op reads or writes, among those of its first operand and result."""
-    arrays = instruction.result_dimensions, instruction.operands[0].dimensions
+def row_length(op: Instruction) -> int:
+    """How many neighbouring elements an op takes at a time, by its first operand and its result."""
+    if op.opcode == "gather":
+        return op.attributes.slice_sizes[-1]
+    if op.opcode == "scatter":
+        indexing = op.attributes.scatter_indexing
+        is_dropped = op.operands[0].rank - 1 in indexing.dropped + indexing.operand_batching
+        return 1 if is_dropped else op.operands[-1].dimensions[indexing.window[-1]]
+    arrays = op.result_dimensions, op.operands[0].dimensions
     return min((rows[-1] for sizes in arrays if (rows := [n for n in sizes if n > 1])), default=1)
 
 
@@ -43,7 +49,11 @@ def _likely_batch(entry: Computation, costs: PassCosts) -> int | None:
             counts.update(batches)
             shuffled += math.prod(sizes) if batches else 0
     size, count = max(counts.items(), key=lambda item: item[::-1], default=(None, 0))
-    return size if count >= costs.fewest_shuffling_ops and shuffled * costs.sparse_divisor >= total else None
+    return (
+        size
+        if count >= costs.fewest_shuffling_ops and shuffled >= costs.least_shuffled_share * total
+        else None
+    )
 
 
 @dataclass(frozen=True)

@@ -183,19 +183,9 @@ class _Planner:
         indices, source = x.operands[number], sources[number]
         is_broadcast = indices.opcode == "broadcast_in_dim"
         is_shared = source is None or (is_broadcast and source not in indices.attributes.broadcast_dimensions)
-        row = _window_row(x)
-        before = costs.picked_element_work / min(row, costs.smallest_last_batch)
+        before = costs.picked_element_work / min(row_length(x), costs.smallest_last_batch)
         after = costs.picked_element_work / (costs.smallest_last_batch if is_shared else 1)
         return array.shape.element_count * (before - after)
-
-
-def _window_row(op: Instruction) -> int:
-    """How many neighbouring elements a gather or scatter takes at a time."""
-    if op.opcode == "gather":
-        return op.attributes.slice_sizes[-1]
-    indexing = op.attributes.scatter_indexing
-    is_dropped = op.operands[0].rank - 1 in indexing.dropped + indexing.operand_batching
-    return 1 if is_dropped else op.operands[-1].dimensions[indexing.window[-1]]
 
 
 def leaving(op: Instruction) -> Sequence[Instruction]:
