@@ -11,6 +11,9 @@ class PassCosts(NamedTuple):
     """Up to this size, the expansion of a real Cholesky factorisation or triangular solve beats LAPACK."""
     largest_inline_factorisation: int = 4
     """The same, for LU and QR."""
+    fewest_batched_matrices: int = 1024
+    largest_batched_matrix: int = 16
+    """With so many matrices, which LAPACK takes one by one, all four are expanded up to this size."""
     most_unrolled_columns: int = 8
     """A factorisation this narrow is unrolled, so that its masks are constants and its slices static."""
     panel_columns: int = 32
@@ -25,9 +28,9 @@ class PassCosts(NamedTuple):
     """A stage costs its radix plus this much, for its passes over memory."""
     largest_twiddle_table: int = 1 << 14
     """A table with more factors becomes the product of a coarse and a fine one."""
-    shortest_dft: int = 33
+    shortest_dft: int = 16
     """Products do the stages of shorter transforms, even where the op `dft` exists."""
-    largest_dft_prime: int = 13
+    largest_dft_prime: int = 31
     """They also do those whose length has a larger prime factor."""
     longest_dft_radix: int = 1024
     """One `dft` of this length fits in cache."""
@@ -50,6 +53,9 @@ class PassCosts(NamedTuple):
     """What a stage of overlapping windows takes beyond its taps, as it stores its results."""
     widest_window_stage: int = 16
     """Long windows are cut into stages of about so many taps."""
+    most_padded_taps: int = 9
+    masked_tap_work: int = 4
+    """With more taps, loops are not cut at the padding, and each tap takes this much to test for it."""
     fewest_decaying_elements: int = 1 << 10
     """Outside loops, a smaller array loses too little to subnormals to repay compiling tests for them."""
 

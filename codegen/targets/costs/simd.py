@@ -95,7 +95,7 @@ class SimdCosts(NamedTuple):
     """The work of sorting, for each element."""
     most_ranked_registers: int = 4
     """Rows of up to this many registers are sorted by counting the elements that precede each."""
-    longest_ranked_row: int = 14
+    longest_ranked_row: int = 10
     """Longer rows are too, that many registers at a time, if they fill no more registers than this."""
     most_selected_share: float = 0.7
     """The first elements of a row are selected before they are sorted, if they are no more of it."""
