@@ -244,11 +244,7 @@ class SimdCosts(NamedTuple):
     spread_block_terms: int = 128
     """Its terms, if each lies in another line of the cache."""
     fewest_direct_block_rows: int = 48
-    """Below this, fetching a block of weights takes longer than using it."""
-    direct_blocks_in_l1: int = 3
-    """With only one block of terms, a block's sums may take L1 divided by this."""
-    enough_direct_blocks: int = 4
-    """With this many blocks of rows, or panels of columns, the sums are not split."""
+    """A block has no fewer rows, even if their sums then overflow L1."""
     few_columns: int = 4
     many_summed_channels: int = 16
     """With no more columns and no fewer channels to sum, vectors run along those channels."""

@@ -27,7 +27,7 @@ from xla_backend.passes.expanders.expansion import Expansion, prefers_lapack
 from xla_backend.passes.fusion.planner import Fusion
 from xla_backend.passes.pairwise import PairwiseFusion
 from xla_backend.passes.reinterpret_expander import ReinterpretExpander
-from xla_backend.passes.scans import LoopTiling, ScanProductGathering
+from xla_backend.passes.scans import LoopTiling, ScanProductGathering, StackAllocation, StackRemaking
 from xla_backend.passes.scheduler import Scheduler
 from xla_backend.passes.standard import cleanup_passes, simplification_passes
 from xla_backend.passes.tiling.regions import RowTiling
@@ -70,6 +70,7 @@ def cpu_passes(
         PairwiseFusion(costs._replace(fewest_pairs=fewest_pairs)),
         *([] if target.saves_memory else [ScanProductGathering(costs)]),
         *simplification_passes(costs, target.saves_memory),
+        StackRemaking(costs),
         *([] if target.saves_memory else [LoopTiling(costs, target.l2_bytes)]),
         *([] if target.saves_memory else [BatchLastLayout(costs)]),
         *if_convolutions(*convolutions),
@@ -79,6 +80,7 @@ def cpu_passes(
         RowTiling(costs, target.l2_bytes),
         *([] if target.saves_memory else [WeightPacking(target, packs_constants=not shares_constants)]),
         OnlyWith(("while",), CounterRanges()),
+        StackAllocation(),
         Fusion(costs, saves_memory=target.saves_memory),
         CallAliasing(),
         Scheduler(),
