@@ -10,7 +10,8 @@ from xla_backend.hlo.arrays import Array, with_window
 from xla_backend.hlo.ir import Computation, Instruction
 from xla_backend.hlo.rewrite import substitute
 from xla_backend.passes.pairwise.recipes import Formula
-from xla_backend.passes.pairwise.stacks import LazyStack, Stack, contents
+from xla_backend.passes.pairwise.stacks import LazyStack, contents
+from xla_backend.passes.scans.rows import Stack
 
 Formulas = Mapping[int, Formula]
 """By the number of the operand or result that each gives."""

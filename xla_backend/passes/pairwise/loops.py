@@ -19,7 +19,8 @@ from xla_backend.passes.pairwise import crossings
 from xla_backend.passes.pairwise.recipes import Formula, Recipes, kind_of
 from xla_backend.passes.pairwise.rewriter import PairwiseFolding
 from xla_backend.passes.pairwise.seeds import BOUNDARIES
-from xla_backend.passes.pairwise.stacks import LazyStack, chained, lazy_stack, sliced, stacks_of
+from xla_backend.passes.pairwise.stacks import LazyStack, chained, lazy_stack, sliced
+from xla_backend.passes.scans.rows import stacks_of
 
 
 def _telling_kinds(formula: Computation) -> Iterator[Hashable]:

@@ -1,69 +1,19 @@
-"""Finds the *stacks* that a loop fills slot by slot, and reads stacks that exist only as a formula.
+"""Reads the stacks of loops that exist only as a formula.
 
 Such a *lazy* stack is a `tiled_call` of the formula. Each of its leaves is a stack too, or serves all slots.
 """
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Sequence
 from typing import NamedTuple
-
-import numpy as np
 
 from xla_backend.hlo import ops, traits
 from xla_backend.hlo.arrays import Array, concatenate, window
-from xla_backend.hlo.evaluator import evaluate_constant
 from xla_backend.hlo.ir import Computation, Instruction
-from xla_backend.hlo.rewrite import inline, inline_elementwise
+from xla_backend.hlo.rewrite import inline
 from xla_backend.passes.common_subexpression_elimination import CommonSubexpressionElimination
 from xla_backend.passes.pairwise.recipes import Formula, maker_of, unshaped
-from xla_backend.passes.trip_counting import TripCounting
-
-
-class Stack(NamedTuple):
-    """A carry of which each trip writes another slot, until all are written, and which no trip reads."""
-
-    number: int
-    value: Instruction
-    slot: Instruction
-    order: bytes
-    """Equal for stacks whose slots are written in the same order."""
-
-
-def _slots(loop: Instruction, index: Instruction, trips: int) -> np.ndarray | None:
-    """The values that a scalar takes in a counting loop, if they follow from the counter alone."""
-    condition, body = loop.computations
-    number = condition.parameters.index(condition.results[0].operands[0])
-    step = traits.splat_value(body.results[number].operands[1])
-    if step is None:
-        return None
-    start = traits.splat_value(loop.operands[number])
-    function = Computation([body.parameters[number]], [index])
-    if any(x.opcode == "parameter" for x in function.instructions[1:]):
-        return None
-    counts = ops.constant(start + step * np.arange(trips, dtype=start.dtype))
-    results = inline_elementwise(function, [counts])
-    return None if results is None else evaluate_constant(results[0])
-
-
-def stacks_of(loop: Instruction) -> Iterator[Stack]:
-    condition, body = loop.computations
-    trips = (TripCounting().rewrite(loop) or loop).attributes.trip_count
-    users = body.users() | condition.users()
-    for number, update in enumerate(body.results if trips else ()):
-        if update.opcode != "dynamic_update_slice" or not update.rank:
-            continue
-        carry, value, index, *_ = update.operands
-        is_slot = update.dimensions[0] == trips and value.dimensions == (1, *update.dimensions[1:])
-        if not is_slot or carry is not body.parameters[number] or users[carry] != [update]:
-            continue
-        if users[update] or users[condition.parameters[number]]:
-            continue
-        if carry in body.results or body.results.count(update) > 1:
-            continue
-        slots = _slots(loop, index, update.dimensions[0])
-        if slots is not None and np.array_equal(np.sort(slots), np.arange(update.dimensions[0])):
-            yield Stack(number, value, index, slots.astype(np.int64).tobytes())
 
 
 def contents(value: Instruction) -> Hashable:

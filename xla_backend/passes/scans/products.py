@@ -119,10 +119,10 @@ class _Gatherer:
         return len(self.scan.users[value]) == 1 and value not in self.scan.body.results
 
     def _output(self, number: int) -> _Sink | None:
-        direction = self.scan.write_direction(number)
-        if direction is None:
+        output = self.scan.stack(number)
+        if output is None or (direction := self.scan.direction_of(output.slot)) is None:
             return None
-        dot = row = self.scan.body.results[number].operands[1]
+        dot = row = output.value
         while rearranges(dot) and self._has_one_use(dot):
             dot = dot.operands[0]
         factors = self._varying(dot)

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import collections
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,6 +13,7 @@ from xla_backend.hlo import ops, traits
 from xla_backend.hlo.evaluator import evaluate_constant
 from xla_backend.hlo.ir import Computation, Instruction, post_order
 from xla_backend.hlo.rewrite import inline_elementwise, substitute
+from xla_backend.passes.trip_counting import trip_count
 
 
 def rearranges(op: Instruction) -> bool:
@@ -44,6 +47,16 @@ def rearranged_like(value: Instruction, stack: Instruction) -> Instruction:
     return stack
 
 
+class Stack(NamedTuple):
+    """A carry of which each trip writes another row, until all are written, and which no trip reads."""
+
+    number: int
+    value: Instruction
+    slot: Instruction
+    order: bytes
+    """Equal for stacks whose rows are written in the same order."""
+
+
 class Scan:
     """A loop of `trips` trips. A *direction* is 1 if they take a stack's rows in order, or -1 in reverse."""
 
@@ -52,60 +65,72 @@ class Scan:
         self.trips = trips
         self.condition, self.body = loop.computations
         self.users = self.body.users()
+        self._tests = self.condition.users()
+        self._returned = collections.Counter(self.body.results)
         self.carries = self.body.parameters[: len(self.body.results)]
         self.operand_of = dict(zip(self.body.parameters, loop.operands, strict=True))
         (test,) = self.condition.results
         self.counter = self.body.parameters[self.condition.parameters.index(test.operands[0])]
-        self.direction_of = functools.cache(self._direction_of)
+        self._rows_at = functools.cache(self._compute_rows)
 
-    def _known(self, value: Instruction) -> Instruction | None:
-        """An invariant scalar as a constant, if it is one."""
-        number = None if value in self.carries else traits.splat_value(self.operand_of.get(value, value))
-        return None if number is None else ops.constant(number, value.element_type)
+    def _number(self, value: Instruction) -> np.ndarray | None:
+        """A scalar that is the same constant on every trip."""
+        return None if value in self.carries else traits.splat_value(self.operand_of.get(value, value))
 
-    def _direction_of(self, index: Instruction) -> int | None:
-        """That of the rows at an index, which is found by computing it for every trip."""
-        following = self.body.results[self.carries.index(self.counter)]
-        leaves = [
-            x for x in post_order([index, following]) if x.opcode == "parameter" and x is not self.counter
-        ]
-        known = {x: constant for x in leaves if not x.rank and (constant := self._known(x))}
-        if len(known) < len(leaves):
+    def _on_each_trip(self, parameter: Instruction) -> np.ndarray | None:
+        """The values of a parameter that is a constant integer, or that counts in constant steps."""
+        start = traits.splat_value(self.operand_of[parameter])
+        if start is None or parameter.rank or start.dtype.kind not in "iu":
             return None
-        step = int(traits.splat_value(known.get(following.operands[1], following.operands[1])))
-        start = int(traits.splat_value(self.operand_of[self.counter]))
-        counts = ops.constant(range(start, start + step * self.trips, step), self.counter.element_type)
-        function = substitute(Computation([self.counter, *leaves], [index]), known, [self.counter])
-        positions = inline_elementwise(function, [counts])
-        rows = positions and evaluate_constant(positions[0])
-        return next((x for x in (1, -1) if np.array_equal(rows, np.arange(self.trips)[::x])), None)
+        if parameter not in self.carries:
+            return np.full(self.trips, start)
+        following = self.body.results[self.carries.index(parameter)]
+        counts = following.opcode == "add" and following.operands[0] is parameter
+        step = self._number(following.operands[1]) if counts else None
+        return None if step is None else start + step * np.arange(self.trips).astype(start.dtype)
 
-    def _direction(self, access: Instruction, window: Instruction) -> int | None:
-        stack = access.operands[0]
-        if stack.dimensions[:1] != (self.trips,) or window.dimensions != (1, *stack.dimensions[1:]):
+    def _compute_rows(self, index: Instruction) -> np.ndarray | None:
+        """An index on every trip, if it follows from counters alone."""
+        leaves = [x for x in post_order([index]) if x.opcode == "parameter"]
+        values = [ops.constant(x) for x in map(self._on_each_trip, leaves) if x is not None]
+        if not leaves or len(values) < len(leaves):
             return None
-        return self.direction_of(traits.start_operands(access)[0])
+        positions = inline_elementwise(Computation(leaves, [index]), values)
+        return None if positions is None else evaluate_constant(positions[0])
+
+    def direction_of(self, index: Instruction) -> int | None:
+        rows = self._rows_at(index)
+        directions = () if rows is None else (1, -1)
+        return next((x for x in directions if np.array_equal(rows, np.arange(self.trips)[::x])), None)
+
+    def _is_row(self, window: Instruction, stack: Instruction) -> bool:
+        return stack.dimensions[:1] == (self.trips,) and window.dimensions == (1, *stack.dimensions[1:])
 
     def read_direction(self, value: Instruction) -> int | None:
         """The direction, if the value is this trip's row of an invariant."""
-        stack = value.operands[0] if value.opcode == "dynamic_slice" else None
-        return (
-            self._direction(value, value) if stack in self.operand_of and stack not in self.carries else None
-        )
+        if value.opcode != "dynamic_slice" or not self._is_row(value, stack := value.operands[0]):
+            return None
+        is_invariant = stack in self.operand_of and stack not in self.carries
+        return self.direction_of(value.operands[1]) if is_invariant else None
 
     def is_private(self, number: int) -> bool:
         """Whether a carry serves only to make its next value, which serves nothing else."""
         carry, result = self.carries[number], self.body.results[number]
-        tested = self.condition.parameters[number]
-        if any(tested in x.operands for x in self.condition.instructions) or carry in self.body.results:
+        if self._tests[self.condition.parameters[number]] or self._returned[carry]:
             return False
-        return len(self.users[carry]) == 1 and not self.users[result] and self.body.results.count(result) == 1
+        reads = [x for user in self.users[carry] for x in user.operands if x is carry]
+        return len(reads) == 1 and not self.users[result] and self._returned[result] == 1
 
-    def write_direction(self, number: int) -> int | None:
-        """The direction, if a carry is an output: each trip writes its row, and nothing reads it."""
-        result = self.body.results[number]
-        is_update = result.opcode == "dynamic_update_slice" and result.operands[0] is self.carries[number]
-        return self._direction(result, result.operands[1]) if is_update and self.is_private(number) else None
+    def stack(self, number: int) -> Stack | None:
+        """A carry as a stack, if it is one."""
+        update = self.body.results[number]
+        if update.opcode != "dynamic_update_slice" or not self._is_row(update.operands[1], update):
+            return None
+        carry, value, index, *_ = update.operands
+        rows = self._rows_at(index) if carry is self.carries[number] and self.is_private(number) else None
+        if rows is None or not np.array_equal(np.sort(rows), np.arange(self.trips)):
+            return None
+        return Stack(number, value, index, rows.astype(np.int64).tobytes())
 
     def before_loop(self, invariant: Instruction) -> Instruction:
         """An invariant value of the body, computed from the loop's operands."""
@@ -143,3 +168,8 @@ class Scan:
         condition = Computation(tested, self.condition.results)
         operands = arranged(self.loop.operands, [x[0] for x in added])
         return ops.while_(condition, substitute(body, replaced) if replaced else body, operands)
+
+
+def stacks_of(loop: Instruction) -> Iterator[Stack]:
+    if "dynamic_update_slice" in loop.computations[1].opcodes and (trips := trip_count(loop)):
+        yield from filter(None, map(Scan(loop, trips).stack, range(len(loop.result_shapes))))
