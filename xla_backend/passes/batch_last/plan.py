@@ -10,7 +10,7 @@ from codegen.targets.costs.passes import PassCosts
 from xla_backend.hlo import opcodes, traits
 from xla_backend.hlo.ir import Computation, Instruction
 from xla_backend.passes.batch_last import SHUFFLING, row_length
-from xla_backend.passes.scans.batch_axes import _TIES as TIES
+from xla_backend.passes.scans.batch_axes import TIES
 from xla_backend.passes.trip_counting import trip_count
 
 

@@ -75,7 +75,7 @@ def _scatter_axes(scatter: Instruction) -> list[AxisMap]:
     ]
 
 
-_TIES: dict[str, Callable[[Instruction], Sequence[AxisMap]]] = {
+TIES: dict[str, Callable[[Instruction], Sequence[AxisMap]]] = {
     **AXIS_MAPS,
     "dot_general": _dot_axes,
     "dynamic_slice": lambda x: _window_axes(x, x),
@@ -127,7 +127,7 @@ class _Ties:
             return self._add_control_flow(op)
         if op.opcode == "get_tuple_element":
             return None
-        maps = _TIES[op.opcode](op) if op.opcode in _TIES else [{}] * len(op.operands)
+        maps = TIES[op.opcode](op) if op.opcode in TIES else [{}] * len(op.operands)
         for operand, axes in zip(op.operands, maps, strict=True):
             places = {axis: ((op, 0), place) for place, axis in axes.items()}
             for axis in range(operand.rank):
