@@ -196,12 +196,13 @@ class Operands:
             arrays = (result, x.rows, x.columns), (x.lhs, x.rows, x.reduced), (x.rhs, x.reduced, x.columns)
             return sum(as_matrix(*array, self.at) is not None for array in arrays)
 
-        for side, array in ("rows", result), ("rows", problem.lhs), ("reduced", problem.lhs):
-            axes = getattr(problem, side)
-            is_free = side == "rows" or not (self.prepacked or self.use.instruction)
-            if is_free and len(axes) > 1 and (order := in_memory_order(axes, array, self.at)) != axes:
-                problem = max(problem, replace(problem, **{side: order}), key=matrices)
-        return problem
+        for array in (result, problem.lhs) if len(problem.rows) > 1 else ():
+            rows = in_memory_order(problem.rows, array, self.at)
+            problem = max(problem, replace(problem, rows=rows), key=matrices)
+        if len(problem.reduced) == 1 or self.prepacked or self.use.instruction:
+            return problem
+        reduced = in_memory_order(problem.reduced, problem.lhs, self.at)
+        return max(problem, replace(problem, reduced=reduced), key=matrices)
 
     def _rhs_source(self, problem: Product) -> InPlace | None:
         """The array that the right operand mostly comes from, if its terms or its columns are contiguous."""

@@ -107,7 +107,7 @@ class _Gatherer:
             if len(rows) == 1 and scan.read_direction(rows[0]) and self._affords([dot]):
                 stack = self._for_all_trips(dot, self._input_stack)
                 parameter = ops.parameter(stack.shape)
-                starts = [traits.start_operands(rows[0])[0], *[0] * dot.rank]
+                starts: list[Instruction | int] = [traits.start_operands(rows[0])[0], *[0] * dot.rank]
                 row = ops.dynamic_slice(parameter, starts, [1, *dot.dimensions])
                 replaced[dot] = ops.reshape(row, dot.dimensions)
                 added.append((stack, parameter))

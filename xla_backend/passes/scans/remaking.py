@@ -32,7 +32,9 @@ class _Recipe(NamedTuple):
             shape = Shape(x.element_type, dimensions)
             number = traits.splat_value(x)
             copies[x] = (
-                x.changed(shape, map(copies.get, x.operands)) if number is None else ops.full(shape, number)
+                x.changed(shape, [copies[y] for y in x.operands])
+                if number is None
+                else ops.full(shape, number)
             )
         return copies[self.value]
 

@@ -100,8 +100,9 @@ class Scan:
 
     def direction_of(self, index: Instruction) -> int | None:
         rows = self._rows_at(index)
-        directions = () if rows is None else (1, -1)
-        return next((x for x in directions if np.array_equal(rows, np.arange(self.trips)[::x])), None)
+        if rows is None:
+            return None
+        return next((x for x in (1, -1) if np.array_equal(rows, np.arange(self.trips)[::x])), None)
 
     def _is_row(self, window: Instruction, stack: Instruction) -> bool:
         return stack.dimensions[:1] == (self.trips,) and window.dimensions == (1, *stack.dimensions[1:])

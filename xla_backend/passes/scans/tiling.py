@@ -8,7 +8,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from codegen.targets.costs.passes import PassCosts
 from transfer.shape import Shape
@@ -101,7 +101,8 @@ class _Cutter:
         if op.opcode in ("case", "while"):
             return op_on_tile.changed(computations=list(map(self.computation, op.computations)))
         if name := {"gather": "slice_sizes", "slice": "limit_indices"}.get(op.opcode):
-            return op_on_tile.changed(**{name: tuple(map(min, op.attributes[name], operands[0].dimensions))})
+            bounds: dict[str, Any] = {name: tuple(map(min, op.attributes[name], operands[0].dimensions))}
+            return op_on_tile.changed(**bounds)
         return op_on_tile
 
     def _computation(self, computation: Computation) -> Computation:
