@@ -7,9 +7,10 @@ from typing import Any
 
 from codegen.ir import BOOL, I32, I64, Builder, Type, Value
 from codegen.tensor import lanes as lane_ops
-from codegen.tensor.expression import Apply, Buffer, Choose, Expression, Position, Read, specialize
+from codegen.tensor.expression import Apply, Buffer, Choose, Expression, Position, Read, Step, specialize
 from codegen.tensor.index import ZERO, Atom, Axis, Index, Place, lane_axis
 from codegen.tensor.problems import Store
+from codegen.tensor.skipped_arms import Arm, with_long_arms
 
 Given = Mapping[Any, Value]
 """Values that the schedule supplies for some expressions, mostly placeholders."""
@@ -222,7 +223,15 @@ class Scope:
             x for node, indices, _ in steps if indices and isinstance(node, Choose) for x in indices
         ]
         is_ragged = any(axis.is_lane or axis.source for condition in conditions for axis in condition.axes())
-        for node, indices, operands in steps:
+        self._run(with_long_arms(steps, roots, self.builder.target), values, is_ragged)
+        return [values[root] for root in roots]
+
+    def _run(self, steps: Sequence[Step | Arm], values: dict[Expression, Value], is_ragged: bool) -> None:
+        for step in steps:
+            if isinstance(step, Arm):
+                step.emit(values, lambda inner: self._run(inner, values, is_ragged))
+                continue
+            node, indices, operands = step
             if isinstance(node, Apply):
                 values[node] = node.function(self.builder, [*map(values.__getitem__, operands)])
                 continue
@@ -240,7 +249,6 @@ class Scope:
                 values[node] = self.builder.select(holds, values[operands[0]], values[operands[1]])
             else:
                 values[node] = values[operands[0]]
-        return [values[root] for root in roots]
 
     def perform(
         self,
