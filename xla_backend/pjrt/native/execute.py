@@ -67,9 +67,10 @@ class ExecuteEmitter:
         """Hand on a call that this function cannot serve."""
         builder, arguments = self.builder, self.arguments
         with builder.if_(is_for_another(arguments)):
-            execute_team = EXECUTABLE.load(self.executable, "execute_team")
-            with builder.if_(execute_team.ne(0)):
-                builder.return_(builder.call_indirect(execute_team, POINTER, *builder.parameters))
+            for name in ("execute_team", "execute_quickly"):
+                other = EXECUTABLE.load(self.executable, name)
+                with builder.if_(other.ne(0)):
+                    builder.return_(builder.call_indirect(other, POINTER, *builder.parameters))
             builder.return_(call_python(arguments, self.handler))
         self.buffers = builder.load(POINTER, EXECUTE.load(arguments, "argument_lists"))
 
