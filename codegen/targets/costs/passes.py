@@ -167,6 +167,8 @@ class PassCosts(NamedTuple):
     fewest_gathered_trips: int = 8
     fewest_gathered_terms: int = 256
     """The least trips, and multiply-adds on each, that repay it."""
+    most_stacked_per_weight: int = 2
+    """A product with weights stays in the loop if a trip's rows and results have more elements for each."""
     stack_growth: int = 2
     negligible_stack_bytes: int = 1 << 24
     """The arrays that this adds may take so many times the scan's inputs and outputs, or so many bytes."""
