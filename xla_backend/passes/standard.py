@@ -9,6 +9,7 @@ from xla_backend.passes.base import HloPass
 from xla_backend.passes.bodies import BodyExpansion
 from xla_backend.passes.common_subexpression_elimination import CommonSubexpressionElimination
 from xla_backend.passes.convolutions.pooling_gradient import PoolingGradientRewriter
+from xla_backend.passes.dead_results import DeadResultElimination
 from xla_backend.passes.empty_array_elimination import EmptyArrayElimination
 from xla_backend.passes.indexing import SparseIndexing
 from xla_backend.passes.loop_invariant_motion import LoopInvariantMotion
@@ -25,6 +26,7 @@ def simplification_passes(costs: PassCosts, saves_memory: bool = False) -> list[
     """The passes that take an expanded module, and leave only ops that fusion and lowering know."""
     passes = [
         EmptyArrayElimination(),
+        DeadResultElimination(),
         SortRewriter(),
         PoolingGradientRewriter(),
         ZeroPointExtraction(costs),

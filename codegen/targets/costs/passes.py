@@ -6,6 +6,9 @@ from typing import NamedTuple
 class PassCosts(NamedTuple):
     """The defaults suit a CPU. *Work* is counted in vector instructions for each element."""
 
+    vector_lanes: int = 8
+    """The elements that one instruction is taken to handle."""
+
     # Expanders
     largest_inline_substitution: int = 8
     """Up to this size, the expansion of a real Cholesky factorisation or triangular solve beats LAPACK."""
@@ -76,10 +79,19 @@ class PassCosts(NamedTuple):
     assumed_column_trips: int = 16
     """The trips that such a loop is taken to make, if it does not count them."""
 
+    # Looking ahead in loops
+    lookahead_trips: int = 128
+    fewest_lookahead_trips: int = 64
+    """For how many trips a table is made at most, and the fewest of a loop that repay compiling for one."""
+    lookahead_lanes: int = 16
+    """A smaller array leaves lanes idle, or waits for each instruction before the next."""
+    least_lookahead_work: int = 20
+    least_lookahead_share: float = 0.4
+    """The work that a table must spare each trip, and the share of the trip's work that all tables must."""
+
     # The batch as the last axis
-    smallest_last_batch: int = 8
     largest_last_batch: int = 512
-    """A batch has to fill a vector. Longer rows would crowd each other out of the cache's sets."""
+    """A batch has to fill a vector, but longer rows would crowd each other out of the cache's sets."""
     shortest_plain_row: int = 32
     fewest_shuffling_ops: int = 4
     least_shuffled_share: float = 0.1

@@ -25,6 +25,7 @@ from xla_backend.passes.convolutions.zero_points import ConvolutionZeroPoints
 from xla_backend.passes.counter_ranges import CounterRanges
 from xla_backend.passes.expanders.expansion import Expansion, prefers_lapack
 from xla_backend.passes.fusion.planner import Fusion
+from xla_backend.passes.lookahead import Lookahead
 from xla_backend.passes.pairwise import PairwiseFusion
 from xla_backend.passes.reinterpret_expander import ReinterpretExpander
 from xla_backend.passes.scans import LoopTiling, ScanProductGathering, StackAllocation, StackRemaking
@@ -81,6 +82,7 @@ def cpu_passes(
         *([] if target.saves_memory else [WeightPacking(target, packs_constants=not shares_constants)]),
         OnlyWith(("while",), CounterRanges()),
         StackAllocation(),
+        *([] if target.saves_memory or target.saves_code else [Lookahead(costs)]),
         Fusion(costs, saves_memory=target.saves_memory),
         CallAliasing(),
         Scheduler(),

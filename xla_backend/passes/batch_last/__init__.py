@@ -43,9 +43,7 @@ def _likely_batch(entry: Computation, costs: PassCosts) -> int | None:
         total += math.prod(sizes)
         if row_length(x) < costs.shortest_plain_row:
             leading = [size for size in sizes if size > 1][:-1]
-            batches = {
-                size for size in leading if costs.smallest_last_batch <= size <= costs.largest_last_batch
-            }
+            batches = {size for size in leading if costs.vector_lanes <= size <= costs.largest_last_batch}
             counts.update(batches)
             shuffled += math.prod(sizes) if batches else 0
     size, count = max(counts.items(), key=lambda item: item[::-1], default=(None, 0))

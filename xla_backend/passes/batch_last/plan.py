@@ -173,7 +173,7 @@ class _Planner:
             )
             return gain if is_batch_of_products(x, self.axes[x]) else 0
         array = {"reduce": x.operands[0], "scatter": x.operands[-1]}.get(x.opcode, x)
-        is_short = row_length(x) < costs.shortest_plain_row and row_length(x) % costs.smallest_last_batch
+        is_short = row_length(x) < costs.shortest_plain_row and row_length(x) % costs.vector_lanes
         if self._is_last(x) and all(y not in self.axes or self._is_last(y) for y in x.operands):
             return 0
         if x.opcode not in ("gather", "scatter"):
@@ -183,8 +183,8 @@ class _Planner:
         indices, source = x.operands[number], sources[number]
         is_broadcast = indices.opcode == "broadcast_in_dim"
         is_shared = source is None or (is_broadcast and source not in indices.attributes.broadcast_dimensions)
-        before = costs.picked_element_work / min(row_length(x), costs.smallest_last_batch)
-        after = costs.picked_element_work / (costs.smallest_last_batch if is_shared else 1)
+        before = costs.picked_element_work / min(row_length(x), costs.vector_lanes)
+        after = costs.picked_element_work / (costs.vector_lanes if is_shared else 1)
         return array.shape.element_count * (before - after)
 
 

@@ -39,8 +39,8 @@ EXECUTABLE = Record(
 """A loaded program. `parameters` and `results` are arrays of `SLOT`, one device's after another's.
 
 With a native entry, a program for one device has a `program`. One for several has `execute_team`, which
-takes the place of the API's function, and the `JOB` from which each call's is copied. Without one, it may have
-the `execute_quickly` of `quick_calls`. If the program has aliases, its `own_execute` comes before all that.
+takes the place of the API's function, and the `JOB` from which each call's is copied. Without one, it may
+have the `execute_quickly` of `quick_calls`. With aliases, its `own_execute` comes before all that.
 
 expected_time   the nanoseconds of its latest run if it `is_timed`, and at first an estimate. While that is 0,
                 its calls never join the queue of `background`.
