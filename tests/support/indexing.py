@@ -39,8 +39,11 @@ def largest_work_in_loops(module):
         elif isinstance(step, Compute):
             hero = traits.hero_of(step.instruction)
             arrays = [*step.instruction.computations[0].results, *(hero.operands if hero else ())]
-            is_in_place = hero and traits.in_place_operands(hero)
-            counts += [x.shape.element_count for x in ([traits.new_values(hero)] if is_in_place else arrays)]
+            if hero and traits.in_place_operands(hero):
+                # A scatter of a broadcast corrects shares of a gradient, and skips those that need nothing.
+                is_correction = hero.opcode == "scatter" and "select" in hero.computations[0].opcodes
+                arrays = [] if is_correction else [traits.new_values(hero)]
+            counts += [x.shape.element_count for x in arrays]
     return max(counts)
 
 

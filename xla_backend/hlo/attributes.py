@@ -100,7 +100,7 @@ class Attributes(dict[str, Any]):
     exponent_bits: int
     mantissa_bits: int
     tiny_operands: Integers = ()
-    """The operands of a `multiply`, `divide` or `sqrt` of f32 or bf16 on x86-64 that may well be subnormal."""
+    """The operands of a `multiply`, `divide` or `sqrt` of f32 or bf16 on x86-64 that may be subnormal."""
     highest: int | None = None
     """A pass has shown that no result of this `convert` of an index to its unsigned type is greater."""
 

@@ -67,11 +67,20 @@ class LocationCache(dict[ir.Location, str]):
 
     def __init__(self) -> None:
         self._frames: dict[ir.Location, str] = {}
-        """The line of each callee that is a line of a traceback, and none for an op that JAX inlined."""
+        """The first line of each callee that is part of a traceback, and none for an op that JAX inlined."""
 
     def __missing__(self, location: ir.Location) -> str:
         line = self[location] = self._read(location)
         return line
+
+    def _frame(self, callee: ir.Location) -> str:
+        frame = self._frames.get(callee)
+        if frame is None:
+            kind = type(callee)
+            place = callee.child_loc if kind is ir.NameLoc else callee
+            frame = self._read(place) if type(place) is ir.FileLineColLoc else ""
+            frame = self._frames[callee] = self._frame(callee.callee) if kind is ir.CallSiteLoc else frame
+        return frame
 
     def _read(self, location: ir.Location) -> str:
         kind = type(location)
@@ -81,12 +90,8 @@ class LocationCache(dict[ir.Location, str]):
             return in_scope(line, scope) if scope else line
         if kind is ir.CallSiteLoc:
             callee = location.callee
-            frame = self._frames.get(callee)
-            if frame is None:
-                place = callee.child_loc if type(callee) is ir.NameLoc else callee
-                frame = self._frames[callee] = self[callee] if type(place) is ir.FileLineColLoc else ""
             # Further frames may be many, and have no scope.
-            return frame or as_called(self[callee], self[location.caller])
+            return self._frame(callee) or as_called(self[callee], self[location.caller])
         if kind is ir.FileLineColLoc:
             filename = location.filename
             return f"{'<module>' if filename == '-' else filename}:{location.start_line}"

@@ -9,6 +9,7 @@ from collections.abc import Collection, Iterable, Sequence
 
 from transfer.shape import Shape
 from xla_backend.hlo import ops, traits
+from xla_backend.hlo.attributes import dot_sides, split_reduction
 from xla_backend.hlo.ir import Computation, Instruction
 from xla_backend.hlo.rewrite import substitute
 
@@ -90,6 +91,43 @@ def past_concatenate(joined: Instruction) -> Instruction | None:
         return None
     pieces = [_compact(piece, axes) for piece in joined.operands]
     return ops.broadcast(ops.concatenate(pieces, axes.index(dimension)), joined.dimensions, axes)
+
+
+def past_reduce(reduce: Instruction) -> Instruction | None:
+    """Results that would be equal are reduced once."""
+    inputs, initial = split_reduction(reduce.operands)
+    reduced = reduce.attributes.dimensions
+    axes = _varying_axes(inputs, *reduced)
+    if axes is None or not _repeats(inputs[0], axes):
+        return None
+    kept = [axis for axis in range(inputs[0].rank) if axis not in reduced]
+    small = ops.reduce(
+        [_compact(x, axes) for x in inputs], initial, map(axes.index, reduced), *reduce.computations
+    )
+    mapping = [kept.index(axis) for axis in axes if axis in kept]
+    return ops.make_tuple([ops.broadcast(x, reduce.result_dimensions, mapping) for x in ops.unpack(small)])
+
+
+def past_product(dot: Instruction) -> Instruction | None:
+    """Rows or columns that would be equal are multiplied once."""
+    operands = list(dot.operands)
+    kept = list(range(dot.rank))
+    attributes = {}
+    first_free = len(dot.attributes.lhs_batching_dimensions)
+    for number, side in enumerate(dot_sides(dot)):
+        axes = _varying_axes([operands[number]], *side.batching, *side.contracting)
+        if axes is not None and _repeats(operands[number], axes):
+            operands[number] = _compact(operands[number], axes)
+            repeated = {place for place, axis in enumerate(side.free, first_free) if axis not in axes}
+            kept = [place for place in kept if place not in repeated]
+            prefix = ("lhs", "rhs")[number]
+            attributes[f"{prefix}_batching_dimensions"] = tuple(map(axes.index, side.batching))
+            attributes[f"{prefix}_contracting_dimensions"] = tuple(map(axes.index, side.contracting))
+        first_free += len(side.free)
+    if not attributes:
+        return None
+    shape = Shape(dot.element_type, tuple(dot.dimensions[axis] for axis in kept))
+    return ops.broadcast(dot.changed(shape, operands, None, None, **attributes), dot.dimensions, kept)
 
 
 def _stack_axes(loop: Instruction, number: int) -> list[int] | None:

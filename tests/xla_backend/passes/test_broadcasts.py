@@ -11,6 +11,8 @@ USES = {
     "slice": lambda x, i: x[1:3, ::2, 4:],
     "dynamic slice": lambda x, i: lax.dynamic_slice(x, (i, i + 1, i), (4, 5, 6)),
     "reshape": lambda x, i: x[:, None].reshape(1, 6, 7, 1, 8),
+    "reduce": lambda x, i: x.sum(0) + x.max(0),
+    "product": lambda x, i: jnp.einsum("abc,ade->bdce", x, 2 * x),
     "concatenate": lambda x, i: jnp.concatenate([x, jnp.ones((6, 2, 8)), -x], 1),
 }
 
@@ -25,11 +27,21 @@ def test_a_broadcast_moves_past_its_user(use, axes):
     assert entry.results[0].opcode == "broadcast_in_dim"
 
 
+CHOICES = {
+    "where": lambda i, limit, update, rows: jnp.where(i < limit, update(rows), rows),
+    "cond": lambda i, limit, update, rows: lax.cond(i < limit, update, lambda x: x, rows),
+    "switch": lambda i, limit, update, rows: lax.switch(
+        (i + limit) % 3, [update, lambda x: x, lambda x: x.at[i + 1].add(x[i])], rows
+    ),
+}
+
+
 @pytest.mark.parametrize("unroll", [1, 2])
-def test_the_gradient_of_a_mapped_loop_keeps_one_flag_for_each_trip(unroll):
+@pytest.mark.parametrize("choice", CHOICES)
+def test_the_gradient_of_a_mapped_loop_keeps_one_flag_for_each_trip(choice, unroll):
     def total(table, limit):
         def trip(rows, i):
-            return jnp.where(i < limit, rows.at[i].set(rows[i - 1] + table[i]), rows), None
+            return CHOICES[choice](i, limit, lambda x: x.at[i].set(x[i - 1] + table[i]), rows), None
 
         return (lax.scan(trip, table, jnp.arange(8), unroll=unroll)[0] * table).sum()
 

@@ -7,7 +7,6 @@ their updates they are just `x` and `total`, so both become updates of those, wh
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
@@ -19,6 +18,7 @@ from xla_backend.hlo.evaluator.elementwise import APPROXIMATE_OPCODES
 from xla_backend.hlo.ir import Computation, Instruction
 from xla_backend.passes.indexing.patches import Patch, patch_of
 from xla_backend.passes.indexing.replacement import replace_values
+from xla_backend.passes.indexing.shares import Shares
 from xla_backend.passes.indexing.windows import BatchAxis, Windows
 
 _LIFTS_PER_INSTRUCTION = 4
@@ -74,6 +74,7 @@ class _Lifter:
         self.costs = costs
         self.versions: dict[Instruction, _Version] = {}
         self.replaced: dict[Instruction, Instruction] = {}
+        self.shares = Shares()
         self.lifts_left = _LIFTS_PER_INSTRUCTION * len(computation.instructions)
         self.in_memory = set(map(_unshaped, computation.results))
         for x in computation.instructions:
@@ -92,24 +93,29 @@ class _Lifter:
             self.versions[x].is_stored = True
             return
         patched = [y for y in map(self.versions.get, map(_unshaped, x.operands)) if y and y.depth]
-        version = self._past(x) if patched else None
-        if version:
+        is_join = x.opcode == "add" and not traits.is_small(x) and all(map(self._may_be_share, x.operands))
+        if (patched or is_join) and (version := self._past(x)):
             self.versions[x] = version
-            is_gain = (
-                len(patched) > 1 or x in self.in_memory or traits.splat_value(version.root.value) is None
-            )
-            is_due = (
-                version.is_stored or x in self.in_memory or version.depth > self.costs.most_inlined_pieces
-            )
-            if is_gain and is_due:
+            if self._is_gain(x, version, len(patched)):
                 self.replaced[x] = ops.reshape(version.value, x.dimensions)
-        elif x.opcode == "add" and (whole := _rejoined(x.operands)) and not traits.is_small(x):
-            self.versions[x] = self._version(whole)
-            self.replaced[x] = whole
+        elif x.opcode == "select" and not traits.is_small(x):
+            self.shares.learn(x)
         elif traits.pads_little_with_zeros(x, self.costs.sparse_divisor, self.costs.least_spared_elements):
             window = Windows(x.dimensions, x.attributes.edge_padding_low, x.operands[0].dimensions)
             zeros = _Version(ops.broadcast(x.operands[1], x.dimensions, ()))
             self.versions[x] = _Version(x, zeros, Patch(window, x.operands[0]))
+
+    def _may_be_share(self, value: Instruction) -> bool:
+        return value.opcode == "select" or value in self.versions
+
+    def _is_gain(self, x: Instruction, version: _Version, patched_count: int) -> bool:
+        """Whether a value is better made in place, and not only known as patches for its users' sake."""
+        if x in self.in_memory or not patched_count:
+            return True
+        root = version.root.value
+        is_at_hand = traits.splat_value(root) is None and not self.shares.is_select(root)
+        spares_a_pass = patched_count > 1 or is_at_hand
+        return spares_a_pass and (version.is_stored or version.depth > self.costs.most_inlined_pieces)
 
     def _past(self, x: Instruction) -> _Version | None:
         """An op's result as patches of an array that is at hand, if it is that."""
@@ -156,7 +162,15 @@ class _Lifter:
             if zeros:
                 number = min(zeros, key=lambda n: versions[n].depth)
                 return versions[1 - number], [roots[n] if n == number else versions[n] for n in (0, 1)]
-        value = _evident_result(x, [root.value for root in roots])
+        values = [root.value for root in roots]
+        value = _evident_result(x, values)
+        if value is None and x.opcode == "add":
+            value = self.shares.joined(*values)
+        elif value is None and x.opcode == "select" and any(map(self.shares.is_select, values[1:])):
+            # A mapped `cond` masks the share of a branch again, after that branch has updated it.
+            select = x.with_operands(ops.reshape(y, x.dimensions) for y in values)
+            self.shares.learn(select)
+            value = select if self.shares.is_select(select) else None
         return None if value is None else (self._version(value), roots)
 
     def _extend(self, result: _Version, versions: Sequence[_Version], lift: Lift) -> _Version | None:
@@ -182,15 +196,6 @@ def _evident_result(x: Instruction, operands: Sequence[Instruction]) -> Instruct
     if x.opcode not in APPROXIMATE_OPCODES and all(value is not None for value in values):
         scalar = x.changed(Shape(x.element_type), map(ops.constant, values))
         return ops.full(x.shape, evaluate_constant(scalar))
-    return _rejoined(operands) if x.opcode == "add" else None
-
-
-def _rejoined(terms: Sequence[Instruction]) -> Instruction | None:
-    """The gradient of a select gives each choice a share of an array. That array, if these are its shares."""
-    if all(term.opcode == "select" for term in terms):
-        for (guard, whole, zero), (same_guard, *choices) in itertools.permutations(x.operands for x in terms):
-            if guard is same_guard and choices[1] is whole and all(map(traits.is_zero, (zero, choices[0]))):
-                return whole
     return None
 
 

@@ -176,3 +176,14 @@ def test_many_fixed_reads_have_a_gradient_in_place():
 
     module = check(jax.grad(total), whole_numbers(2000))
     assert not any(x.opcode == "add" and x.dimensions == (2000,) for x in module.entry.walk())
+
+
+def test_shares_that_overlap_or_leave_gaps_are_summed_as_written():
+    def function(x, first, second, i):
+        first, second = (jnp.where(flags[:, None, None], x, 0) for flags in (first, second))
+        return first.at[0, i].set(5) + second
+
+    x = np.where(ARRAY == 0, np.inf, ARRAY).astype(np.float32)
+    assert not passes_over_array(
+        "add", function, x, np.bool_([0, 0, 1, 1]), np.bool_([0, 1, 0, 1]), np.int32(2)
+    )
