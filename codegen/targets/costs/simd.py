@@ -224,7 +224,11 @@ class SimdCosts(NamedTuple):
     most_thin_streams: int = 32
     """The terms that are read together if columns are neighbours. The most are for several tiles of rows."""
     thin_runs: int = 8
-    """Or how many distant runs of terms are, if memory is the bound and several terms share a page."""
+    """Or how many distant runs of terms are, if memory is the bound."""
+    run_prefetch_bytes: int = 512
+    """How far ahead each distant run is fetched."""
+    fewest_streamed_part_trips: int = 128
+    """The fewest terms in each part of such a sum, whose join then takes little time beside the reading."""
     widest_thin_panel: int = 4096
     shortest_thin_run: int = 4096
     """The most columns that a task then takes, and the fewest bytes that threads cut a row into."""
