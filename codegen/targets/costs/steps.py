@@ -57,7 +57,7 @@ class StepCosts(NamedTuple):
     """The most tasks, for each thread, that the serial kernels of one round are dealt into."""
     most_reordered_steps: int = 256
     """Kernels are reordered among so many neighbours, or as many as fill the threads' caches."""
-    least_round_gain: float = 0.25
+    least_round_gain: float = 0.03
     """The part of their time that strands must save to share a round."""
     least_reordering_gain: float = 0.01
     """The part of their time that consecutive kernels must save, or else they keep their order."""
