@@ -99,7 +99,7 @@ def _computation_cost(
     computation: Computation, touches_memory: bool, known: _Known
 ) -> collections.Counter[str]:
     if (computation, touches_memory) not in known:
-        known[computation, touches_memory] = total = collections.Counter()
+        known[computation, touches_memory] = total = collections.Counter[str]()
         for instruction in computation.instructions:
             total.update(_cost(instruction, touches_memory, known))
     return known[computation, touches_memory]

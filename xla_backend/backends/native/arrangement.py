@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, cast
 
 from codegen.simd.schedule import KernelCode
@@ -20,7 +20,6 @@ from xla_backend.backends.native.nodes import (
     Node,
     Table,
     blocks_of,
-    nested,
 )
 from xla_backend.backends.native.rounds import in_rounds, one_by_one
 from xla_backend.backends.native.tables import MOST_POINTERS
@@ -81,7 +80,8 @@ class Arranger:
     def _loop(self, step: While) -> Loop:
         copies = [Copy(spare, carry) for carry, spare in step.swaps]
         self._swapped.update(*step.swaps)
-        loop = Loop(step, *(self._nodes(x, runs_once=False) for x in (step.condition, step.body, copies)))
+        condition, body, homecoming = (self._nodes(x, False) for x in (step.condition, step.body, copies))
+        loop = Loop(step, condition, body, homecoming)
         trip = [*loop.condition, *loop.body]
         self._trip_works[loop] = self._least_work(trip)
         loop.is_quick = self._inline(trip, self._trip_works[loop])
@@ -141,21 +141,22 @@ class Arranger:
     def _inline(self, nodes: Sequence[Node], trip_work: float) -> bool:
         """Inline the short kernels outside inner loops where that pays, and tell whether the trip is quick.
 
-        Their arrays then stay in registers. The slower a trip, the less a call adds to it, and the shorter
-        a kernel must be to repay its copy. A trip that is slow only because it has many steps does not count.
+        Their arrays then stay in registers. The slower a trip and the rarer a kernel, the shorter it must be
+        to repay its copy. That stops at some length, so that a loop of many tiny kernels inlines them all.
         """
         costs = self._costs
-        kernels = [node for node in nested(nodes, skipped=Loop) if isinstance(node, Kernel)]
+        chances = dict(_chances(nodes))
+        step_count = sum(chances.values())
         call_share = costs.call_work / max(trip_work, 1)
-        gain = call_share * max(1, len(kernels) / costs.long_trip_steps)
-        longest = gain / costs.gain_per_inlined_instruction if self._is_long else math.inf
         room = math.inf if self._is_long else costs.inlined_instructions
-        for kernel in kernels:
-            if kernel.inlined_size is not None and kernel.inlined_size <= longest and room > 0:
-                room -= kernel.inlined_size
+        for kernel, chance in chances.items():
+            size = kernel.inlined_size
+            gain = call_share * max(chance, step_count / costs.long_trip_steps) if self._is_long else math.inf
+            if size is not None and gain >= size * costs.gain_per_inlined_instruction and room > 0:
+                room -= size
                 kernel.is_inlined = True
                 self._in_registers.update(slot for slot in kernel.slots if slot.kind == "local")
-        return not self._is_long or len(kernels) * call_share >= costs.quick_loop_call_share
+        return not self._is_long or step_count * call_share >= costs.quick_loop_call_share
 
     def _settle(self, nodes: list[Node], is_quick: bool) -> None:
         """Build the remaining kernels, and replace runs of kernels by tables."""
@@ -197,6 +198,16 @@ class Arranger:
                 symbols.update(x for x in kernel.slots if x.kind == "constant" or x in self._swapped)
             tables[-1].symbol_count = len(symbols)
         return tables
+
+
+def _chances(nodes: Sequence[Node], chance: float = 1) -> Iterator[tuple[Kernel, float]]:
+    """The kernels outside loops, each with how likely it is to run if every choice is even."""
+    for node in nodes:
+        if isinstance(node, Kernel):
+            yield node, chance
+        elif isinstance(node, Branch):
+            for block in blocks_of(node):
+                yield from _chances(block, chance / 2)
 
 
 def _call(step: Compute) -> list[Node]:

@@ -113,13 +113,13 @@ def blocks_of(node: Node) -> Sequence[list[Node]]:
     return (node.nodes,) if isinstance(node, Part) else ()
 
 
-def nested(nodes: Sequence[Node], skipped: type[Node] | tuple[()] = ()) -> Iterator[Node]:
-    """The nodes and those within them, in order, but for what lies within a node of the `skipped` class."""
+def nested(nodes: Sequence[Node], enters_parts: bool = True) -> Iterator[Node]:
+    """The nodes and those within them, in order."""
     pending = list(reversed(nodes))
     while pending:
         node = pending.pop()
         yield node
-        if not isinstance(node, skipped):
+        if enters_parts or not isinstance(node, Part):
             for block in reversed(blocks_of(node)):
                 pending += reversed(block)
 

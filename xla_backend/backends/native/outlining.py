@@ -93,7 +93,7 @@ def _place_locals(nodes: list[Node]) -> None:
     evicted = {slot for x in tabled + passed for slot in x.slots if slot.kind == "local"}
     seen: set[Slot] = set()
     for function in (nodes, *(node.nodes for node in everything if isinstance(node, Part))):
-        named = (slot for node in nested(function, skipped=Part) for slot in _slots_named(node))
+        named = (slot for node in nested(function, enters_parts=False) for slot in _slots_named(node))
         room = MOST_LOCAL_BYTES
         for slot in dict.fromkeys(slot for slot in named if slot.kind == "local"):
             if slot in seen or slot.shape.byte_size > room:
@@ -103,7 +103,9 @@ def _place_locals(nodes: list[Node]) -> None:
             seen.add(slot)
     for loop in (node for node in everything if isinstance(node, Loop) and node.is_quick):
         carries = [slot for slot in loop.step.results if slot in evicted]
-        is_whole = carries and not any(isinstance(x, Part | Table) for x in nested([loop], skipped=Part))
+        is_whole = carries and not any(
+            isinstance(x, Part | Table) for x in nested([loop], enters_parts=False)
+        )
         if is_whole and sum(slot.shape.byte_size for slot in carries) <= MOST_LOCAL_BYTES:
             loop.cached = carries
     for slot in evicted:

@@ -66,7 +66,7 @@ class NativeStepEmitter:
         self.arguments, self.results, self.workspace, self.context, *parities = builder.parameters
         self._swaps = [x._replace(parity=y) for x, y in zip(self._swaps, parities, strict=True)]
         self._locals: dict[Slot, Value] = {}
-        own = list(nested(nodes, skipped=Part))
+        own = list(nested(nodes, enters_parts=False))
         # The closure holds a step's pointers, and then perhaps the context and the scratch.
         widths = [len(x.slots) for x in own if isinstance(x, Kernel)]
         widths += [len(x.step.slots) for x in own if isinstance(x, Call) and not x.closure]
