@@ -1,4 +1,4 @@
-"""Emits the steps of a buffer plan, with their loops and branches, into one function of the kernel IR."""
+"""Emits the steps of a buffer plan, with their loops and branches, into one kernel of a grid."""
 
 from __future__ import annotations
 

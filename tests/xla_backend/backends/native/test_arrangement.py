@@ -1,5 +1,6 @@
 """Tables, rounds and outlined functions: no function grows with the program, and no result changes."""
 
+import ctypes
 import dataclasses
 import itertools
 
@@ -9,6 +10,10 @@ import numpy as np
 import pytest
 from jax import lax
 
+from codegen.llvm.jit import load_module
+from codegen.simd.context import CONTEXT, Status
+from codegen.tensor.integers import round_up
+from stream_executor.host.thread_pool import shared_thread_pool
 from tests.support.costs import with_step_costs
 from tests.support.cpu import HOST, check, execute, optimize, whole_numbers
 from tests.support.fuzz_guard_pages import check_guarded
@@ -172,13 +177,24 @@ def test_products_in_one_round_keep_their_scratch_apart():
     assert "share" in kinds_of(module, EAGER["rounds"])
 
 
-def test_a_tile_may_have_a_loop():
+def test_a_tile_may_have_a_loop_that_can_be_cancelled():
     x = whole_numbers(8, 100)
     tile = module_of(lambda row: lax.fori_loop(0, 3, lambda _, row: row[::-1] + 1, row), x[0]).entry
     parameter = ops.parameter(Shape(F32, x.shape))
     entry = Computation([parameter], ops.unpack(ops.tiled_call(tile, 8, [parameter], [1])))
-    (result,) = execute(optimize(Module(name="main", entry=entry)), [x])
+    module = optimize(Module(name="main", entry=entry))
+    (result,) = execute(module, [x])
     np.testing.assert_array_equal(result, x[:, ::-1] + 3)
+
+    program = emit_program(module, HOST)
+    pool, cancel = shared_thread_pool(HOST.thread_count), ctypes.c_int32(1)
+    context = CONTEXT.structure(
+        parallel_for=pool.parallel_for, pool=pool.address, cancel=ctypes.addressof(cancel)
+    )
+    workspace = np.zeros(program.workspace_bytes(HOST.thread_count) + 64, np.uint8)
+    arrays = (ctypes.pointer(ctypes.c_void_p(array.ctypes.data)) for array in (x, result))
+    run = load_module(program.kernels).function(program.entry)
+    assert run(*arrays, round_up(workspace.ctypes.data, 64), ctypes.addressof(context)) == Status.CANCELLED
 
 
 def test_loops_may_nest_to_the_limit_with_a_part_at_each_level():
