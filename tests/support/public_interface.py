@@ -48,9 +48,11 @@ def _own_members(kind):
 
 def _class_lines(kind, documented):
     fields = {x.name: x for x in dataclasses.fields(kind)} if dataclasses.is_dataclass(kind) else {}
-    names = _own_members(kind) - _NAMESAKES.get(kind.__name__, set())
+    private = [base for base in kind.__bases__ if base.__name__.startswith("_")]
+    bases = [x for base in kind.__bases__ for x in (base.__bases__ if base in private else [base])]
+    names = set().union(*map(_own_members, [kind, *private])) - _NAMESAKES.get(kind.__name__, set())
     has_constructor = f"{kind.__name__}(" in _MANUAL.read_text() or inspect.isabstract(kind)
-    yield f"({', '.join(base.__name__ for base in kind.__bases__)})"
+    yield f"({', '.join(base.__name__ for base in bases)})"
     for name in sorted(names & (documented | {"__call__", *["__init__"] * has_constructor})):
         member = inspect.getattr_static(kind, name, None)
         if name in fields:

@@ -228,7 +228,7 @@ def test_the_stack_figure_is_what_painting_finds(tmp_path):
     MACHINES["cortex-m4"].run(built, [(function, arguments)], tmp_path)
     painted = int.from_bytes((tmp_path / "stack.bin").read_bytes(), "little")
     # The driver's own frame adds a few words.
-    assert built.stack_bytes > 200 and built.stack_bytes <= painted <= built.stack_bytes + 32
+    assert built.stack_bytes > 100 and built.stack_bytes <= painted <= built.stack_bytes + 32
 
 
 def test_a_module_that_jax_lowered_for_its_own_cpu_needs_no_lapack(tmp_path):

@@ -3,7 +3,7 @@ from transfer.element_type import F32, S32, U8
 from xla_backend.backends.kernel_cache import KernelCache
 from xla_backend.buffers.plan import Compute, Copy, Slot
 from xla_backend.hlo import ops
-from xla_backend.hlo.ir import Computation
+from xla_backend.hlo.ir import Computation, Instruction
 
 
 def copy_of(shape):
@@ -13,7 +13,8 @@ def copy_of(shape):
 def call_of(opcode, size):
     x = ops.parameter(Shape(F32, (size,)))
     body = Computation([x], [ops.elementwise(opcode, x)])
-    return Compute(ops.call(body, [ops.parameter(x.shape)]), [], [])
+    fusion = Instruction("fusion", Shape.tuple_of([x.shape]), [ops.parameter(x.shape)], None, [body])
+    return Compute(fusion, [], [])
 
 
 def test_steps_share_a_kernel_only_if_they_do_the_same():

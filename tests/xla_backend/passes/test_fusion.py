@@ -42,7 +42,7 @@ def test_a_gated_layer_stores_no_gate_for_its_gradient():
     def loss(gate, up, down):
         return ((jax.nn.silu(x @ gate) * (x @ up)) @ down).astype(np.float32).var()
 
-    x, weights = np.ones((512, 256), jnp.bfloat16), np.ones((256, 768), jnp.bfloat16)
+    x, weights = np.eye(512, 256, dtype=jnp.bfloat16), np.ones((256, 768), jnp.bfloat16)
     kernels = kernels_of(optimized(jax.grad(loss, (0, 1, 2)), weights, weights, weights.T).entry)
     wide = [x for x in kernels if x.result_shapes[0].dimensions == (512, 768)]
     assert [len(x.result_shapes) for x in wide] == [1, 2]

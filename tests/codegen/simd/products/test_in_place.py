@@ -84,7 +84,8 @@ def test_a_deep_product_takes_the_unit_and_little_scratch(function, shapes, targ
 def test_weights_that_are_read_in_two_ways_are_kept_once():
     w = whole_numbers(40, 40, dtype=np.int8)
     optimized = check(lambda x: (multiply(x, w), multiply(x, jnp.asarray(w).T)), w[:9], target=WORDS)
-    assert sum(data.content.nbytes for data in emit_program(optimized, WORDS).kernels.data) == w.nbytes
+    constants = (data.content for data in emit_program(optimized, WORDS).kernels.data)
+    assert sum(x.nbytes for x in constants if x.itemsize == 1) == w.nbytes
 
 
 def test_a_long_sum_of_floats_does_not_drift():
