@@ -132,6 +132,8 @@ def _literal(number: Any, element_type: ElementType) -> Expression:
 
 def clamped(start: Expression, element_type: ElementType, highest: int, is_exact: bool = True) -> Index:
     """An integer of any type, moved into `0..highest`. Without `is_exact`, a negative one may go anywhere."""
+    if is_exact and (known := known_integers.within(start, highest)) is not None:
+        return known
     type = I32 if highest < 2**31 and element_type.bits <= 32 else I64
 
     def clamp(builder: Builder, values: Sequence[Value]) -> Value:
@@ -327,8 +329,7 @@ def _gather(instruction: Instruction, point: Point) -> Steps:
     for component, axis in enumerate(indexing.index_map):
         start = yield indices, index_vector_point(indices, batch, vector_dimension, component)
         highest = operand.dimensions[axis] - max(instruction.attributes.slice_sizes[axis], 1)
-        known = known_integers.within(start, highest)
-        inner[axis] += clamped(start, indices.element_type, highest) if known is None else known
+        inner[axis] += clamped(start, indices.element_type, highest)
     for axis, source in zip(indexing.operand_batching, indexing.indices_batching, strict=True):
         inner[axis] = batch[source - (source > vector_dimension)]
     return (yield operand, tuple(inner))

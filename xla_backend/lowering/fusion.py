@@ -33,7 +33,15 @@ from xla_backend.hlo import opcodes, traits
 from xla_backend.hlo.attributes import split_reduction, split_scatter
 from xla_backend.hlo.evaluator.grouping import Grouping, grouping_of
 from xla_backend.hlo.ir import Computation, Instruction
-from xla_backend.lowering import convolution, elements, pairwise, products, reduction_order, types
+from xla_backend.lowering import (
+    convolution,
+    elements,
+    known_integers,
+    pairwise,
+    products,
+    reduction_order,
+    types,
+)
 from xla_backend.lowering.elements import Elements, Point
 from xla_backend.lowering.elementwise import elementwise_cost
 
@@ -370,7 +378,8 @@ class FusionLowering:
             place = elements.index_vector_point(indices, _point(outer), vector_dimension, component)
             start = self.elements.at(indices, place)
             highest = dimensions[axis] - 1 - point[axis].high
-            checks.append(_is_within(start, indices.element_type, highest))
+            if not is_exact or known_integers.within(start, highest) is None:
+                checks.append(_is_within(start, indices.element_type, highest))
             position = elements.clamped(start, indices.element_type, highest, is_exact)
             owner = position if owner is None and not point[axis].terms else owner
             point[axis] += position

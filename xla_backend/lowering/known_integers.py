@@ -1,4 +1,4 @@
-"""Follows the integers that a kernel computes from iotas and constants, as indices.
+"""Follows the integers that a kernel computes from iotas, constants and bounded counters, as indices.
 
 A gather by such integers, as in `x[hop * arange(n)[:, None] + arange(size)]`, then reads as a slice does.
 """
@@ -7,9 +7,9 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from codegen.ir import Builder, Type, Value
+from codegen.ir import I32, I64, Builder, Type, Value
 from codegen.tensor.expression import Apply, Elementwise, Expression
-from codegen.tensor.index import ZERO, Index
+from codegen.tensor.index import ZERO, Axis, Index
 from transfer.element_type import ElementType
 from xla_backend.hlo.integer_ranges import Range, decided, limits_of
 from xla_backend.hlo.ir import Instruction
@@ -81,6 +81,10 @@ _RULES: dict[str, Callable[..., Index | None]] = {
 
 def derived(element: Elementwise, instruction: Instruction) -> Elementwise:
     """The element of an elementwise op, with whatever follows from what is known of its operands."""
+    if instruction.opcode == "convert" and (highest := instruction.attributes.highest) is not None:
+        type = I32 if highest < 2**31 else I64
+        source = Apply(type, lambda _, values: values[0].convert(type), [element], cost=0)
+        return equal_to(element, Axis(highest + 1, source).index, instruction.element_type)
     if not isinstance(element.operands[0], Literal | _Known) or instruction.opcode not in _RULES:
         return element
     values = list(map(_value, element.operands))

@@ -1,8 +1,8 @@
 """Spares the indices in a loop the tests that its counters' ranges make needless.
 
 JAX wraps every negative index around, and every access clamps its index at both ends. In a loop of tiny steps
-that is most of the work. A wrap that cannot apply is dropped, and an index that cannot be negative becomes
-unsigned, so that one comparison keeps it inside its array.
+that is most of the work. A wrap that cannot apply is dropped. An index that cannot be negative becomes
+unsigned, so that one clamp is enough, and tells its `highest` value, so that it may need none.
 """
 
 from __future__ import annotations
@@ -10,6 +10,7 @@ from __future__ import annotations
 import functools
 
 from transfer.element_type import ELEMENT_TYPES, Kind
+from transfer.shape import Shape
 from xla_backend.hlo import opcodes, ops, traits
 from xla_backend.hlo.integer_ranges import Range, limits_of, range_of
 from xla_backend.hlo.ir import Computation, Instruction, Module
@@ -91,10 +92,15 @@ class _Simplifier:
 
         @functools.cache
         def unsigned(index: Instruction) -> Instruction:
+            element_type = ELEMENT_TYPES[f"u{index.element_type.bits}"]
+            if index.opcode in ("broadcast_in_dim", "concatenate", "reshape"):
+                return index.changed(Shape(element_type, index.dimensions), map(unsigned, index.operands))
+            return ops.convert(index, element_type).changed(highest=ranges[index].high)
+
+        def bounded(index: Instruction) -> Instruction:
             known = ranges.get(index)
-            if known is None or not 0 <= known.low < known.high or index.element_type.kind is not Kind.SIGNED:
-                return index
-            return ops.convert(index, ELEMENT_TYPES[f"u{index.element_type.bits}"])
+            is_worthwhile = known and 0 <= known.low < known.high and index.element_type.kind is Kind.SIGNED
+            return unsigned(index) if is_worthwhile else index
 
         for x in computation.instructions[len(parameters) :]:
             known = [ranges[operand] for operand in x.operands if operand in ranges]
@@ -107,7 +113,7 @@ class _Simplifier:
                 if bodies != x.computations:
                     replaced[x] = x.changed(computations=bodies)
             elif known and (numbers := _index_operands(x)):
-                operands = tuple(unsigned(y) if n in numbers else y for n, y in enumerate(x.operands))
+                operands = tuple(bounded(y) if n in numbers else y for n, y in enumerate(x.operands))
                 if operands != x.operands:
                     replaced[x] = x.with_operands(operands)
         return substitute(computation, replaced) if replaced else computation

@@ -7,7 +7,7 @@ import pytest
 from jax import lax
 
 from codegen.targets.costs import CPU_COSTS
-from tests.support.cpu import execute, optimize, whole_numbers
+from tests.support.cpu import check, execute, optimize, whole_numbers
 from tests.support.programs import module_of, run
 from xla_backend.hlo.integer_ranges import Range, decided
 from xla_backend.passes.call_inliner import CallInliner
@@ -62,6 +62,16 @@ def test_only_needless_wraps_are_dropped(function, selects):
     simplified = Pipeline(passes, verify=True).run(module)
     assert sum(x.opcode == "select" for x in simplified.entry.walk()) == selects
     np.testing.assert_array_equal(execute(optimize(simplified), arguments)[0], run(module, *arguments)[0])
+
+
+@pytest.mark.parametrize(("stop", "size"), [(38, 3), (39, 3), (40, 1), (41, 1)])
+def test_a_bounded_index_is_still_clamped_where_it_leaves_its_array(stop, size):
+    def step(i, x):
+        doubled = 2 * lax.dynamic_slice(x, [i, i], [size, 1])
+        return lax.dynamic_update_slice(x, doubled, [i, 0]).at[i + size - 1, i].add(x[3, i])
+
+    optimized = check(lambda x: lax.fori_loop(0, stop, step, x), whole_numbers(40, 50, dtype=np.int32))
+    assert {x.attributes.highest for x in optimized.entry.walk()} == {None, stop - 1, stop + size - 2}
 
 
 @pytest.mark.parametrize("direction", ["LT", "LE", "EQ", "NE", "GE", "GT"])
