@@ -116,7 +116,7 @@ class Vectorizer:
         ]
 
     def widened(self, loop: AxisLoop, extra_cost: int = 0) -> AxisLoop:
-        """The loop with several registers per value, if the body is short, to hide latency and overhead.
+        """The loop with several registers per value, where that hides latency and overhead.
 
         Strided reads stay narrow, since shuffles across registers cost more than they hide.
         """
@@ -125,7 +125,16 @@ class Vectorizer:
         cost = self.body.cost(self.at) + extra_cost
         if cost <= self.target.vector_registers // self.costs.registers_per_widest_op:
             return self.along(loop.axis, self.costs.most_value_registers)
-        return self.along(loop.axis, 2) if cost <= self.target.vector_registers else loop
+        is_paired = cost <= self.target.vector_registers or self._is_long_chain(loop, cost)
+        return self.along(loop.axis, 2) if is_paired else loop
+
+    def _is_long_chain(self, loop: AxisLoop, cost: int) -> bool:
+        """Whether a long loop's body holds several math functions, and is still short enough to double."""
+        costs = self.costs
+        is_long = cost * loop.axis.extent >= costs.task_work * loop.step and not self.target.saves_code
+        if not is_long or cost * costs.most_value_registers > costs.interleaving_budget:
+            return False
+        return sum(node.cost >= costs.cheapest_interleaved_op for node, _, _ in self.body.steps(self.at)) > 1
 
     def interleaved_registers(self, work: float) -> int:
         """How many registers each value of a map with this much work should span.
