@@ -150,18 +150,20 @@ class WindowSharing(RewritePass):
     def rewrite(self, instruction: Instruction) -> Instruction | None:
         attributes = instruction.attributes
         (body,) = instruction.computations
-        is_short = math.prod(attributes.window_dimensions) <= self.costs.most_unrolled_taps
+        is_padded = any(map(any, attributes.padding)) or instruction.operands[0].opcode == "pad"
+        is_short = math.prod(attributes.window_dimensions) <= self._most_whole_taps(is_padded)
         if is_short or 0 in instruction.result_dimensions or not traits.is_elementwise(body):
             return None
         steps = attributes.window_dimensions, attributes.window_strides, attributes.window_dilations
         windows = list(map(_Windows, instruction.result_dimensions, *steps))
         initial = split_reduction(instruction.operands)[1]
-        if not self._gains(windows) or (starts := _starts(body, initial)) is None:
+        if not self._gains(windows, is_padded) or (starts := _starts(body, initial)) is None:
             return None
         stages = _Stages(body, starts)
         totals = _padded(instruction)
         for axis, along in _in_turn(windows):
-            block = self._plan(along)[1]
+            block = self._plan(along, is_padded)[1]
+            is_padded &= along.size == 1
             totals = (
                 stages.in_blocks(totals, axis, along, block) if block else stages.along(totals, axis, along)
             )
@@ -169,38 +171,43 @@ class WindowSharing(RewritePass):
             totals = stages.join([ops.broadcast(x, totals[0].dimensions, ()) for x in initial], totals)
         return ops.make_tuple(totals)
 
-    def _gains(self, windows: Sequence[_Windows]) -> bool:
+    def _most_whole_taps(self, is_padded: bool) -> int:
+        return self.costs.most_padded_taps if is_padded else self.costs.most_unrolled_taps
+
+    def _gains(self, windows: Sequence[_Windows], is_padded: bool) -> bool:
+        count, taps = math.prod(x.places for x in windows), math.prod(x.size for x in windows)
+        direct = self._direct_work(count, taps, is_padded)
         sizes = [along.span for along in windows]
         staged = 0
         for axis, along in _in_turn(windows):
-            staged += math.prod(sizes) // along.span * self._plan(along)[0]
+            staged += math.prod(sizes) // along.span * self._plan(along, is_padded)[0]
             sizes[axis] = along.places
-        return staged < self._direct_work(math.prod(sizes), math.prod(along.size for along in windows))
+            is_padded &= along.size == 1
+        return staged < direct
 
-    def _direct_work(self, count: int, taps: int) -> int:
-        return count * (taps + self.costs.window_stage_work + self.costs.storing) if taps > 1 else 0
+    def _direct_work(self, count: int, taps: int, is_padded: bool) -> int:
+        costs = self.costs
+        each = costs.masked_tap_work if is_padded and taps > costs.most_padded_taps else 1
+        return count * (each * taps + costs.window_stage_work + costs.storing) if taps > 1 else 0
 
-    def _plan(self, windows: _Windows) -> tuple[int, int]:
+    def _plan(self, windows: _Windows, is_padded: bool = False) -> tuple[int, int]:
         """The work of the windows, and the taps of their first stage; zero if they are best left whole."""
-        plans = [(self._direct_work(windows.places, windows.size), 0)]
-        if windows.size > self.costs.most_unrolled_taps:
-            for block in self._blocks(windows):
+        plans = [(self._direct_work(windows.places, windows.size, is_padded), 0)]
+        if windows.size > self._most_whole_taps(is_padded):
+            for block in self._blocks(windows, is_padded):
                 blocks, joins, rest = windows.split(block)
                 # Only blocks that do not overlap are long, and they have nothing to share.
-                first = self._direct_work(blocks.places, block)
-                plans.append((first + self._plan(joins)[0] + self._plan(rest)[0], block))
+                first = self._direct_work(blocks.places, block, is_padded)
+                plans.append((first + self._plan(joins)[0] + self._plan(rest, is_padded)[0], block))
         return min(plans)
 
-    def _blocks(self, windows: _Windows) -> set[int]:
+    def _blocks(self, windows: _Windows, is_padded: bool) -> set[int]:
         """Sizes for a first stage: one that balances the stages and divides well, and some for a stride."""
-        size = windows.size
+        size, stride = windows.size, windows.stride
         stages = math.ceil(math.log(size, max(2, self.costs.widest_window_stage)))
-        balanced = size ** (1 / max(2, stages))
-        sizes = range(max(2, round(balanced / 1.5)), round(balanced * 1.5) + 1)
+        balanced = min(size ** (1 / max(2, stages)), self._most_whole_taps(is_padded) / 1.5)
+        sizes = range(max(2, round(balanced / 1.5)), max(2, round(balanced * 1.5)) + 1)
         blocks = {min(sizes, key=lambda block: (size % block > 1, abs(block - balanced)))}
-        if windows.stride > 1 and windows.dilation == 1:
-            blocks |= {
-                math.gcd(size, windows.stride),
-                windows.stride * max(1, round(balanced / windows.stride)),
-            }
+        if stride > 1 and windows.dilation == 1:
+            blocks |= {math.gcd(size, stride), stride * max(1, round(balanced / stride))}
         return {block for block in blocks if 1 < block <= size // 2}

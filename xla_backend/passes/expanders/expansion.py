@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import math
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -51,7 +52,10 @@ def prefers_lapack(instruction: Instruction, costs: PassCosts) -> bool:
     limits = dict.fromkeys(("potrf", "trsm"), costs.largest_inline_substitution)
     limits |= dict.fromkeys(("getrf", "geqrf", "orgqr"), costs.largest_inline_factorisation)
     matrix = instruction.operands[0]
-    return matrix.element_type.is_complex or max(matrix.dimensions[-2:], default=0) > limits.get(routine, 0)
+    limit = limits.get(routine, 0)
+    if limit and math.prod(matrix.dimensions[:-2]) >= costs.fewest_batched_matrices:
+        limit = max(limit, costs.largest_batched_matrix)
+    return matrix.element_type.is_complex or max(matrix.dimensions[-2:], default=0) > limit
 
 
 def _rule_name(instruction: Instruction) -> str | None:

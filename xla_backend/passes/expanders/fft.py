@@ -113,7 +113,7 @@ def _transform(
     if largest_prime > costs.largest_fft_prime:
         return _bluestein(parts, length, sign, count, costs, has_dft)[: 1 if to_real else 2]
     outer, given, inner = parts[0].shape
-    has_dft &= length >= costs.shortest_dft and largest_prime <= costs.largest_dft_prime
+    has_dft &= length >= costs.shortest_dft and largest_prime <= min(costs.largest_dft_prime, length - 1)
     longest = costs.longest_dft_radix
     if outer * inner < costs.fewest_dft_transforms:
         longest = min(longest, length - 1)
