@@ -303,7 +303,7 @@ class Operands:
         rests = [size % width or width for size in (panels.size, panels.last_size)]
         if source.column_stride != 1 and not self._transposes(self._depths.last_size, *rests):
             return None
-        depth = self._depths.size
+        depth = self._depths.size | 1  # So that the tiles of a line fall into different cache sets.
 
         def copy(first: Value, packed: Value, terms: Span, columns: Span) -> None:
             builder = first.builder

@@ -83,6 +83,12 @@ class _Gatherer:
             axes = side.contracting if len(sides) == 2 else side.free
             if math.prod(operand.dimensions[axis] for axis in axes) > self.costs.most_thin_trip_rows:
                 return []
+        if len(sides) == 1:
+            # Narrow weights stay in the first cache, and the stacks of the rows would not.
+            rows = sides[0][0].shape.element_count + dot.shape.element_count
+            weights = sum(x.shape.element_count for x in dot.operands if x in self.invariant)
+            if rows > self.costs.most_stacked_per_weight * weights:
+                return []
         return [operand for operand, _ in sides]
 
     def _for_all_trips(self, dot: Instruction, stack_of: StackOf) -> Instruction:
