@@ -54,10 +54,11 @@ class ThinPlan:
         self.work = volume([*problem.batch, *problem.columns, *problem.reduced]) * max(arithmetic, reading)
         if self._loads_pairs():
             self.stream = self.stream.in_pairs()
-        self.reads_far_apart = reading > arithmetic and self._has_short_rows()
-        if self.reads_far_apart:
-            self.stream = self.stream.in_runs(self.costs.thin_runs)
         self.height, width = self._choose_tile()
+        runs = width if stream.is_along_terms else self.costs.thin_runs
+        self.reads_far_apart = reading > arithmetic and self._has_short_rows(runs)
+        if self.reads_far_apart:
+            self.stream = self.stream.in_runs(runs)
         self._choose_loops(width)
         self.blocks = block_loops(self.term_loops, self._block_depth())
         self._share_out(width)
@@ -107,13 +108,13 @@ class ThinPlan:
         length = columns.axes[-1].extent
         return is_plain and length % 2 == 0 and length >= 2 * self.lanes
 
-    def _has_short_rows(self) -> bool:
-        """Whether neighbouring terms share a page, in which hardware prefetchers follow only one stream."""
+    def _has_short_rows(self, runs: int) -> bool:
+        """Whether neighbouring rows share a page, in which hardware prefetchers follow only one stream."""
         stream = self.stream
-        terms, *others = stream.terms.axes
-        if stream.is_along_terms or others or self.use or terms.extent % self.costs.thin_runs:
+        rows, *others = stream.across.axes
+        if others or runs <= 1 or rows.extent % runs or (self.use and not stream.is_along_terms):
             return False
-        pitch = (stream.offset.stride(terms) or 0) * stream.buffer.type.element_bytes
+        pitch = (stream.offset.stride(rows) or 0) * stream.buffer.type.element_bytes
         return 0 < pitch < self.costs.shortest_thin_run
 
     # Tiles and loops
@@ -201,5 +202,6 @@ class ThinPlan:
         if stream.is_along_terms:
             loop = self.column_loops[-1]
             tile_bytes = loop.step * self.blocks.size * stream.step_bytes
-            axis, steps = loop.axis, ceil_divide(self.costs.thin_prefetch_bytes, tile_bytes) * loop.step
+            tiles = ceil_divide(self.costs.thin_prefetch_bytes, tile_bytes)
+            axis, steps = (stream.columns.axes[0], tiles) if self.reads_far_apart else (loop.axis, tiles * loop.step)
         return steps * (stream.offset.stride(axis) or 0)

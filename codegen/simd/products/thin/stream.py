@@ -61,6 +61,11 @@ class Stream:
         return self.terms if self.is_along_terms else self.columns
 
     @property
+    def across(self) -> Side:
+        """The other side, each point of which is a row of memory."""
+        return self.columns if self.is_along_terms else self.terms
+
+    @property
     def step_bytes(self) -> int:
         """How far one step of the innermost axis goes."""
         return self.buffer.type.element_bytes * (2 if self.half else 1)
@@ -86,11 +91,12 @@ class Stream:
         )
 
     def in_runs(self, count: int) -> Stream:
-        """The same stream with its terms in so many equal runs, which take turns."""
-        *outer, last = self.terms.axes
+        """The same stream with the side `across` it in so many equal runs, which take turns."""
+        *outer, last = self.across.axes
         run, step = Axis(count), Axis(last.extent // count)
-        stream, original = self._split(self.terms, run, step)
-        return replace(stream, terms=Side([*outer, step, run], self.terms.phases, original))
+        stream, original = self._split(self.across, run, step)
+        side = Side([*outer, step, run], self.across.phases, original)
+        return replace(stream, columns=side) if self.is_along_terms else replace(stream, terms=side)
 
 
 def _every_place(axes: Sequence[Axis]) -> list[Place]:
