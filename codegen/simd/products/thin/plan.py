@@ -1,6 +1,6 @@
 """What is decided about a thin product before any code: its factors, its tile, its loops and its blocks.
 
-All of it follows from the shapes and the processor, and none from the thread count.
+It follows from the shapes and the processor. Only the panels, which shape no sum, follow the thread count.
 """
 
 from __future__ import annotations
@@ -56,7 +56,7 @@ class ThinPlan:
             self.stream = self.stream.in_pairs()
         self.height, width = self._choose_tile()
         runs = width if stream.is_along_terms else self.costs.thin_runs
-        self.reads_far_apart = reading > arithmetic and self._has_short_rows(runs)
+        self.reads_far_apart = reading > arithmetic and self._splits_into(runs)
         if self.reads_far_apart:
             self.stream = self.stream.in_runs(runs)
         self._choose_loops(width)
@@ -108,14 +108,16 @@ class ThinPlan:
         length = columns.axes[-1].extent
         return is_plain and length % 2 == 0 and length >= 2 * self.lanes
 
-    def _has_short_rows(self, runs: int) -> bool:
-        """Whether neighbouring rows share a page, in which hardware prefetchers follow only one stream."""
+    def _splits_into(self, runs: int) -> bool:
+        """Whether the rows of memory can be read as so many distant runs, which memory serves fastest.
+
+        Neighbouring rows would share pages, in which hardware prefetchers follow only one stream.
+        """
         stream = self.stream
         rows, *others = stream.across.axes
-        if others or runs <= 1 or rows.extent % runs or (self.use and not stream.is_along_terms):
+        if others or runs == 1 or rows.extent % runs or (self.use and not stream.is_along_terms):
             return False
-        pitch = (stream.offset.stride(rows) or 0) * stream.buffer.type.element_bytes
-        return 0 < pitch < self.costs.shortest_thin_run
+        return (stream.offset.stride(rows) or 0) > 0
 
     # Tiles and loops
 
@@ -185,19 +187,30 @@ class ThinPlan:
             widest, narrowest = columns, width
         else:
             widest, narrowest = costs.widest_thin_panel, costs.shortest_thin_run // stream.step_bytes
-        most_parts = min(
-            self.blocks.count, volume(stream.terms.axes) // (costs.fewest_part_trips * self.rows)
-        )
-        parts = min(most_parts, wanted // max(1, columns // narrowest))
+        keeps_rows_whole = self.reads_far_apart and not stream.is_along_terms
+        trips = costs.fewest_streamed_part_trips if keeps_rows_whole else costs.fewest_part_trips
+        most_parts = min(self.blocks.count, volume(stream.terms.axes) // (trips * self.rows))
+        parts = min(most_parts, wanted // (1 if keeps_rows_whole else max(1, columns // narrowest)))
+        parts = 1 << max(parts, 1).bit_length() - 1 if keeps_rows_whole else parts
         self.part = Axis(max(parts, ceil_divide(self.blocks.count, MOST_RUNNING_TERMS)))
+        if keeps_rows_whole:
+            wanted = min(wanted, ceil_divide(self.target.thread_count, volume(self.problem.batch)))
         fewest_panels = max(ceil_divide(columns, widest), ceil_divide(wanted, self.part.extent))
         panels = 1 << (fewest_panels - 1).bit_length()
         self.panels = block_loops(self.column_loops, ceil_divide(columns, panels))
 
     @property
     def prefetch_distance(self) -> int:
-        """The elements from one of the large operand to its like in the next block, or a few tiles on."""
+        """The elements from one of the large operand to one further along its run of memory.
+
+        If that is short, the other is its like in the next block, or a few tiles on.
+        """
         stream = self.stream
+        row = stream.offset.stride(stream.across.axes[0]) if self.reads_far_apart else None
+        taken = self.blocks.size if stream.is_along_terms else self.panels.size
+        size = stream.buffer.type.element_bytes
+        if row and taken * stream.step_bytes >= min(row * size, self.costs.shortest_thin_run):
+            return self.costs.run_prefetch_bytes // size
         axis, steps = self.blocks.split, self.blocks.length
         if stream.is_along_terms:
             loop = self.column_loops[-1]

@@ -79,9 +79,10 @@ def is_thin(problem: Product, target: Target) -> bool:
         return True
     # The other schedules can read an operand that needs no decoding in place too, and start sooner.
     is_large = depth * columns * stream.bytes_per_element >= target.l2_bytes // costs.blocks_in_l2
-    if rows == 1:
-        big = getattr(costs, "big", 0)
-        return (big == 2 and is_large) or stream.is_along_terms and ((big and is_large) or depth <= costs.most_folded_vectors * lanes)
+    if rows == 1 and not is_large:
+        return stream.is_along_terms and depth <= costs.most_folded_vectors * lanes
+    if rows == 1 and stream.terms.axes[-1].extent % costs.thin_runs:
+        return stream.is_along_terms
     return stream.is_along_terms or is_large
 
 
