@@ -22,7 +22,7 @@ X = np.full((SIDE, SIDE), 1 / SIDE, np.float32)
 
 def program(x):
     y = jnp.exp(x)[::-1].T
-    y = lax.fori_loop(0, TRIPS, lambda _, y: jnp.tanh(y @ x), y)
+    y = lax.fori_loop(0, TRIPS, lambda _, y: jnp.tanh(y @ y), y)
     return jnp.sin(y)
 
 
@@ -85,7 +85,7 @@ def check_traces_program(function, folder, plane):
         assert all(first.end <= second.start for first, second in itertools.pairwise(kernels))
         (before,) = (x for x in kernels if "exponential" in getattr(x, "ops", ""))
         products = [x for x in kernels if x.name.startswith(("dot_general", "__cublas"))]
-        assert len(products) == TRIPS and {x.source for x in products} == {line_of(program, "y @ x")}
+        assert len(products) == TRIPS and {x.source for x in products} == {line_of(program, "y @ y")}
         assert before.end <= loop.start <= products[0].start < products[-1].end <= loop.end
         assert before.source == line_of(program, "exp")
         assert loop.end <= kernels[-1].start and kernels[-1].source == line_of(program, "sin")

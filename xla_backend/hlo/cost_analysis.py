@@ -89,9 +89,12 @@ def _cost(instruction: Instruction, touches_memory: bool, known: _Known) -> coll
     is_transparent = instruction.opcode in CONTROL_FLOW and instruction.opcode != "tiled_call"
     if touches_memory and not is_transparent and instruction.opcode not in _FREE:
         total["bytes accessed"] += _bytes_accessed(instruction)
+    trips = (
+        1 if touches_memory else instruction.attributes.trip_count or 1
+    )  # A loop in a tile counts in full.
     for nested in instruction.computations:
         for name, amount in _computation_cost(nested, touches_memory and is_transparent, known).items():
-            total[name] += amount * _applications(instruction)
+            total[name] += amount * _applications(instruction) * trips
     return total
 
 

@@ -38,6 +38,21 @@ call = _side.library.call
 function = _side.library.function
 free = function("free")
 
+# Libraries
+
+
+class _Origin(ctypes.Structure):
+    """A `Dl_info`."""
+
+    _fields_ = (("path", ctypes.c_char_p), ("base", ctypes.c_size_t), ("symbol", ctypes.c_void_p * 2))
+
+
+def library_at(address: int) -> tuple[bytes, int] | None:
+    """The file of the shared library that an address lies in, and where that is loaded."""
+    origin = _Origin()
+    return (origin.path, origin.base) if libc.dladdr(ctypes.c_void_p(address), ctypes.byref(origin)) else None
+
+
 # Memory
 
 

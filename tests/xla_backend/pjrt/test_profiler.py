@@ -105,7 +105,10 @@ def test_only_the_branches_that_are_taken_show(seed, tmp_path):
     branches = {"sine": jnp.sin, "cosine": jnp.cos, "tanh": jnp.tanh}
 
     def function(x, choices):
-        return lax.scan(lambda x, choice: (lax.switch(choice, [*branches.values()], x), None), x, choices)[0]
+        # The transpose keeps the loop from being cut into tiles.
+        return lax.scan(lambda x, choice: (lax.switch(choice, [*branches.values()], x).T, None), x, choices)[
+            0
+        ]
 
     choices = np.random.default_rng(seed).integers(0, 3, 20)
     with traced(tmp_path) as trace:

@@ -19,7 +19,7 @@ X = np.ones((48, 48), np.float32)
 
 
 def program(x):
-    y = lax.fori_loop(0, 7, lambda _, y: jnp.tanh(y @ x), x)
+    y = lax.fori_loop(0, 7, lambda _, y: jnp.tanh(y @ y), x)
     return lax.fori_loop(0, 100, lambda _, total: total * 0.5 + 1, y[0, 0])
 
 
@@ -27,7 +27,7 @@ def test_kernels_are_counted_and_traced(tmp_path):
     profile = xb.profile(program, X, runs=2)
     (product,) = (kernel for kernel in profile.kernels if "dot_general" in kernel.ops)
     assert (product.calls, product.flops) == (14, 14 * (2 * 48**3 + 48**2))
-    assert product.bytes_accessed == 14 * 3 * X.nbytes
+    assert product.bytes_accessed == 14 * 2 * X.nbytes
     assert product.source_lines[0].endswith(f"test_profiler.py:{program.__code__.co_firstlineno + 1}")
     (inlined,) = (kernel for kernel in profile.kernels if "multiply" in kernel.ops)
     assert inlined.name.startswith("while") and inlined.flops >= 2 * 100 * 2
@@ -35,6 +35,18 @@ def test_kernels_are_counted_and_traced(tmp_path):
     profile.write_trace(tmp_path / "trace.json")
     events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
     assert sum(event["name"] == product.name for event in events) == 14
+
+
+def test_a_loop_in_tiles_is_one_row_with_all_its_trips():
+    def recurrence(y, w):
+        return lax.fori_loop(0, 20, lambda _, y: jnp.tanh(y @ w), y)
+
+    profile = xb.profile(recurrence, np.ones((64, 48), np.float32), X, runs=1)
+    (row,) = (kernel for kernel in profile.kernels if "dot_general" in kernel.ops)
+    assert row.name.startswith("tiled_call") and "tanh" in row.ops and row.calls == 1
+    assert row.flops == pytest.approx(20 * 64 * (2 * 48**2 + 48), rel=0.01)
+    line = f"test_profiler.py:{recurrence.__code__.co_firstlineno + 1}"
+    assert any(x.endswith(line) for x in row.source_lines)
 
 
 def test_a_product_is_rated_against_the_unit_that_it_ran_on(tmp_path):

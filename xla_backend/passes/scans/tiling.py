@@ -99,7 +99,10 @@ class _Cutter:
         shapes = [self.shape((op, number)) for number in range(len(op.result_shapes))]
         op_on_tile = op.changed(Shape.tuple_of(shapes) if op.shape.is_tuple else shapes[0], operands)
         if op.opcode in ("case", "while"):
-            return op_on_tile.changed(computations=list(map(self.computation, op.computations)))
+            op_on_tile = op_on_tile.changed(computations=list(map(self.computation, op.computations)))
+            # A profile cannot count the trips within a tile.
+            trips = trip_count(op_on_tile) if op.opcode == "while" else None
+            return op_on_tile if trips is None else op_on_tile.changed(trip_count=trips)
         if name := {"gather": "slice_sizes", "slice": "limit_indices"}.get(op.opcode):
             bounds: dict[str, Any] = {name: tuple(map(min, op.attributes[name], operands[0].dimensions))}
             return op_on_tile.changed(**bounds)

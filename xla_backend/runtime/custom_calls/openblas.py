@@ -18,6 +18,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from stream_executor.host import system
+
 SPIN_CYCLES = 1 << 19
 """About as long as our own threads spin. The gaps within one LAPACK call are shorter."""
 _DEFAULT_CYCLES = (1 << 26, 1 << 28)
@@ -28,12 +30,6 @@ _SYMBOL_TABLE = 2
 _SECTION = np.dtype("<u4,<u4,<u8,<u8,<u8,<u8,<u4,<u4,<u8,<u8")
 _SECTION.names = ("name", "type", "flags", "address", "offset", "size", "link", "info", "align", "entry")
 _SYMBOL = np.dtype([("name", "<u4"), ("kind", "<u4"), ("value", "<u8"), ("size", "<u8")])
-
-
-class _Origin(ctypes.Structure):
-    """A `Dl_info`."""
-
-    _fields_ = (("path", ctypes.c_char_p), ("base", ctypes.c_size_t), ("symbol", ctypes.c_void_p * 2))
 
 
 def _symbol_offsets(path: bytes, names: Sequence[str]) -> list[int]:
@@ -64,14 +60,14 @@ def spin_limit() -> ctypes.c_uint32 | None:
     lapack = sys.modules.get("scipy.linalg.cython_lapack")
     with contextlib.suppress(AttributeError, OSError, ValueError):
         getter = getattr(ctypes.CDLL(lapack.__file__), _GETTER)  # type: ignore[union-attr]
-        address = ctypes.cast(getter, ctypes.c_void_p)
-        origin = _Origin()
-        if getter() or not ctypes.CDLL(None).dladdr(address, ctypes.byref(origin)):
+        address = ctypes.cast(getter, ctypes.c_void_p).value or 0
+        if getter() or not (library := system.library_at(address)):
             return None
-        getter_offset, word_offset = _symbol_offsets(origin.path, (_GETTER, _WORD))
+        path, base = library
+        getter_offset, word_offset = _symbol_offsets(path, (_GETTER, _WORD))
         # The file may have been replaced since it was loaded.
-        if origin.base + getter_offset == address.value:
-            return ctypes.c_uint32.from_address(origin.base + word_offset)
+        if base + getter_offset == address:
+            return ctypes.c_uint32.from_address(base + word_offset)
     return None
 
 

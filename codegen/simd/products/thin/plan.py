@@ -56,7 +56,9 @@ class ThinPlan:
             self.stream = self.stream.in_pairs()
         self.height, width = self._choose_tile()
         runs = width if stream.is_along_terms else self.costs.thin_runs
-        self.reads_far_apart = reading > arithmetic and self._splits_into(runs)
+        byte_count = volume([*problem.columns, *problem.reduced]) * stream.bytes_per_element
+        is_large = byte_count > self.costs.cached_weight_l2s * target.l2_bytes
+        self.reads_far_apart = (reading > arithmetic or is_large) and self._splits_into(runs)
         if self.reads_far_apart:
             self.stream = self.stream.in_runs(runs)
         self._choose_loops(width)
@@ -216,5 +218,7 @@ class ThinPlan:
             loop = self.column_loops[-1]
             tile_bytes = loop.step * self.blocks.size * stream.step_bytes
             tiles = ceil_divide(self.costs.thin_prefetch_bytes, tile_bytes)
-            axis, steps = (stream.columns.axes[0], tiles) if self.reads_far_apart else (loop.axis, tiles * loop.step)
+            axis, steps = (
+                (stream.columns.axes[0], tiles) if self.reads_far_apart else (loop.axis, tiles * loop.step)
+            )
         return steps * (stream.offset.stride(axis) or 0)

@@ -40,6 +40,7 @@ def in_small_blocks(target):
         thin_terms_per_row=1,
         task_work=64,
         fewest_part_trips=4,
+        fewest_streamed_part_trips=8,
         shortest_thin_run=128,
         widest_thin_panel=96,
         fewest_thin_vectors=4,
@@ -134,6 +135,17 @@ def test_bytes_times_packed_nibbles(axis):
 
     packed = extremes(np.int8, *((70, 75) if axis else (75, 70)))
     check(function, extremes(np.int8, 5, 150), packed, target=in_small_blocks(HOST))
+
+
+@pytest.mark.parametrize("dtype", [np.float32, BF16])
+@pytest.mark.parametrize("rows", [1, 3])
+@pytest.mark.parametrize("axis", [0, 1])
+def test_rows_of_memory_in_distant_runs(axis, rows, dtype):
+    def function(x, w):
+        return lax.dot_general(x, w, (((1,), (axis,)), ((), ())), preferred_element_type=np.float32) + 1
+
+    weights = np.moveaxis(W(136, 84, dtype=dtype), 0, axis)
+    check(function, W(rows, 136, dtype=dtype), weights, target=in_small_blocks(HOST))
 
 
 def test_bits_do_not_depend_on_the_thread_count():
