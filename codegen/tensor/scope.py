@@ -12,6 +12,8 @@ from codegen.tensor.index import ZERO, Atom, Axis, Index, Place, lane_axis
 from codegen.tensor.problems import Store
 from codegen.tensor.skipped_arms import Arm, with_long_arms
 
+_NEAR_BYTES = 256
+"""A masked load further outside its buffer is pointed into it, as one on an unmapped page is very slow."""
 Given = Mapping[Any, Value]
 """Values that the schedule supplies for some expressions, mostly placeholders."""
 
@@ -30,6 +32,16 @@ def _consecutive_lanes(varying: Index) -> int:
         return 0 if varying.terms else 1
     ((atom, factor),) = varying.terms.items()
     return atom.extent if factor == 1 and isinstance(atom, Axis) and atom.is_lane else 0
+
+
+def _varying_nodes(steps: Sequence[Step], given: Mapping[Expression, Value]) -> set[Expression]:
+    """Those that may differ between lanes."""
+    varying = {node for node, value in given.items() if value.type.lanes > 1}
+    for node, indices, operands in steps:
+        axes = (axis for index in indices for axis in index.axes())
+        if not varying.isdisjoint(operands) or any(axis.is_lane or axis.source in varying for axis in axes):
+            varying.add(node)
+    return varying
 
 
 class Scope:
@@ -168,6 +180,12 @@ class Scope:
         if not is_safe and (first == last or not is_ragged) and last - first < buffer.size:
             base = builder.minimum(builder.maximum(base, -first), buffer.size - 1 - last)
             is_safe = True
+        elif (
+            not is_safe
+            and max(-offset.low, offset.high - buffer.size) * buffer.type.element_bytes > _NEAR_BYTES
+        ):
+            overlaps = self._holds(shared + last) & self._holds(buffer.size - 1 - first - shared)
+            base = builder.select(overlaps, base, -first)
 
         def load(start: int, length: int) -> Value:
             mask = None if is_safe else self._is_inside(shared + start + lane_axis(length).index, buffer)
@@ -222,7 +240,10 @@ class Scope:
         conditions = [
             x for node, indices, _ in steps if indices and isinstance(node, Choose) for x in indices
         ]
-        is_ragged = any(axis.is_lane or axis.source for condition in conditions for axis in condition.axes())
+        axes = [axis for condition in conditions for axis in condition.axes()]
+        is_ragged = any(axis.is_lane for axis in axes)
+        if not is_ragged and any(axis.source for axis in axes):
+            is_ragged = not _varying_nodes(steps, values).isdisjoint(axis.source for axis in axes)
         self._run(with_long_arms(steps, roots, self.builder.target), values, is_ragged)
         return [values[root] for root in roots]
 

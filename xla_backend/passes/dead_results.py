@@ -48,7 +48,7 @@ def _pruned(computation: Computation) -> Computation:
     """From the results backwards, so that what only a dead carry started from is dead too."""
     live = {*computation.results, *computation.effects}
     parts: dict[Instruction, list[Instruction]] = {}
-    replaced = {}
+    replaced: dict[Instruction, Instruction] = {}
     for x in reversed(computation.instructions):
         if x not in live:
             continue

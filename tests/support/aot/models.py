@@ -117,6 +117,14 @@ def _loop(a, b, count):
     return lax.fori_loop(0, count, lambda _, pair: (pair[1], pair[0][::-1]), (a, b))
 
 
+def _calls(x):
+    """A function that is called too often to be inlined."""
+    function = jax.jit(lambda x: 3 * x[::-1] + 1)
+    for _ in range(10):
+        function = jax.jit(lambda x, inner=function: inner(inner(x)))
+    return function(x)
+
+
 EXACT = {
     "integers": (_integers, _INTEGERS.repeat(11), np.tile(_INTEGERS, 11)),
     "floats": (_floats, _FLOATS.repeat(13), np.tile(_FLOATS, 13)),
@@ -126,6 +134,7 @@ EXACT = {
     "unaligned": (_unaligned, _FLOATS[:-1].view(np.uint8).reshape(-1, 4)),
     "indexing": (_indexing, _FLOATS, _INTEGERS),
     "orders": (_orders, _FLOATS, np.uint32([1, 2])),
+    "calls": (_calls, _INTEGERS),
     "loop": (_loop, np.arange(70, dtype=i32), -np.arange(70, dtype=i32), i32(3)),
 }
 

@@ -99,3 +99,22 @@ def test_a_random_program_as_a_callee(seed):
 def test_a_backend_that_inlines_every_call_refuses_too_many():
     with pytest.raises(xb.UnsupportedError, match="once its calls are inlined: the limit is 5000000"):
         xb.compile(doubling(22, lambda x: x + 1), X, platform="interpreter")
+
+
+def test_kept_calls_and_tables_of_steps_survive_saving(tmp_path):
+    def function(x):
+        x = doubling(12, lambda x: x * 3 + 1)(x)
+        for _ in range(300):
+            x = jnp.cumsum(x[::-1])
+        return x
+
+    x = np.arange(100, dtype=np.uint32)
+    expected = x
+    for _ in range(1 << 12):
+        expected = expected * 3 + 1
+    for _ in range(300):
+        expected = np.cumsum(expected[::-1], dtype=np.uint32)
+    compiled = xb.compile(function, x)
+    assert " call(" in compiled.text()
+    compiled.save(tmp_path / "saved")
+    np.testing.assert_array_equal(xb.load(tmp_path / "saved")(x), expected)
