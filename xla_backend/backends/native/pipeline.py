@@ -27,6 +27,7 @@ from xla_backend.passes.expanders.expansion import Expansion, prefers_lapack
 from xla_backend.passes.fusion.planner import Fusion
 from xla_backend.passes.lookahead import Lookahead
 from xla_backend.passes.pairwise import PairwiseFusion
+from xla_backend.passes.product_transposition import ProductTransposition
 from xla_backend.passes.reinterpret_expander import ReinterpretExpander
 from xla_backend.passes.scans import LoopTiling, ScanProductGathering, StackAllocation, StackRemaking
 from xla_backend.passes.scheduler import Scheduler
@@ -71,6 +72,7 @@ def cpu_passes(
         PairwiseFusion(costs._replace(fewest_pairs=fewest_pairs)),
         *([] if target.saves_memory else [ScanProductGathering(costs)]),
         *simplification_passes(costs, target.saves_memory),
+        ProductTransposition(),
         StackRemaking(costs),
         *([] if target.saves_memory else [LoopTiling(costs, target.l2_bytes)]),
         *([] if target.saves_memory else [BatchLastLayout(costs)]),
