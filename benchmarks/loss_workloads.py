@@ -64,6 +64,9 @@ add("math", "long_tone", jnp.sin, uniform(0, 1e6, MILLION))
 add("math", "huge_cosines", jnp.cos, normal(MILLION, scale=1e30))
 add("math", "large_tangents", jnp.tan, uniform(0, 1e9, MILLION))
 add("math", "huge_sines_f64", jnp.sin, normal(MILLION // 4, scale=1e30, dtype=np.float64))
+add(
+    "math", "masked_softmax", lambda x: jax.nn.softmax(x, where=jnp.tri(1024, dtype=bool)), normal(1024, 1024)
+)
 add("math", "powers_of_negatives", jnp.power, normal(MILLION), lambda: np.full(MILLION, 3, np.float32))
 add("math", "long_remainders", jnp.fmod, uniform(0, 1e12, MILLION), uniform(1, 7, MILLION))
 add("math", "digamma", special.digamma, uniform(0.1, 20, MILLION))
@@ -98,7 +101,7 @@ add(
 )
 add("windows", "moving_logsumexp", moving(jnp.logaddexp, -np.inf, (200,)), normal(20_000))
 
-# Subnormals, which slow down Intel's cores only
+# Subnormals, which slow down Intel's cores most
 
 
 def adam(p, m, v, g):

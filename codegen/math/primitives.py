@@ -191,7 +191,10 @@ def power_of_two(biased_exponent: Value) -> Value:
 
 
 def _meets_slow_subnormals(x: Value) -> bool:
-    return x.builder.target.has_slow_subnormals and not x.builder.is_flushing
+    """Whether scaling must avoid them. Even on AMD's cores, products that underflow slow `exp` twofold."""
+    target = x.builder.target
+    multiplies_on_x86 = target.architecture == "x86_64" and not target.has_exponent_instructions
+    return (target.has_slow_subnormals or multiplies_on_x86) and not x.builder.is_flushing
 
 
 def scale_offset(x: Value) -> int:

@@ -6,8 +6,7 @@ import numpy as np
 import pytest
 
 from codegen.ir import F32, I64, POINTER, Builder, KernelModule
-from codegen.math import exponential, power, subnormals
-from codegen.targets.target import Target
+from codegen.math import exponential, power, primitives, subnormals
 from tests.support.accuracy import any_floats
 from tests.support.lanewise import HOST, TARGETS, assert_same_bits, run_map
 
@@ -38,7 +37,7 @@ def test_scaling_rounds_as_a_multiplication_does(function, target, dtype, monkey
     operands = [x] if function is exponential.exp else [np.full_like(x, np.e), x]
     results = []
     for is_slow in (False, True):
-        monkeypatch.setattr(Target, "has_slow_subnormals", is_slow)
+        monkeypatch.setattr(primitives, "_meets_slow_subnormals", lambda _, is_slow=is_slow: is_slow)
         results.append(run_map(function, *operands, target=target))
     assert ((results[0] > 0) & (results[0] < np.finfo(dtype).smallest_normal)).sum() > 10_000
     assert_same_bits(*results, x)
