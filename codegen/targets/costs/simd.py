@@ -170,6 +170,8 @@ class SimdCosts(NamedTuple):
     """It counts as small if it fills L2 at most so many times."""
     most_passes_in_place: int = 3
     """With more blocks of the sum, a thread's part of the result is summed in scratch if it fits."""
+    fewest_masked_terms: int = 128
+    """A block with so many terms repays asking whether a mask after the product hides all its results."""
     most_packed_growth: float = 1.25
     """Weights are packed beforehand only if padding and widening make them at most so much larger."""
     fewest_packing_rows: int = 4
