@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Collection
+from contextlib import AbstractContextManager, nullcontext
 from typing import NamedTuple
 
 from codegen.ir import I32, U8, Value
@@ -16,6 +17,7 @@ from codegen.simd.loops import MovingView, Span, share
 from codegen.simd.map import MapLoops
 from codegen.simd.products.blocks import ProductBlocks
 from codegen.simd.products.fetching import CACHE_LINE
+from codegen.simd.products.masking import mask_of
 from codegen.simd.products.microkernel import TileForm, microkernel, odd_pitch
 from codegen.simd.products.operands import FLIPPED_ZERO, InPlace, Staged, as_matrix, runs_of_tiles
 from codegen.simd.products.register_tiles import unit_ready
@@ -25,7 +27,7 @@ from codegen.simd.sweeps import SimdSchedule, TaskSweep, in_sequence
 from codegen.targets.target import Target
 from codegen.targets.units import UnitUse
 from codegen.tensor.expression import Read, scratch_for
-from codegen.tensor.index import Axis, Place, delinearize, flatten
+from codegen.tensor.index import Axis, Place, compose, delinearize, flatten
 from codegen.tensor.integers import ceil_divide, round_up
 from codegen.tensor.problems import Product
 from codegen.tensor.scope import Scope
@@ -51,6 +53,7 @@ class ProductScheduler(ProductBlocks):
         self.operands.choose_blocks(
             self.strips, self.depths, self.panels, (self.tile_rows, self.tile_columns)
         )
+        self._mask = mask_of(first) if self.depths.size >= self.costs.fewest_masked_terms else None
         self.sums = self._sums_in_place(first) or self._staged_sums(first)
         self.excess = scratch_for(self.type, self.panels.size if use.flips_sign else 0)
         """For each column of a panel, what flipping the left operand's sign adds to its sums."""
@@ -152,12 +155,20 @@ class ProductScheduler(ProductBlocks):
                 self._find_excess(scope, rhs, columns, terms)
             with builder.loop(*strips, runs=True) as strip:
                 rows = self.strips.span(scope, strip)
-                lhs = self.operands.lhs_block(scope, place, rows, terms)
                 sums = self._strip_of_sums(scope, place, rows, columns, strip - strips[0])
-                self._multiply(scope, lhs, rhs, sums, rows, columns, terms, (depth > first).convert(I32))
+                with self._if_kept(scope, place, rows, columns):
+                    lhs = self.operands.lhs_block(scope, place, rows, terms)
+                    self._multiply(scope, lhs, rhs, sums, rows, columns, terms, (depth > first).convert(I32))
                 if isinstance(self.sums, Staged):
                     with builder.if_(depth.eq(stop - 1)):
                         self.sums.loops.emit(scope, {**rows.box, **columns.box}, place)
+
+    def _if_kept(self, scope: Scope, place: Place, rows: Span, columns: Span) -> AbstractContextManager[None]:
+        """The code built inside is skipped if the epilogue would throw all of a strip's sums away."""
+        if self._mask is None:
+            return nullcontext()
+        at, box = compose(self.operands.at, place), {**rows.box, **columns.box}
+        return scope.builder.if_(self._mask.keeps_any(scope, at, box, self.panels.granules))
 
     def _multiply(
         self,

@@ -78,7 +78,8 @@ def is_thin(problem: Product, target: Target) -> bool:
     if not isinstance(problem.rhs, Read) or problem.rhs.type is not problem.total.type:
         return True
     # The other schedules can read an operand that needs no decoding in place too, and start sooner.
-    is_large = depth * columns * stream.bytes_per_element >= target.l2_bytes // costs.blocks_in_l2
+    matrices = volume(problem.batch) if rows == 1 and stream.is_along_terms else 1
+    is_large = matrices * depth * columns * stream.bytes_per_element >= target.l2_bytes // costs.blocks_in_l2
     if rows == 1 and not is_large:
         return stream.is_along_terms and depth <= costs.most_folded_vectors * lanes
     if rows == 1 and stream.terms.axes[-1].extent % costs.thin_runs:
