@@ -78,15 +78,16 @@ class _TabledOperands(Operands):
 
 
 class _DirectScheduler(ProductScheduler):
+    """A tiled product whose blocks suit patches."""
+
     operands_type = _TabledOperands
 
     def _depth_bytes(self) -> int:
         """If each term takes a line of the cache, as in a filter's gradient, fewer fit in it."""
         assert self.operands.lhs_in_place
         is_spread = self.operands.lhs_in_place.column_stride * self.term_bytes >= CACHE_LINE
-        return self.term_bytes * (
-            self.costs.spread_block_terms if is_spread else self.costs.direct_block_terms
-        )
+        terms = self.costs.spread_block_terms if is_spread else self.costs.direct_block_terms
+        return terms * self.term_bytes
 
     def _strips(self) -> Blocking:
         """Strips are whole lines of the image where possible, and high, so that few tiles are left short."""

@@ -87,6 +87,7 @@ class ProductBlocks:
         splits = splits_for(self.work, volume(problem.axes), self.depths.count, self.target)
         self.splits = 1 << splits.bit_length() - 1
         if self.depths.count % self.splits:
+            # Parts with unequal numbers of blocks would keep threads waiting.
             even = round_up(ceil_divide(self.k, round_up(self.depths.count, self.splits)), granule)
             self.depths = Blocking(problem.reduced, even, {problem.reduced[-1]: granule})
             self.splits = min(self.splits, self.depths.count)

@@ -180,23 +180,26 @@ class ThinPlan:
         row_bytes = min(volume(stream.columns.axes), costs.widest_thin_panel) * stream.step_bytes
         return min(max(streams, costs.thin_prefetch_bytes // row_bytes), longest)
 
+    def _most_parts(self, fewest_trips: int) -> int:
+        return min(self.blocks.count, volume(self.stream.terms.axes) // (fewest_trips * self.rows))
+
     def _share_out(self, width: int) -> None:
         """Make enough units of work. Panels need no joining, so they come first while they read long runs."""
         costs, stream = self.costs, self.stream
-        columns = volume(stream.columns.axes)
-        wanted = ceil_divide(parts_for(self.work, self.target), volume(self.problem.batch))
+        columns, matrices = volume(stream.columns.axes), volume(self.problem.batch)
+        wanted = ceil_divide(parts_for(self.work, self.target), matrices)
         if stream.is_along_terms:
             widest, narrowest = columns, width
         else:
             widest, narrowest = costs.widest_thin_panel, costs.shortest_thin_run // stream.step_bytes
-        keeps_rows_whole = self.reads_far_apart and not stream.is_along_terms
-        trips = costs.fewest_streamed_part_trips if keeps_rows_whole else costs.fewest_part_trips
-        most_parts = min(self.blocks.count, volume(stream.terms.axes) // (trips * self.rows))
-        parts = min(most_parts, wanted // (1 if keeps_rows_whole else max(1, columns // narrowest)))
-        parts = 1 << max(parts, 1).bit_length() - 1 if keeps_rows_whole else parts
+        if self.reads_far_apart and not stream.is_along_terms:
+            # Panels would break the runs, so they only serve threads that the parts leave idle.
+            most = max(1, min(self._most_parts(costs.fewest_streamed_part_trips), wanted))
+            parts = 1 << most.bit_length() - 1
+            wanted = min(wanted, ceil_divide(self.target.thread_count, matrices))
+        else:
+            parts = min(self._most_parts(costs.fewest_part_trips), wanted // max(1, columns // narrowest))
         self.part = Axis(max(parts, ceil_divide(self.blocks.count, MOST_RUNNING_TERMS)))
-        if keeps_rows_whole:
-            wanted = min(wanted, ceil_divide(self.target.thread_count, volume(self.problem.batch)))
         fewest_panels = max(ceil_divide(columns, widest), ceil_divide(wanted, self.part.extent))
         panels = 1 << (fewest_panels - 1).bit_length()
         self.panels = block_loops(self.column_loops, ceil_divide(columns, panels))
