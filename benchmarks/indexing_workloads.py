@@ -95,7 +95,9 @@ def invariant_in_a_condition(big):
 @workload("invariants")
 def invariant_in_a_branch(big):
     def total(x, flags):
-        return lax.scan(lambda t, flag: (lax.cond(flag > 0, lambda: t + x.std(), lambda: t), None), 0.0, flags)[0]
+        return lax.scan(
+            lambda t, flag: (lax.cond(flag > 0, lambda: t + x.std(), lambda: t), None), 0.0, flags
+        )[0]
 
     return total, (normal(50_000), normal(500))
 
@@ -159,7 +161,11 @@ def nearest_by_sorting(big):
 
 @workload("needless")
 def layer_on_a_repeated_context(big):
-    return lambda c, w, x: x + jnp.tile(c, (len(x), 1)) @ w, (normal(256), normal(256, 256), normal(1000, 256))
+    return lambda c, w, x: x + jnp.tile(c, (len(x), 1)) @ w, (
+        normal(256),
+        normal(256, 256),
+        normal(1000, 256),
+    )
 
 
 @workload("needless")

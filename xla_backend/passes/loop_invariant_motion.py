@@ -12,7 +12,7 @@ from xla_backend.hlo.ir import Computation, Instruction, post_order
 from xla_backend.hlo.rewrite import substitute
 from xla_backend.passes.base import RewritePass
 from xla_backend.passes.common_subexpression_elimination import CommonSubexpressionElimination
-from xla_backend.passes.fusion.work import is_inlinable, only_indexes
+from xla_backend.passes.fusion.work import is_inlinable, only_indexes, own_cost
 from xla_backend.passes.trip_counting import trip_count
 
 _CALLS = opcodes.CONTROL_FLOW | opcodes.OPAQUE_CALLS | {"optimization_barrier"}
@@ -77,8 +77,17 @@ def invariants(computation: Computation, carry_count: int | None = None) -> set[
     return found
 
 
-def _takes_work(ordered: Sequence[Instruction], costs: PassCosts) -> set[Instruction]:
-    """The invariant values that cost something inside a loop, and are no larger than what they read."""
+def may_start_table(x: Instruction, costs: PassCosts) -> bool:
+    """Whether an op is so costly that a loop had better read its result than compute it on every trip."""
+    is_sized = costs.negligible_hoisted_bytes < x.shape.byte_size <= costs.most_table_bytes
+    return is_sized and x.opcode in opcodes.ELEMENTWISE and own_cost(x) >= costs.least_table_work
+
+
+def _takes_work(
+    ordered: Sequence[Instruction], costs: PassCosts
+) -> tuple[set[Instruction], set[Instruction]]:
+    """The invariant values that cost something inside a loop: all that may be stored, and the tables."""
+    tables: set[Instruction] = set()
     bytes_read: dict[Instruction, int] = {}
     takes_work: set[Instruction] = set()
     folds: set[Instruction] = set()
@@ -101,7 +110,10 @@ def _takes_work(ordered: Sequence[Instruction], costs: PassCosts) -> set[Instruc
             has_loops or x.shape.byte_size <= max(bytes_read[x], costs.negligible_hoisted_bytes)
         ):
             takes_work.add(x)
-    return takes_work
+        elif x.opcode not in _FREE and (may_start_table(x, costs) or not tables.isdisjoint(x.operands)):
+            is_table = costs.least_table_growth * bytes_read[x] <= x.shape.byte_size <= costs.most_table_bytes
+            tables.update([x] if is_table else ())
+    return takes_work | tables, tables
 
 
 def _is_better_inside(
@@ -119,10 +131,13 @@ def _is_better_inside(
     return is_in_parts and trips * read * costs.sparse_divisor <= x.shape.element_count
 
 
-def _worth_hoisting(computation: Computation, loop: Instruction, costs: PassCosts) -> list[Instruction]:
+def _worth_hoisting(
+    computation: Computation, loop: Instruction, costs: PassCosts, only_tables: bool
+) -> list[Instruction]:
     """The invariant values of a loop's body or condition that take work, and that variant work uses."""
     invariant = invariants(computation, len(loop.result_shapes))
-    takes_work = _takes_work([x for x in computation.instructions if x in invariant], costs)
+    takes_work, tables = _takes_work([x for x in computation.instructions if x in invariant], costs)
+    takes_work = tables if only_tables else takes_work
     if not takes_work:
         return []
     trips = trip_count(loop)
@@ -176,14 +191,14 @@ def without_unused_operands(call: Instruction) -> Instruction:
     return call.changed(None, [call.operands[number] for number in kept], [body], repeats=repeats)
 
 
-def _hoist(loop: Instruction, costs: PassCosts) -> Instruction | None:
+def _hoist(loop: Instruction, costs: PassCosts, only_tables: bool = False) -> Instruction | None:
     """The loop with the values that are worth hoisting computed before it, as further invariant operands."""
     for number, computation in enumerate(loop.computations):
-        if _worth_hoisting(computation, loop, costs):
+        if _worth_hoisting(computation, loop, costs, only_tables):
             # As parameters, twins could no longer be told to be equal.
             computations = list(loop.computations)
             computations[number] = merged = CommonSubexpressionElimination().run_on(computation)
-            hoisted = _worth_hoisting(merged, loop, costs)
+            hoisted = _worth_hoisting(merged, loop, costs, only_tables)
             return computed_outside(loop.with_operands(loop.operands, computations), hoisted, number)
     return None
 
@@ -203,3 +218,17 @@ class LoopInvariantMotion(RewritePass):
             return _sink_literals(instruction, skipped=1, fixed=0)
         leaner = _sink_literals(instruction, skipped=0, fixed=len(instruction.result_shapes))
         return _hoist(instruction, self.costs) if leaner is None and self.hoists else leaner
+
+
+@dataclass(frozen=True)
+class TableHoisting(RewritePass):
+    """Takes only the tables out of loops, before a pairwise fold could remake them on every trip."""
+
+    opcodes = ("while",)
+
+    costs: PassCosts
+
+    def rewrite(self, instruction: Instruction) -> Instruction | None:
+        inner = (x for computation in instruction.computations for x in computation.instructions)
+        may_have_one = any(x.opcode in APPROXIMATE_OPCODES and may_start_table(x, self.costs) for x in inner)
+        return _hoist(instruction, self.costs, only_tables=True) if may_have_one else None

@@ -51,6 +51,10 @@ class PassCosts(NamedTuple):
     """The same, for a result that fits in registers."""
     negligible_hoisted_bytes: int = 1 << 16
     """A value this small may leave its loop even if it is larger than what it reads."""
+    most_table_bytes: int = 1 << 24
+    least_table_work: int = 12
+    least_table_growth: int = 32
+    """So may a *table*: so much work on arrays that are so many times smaller, as no packed weights are."""
 
     window_stage_work: int = 12
     """What a stage of overlapping windows takes beyond its taps, as it stores its results."""
@@ -74,6 +78,8 @@ class PassCosts(NamedTuple):
     """The elements of a whole array that a lone one is worth, and one of a product of two gathered sides."""
     most_spelled_updates: int = 4
     """A read looks through a scatter if no more of its windows can lie at one place."""
+    shortest_picked_row: int = 32
+    """The sum of a shorter row is as quick as reading the one element that a mask leaves of it."""
     shortest_transposed_column: int = 128
     """A loop that touches so many elements in columns on each trip carries their array transposed."""
     assumed_column_trips: int = 16

@@ -3,8 +3,9 @@ import numpy as np
 import pytest
 from jax import lax
 
-from tests.support.cpu import check, whole_numbers
+from tests.support.cpu import check, optimize, whole_numbers
 from tests.support.indexing import largest_work_in_loops
+from tests.support.programs import module_of
 
 TABLE = whole_numbers(200, 200)
 INVARIANTS = {
@@ -56,3 +57,12 @@ def test_a_short_loop_computes_only_the_rows_that_it_reads():
         return x.at[i].set(lax.fori_loop(0, 3, lambda j, total: total + abs(x)[i + j], x[0]))
 
     assert largest_work_in_loops(check(lambda x: lax.fori_loop(0, 4, outer, x), TABLE)) <= 200
+
+
+@pytest.mark.parametrize(("side", "is_stored"), [(200, True), (3000, False)])
+def test_a_costly_table_leaves_a_loop_unless_it_is_huge(side, is_stored):
+    def function(places, x):
+        return lax.fori_loop(0, 9, lambda _, x: jnp.exp(-((places[:, None] - places) ** 2)) @ x, x)
+
+    entry = optimize(module_of(function, whole_numbers(side), whole_numbers(side, 16))).entry
+    assert any(y.dimensions == (side, side) for x in entry.instructions for y in x.result_shapes) == is_stored

@@ -26,6 +26,7 @@ from xla_backend.passes.counter_ranges import CounterRanges
 from xla_backend.passes.expanders.expansion import Expansion, prefers_lapack
 from xla_backend.passes.fusion.planner import Fusion
 from xla_backend.passes.lookahead import Lookahead
+from xla_backend.passes.loop_invariant_motion import TableHoisting
 from xla_backend.passes.pairwise import PairwiseFusion
 from xla_backend.passes.product_transposition import ProductTransposition
 from xla_backend.passes.reinterpret_expander import ReinterpretExpander
@@ -69,6 +70,7 @@ def cpu_passes(
         *if_convolutions(PoolingGradientLayoutAssignment(costs)),
         Expansion(costs, keep=calls_lapack, has_dft=not target.saves_memory),
         *([ReinterpretExpander()] if is_freestanding or target.byte_order != "little" else []),
+        *([] if target.saves_memory else [TableHoisting(costs)]),
         PairwiseFusion(costs._replace(fewest_pairs=fewest_pairs)),
         *([] if target.saves_memory else [ScanProductGathering(costs)]),
         *simplification_passes(costs, target.saves_memory),

@@ -15,9 +15,13 @@ from xla_backend.passes.common_subexpression_elimination import CommonSubexpress
 _TOUCH_PARTS = frozenset({"dynamic_slice", "dynamic_update_slice", "gather", "pad", "scatter", "slice"})
 
 
+def _is_masked_by_equality(value: Instruction) -> bool:
+    return value.opcode == "select" and value.operands[0].attributes.get("comparison_direction") == "EQ"
+
+
 def _touches_part(instruction: Instruction) -> bool:
     if instruction.opcode not in _TOUCH_PARTS:
-        return False
+        return instruction.opcode == "reduce" and _is_masked_by_equality(instruction.operands[0])
     is_small = traits.is_small(instruction.operands[0]) and traits.is_small(instruction)
     return not is_small or bool(traits.in_place_operands(instruction))
 
@@ -41,11 +45,13 @@ class SparseIndexing(ComputationPass):
 
     def run_on(self, computation: Computation) -> Computation:
         from xla_backend.passes.indexing.columns import transpose_column_carries
+        from xla_backend.passes.indexing.masks import pick_from_masked_sums
         from xla_backend.passes.indexing.ordering import read_before_updates
         from xla_backend.passes.indexing.reads import narrow_reads
         from xla_backend.passes.indexing.updates import lift_updates
 
         changed = transpose_column_carries(computation, self.costs)
+        changed = pick_from_masked_sums(changed, self.costs)
         changed = narrow_reads(lift_updates(changed, self.costs), self.costs)
         if changed is not computation:
             changed = CommonSubexpressionElimination().run_on(rewrite(changed, self.simplifier.rewrite))

@@ -106,3 +106,21 @@ def test_a_loop_reads_its_carry_before_it_updates_it(read):
 def test_a_few_of_a_sorted_row_are_selected(sort, part):
     module = check(lambda x: sort(x)[part], whole_numbers(3, 400))
     assert all(x.dimensions[-1] < 10 for x in module.entry.walk() if x.opcode == "argsort")
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, _: jnp.trace(x @ x.T),
+        lambda x, _: jnp.trace(x @ x.T, -3),
+        lambda x, i: jnp.where(jnp.arange(200) == i[:, None], x @ x.T, 0).sum(1),
+    ],
+)
+def test_the_sum_of_a_masked_row_reads_one_element(function):
+    module = check(function, whole_numbers(200, 9), np.arange(-50, 350, 2, np.int32))
+    assert all(
+        y.element_count < 200 * 200
+        for x in module.entry.walk()
+        for y in x.result_shapes
+        if x.opcode == "dot_general"
+    )
