@@ -12,11 +12,12 @@ from dataclasses import dataclass
 
 from codegen.targets.costs.passes import PassCosts
 from xla_backend.hlo import traits
-from xla_backend.hlo.ir import Computation, Instruction, Module
+from xla_backend.hlo.ir import Computation, Instruction, Module, post_order
 from xla_backend.hlo.rewrite import rewrite
 from xla_backend.passes.base import HloPass, with_entry
+from xla_backend.passes.loop_invariant_motion import may_start_table
 from xla_backend.passes.pairwise import crossings
-from xla_backend.passes.pairwise.recipes import Formula, Recipes, kind_of
+from xla_backend.passes.pairwise.recipes import Formula, Recipe, Recipes, kind_of
 from xla_backend.passes.pairwise.rewriter import PairwiseFolding
 from xla_backend.passes.pairwise.seeds import BOUNDARIES
 from xla_backend.passes.pairwise.stacks import LazyStack, chained, lazy_stack, sliced
@@ -69,13 +70,17 @@ class _Attempt:
         return formula
 
     def _sink(self, call: Instruction, recipes: Recipes) -> Instruction | None:
-        """A product stays out of a loop, which would compute it on every trip in place of once."""
+        """A product or a table stays out of a loop, which would compute it on every trip in place of once."""
         formulas = {}
         for number in range(crossings.first_fixed_operand(call), len(call.operands)):
             recipe = recipes.of(call.operands[number])
-            if recipe and not (recipe.has_product and call.opcode == "while"):
+            if recipe and not (call.opcode == "while" and self._is_costly(call.operands[number], recipe)):
                 formulas[number] = self._take(recipes, call.operands[number])
         return crossings.sunk(call, formulas) if formulas else None
+
+    def _is_costly(self, value: Instruction, recipe: Recipe) -> bool:
+        steps = post_order([value], recipe.leaves)
+        return recipe.has_product or any(may_start_table(x, self._costs) for x in steps)
 
     def _enter(self, call: Instruction) -> Instruction | None:
         carries = len(call.result_shapes) if call.opcode == "while" else 0
