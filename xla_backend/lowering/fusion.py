@@ -7,7 +7,7 @@ import functools
 import operator
 from collections.abc import Callable, Sequence
 
-from codegen.ir import BOOL, I64, U64, Builder, Value
+from codegen.ir import BOOL, I32, I64, U64, Builder, Value
 from codegen.targets.costs.passes import PassCosts
 from codegen.tensor.expression import Apply, Buffer, Expression, Placeholder, Read, read_as
 from codegen.tensor.index import ZERO, Axis, Index, delinearize, flatten, linearize, volume
@@ -27,7 +27,7 @@ from codegen.tensor.problems import (
     Scatter,
     Store,
 )
-from transfer.element_type import PRED, ElementType
+from transfer.element_type import S32, ElementType
 from transfer.shape import Shape
 from xla_backend.hlo import opcodes, traits
 from xla_backend.hlo.attributes import split_reduction, split_scatter
@@ -155,7 +155,8 @@ class FusionLowering:
     ) -> Reduce | None:
         """An ordered fold, if the body allows another grouping and a running total would drift or be slow.
 
-        The body's identity is unknown, so a last total says whether the others hold any term.
+        The body's identity is unknown, so a last total says whether the others hold any term. It is an
+        integer, since vectors of booleans are shuffled bit by bit.
         """
         (body,) = hero.computations
         starts = split_reduction(hero.operands)[1]
@@ -180,13 +181,13 @@ class FusionLowering:
         return Reduce(
             axes=kept,
             reduced=reduced,
-            inputs=[*inputs, elements.scalar(True, PRED)],
-            initial=[*initial, elements.scalar(False, PRED)],
+            inputs=[*inputs, elements.scalar(1, S32)],
+            initial=[*initial, elements.scalar(0, S32)],
             accumulate=combine,
             join_cost=sum(elementwise_cost(x) for x in body.walk() if x.opcode in opcodes.ELEMENTWISE),
             combine=combine,
             is_ordered=True,
-            totals=[*totals, Placeholder(BOOL)],
+            totals=[*totals, Placeholder(I32)],
             stores=self._stores(flatten(kept)),
         )
 

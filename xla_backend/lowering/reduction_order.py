@@ -89,13 +89,13 @@ def joining_parts(body: Computation) -> Callable[[Sequence[Value]], list[Value]]
 
 
 def joining_stretches(body: Computation) -> Combine:
-    """Any body as a function of two neighbouring totals, each followed by whether it has a term at all."""
+    """Any body as a function of two neighbouring totals, each followed by 1 if it has a term, or else 0."""
     function = elements.as_function(body)
 
     def join(earlier: Sequence[Value], later: Sequence[Value]) -> list[Value]:
         *left, has_left = earlier
         *right, has_right = later
-        with_right = choose(has_left, function([*left, *right]), right)
-        return [*choose(has_right, with_right, left), has_left | has_right]
+        with_right = choose(has_left.ne(0), function([*left, *right]), right)
+        return [*choose(has_right.ne(0), with_right, left), has_left | has_right]
 
     return join
