@@ -10,7 +10,7 @@ import math
 from collections.abc import Callable
 
 from codegen.ir import BOOL, Value
-from codegen.math.primitives import by_width, exact_product, multiply_add, product_residual
+from codegen.math.primitives import by_width, exact_product, multiply_add, product_residual, to_bits
 
 Formula = Callable[[Value], tuple[Value, Value]]
 """Gives the power, and where that is right."""
@@ -41,7 +41,9 @@ def _raised(base: Value, error: Value | None, count: int) -> Value:
 def _three_halves(x: Value, root: Value) -> tuple[Value, Value]:
     # The root falls short by its residual over twice itself, and x over the root is the root again.
     high, low = exact_product(x, root)
-    return high + multiply_add(product_residual(root, root, x), root * -0.5, low), _is_moderate(x, 1.5)
+    return high + multiply_add(product_residual(root, root, x), root * -0.5, low), _is_moderate(
+        x, 1.5
+    ) | x.eq(0)
 
 
 def _inverse_root(count: int, x: Value, root: Value) -> tuple[Value, Value]:
@@ -70,5 +72,5 @@ def formulas(sqrt: Callable[[Value], Value]) -> dict[float, Formula]:
         0.5: lambda x: (abs(sqrt(x)), x >= 0),
         1.5: of_root(_three_halves),
         2: lambda x: _everywhere(x * x),
-        3: lambda x: (_raised(x, None, 3), _is_moderate(abs(x), 3)),
+        3: lambda x: (_raised(x, None, 3), _is_moderate(abs(x), 3) | to_bits(x).eq(0)),
     }

@@ -249,6 +249,9 @@ class PassCosts(NamedTuple):
     """The work of a pass of its own that interleaves such pieces, once they are stored."""
     longest_scalar_window: int = 4
     """A scatter computes windows this short one element at a time."""
+    fewest_stored_scan_elements: int = 1 << 18
+    most_scanned_work: int = 64
+    """A scan of so many elements reads them from memory if they take more work."""
     shortest_gathered_row: int = 8
     """A gather's rows fill whole lines of memory from this length on."""
     most_costed_producers: int = 128

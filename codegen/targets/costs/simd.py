@@ -36,8 +36,9 @@ class SimdCosts(NamedTuple):
     """A body spans that many if the target has this many registers for each of its instructions."""
     least_interleaved_work: int = 1 << 22
     cheapest_interleaved_op: int = 15
-    interleaving_budget: int = 520
-    """A map with so much work and so dear an op spans as many as keep its body within the budget."""
+    shortest_interleaved_body: int = 64
+    interleaving_budget: int = 800
+    """A map with so much work, and so dear an op or body, spans as many as keep its body within the budget."""
     shortest_skipped_arm: int = 48
     """An operand of a select that takes this much is computed only for the vectors that need it."""
     dearest_narrow_op: int = 2

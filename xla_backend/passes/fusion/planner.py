@@ -331,7 +331,7 @@ class _Planner:
                 self._store(operand, group.position)
             else:
                 use = hero_operand_use(hero, number, group, self.costs)
-                if self.has_cheap_memory and work.scatters_costly_elements(hero, operand, self.costs):
+                if self.has_cheap_memory and work.takes_costly_elements(hero, operand, self.costs):
                     use = use._replace(is_load=True)
                 self._reach(operand, use)
 

@@ -89,8 +89,13 @@ def interleaves_costly_pieces(instruction: Instruction, costs: PassCosts) -> boo
     return _elementwise_work(instruction.operands, costs) * (count - 1) > costs.interleaving * count
 
 
-def scatters_costly_elements(hero: Instruction, operand: Instruction, costs: PassCosts) -> bool:
-    """Whether a scatter's indices or updates are better computed first, in vectors, than one by one."""
+def takes_costly_elements(hero: Instruction, operand: Instruction, costs: PassCosts) -> bool:
+    """Whether an operand is better computed first, several vectors at a time, than as its hero goes.
+
+    A scatter takes its indices and updates one by one, and a scan takes one vector after another.
+    """
+    if hero.opcode == "cumulative" and operand.shape.element_count >= costs.fewest_stored_scan_elements:
+        return _elementwise_work([operand], costs) > costs.most_scanned_work
     if hero.opcode != "scatter" or traits.is_small(operand):
         return False
     sizes = traits.new_values(hero).dimensions
