@@ -6,7 +6,7 @@ import math
 from fractions import Fraction
 
 from codegen.ir import Value
-from codegen.math import coefficients
+from codegen.math import coefficients, simple_powers
 from codegen.math.exponential import LN2_PIECES, LOG2_E, clamp_exponent
 from codegen.math.primitives import (
     by_width,
@@ -91,13 +91,38 @@ def _special_power(x: Value, y: Value, logarithm: Value, usual: Value) -> Value:
     return select(x.eq(1) | y.eq(0), 1, select(is_invalid, math.nan, result))
 
 
-def power(x: Value, y: Value) -> Value:
+def _general_power(x: Value, y: Value) -> Value:
     log_high, log_low = _extended_log(abs(x))
     log_high, y, x = same_lanes(log_high, y, x)
     high, low = exact_product(y, log_high)
     usual = _extended_exp(high, multiply_add(y, log_low, low))
     is_rare = ~(abs(high) < by_width(x, 89, 710)) | (x < 0)
     return replace_rare(usual, is_rare, _special_power, x, y, high, usual)
+
+
+def _simple_power_or(x: Value, y: Value, general: Value) -> Value:
+    result = x.builder.variable(general)
+    for exponent, formula in simple_powers.formulas(sqrt).items():
+        with x.builder.if_(x.builder.any(y.eq(exponent))):
+            simple, is_right = formula(x)
+            result.set(select(y.eq(exponent) & is_right, simple, result.value))
+    return result.value
+
+
+def power(x: Value, y: Value) -> Value:
+    """A simple exponent gives the same bits whether it is a constant or not."""
+    target = x.builder.target
+    formulas = (
+        {} if target.saves_code or not target.offers("sqrt", x.type.bits) else simple_powers.formulas(sqrt)
+    )
+    if y.op == "constant" and y.attribute in formulas:
+        simple, is_right = formulas[y.attribute](x)
+        return simple if is_right.op == "constant" else replace_rare(simple, ~is_right, _general_power, x, y)
+    general = _general_power(x, y)
+    if y.op == "constant" or not formulas:
+        return general
+    may_be_simple = (abs(y) <= max(formulas)) & round_nearest_even(y * 2).eq(y * 2)
+    return replace_rare(general, may_be_simple, _simple_power_or, x, y, general, is_cold=False)
 
 
 def _digit_by_digit(x: Value) -> Value:

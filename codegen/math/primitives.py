@@ -302,17 +302,17 @@ def replace_where(usual: Sequence[Value], is_rare: Value, rare: Callable[[], Seq
     return [result.value for result in results]
 
 
-def _by_registers(body: Callable[..., Value], arguments: Sequence[Value]) -> Value:
+def _by_registers(body: Callable[..., Value], arguments: Sequence[Value], is_cold: bool) -> Value:
     """Call `body` out of line on one register at a time, so that all lengths of vector share its code."""
     builder, type = arguments[0].builder, arguments[0].type
     if type.lanes == 1 or not builder.target.vector_bytes:
-        return builder.call_outlined(body, *arguments, is_cold=True)
+        return builder.call_outlined(body, *arguments, is_cold=is_cold)
     width = builder.target.lanes(type.element_bytes)
     results = []
     for start in range(0, type.lanes, width):
         picks = [min(lane, type.lanes - 1) for lane in range(start, start + width)]
         results.append(
-            builder.call_outlined(body, *(builder.shuffle(x, picks) for x in arguments), is_cold=True)
+            builder.call_outlined(body, *(builder.shuffle(x, picks) for x in arguments), is_cold=is_cold)
         )
     while len(results) > 1:
         pairs = (results[first : first + 2] for first in range(0, len(results), 2))
@@ -320,6 +320,11 @@ def _by_registers(body: Callable[..., Value], arguments: Sequence[Value]) -> Val
     return builder.shuffle(results[0], range(type.lanes))
 
 
-def replace_rare(usual: Value, is_rare: Value, body: Callable[..., Value], *arguments: Value) -> Value:
-    """`select(is_rare, body(*arguments), usual)`, with `body` out of line and run only when needed."""
-    return replace_where([usual], is_rare, lambda: [_by_registers(body, same_lanes(*arguments))])[0]
+def replace_rare(
+    usual: Value, is_rare: Value, body: Callable[..., Value], *arguments: Value, is_cold: bool = True
+) -> Value:
+    """`select(is_rare, body(*arguments), usual)`, with `body` out of line and run only when needed.
+
+    A body that some data takes throughout should not be cold, since cold code is not optimised.
+    """
+    return replace_where([usual], is_rare, lambda: [_by_registers(body, same_lanes(*arguments), is_cold)])[0]

@@ -139,13 +139,14 @@ class Vectorizer:
     def interleaved_registers(self, work: float) -> int:
         """How many registers each value of a map with this much work should span.
 
-        A processor looks too little ahead to overlap the trips of a body that holds math functions.
+        A processor looks too little ahead to overlap the trips of a body with math functions or a hash.
         """
         costs = self.costs
         if work < costs.least_interleaved_work or self.target.saves_code:
             return 1
         steps = self.body.steps(self.at)
-        if max(node.cost for node, _, _ in steps) < costs.cheapest_interleaved_op:
+        has_dear_op = max(node.cost for node, _, _ in steps) >= costs.cheapest_interleaved_op
+        if not has_dear_op and total_cost(steps) < costs.shortest_interleaved_body:
             return 1
         registers = costs.most_value_registers
         while registers > 1 and registers * total_cost(steps) > costs.interleaving_budget:

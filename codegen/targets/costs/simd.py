@@ -38,7 +38,7 @@ class SimdCosts(NamedTuple):
     cheapest_interleaved_op: int = 15
     shortest_interleaved_body: int = 64
     interleaving_budget: int = 800
-    """A map with so much work, and so dear an op or body, spans as many as keep its body within the budget."""
+    """A map with so much work, and so dear an op or body, spans as many as keep it within the budget."""
     shortest_skipped_arm: int = 48
     """An operand of a select that takes this much is computed only for the vectors that need it."""
     dearest_narrow_op: int = 2
