@@ -153,14 +153,14 @@ class CudaStream(ThreadStream):
         return upload if 0 < byte_count <= LARGEST_DIRECT_COPY else None
 
     def copy_to_host(self, destination: Bytes, source: DeviceMemory) -> None:
-        """On an idle stream the caller makes a small copy, which is sooner done than handed over."""
+        """On an idle stream the caller makes the copy, for which it would wait anyway."""
 
         def download() -> None:
             self._staging.download(self.handle, destination, source.handle)
 
         with self._context:
-            is_quick = destination.size <= LARGEST_DIRECT_COPY and not cu.cuStreamQuery(self.handle)[0]
-        if not (is_quick and self.try_launch(download)):
+            is_idle = not cu.cuStreamQuery(self.handle)[0]
+        if not (is_idle and self.try_launch(download)):
             super().copy_to_host(destination, source)
 
     def copy_on_device(self, destination: DeviceMemory, source: DeviceMemory) -> None:

@@ -126,6 +126,14 @@ def test_callbacks_donation_and_failures():
     assert output.split() == ["sum", "60000.0", "sum", "240000.0", "sum", "600000.0"]
 
 
+def test_a_caller_that_keeps_every_result_gets_each_its_own():
+    run_jax("""
+        x = jnp.arange(1 << 17)[::-1]
+        results = [jnp.sort(x + number) for number in range(50)]
+        assert all((np.asarray(y) == np.arange(1 << 17) + number).all() for number, y in enumerate(results))
+    """)
+
+
 def test_the_override_turns_tf32_off():
     script = """
         x = jnp.full((256, 256), 1 + 2**-20)

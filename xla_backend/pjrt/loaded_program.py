@@ -64,7 +64,7 @@ class LoadedProgram(ApiObject):
         elif start := self.owner.device.quick_call(executable):
             from xla_backend.pjrt.quick_calls import quick_entry  # Lazy, as no CPU has such calls.
 
-            record.own_execute, self.quick_call = quick_entry(start)
+            record.execute_quickly, self.quick_call = quick_entry(start)
 
         owners = device_set.own_devices
         assignment = self.keep(placement.assignment), len(placement.assignment)

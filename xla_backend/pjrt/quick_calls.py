@@ -7,7 +7,8 @@ call that this way cannot serve, which includes each that is refused, takes the 
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
 
 from codegen.ir import BOOL, I32, I64, POINTER, VOID, Builder, Value
@@ -16,10 +17,11 @@ from stream_executor.host.float_mode import default_float_mode
 from stream_executor.host.native import add_reference, call_c, once, pointer
 from xla_backend.pjrt.api import EXECUTE, Code
 from xla_backend.pjrt.core import core
+from xla_backend.pjrt.native.buffers import undo_donation
 from xla_backend.pjrt.native.library import NativeLibrary, error, free
 from xla_backend.pjrt.native.records import BUFFER, EXECUTABLE, SLOT
-from xla_backend.pjrt.native.trampoline import holding_gil, raise_later, take_exception
-from xla_backend.pjrt.table import api_table
+from xla_backend.pjrt.native.trampoline import call_python, holding_gil, raise_later, take_exception
+from xla_backend.pjrt.table import HANDLER_NUMBERS, api_table
 from xla_backend.runtime.device import DeviceArray, QuickCall
 
 _COMPARED = "type", "rank", "memory", "layout"
@@ -64,11 +66,12 @@ def _define_events(library: NativeLibrary) -> None:
 
 
 class _QuickEmitter:
-    """Builds a `LoadedExecutable_Execute`. It calls the `LoadedProgram`'s `quick_call(event, *arrays)`."""
+    """Builds `error *(arguments, int64 is_interrupted)` around the program's `quick_call`."""
 
-    def __init__(self, builder: Builder, arguments: Value) -> None:
+    def __init__(self, builder: Builder) -> None:
         self.builder = builder
-        self.arguments = arguments
+        self.arguments = arguments = builder.parameters[0]
+        self.is_interrupted = builder.variable(builder.parameters[1])
         self.executable = EXECUTE.load(arguments, "executable")
         self.count = EXECUTABLE.load(self.executable, "parameter_count")
         self.is_served = builder.variable(False, BOOL)
@@ -77,16 +80,21 @@ class _QuickEmitter:
     def emit(self) -> Value:
         builder, arguments = self.builder, self.arguments
         has_all = EXECUTE.load(arguments, "argument_count").eq(self.count)
-        with builder.if_(has_all & EXECUTE.load(arguments, "device_count").eq(1)):
+        is_alone = EXECUTE.load(arguments, "device_count").eq(1)
+        with builder.if_(has_all & is_alone & self.is_interrupted.value.eq(0)):
             buffers = builder.load(POINTER, EXECUTE.load(arguments, "argument_lists"))
             with holding_gil(builder), default_float_mode(builder):
                 call_c(builder, "release_garbage", I32, pointer(builder, 0))
                 used, do_fit = self._begin_uses(buffers)
                 with builder.if_(do_fit):
-                    self._call(buffers)
+                    self._donate_and_call(buffers)
                 call_c(builder, "end_uses", VOID, buffers, used)
         with builder.if_(~self.is_served.value):
-            self.failure.set(call_c(builder, "execute", POINTER, arguments, builder.index(0)))
+            usual, abandoning = (
+                HANDLER_NUMBERS[x] for x in ("LoadedExecutable_Execute", "abandon_execution")
+            )
+            handler = builder.select(self.is_interrupted.value.ne(0), builder.index(abandoning), usual)
+            self.failure.set(call_python(arguments, handler))
         return self.failure.value
 
     def _begin_uses(self, buffers: Value) -> tuple[Value, Value]:
@@ -102,7 +110,38 @@ class _QuickEmitter:
                 do_fit.set(call_c(builder, "fits", I64, buffer, slot).ne(0))
         return used.value, do_fit.value
 
-    def _call(self, buffers: Value) -> None:
+    @contextmanager
+    def _aliased(self, buffers: Value, result_count: Value) -> Iterator[tuple[Value, Value, Value]]:
+        """Loops over those of the first results that overwrite an argument, with its number and buffer."""
+        builder = self.builder
+        with builder.loop(0, result_count) as number:
+            slot = builder.offset(EXECUTABLE.load(self.executable, "results"), number * SLOT.byte_size)
+            parameter = SLOT.load(slot, "alias")
+            with builder.if_(parameter >= 0):
+                yield number, parameter, builder.load(POINTER, buffers, parameter)
+
+    def _donate_and_call(self, buffers: Value) -> None:
+        """Either all donations are taken, or none. After an exception nobody knows what became of them."""
+        builder = self.builder
+        result_count = EXECUTABLE.load(self.executable, "result_count")
+        taken, is_refused = builder.variable(0), builder.variable(False, BOOL)
+        with (
+            self._aliased(buffers, result_count) as (number, parameter, buffer),
+            builder.if_(~is_refused.value),
+        ):
+            options = EXECUTE.load(self.arguments, "options")
+            with builder.if_(call_c(builder, "is_donatable", I64, options, parameter).ne(0)):
+                with builder.if_(call_c(builder, "try_donate", I64, buffer).ne(0)):
+                    taken.set(number + 1)
+            is_refused.set(taken.value <= number)
+        with builder.if_(~is_refused.value):
+            self.is_interrupted.set((self._call(buffers) & taken.value.ne(0)).convert(I64))
+        with builder.if_(~self.is_served.value & self.is_interrupted.value.eq(0)):
+            with self._aliased(buffers, taken.value) as (_, _, buffer):
+                undo_donation(buffer)
+
+    def _call(self, buffers: Value) -> Value:
+        """Gives whether Python raised."""
         builder = self.builder
         event = call_c(builder, "new_followed_event", POINTER)
         answer = self._ask_python(event, buffers)
@@ -113,6 +152,7 @@ class _QuickEmitter:
         with builder.else_():
             self._take_answer(answer, event)
             call_c(builder, "Py_DecRef", VOID, answer)
+        return answer.eq(0)
 
     def _ask_python(self, event: Value, buffers: Value) -> Value:
         builder = self.builder
@@ -182,7 +222,8 @@ def quick_code() -> QuickCode:
     library = NativeLibrary()
     _define_fits(library)
     _define_events(library)
-    library.entry("execute_quickly", lambda builder, arguments: _QuickEmitter(builder, arguments).emit())
+    builder = library.define("execute_quickly", [POINTER, I64], POINTER)
+    builder.return_(_QuickEmitter(builder).emit())
     addresses = library.load(core().symbols)
     functions = (library.function(name, holds_gil=True) for name in ("new_followed_event", "wrap_followed"))
     return QuickCode(addresses["execute_quickly"], addresses["end_quick_call"], *functions)

@@ -283,24 +283,27 @@ class Device:
         return [DeviceArray(buffer, done) for buffer in call.results], done
 
     def quick_call(self, executable: Executable) -> QuickCall | None:
-        """`throttle` and `run` with as little Python as can be, for a program that has a launcher."""
-        launch = None if executable.module.aliases else executable.launcher(self.stream)
+        """`throttle` and `run` with as little Python as can be, for a program that has a launcher.
+
+        Every argument that a result overwrites must be donated.
+        """
+        launch = executable.launcher(self.stream)
         if launch is None:
             return None
         results = self._results_of(executable)
-        new_bytes = sum(result.byte_size for result in results)
+        new_bytes = sum(result.byte_size for result in results if result.parameter is None)
         allocate, in_flight = self.executor.allocate, self._in_flight
 
         def start(arguments: Sequence[DeviceArray], follower: Follower) -> list[DeviceArray] | None:
             self.throttle()
             memories, buffers = [argument.buffer.memory for argument in arguments], []
             try:
-                for shape, layout, byte_size, _ in results:
-                    memories.append(memory := allocate(byte_size))
-                    buffers.append(ShapedBuffer(shape=shape, memory=memory, layout=layout))
-                done = launch([argument.ready for argument in arguments], memories, follower)
+                for shape, layout, byte_size, parameter in results:
+                    memories.append(allocate(byte_size) if parameter is None else memories[parameter])
+                    buffers.append(ShapedBuffer(shape=shape, memory=memories[-1], layout=layout))
             except MemoryError:
                 return None
+            done = launch([argument.ready for argument in arguments], memories, follower)
             if done is None:
                 return None
             in_flight.append((done, self._result_bytes))

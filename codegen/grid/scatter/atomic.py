@@ -12,7 +12,7 @@ from collections.abc import Callable, Collection
 from codegen.grid.scatter.updates import Updates
 from codegen.grid.scope import GridScope
 from codegen.grid.sweeps import GridSchedule, GridSweep
-from codegen.ir import I32, Type, Value
+from codegen.ir import I32, U32, Type, Value
 from codegen.tensor.expression import Buffer, Position
 from codegen.tensor.index import Index
 from codegen.tensor.integers import ceil_divide, power_above, power_below
@@ -119,7 +119,12 @@ class AtomicUpdates:
             operand=element,
         )
         with builder.if_(owner.eq(_FREE) | owner.eq(element)):
-            self._join(scope, totals, slot, value)
+            if self.op == "add" and value.type.bits == 64:
+                self._add_halves(
+                    builder.offset(scope.pointers[totals], builder.index(slot), value.type), value
+                )
+            else:
+                self._join(scope, totals, slot, value)
         with builder.else_():
             self._join(scope, self.buffer, element, value)
 
@@ -142,6 +147,13 @@ class AtomicUpdates:
             with builder.else_():
                 self._update("umin" if is_maximum else "umax", address, bits)
 
-    def _update(self, op: str, address: Value, operand: Value) -> None:
+    def _add_halves(self, address: Value, value: Value) -> None:
+        """In shared memory a 64-bit addition is a loop that retries, which is slow where many items meet."""
+        low, high = value.convert(U32), (value >> 32).convert(U32)
+        high += (self._update("add", address, low) + low < low).convert(U32)
+        with value.builder.if_(high.ne(0)):
+            self._update("add", value.builder.offset(address, 1, U32), high)
+
+    def _update(self, op: str, address: Value, operand: Value) -> Value:
         text = self.atomics.update.format(op=op, type=f"i{operand.type.bits}")
-        operand.builder.spelled(text, operand.type, address=address, operand=operand)
+        return operand.builder.spelled(text, operand.type, address=address, operand=operand)

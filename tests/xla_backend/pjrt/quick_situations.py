@@ -77,6 +77,24 @@ def threads_that_run_ahead_are_held_back(x):
     assert jax.devices()[0].memory_stats()["peak_bytes_in_use"] < 50 * x.nbytes
 
 
+def a_donation_is_taken_whole_or_not_at_all(_):
+    step = jax.jit(lambda a, b: (a * a, b + 1), donate_argnums=(0, 1))
+    values = np.arange(9, dtype=np.float32)
+    step(*jax.device_put([values, values + 1]))
+    a, b = jax.device_put([values, values + 1])
+    with pytest.raises(Exception, match="is donated, so the same array"):
+        step(a, a)
+    addresses = [array.unsafe_buffer_pointer() for array in (a, b)]
+    with mock.patch("xla_backend.runtime.device.Device._work", side_effect=AssertionError):
+        results = step(a, b)
+    assert a.is_deleted() and b.is_deleted()
+    assert [array.unsafe_buffer_pointer() for array in results] == addresses
+    spread = jax.jit(lambda a: (a + 1, jnp.broadcast_to(a, (SIZE, SIZE, 9))), donate_argnums=0)
+    with pytest.raises(Exception, match="out of memory"):
+        spread(results[0])
+    np.testing.assert_array_equal(results[0], values)
+
+
 def refusals_take_the_usual_way(x):
     y = x * x
     y.delete()
@@ -113,6 +131,7 @@ CHECKS = [
     small_arrays_arrive_whole_and_may_change_at_once,
     a_result_is_ready_only_once_its_launch_has_ended,
     threads_that_run_ahead_are_held_back,
+    a_donation_is_taken_whole_or_not_at_all,
     refusals_take_the_usual_way,
     an_exception_in_a_launch_reaches_the_caller,
     a_fault_on_the_gpu_is_an_error_for_every_way_to_wait,

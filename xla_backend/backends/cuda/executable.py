@@ -162,16 +162,18 @@ class CudaExecutable(UnloadedExecutable, KernelExecutable):
         def start(
             after: Sequence[Event], memories: Sequence[DeviceMemory], follower: Follower
         ) -> Event | None:
-            def launch() -> None:
-                workspace = stream.workspace(whole.workspace_bytes).handle if whole.workspace_bytes else 0
-                whole.launch(stream.handle, [memory.handle or 0 for memory in memories], workspace)
-
+            if not self._launches_whole:
+                return None
             try:
-                return (
-                    stream.launch_followed(after, launch, (self, memories), follower)
-                    if self._launches_whole
-                    else None
-                )
+                workspace = stream.reserve_workspace(whole.workspace_bytes) if whole.workspace_bytes else None
+            except MemoryError:
+                return None
+            addresses = [memory.handle or 0 for memory in memories]
+            launch = functools.partial(
+                whole.launch, stream.handle, addresses, workspace.handle if workspace else 0
+            )
+            try:
+                return stream.launch_followed(after, launch, (self, memories, workspace), follower)
             except RecordingError as error:
                 self._note_failure(error)
                 return None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import ctypes
 import threading
 from collections.abc import Callable, Mapping, Sequence
@@ -107,11 +108,13 @@ class Replay:
         calls = [library_call_of(step.instruction) for step in steps if isinstance(step, Call)]
         may_record = all(call.suits_graphs for call in calls if isinstance(call, Routine))
         is_long = _node_count(steps, costs) >= costs.fewest_graph_nodes
-        self._uses_graphs = has_control_flow(steps) or (is_long and may_record)
-        self._overlaps = overlaps and self._uses_graphs
+        self._needs_graph = has_control_flow(steps)
+        self._uses_graphs = self._needs_graph or (is_long and may_record)
+        self._overlaps = overlaps
         self._run = self._sequence(steps)
         self._graphs: dict[tuple[int, ...], Graph] = {}
         """By the addresses that they hold, the one used longest ago first."""
+        self._unrecorded = collections.deque[tuple[int, ...]](maxlen=costs.most_graphs)
         self._lock = threading.Lock()
 
     def _reserve(self, number: int, size: int) -> None:
@@ -126,11 +129,11 @@ class Replay:
     def launch(self, stream: Any, addresses: list[Any], workspace: int) -> None:
         """Call it inside the context. The addresses are those of the table's first entries."""
         with self._lock:
-            if not self._uses_graphs:
+            key = (workspace, *addresses) if self._uses_graphs else ()
+            if not self._uses_graphs or self._is_not_worth_recording(key):
                 self._fill_table(addresses, workspace)
                 self._run(_Direct(stream))
                 return
-            key = (workspace, *addresses)
             graph = self._graphs.pop(key, None)
             if graph is None:
                 is_full = len(self._graphs) == self._costs.most_graphs
@@ -139,6 +142,14 @@ class Replay:
                 graph.record(self._run)
             self._graphs[key] = graph
             graph.replay(stream)
+
+    def _is_not_worth_recording(self, key: tuple[int, ...]) -> bool:
+        """Once the graphs are too many to keep, as when a caller keeps every result, addresses must recur."""
+        has_room = len(self._graphs) < self._costs.most_graphs
+        if has_room or self._needs_graph or key in self._graphs or key in self._unrecorded:
+            return False
+        self._unrecorded.append(key)
+        return True
 
     def _fill_table(self, addresses: list[Any], workspace: int) -> None:
         table = self._table
@@ -174,7 +185,7 @@ class Replay:
                     function.launch_early if overlaps and queue.ends_with_kernel else function.launch_from
                 )
                 launch(queue.handle, group_count, ctypes.addressof(places))
-                queue.ends_with_kernel = True
+                queue.ends_with_kernel = not isinstance(queue, _Direct)  # Only a graph gains by early starts.
 
         return run
 
