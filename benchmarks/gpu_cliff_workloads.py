@@ -113,6 +113,22 @@ def particles_to_grid():
     return deposit, (normal(1_000_000, 2), normal(1_000_000))
 
 
+@workload("scatter")
+def permutation():
+    return lambda x, places: jnp.zeros_like(x).at[places].set(x), (
+        normal(4_000_000),
+        rng.permutation(4_000_000).astype(np.int32),
+    )
+
+
+@workload("scatter")
+def sorted_segments():
+    return lambda x, ids: jax.ops.segment_sum(x, ids, 100_000), (
+        normal(4_000_000),
+        np.sort(zipf(100_000, 4_000_000)),
+    )
+
+
 # Factorisations. Results are compared through what does not depend on the signs of vectors.
 
 
@@ -194,10 +210,21 @@ def eager_with_reads():
     return halve, (normal(1000),)
 
 
+@workload("eager")
+def eager_donating():
+    step = jax.jit(lambda x: x + 1, donate_argnums=0)
+    return eagerly(lambda x: functools.reduce(lambda y, _: step(y), range(100), x + 1)), (normal(1000),)
+
+
+@workload("eager")
+def eager_kept_sorts():
+    return eagerly(lambda x: [jnp.sort(x).cumsum() for _ in range(30)][-1]), (normal(100_000),)
+
+
 # Stiff equations
 
 
-@workload("stiff", **{str(count): [count] for count in (256, 1024, 8192)})
+@workload("stiff", **{str(count): [count] for count in (256, 2048, 8192)})
 def robertson(count):
     jax.config.update("jax_enable_x64", True)
     import diffrax
