@@ -21,11 +21,8 @@ def needs_sorting(updates: int, rows: int, width: int, grid: Grid) -> bool:
     costs = grid.costs.grid
     items = max(grid.parallel_items, costs.least_parallel_items)
     # All columns of a row share its sort, so for a long sequence they have to fill the machine many times.
-    busy = (
-        rows * width
-        if updates <= costs.most_brief_updates
-        else max(rows, rows * width // costs.columns_per_row)
-    )
+    share = 1 if updates <= costs.most_brief_updates else costs.columns_per_row
+    busy = max(rows, rows * width // share)
     return updates > costs.most_unsorted_updates and costs.unsorted_item_weight * busy < items
 
 
@@ -52,9 +49,9 @@ def _with_atomics(scatter: Updates) -> GridSchedule | None:
         return None
     if can_be_atomic(scatter, ["replace"]):
         return schedule_last_wins(scatter)
-    return (
-        FixedPointSums(scatter).schedule() if can_be_atomic(scatter, ["add"]) and result.type is F32 else None
-    )
+    if can_be_atomic(scatter, ["add"]) and result.type is F32:
+        return FixedPointSums(scatter).schedule()
+    return None
 
 
 def _along(runs: Runs, problem: Scatter, grid: Grid) -> GridSchedule:
