@@ -10,6 +10,8 @@ import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from codegen.targets.costs.passes import PassCosts
 from transfer.shape import Shape
 from xla_backend.hlo import opcodes, ops, traits
@@ -137,19 +139,28 @@ class _Cutter:
 
 
 def _in_tiles(loop: Instruction, closed: Instruction, cutter: _Cutter) -> Instruction:
-    """The loop's results from a tiled call. `closed` is the same loop on parameters."""
+    """The loop's results from a tiled call. `closed` is the same loop on parameters.
+
+    An empty array or a token has no pieces, and so does not pass through the call.
+    """
     operands, parameters, inside = [], [], []
     for operand, stand_in in zip(loop.operands, closed.operands, strict=True):
         shape = cutter.shape((stand_in, 0))
-        if (number := traits.splat_value(operand)) is not None:
+        if not shape.element_count:
+            inside.append(ops.constant(np.empty(shape.dimensions), shape.element_type).changed(shape))
+        elif (number := traits.splat_value(operand)) is not None:
             inside.append(ops.full(shape, number))
-            continue
-        operands.append(cutter.split(operand, (stand_in, 0)))
-        parameters.append(ops.parameter(shape))
-        inside.append(parameters[-1])
-    body = Computation(parameters, ops.unpack(cutter.op(closed, inside)))
+        else:
+            operands.append(cutter.split(operand, (stand_in, 0)))
+            parameters.append(ops.parameter(shape))
+            inside.append(parameters[-1])
+    finals = {n: x for n, x in enumerate(ops.unpack(cutter.op(closed, inside))) if x.shape.element_count}
+    body = Computation(parameters, finals.values())
     tiles = ops.unpack(ops.tiled_call(body, cutter.count, operands, [1] * len(operands)))
-    return ops.make_tuple([cutter.joined(x, (closed, number)) for number, x in enumerate(tiles)])
+    results = list(loop.operands[: len(loop.result_shapes)])
+    for number, tile in zip(finals, tiles, strict=True):
+        results[number] = cutter.joined(tile, (closed, number))
+    return ops.make_tuple(results)
 
 
 def tile_loop(loop: Instruction, costs: PassCosts, cache_bytes: int) -> Instruction | None:

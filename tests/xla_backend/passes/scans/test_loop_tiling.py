@@ -91,6 +91,13 @@ def test_rows_that_meet_stay_together(step):
     assert tile_counts(scanned(lambda w, h, x: step(w, h, x) + x), W, H, XS) == []
 
 
+def test_empty_arrays_stay_outside_the_tiles():
+    def function(h, empty):
+        return lax.scan(lambda state, _: ((state[0] ** 2 % 5, state[1] + 1), state[1]), (h, empty), length=3)
+
+    assert tile_counts(function, H, H[:, :0]) == [4]
+
+
 def test_small_loops_and_large_weights_stay_whole():
     recurrence = scanned(lambda w, h, x: (h @ w + x) % 3)
     assert tile_counts(recurrence, W, H, XS) == [4]
