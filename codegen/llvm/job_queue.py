@@ -157,7 +157,14 @@ class _NativeCode:
         )
 
 
-_native_code = functools.cache(_NativeCode)
+_loaded: list[_NativeCode] = []
+"""Threads that race may each load a copy. None is freed, as a helper still runs it after its `join`."""
+
+
+def _native_code() -> _NativeCode:
+    if not _loaded:
+        _loaded.append(_NativeCode())
+    return _loaded[0]
 
 
 def _address(pointer: Any) -> int:

@@ -1,6 +1,8 @@
 """Cold functions compile for every host, whichever runs the test. A failure ends the process."""
 
 import dataclasses
+import threading
+import weakref
 
 import numpy as np
 import pytest
@@ -103,3 +105,22 @@ def test_an_error_while_jobs_run_leaves_no_queue_open():
         assert job_queue._open_queues
         raise KeyboardInterrupt
     assert not job_queue._open_queues
+
+
+def test_code_that_two_threads_load_at_once_is_kept(monkeypatch):
+    """A helper may still be returning from it when its queue has closed."""
+    both_load = threading.Barrier(2, timeout=60)
+    copies = weakref.WeakSet()
+
+    class Code:
+        def __init__(self):
+            copies.add(self)
+            both_load.wait()
+
+    monkeypatch.setattr(job_queue, "_NativeCode", Code)
+    monkeypatch.setattr(job_queue, "_loaded", [])
+    other = threading.Thread(target=job_queue._native_code)
+    other.start()
+    job_queue._native_code()
+    other.join()
+    assert len(copies) == 2
