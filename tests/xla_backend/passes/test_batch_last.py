@@ -70,6 +70,19 @@ def test_a_mapped_loop_over_small_vectors_carries_the_batch_last():
     assert (3, 40) in carried_shapes(check(jax.vmap(turn), whole_numbers(40, 3)))
 
 
+def test_a_fourier_transform_keeps_its_order():
+    def shuffled(x):
+        for _ in range(4):
+            x = jnp.roll(x, 1) + x[::-1]
+        return x
+
+    def problem(x):
+        return shuffled(jnp.fft.fft(shuffled(x)).real)
+
+    # The results are sums of 4,096 terms of about 2.
+    check(jax.vmap(problem), whole_numbers(64, 16), atol=1e-2)
+
+
 def test_a_loop_over_the_rows_of_a_table_leaves_it_as_it_is():
     def fill(x):
         x = x[:, ::-1] + jnp.roll(x, 1, 1) + x.sum(1, keepdims=True)

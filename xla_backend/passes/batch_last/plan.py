@@ -33,7 +33,7 @@ def operand_axes(op: Instruction, axis: int, costs: PassCosts) -> list[int | Non
         return []
     if op.opcode == "get_tuple_element":
         return [axis] if op.operands[0].opcode in _WITH_ALIKE_RESULTS else None
-    if op.opcode not in TIES or op.opcode == "argsort":
+    if op.opcode not in _MOVABLE:
         return None
     if is_batch_of_products(op, axis) and _term_count(op) > costs.most_lane_terms * _element_count(op):
         return None
@@ -43,6 +43,8 @@ def operand_axes(op: Instruction, axis: int, costs: PassCosts) -> list[int | Non
     return axes if sizes == {size} or (op.opcode == "broadcast_in_dim" and not sizes) else None
 
 
+_MOVABLE = opcodes.ELEMENTWISE | SHUFFLING | {"cumulative", "dynamic_update_slice", "reshape"}
+"""The ops that work with their axes in any order. A sort and a Fourier transform do not."""
 _WITH_ALIKE_RESULTS = frozenset({"cumulative", "reduce", "scatter"})
 
 
