@@ -80,7 +80,12 @@ def _table_maker(
         else Batched(x)
         for x in body.parameters
     ]
-    tables = Lanes.all_of(length).run(Computation(body.parameters, values), arguments)
+    # The last stretch looks beyond the last trip, where no index keeps the range that it has in the loop.
+    unbounded = rewrite(
+        Computation(body.parameters, values),
+        lambda x: None if x.attributes.highest is None else x.changed(highest=None),
+    )
+    tables = Lanes.all_of(length).run(unbounded, arguments)
     maker = Module(name="tables", entry=Computation(body.parameters, [x.instruction for x in tables]))
     return Pipeline([*cleanup_passes(costs), BatchLastLayout(costs)]).run(maker).entry
 

@@ -27,6 +27,20 @@ def test_a_function_of_the_inputs_leaves_the_inner_loop(trips, reverse):
     assert "divide" not in innermost_opcodes(module)
 
 
+@pytest.mark.parametrize("reverse", [False, True])
+def test_the_last_stretch_reads_nothing_beyond_an_array(reverse):
+    def function(xs, divisor):
+        def step(state, _):
+            i, total = state
+            row = jnp.take(xs, i[None], axis=0, mode="clip")
+            return (i + (-1 if reverse else 1), (3 * total + (row // divisor).sum()) % 1000), None
+
+        return lax.scan(step, (np.int32(129 * reverse), 0), length=130)[0]
+
+    module = check(function, 50 * whole_numbers(130, 2, dtype=np.int32), np.int32(7))
+    assert "divide" not in innermost_opcodes(module)
+
+
 def test_random_numbers_are_drawn_ahead_with_the_same_bits():
     def function(key):
         def step(i, total):
