@@ -125,30 +125,29 @@ class Vectorizer:
         cost = self.body.cost(self.at) + extra_cost
         if cost <= self.target.vector_registers // self.costs.registers_per_widest_op:
             return self.along(loop.axis, self.costs.most_value_registers)
-        is_paired = cost <= self.target.vector_registers or self._is_long_chain(loop, cost)
-        return self.along(loop.axis, 2) if is_paired else loop
+        registers = 2 if cost <= self.target.vector_registers else 1
+        if self._math_functions > 1:
+            registers = max(registers, self.interleaved_registers(cost * loop.axis.extent / loop.step))
+        return self.along(loop.axis, registers) if registers > 1 else loop
 
-    def _is_long_chain(self, loop: AxisLoop, cost: int) -> bool:
-        """Whether a long loop's body holds several math functions, and is still short enough to double."""
-        costs = self.costs
-        is_long = cost * loop.axis.extent >= costs.task_work * loop.step and not self.target.saves_code
-        if not is_long or cost * costs.most_value_registers > costs.interleaving_budget:
-            return False
-        return sum(node.cost >= costs.cheapest_interleaved_op for node, _, _ in self.body.steps(self.at)) > 1
+    @functools.cached_property
+    def _math_functions(self) -> int:
+        return sum(node.cost >= self.costs.cheapest_interleaved_op for node, _, _ in self.body.steps(self.at))
 
     def interleaved_registers(self, work: float) -> int:
-        """How many registers each value of a map with this much work should span.
+        """How many registers each value of a loop with this much work should span.
 
         A processor looks too little ahead to overlap the trips of a body with math functions or a hash.
         """
         costs = self.costs
-        if work < costs.least_interleaved_work or self.target.saves_code:
+        if work < costs.least_chained_work or self.target.saves_code:
             return 1
-        steps = self.body.steps(self.at)
-        has_dear_op = max(node.cost for node, _, _ in steps) >= costs.cheapest_interleaved_op
-        if not has_dear_op and total_cost(steps) < costs.shortest_interleaved_body:
+        if work < costs.least_interleaved_work and self._math_functions < 2:
+            return 1
+        cost = total_cost(self.body.steps(self.at))
+        if not self._math_functions and cost < costs.shortest_interleaved_body:
             return 1
         registers = costs.most_value_registers
-        while registers > 1 and registers * total_cost(steps) > costs.interleaving_budget:
+        while registers > 1 and registers * cost > costs.interleaving_budget:
             registers //= 2
         return registers

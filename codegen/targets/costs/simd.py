@@ -34,11 +34,13 @@ class SimdCosts(NamedTuple):
     """The most registers that one value may span; a power of two."""
     registers_per_widest_op: int = 3
     """A body spans that many if the target has this many registers for each of its instructions."""
-    least_interleaved_work: int = 1 << 22
+    least_interleaved_work: int = 1 << 20
     cheapest_interleaved_op: int = 15
     shortest_interleaved_body: int = 64
     interleaving_budget: int = 800
     """A map with so much work, and so dear an op or body, spans as many as keep it within the budget."""
+    least_chained_work: int = 1 << 12
+    """This much is enough if a body has several such ops, since its trips then hardly overlap at all."""
     shortest_skipped_arm: int = 48
     """An operand of a select that takes this much is computed only for the vectors that need it."""
     dearest_narrow_op: int = 2
