@@ -101,6 +101,9 @@ class MapLoops:
             return nest(axes, None)
         across, self.transposed = transposition(vector)
         if not self.transposed:
+            if not vector.inner and vectorizer.math_functions:
+                registers = vectorizer.interleaved_registers(self.element_cost * volume(axes))
+                vector = self._fitted(vectorizer.along(vector.axis, registers))
             return nest(axes, vector)
         self.side = min(width, vectorizer.costs.longest_transposed_side)
         outer = [AxisLoop(axis) for axis in axes if axis not in (across, vector.axis)]

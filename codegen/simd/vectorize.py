@@ -126,12 +126,13 @@ class Vectorizer:
         if cost <= self.target.vector_registers // self.costs.registers_per_widest_op:
             return self.along(loop.axis, self.costs.most_value_registers)
         registers = 2 if cost <= self.target.vector_registers else 1
-        if self._math_functions > 1:
+        if self.math_functions > 1:
             registers = max(registers, self.interleaved_registers(cost * loop.axis.extent / loop.step))
         return self.along(loop.axis, registers) if registers > 1 else loop
 
     @functools.cached_property
-    def _math_functions(self) -> int:
+    def math_functions(self) -> int:
+        """How many of the body's ops are long chains of instructions."""
         return sum(node.cost >= self.costs.cheapest_interleaved_op for node, _, _ in self.body.steps(self.at))
 
     def interleaved_registers(self, work: float) -> int:
@@ -142,12 +143,14 @@ class Vectorizer:
         costs = self.costs
         if work < costs.least_chained_work or self.target.saves_code:
             return 1
-        if work < costs.least_interleaved_work and self._math_functions < 2:
+        is_long = work >= costs.least_interleaved_work
+        if not is_long and self.math_functions < 2:
             return 1
         cost = total_cost(self.body.steps(self.at))
-        if not self._math_functions and cost < costs.shortest_interleaved_body:
+        if not self.math_functions and cost < costs.shortest_interleaved_body:
             return 1
         registers = costs.most_value_registers
-        while registers > 1 and registers * cost > costs.interleaving_budget:
+        budget = costs.interleaving_budget if is_long else costs.chaining_budget
+        while registers > 1 and registers * cost > budget:
             registers //= 2
         return registers

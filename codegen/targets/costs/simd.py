@@ -23,6 +23,8 @@ class SimdCosts(NamedTuple):
     cut_budget: int = 400
     cut_growth: int = 3
     """Cutting a nest's ranges may grow it to this budget, or by this factor if that is more."""
+    least_interior_share: float = 0.6
+    """Where all cuts would take more, a range with more than this share of its axis is still cut out."""
     outer_cut_divisor: int = 4
     """Outer loops get the budget divided by this, as the innermost gains most from a cut."""
     most_unrolled_trips: int = 8
@@ -37,10 +39,11 @@ class SimdCosts(NamedTuple):
     least_interleaved_work: int = 1 << 20
     cheapest_interleaved_op: int = 15
     shortest_interleaved_body: int = 64
-    interleaving_budget: int = 800
+    interleaving_budget: int = 1600
     """A map with so much work, and so dear an op or body, spans as many as keep it within the budget."""
     least_chained_work: int = 1 << 12
-    """This much is enough if a body has several such ops, since its trips then hardly overlap at all."""
+    chaining_budget: int = 800
+    """Less work has this budget if the body has several such ops, as its trips then hardly overlap at all."""
     shortest_skipped_arm: int = 48
     """An operand of a select that takes this much is computed only for the vectors that need it."""
     dearest_narrow_op: int = 2
@@ -211,6 +214,8 @@ class SimdCosts(NamedTuple):
     """A thin product may have a row for each register, or so many if its large operand takes more work."""
     most_thin_rows_beside_units: int = 8
     """The same, if packing would suit the operand to a matrix unit."""
+    most_plain_thin_rows: int = 8
+    """The same, if columns are neighbours and cheap to decode. With more rows, a large operand is packed."""
     thin_terms_per_row: int = 8
     """With fewer terms, passing the sums through scratch costs too much."""
     smallest_thin_operand: int = 1 << 13
@@ -230,6 +235,8 @@ class SimdCosts(NamedTuple):
     """The terms that are read together if columns are neighbours. The most are for several tiles of rows."""
     thin_runs: int = 8
     """Or how many distant runs of terms are, if memory is the bound."""
+    uneven_run_bytes: int = 256
+    """The least that each result must read if runs do not divide the columns, as its sum is then gathered."""
     run_prefetch_bytes: int = 512
     """How far ahead each distant run is fetched."""
     fewest_streamed_part_trips: int = 128
@@ -263,6 +270,8 @@ class SimdCosts(NamedTuple):
     """The work of making one vector of a padded copy."""
     most_unrolled_taps: int = 25
     """A depthwise convolution with more taps loops over them."""
+    most_taps_across_groups: int = 9
+    """The same, if its groups are neighbours and fill the widest values, which then share each tap's test."""
     fewest_winograd_channels: int = 64
     fewest_winograd_tiles: int = 32
     """With fewer channels the tiles' transforms cost more than they save; with fewer tiles, the filter's."""
