@@ -152,7 +152,7 @@ class Point:
 
 
 def _cuts(body: Body, at: Place, axis: Axis, budget: int, costs: SimdCosts) -> list[int]:
-    """Where to cut an axis so that choices are decided, if the code then stays within the budget."""
+    """Where to cut an axis so that choices are decided, as far as the code then stays within the budget."""
     steps = body.steps(at)
     cuts = set()
     for condition in (index for node, indices, _ in steps if isinstance(node, Choose) for index in indices):
@@ -165,8 +165,15 @@ def _cuts(body: Body, at: Place, axis: Axis, budget: int, costs: SimdCosts) -> l
         ranges = (Axis(stop - start).index + start for start, stop in itertools.pairwise(bounds))
         size = sum(total_cost(body.steps(compose(at, {axis: positions}))) for positions in ranges)
         if size > max(budget, costs.cut_growth * total_cost(steps)):
-            return [0, axis.extent]
+            return _around_interior(bounds, costs)
     return bounds
+
+
+def _around_interior(bounds: Sequence[int], costs: SimdCosts) -> list[int]:
+    """Only the cuts around a range that takes most of its axis, as that between a window's borders does."""
+    start, stop = max(itertools.pairwise(bounds), key=lambda pair: pair[1] - pair[0])
+    is_most = stop - start > costs.least_interior_share * bounds[-1]
+    return sorted({0, start, stop, bounds[-1]}) if is_most else [0, bounds[-1]]
 
 
 def _trips(

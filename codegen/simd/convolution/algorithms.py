@@ -58,11 +58,16 @@ def _unrolled_sum(problem: Convolution, part: ResultPart, weights: Expression) -
 
 def _schedule_depthwise(problem: Convolution, parts: Sequence[ResultPart], target: Target) -> SimdSchedule:
     """For one channel in each group: a sum over the taps alone, with vectors across groups."""
+    costs = target.costs.simd
+    lanes = target.lanes(problem.type.element_bytes)
+    widest = costs.most_value_registers * lanes if lanes > 1 and not target.saves_memory else math.inf
 
     def schedule_part(part: ResultPart) -> SimdSchedule:
         product = problem.product(part)
         axes = by_stride(part.axes, product.stores[0].offset)
-        if volume(part.reduced) > target.costs.simd.most_unrolled_taps:
+        has_wide_groups = part.group.extent >= widest and product.stores[0].offset.stride(part.group) == 1
+        most_taps = costs.most_taps_across_groups if has_wide_groups else costs.most_unrolled_taps
+        if volume(part.reduced) > most_taps:
             return schedule_reduce(dataclasses.replace(product.as_reduction(), axes=axes), target)
         others = [*part.reduced, *part.columns]
         weights, packing = product.rhs, SimdSchedule()

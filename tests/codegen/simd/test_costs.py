@@ -26,7 +26,7 @@ def checked_kernels(name, costs):
     ("name", "change"),
     [
         ("ragged map", {"task_work": 1 << 30}),
-        ("stencil", {"cut_budget": 1, "cut_growth": 1}),
+        ("stencil", {"cut_budget": 1, "cut_growth": 1, "least_interior_share": 1}),
         ("transposes", {"transpose_cost": 1000}),
         ("column sums", {"streamed_rows": 3}),
         ("scatter of rows", {"owned_window_work": 1000}),

@@ -55,6 +55,7 @@ CASES = {
         W(11, 20),
     ),
     "pooling": (lambda x: lax.reduce_window(x, -np.inf, lax.max, (1, 3, 3), (1, 2, 2), "SAME"), W(3, 21, 70)),
+    "wide padded windows": (lambda x: lax.reduce_window(x, 0.0, lax.add, (5, 5), (1, 1), "SAME"), W(17, 43)),
     "scans": (lambda x: (lax.cumsum(x, 1), lax.cummax(x, 0), lax.cumsum(x, 1, reverse=True)), W(40, 75)),
     "product": (lambda a, b: a @ b, W(101, 67), W(67, 83)),
     "deep product": (lambda a, b, c: jnp.maximum(a @ b + c, 0), W(110, 1300), W(1300, 310), W(310)),
