@@ -10,6 +10,7 @@ The sizes come from this machine's cost record. The exit status is 1 if a jump e
 from __future__ import annotations
 
 import argparse
+import functools
 import math
 import re
 import sys
@@ -196,11 +197,14 @@ def products() -> Iterator[Threshold]:
         "product: tiny result", lambda n: product(n, 64, n, 512), math.isqrt(SIMD.tiny_product_results)
     )
     yield after("product: tiny cube", lambda n: product(n, n, n, 2048), SIMD.tiny_product_terms ** (1 / 3))
-    for rows in sorted({SIMD.fewest_packing_rows - 1, SIMD.few_product_rows, PASSES.most_thin_rows}):
+    few_rows = {SIMD.fewest_packing_rows - 1, SIMD.most_plain_thin_rows, SIMD.few_product_rows}
+    for rows in sorted({*few_rows, PASSES.most_thin_rows}):
         yield after("product: rows", lambda n: product(n, 1024, 1024), rows)
     for columns in (LANES, 2 * LANES):
         yield after("product: columns", lambda n: product(1024, 512, n), columns)
-    yield after("depthwise: side", lambda n: convolution(n, 64, 64, 64), math.isqrt(SIMD.most_unrolled_taps))
+    for groups, taps in ((64, SIMD.most_taps_across_groups), (16, SIMD.most_unrolled_taps)):
+        depthwise = functools.partial(convolution, channels=groups, features=groups, groups=groups)
+        yield after(f"depthwise: side, of {groups}", depthwise, math.isqrt(taps))
     yield after("convolution: features", lambda n: convolution(3, 32, n), SIMD.few_columns)
     yield after("convolution: channels", lambda n: convolution(3, n, 32), PASSES.fewest_channels_last - 1)
     yield after("attention: queries", lambda n: attention(n, 64), PASSES.most_streamed_lines)

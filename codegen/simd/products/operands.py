@@ -240,7 +240,10 @@ class Operands:
         if not rhs or rhs.column_stride != 1 or self.use.instruction:
             return None
         is_compact = 0 < rhs.row_stride <= costs.compact_row_vectors * unit.columns
-        has_few_rows = volume(problem.rows) <= costs.few_product_rows
+        byte_count = volume([*problem.reduced, *problem.columns]) * problem.rhs.type.element_bytes
+        is_large = byte_count * costs.blocks_in_l2 > self.target.l2_bytes
+        most_rows = costs.most_plain_thin_rows if is_large else costs.few_product_rows
+        has_few_rows = volume(problem.rows) <= most_rows
         return rhs if is_compact or has_few_rows or self._fits_cache(rhs.row_stride) else None
 
     # What goes through scratch

@@ -117,7 +117,12 @@ class ThinPlan:
         """
         stream = self.stream
         rows, *others = stream.across.axes
-        if others or runs == 1 or rows.extent % runs or (self.use and not stream.is_along_terms):
+        if others or runs == 1 or (self.use and not stream.is_along_terms):
+            return False
+        # Spare columns are never stored, whereas spare terms would be summed.
+        row_bytes = stream.along.size * stream.bytes_per_element
+        is_deep = row_bytes >= self.costs.uneven_run_bytes * self.rows
+        if rows.extent % runs and not (stream.is_along_terms and is_deep and rows.extent > runs * runs):
             return False
         return (stream.offset.stride(rows) or 0) > 0
 

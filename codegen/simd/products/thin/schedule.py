@@ -44,13 +44,16 @@ _NO_BODY = Body()
 """No choice is left in a stream, so there is nothing to cut its loops at."""
 
 
+def _is_costly(problem: Product, target: Target) -> bool:
+    return Body(values=[problem.rhs]).cost({}) > target.costs.simd.costly_decoding
+
+
 def _most_rows(problem: Product, stream: Stream, target: Target) -> int:
     """With more rows it is better to pack the operand once than to decode it for each group of them."""
     costs = target.costs.simd
     if any(use.unit.tiles or not stream.is_along_terms for use in unit_uses(problem, target)):
         return costs.most_thin_rows_beside_units
-    is_costly = Body(values=[problem.rhs]).cost({}) > costs.costly_decoding
-    return costs.most_costly_thin_rows if is_costly else target.vector_registers
+    return costs.most_costly_thin_rows if _is_costly(problem, target) else target.vector_registers
 
 
 def usable_stream(problem: Product, target: Target) -> Stream | None:
@@ -74,6 +77,8 @@ def is_thin(problem: Product, target: Target) -> bool:
     lanes = target.lanes(problem.total.type.element_bytes)
     rows, columns, depth = map(volume, (problem.rows, problem.columns, problem.reduced))
     if (stream := usable_stream(problem, target)) is None:
+        return False
+    if rows > costs.most_plain_thin_rows and not stream.is_along_terms and not _is_costly(problem, target):
         return False
     if not isinstance(problem.rhs, Read) or problem.rhs.type is not problem.total.type:
         return True

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from codegen.tensor.analysis import Body, reads, simplify_axes
 from codegen.tensor.expression import Buffer, Choose, Expression, Step
 from codegen.tensor.index import ZERO, Axis, Index, Place, by_stride, compose, flatten, locate, volume
+from codegen.tensor.integers import ceil_divide
 from codegen.tensor.problems import Product
 
 _MOST_PHASES = 8
@@ -91,9 +92,12 @@ class Stream:
         )
 
     def in_runs(self, count: int) -> Stream:
-        """The same stream with the side `across` it in so many equal runs, which take turns."""
+        """The same stream with the side `across` it in so many equal runs, which take turns.
+
+        If they do not divide that side, they go on beyond its end, where the operand's values mean nothing.
+        """
         *outer, last = self.across.axes
-        run, step = Axis(count), Axis(last.extent // count)
+        run, step = Axis(count), Axis(ceil_divide(last.extent, count))
         stream, original = self._split(self.across, run, step)
         side = Side([*outer, step, run], self.across.phases, original)
         return replace(stream, columns=side) if self.is_along_terms else replace(stream, terms=side)

@@ -36,6 +36,8 @@ def in_small_blocks(target):
     """Small arrays then get several blocks, parts and panels. A unit for bf16 changes no choice."""
     simd = target.costs.simd._replace(
         most_thin_rows_beside_units=16,
+        most_plain_thin_rows=16,
+        uneven_run_bytes=1,
         smallest_thin_operand=1,
         thin_terms_per_row=1,
         task_work=64,
@@ -146,6 +148,16 @@ def test_rows_of_memory_in_distant_runs(axis, rows, dtype):
 
     weights = np.moveaxis(W(136, 84, dtype=dtype), 0, axis)
     check(function, W(rows, 136, dtype=dtype), weights, target=in_small_blocks(HOST))
+
+
+@pytest.mark.parametrize("columns", [73, 83])
+def test_runs_that_go_beyond_the_last_column_take_nothing_from_there(columns):
+    def function(x, w):
+        return jnp.einsum("brk,bck->brc", x, w[:, :columns])
+
+    weights = W(2, columns + 1, 77)
+    weights[0, columns] = np.nan
+    check(function, W(2, 2, 77), weights, target=in_small_blocks(HOST))
 
 
 def test_bits_do_not_depend_on_the_thread_count():
