@@ -14,8 +14,8 @@ from codegen.ir.grid import GridBuilder
 from codegen.targets.grid import Grid
 from codegen.tensor.integers import power_above
 from xla_backend.backends.grid.memories import Memories, is_temporary, slots_of
+from xla_backend.backends.grid.step_emitter import StepEmitter
 from xla_backend.backends.kernel_cache import KernelCache, StepProblem
-from xla_backend.backends.step_emitter import StepEmitter
 from xla_backend.buffers.plan import Compute, Copy, Slot, Step, While, all_steps
 
 
