@@ -101,7 +101,8 @@ class MapLoops:
             return nest(axes, None)
         across, self.transposed = transposition(vector)
         if not self.transposed:
-            if not vector.inner and vectorizer.math_functions:
+            is_long = self.body.cost(self.at) >= vectorizer.costs.shortest_irregular_body
+            if not vector.inner and (vectorizer.math_functions or is_long):
                 registers = vectorizer.interleaved_registers(self.element_cost * volume(axes))
                 vector = self._fitted(vectorizer.along(vector.axis, registers))
             return nest(axes, vector)

@@ -56,18 +56,22 @@ def _unrolled_sum(problem: Convolution, part: ResultPart, weights: Expression) -
     return total
 
 
+def _most_unrolled_taps(adjacent_groups: int, type: Type, target: Target) -> int:
+    costs = target.costs.simd
+    if target.saves_memory:
+        return costs.most_taps_saving_memory
+    is_wide = adjacent_groups >= costs.most_value_registers * target.lanes(type.element_bytes)
+    return costs.most_taps_across_groups if is_wide else costs.most_unrolled_taps
+
+
 def _schedule_depthwise(problem: Convolution, parts: Sequence[ResultPart], target: Target) -> SimdSchedule:
     """For one channel in each group: a sum over the taps alone, with vectors across groups."""
-    costs = target.costs.simd
-    lanes = target.lanes(problem.type.element_bytes)
-    widest = costs.most_value_registers * lanes if lanes > 1 and not target.saves_memory else math.inf
 
     def schedule_part(part: ResultPart) -> SimdSchedule:
         product = problem.product(part)
         axes = by_stride(part.axes, product.stores[0].offset)
-        has_wide_groups = part.group.extent >= widest and product.stores[0].offset.stride(part.group) == 1
-        most_taps = costs.most_taps_across_groups if has_wide_groups else costs.most_unrolled_taps
-        if volume(part.reduced) > most_taps:
+        adjacent_groups = part.group.extent if product.stores[0].offset.stride(part.group) == 1 else 1
+        if volume(part.reduced) > _most_unrolled_taps(adjacent_groups, problem.type, target):
             return schedule_reduce(dataclasses.replace(product.as_reduction(), axes=axes), target)
         others = [*part.reduced, *part.columns]
         weights, packing = product.rhs, SimdSchedule()
@@ -117,7 +121,7 @@ def _unrolls_in_place(geometry: Geometry, target: Target) -> bool:
         return False
     taps = volume(_main_part(geometry).reduced)
     if geometry.groups < costs.fewest_copied_groups:
-        return taps <= costs.most_unrolled_taps
+        return taps <= costs.most_taps_saving_memory
     return taps <= costs.most_taps_in_place and not target.saves_code
 
 

@@ -44,6 +44,8 @@ class SimdCosts(NamedTuple):
     least_chained_work: int = 1 << 12
     chaining_budget: int = 800
     """Less work has this budget if the body has several such ops, as its trips then hardly overlap at all."""
+    shortest_irregular_body: int = 400
+    """Strided or gathered reads are interleaved only in a body with such an op, or in one this long."""
     shortest_skipped_arm: int = 48
     """An operand of a select that takes this much is computed only for the vectors that need it."""
     dearest_narrow_op: int = 2
@@ -268,8 +270,9 @@ class SimdCosts(NamedTuple):
     """Channels up to this many are read where they are; more would crowd each other out of the cache."""
     padding_work: int = 3
     """The work of making one vector of a padded copy."""
-    most_unrolled_taps: int = 25
-    """A depthwise convolution with more taps loops over them."""
+    most_unrolled_taps: int = 49
+    most_taps_saving_memory: int = 25
+    """A depthwise convolution with more taps loops over them. The second is for targets that save memory."""
     most_taps_across_groups: int = 9
     """The same, if its groups are neighbours and fill the widest values, which then share each tap's test."""
     fewest_winograd_channels: int = 64
