@@ -64,11 +64,21 @@ class MapLoops:
         self.is_packing = is_packing
         self.body = Body(stores)
         self.granules = granules or {}
-        at = at or {}
-        (self.axes,), simplified = simplify_axes([axes], self.body.indices(at), self.granules)
-        self.at = compose(at, simplified)
+        self.axes, self.at = self._simplified(axes, at or {})
         self.transposed: list[Read] = []
         self.loops = self._choose_loops(Vectorizer(self.body, self.at, target))
+
+    def _simplified(self, axes: Sequence[Axis], at: Place) -> tuple[list[Axis], Place]:
+        """The simplest axes for the body at a place, and that place in terms of them.
+
+        A merge takes its inner axis beyond its extent, which may bring back a division that `at` had removed.
+        Then only those axes merge that `at` walks as one too.
+        """
+        indices = self.body.indices(at)
+        (simple,), then = simplify_axes([axes], indices, self.granules)
+        if at and then and {*self.body.indices(compose(at, then))} != {x.substitute(then) for x in indices}:
+            (simple,), then = simplify_axes([axes], [*indices, *at.values()], self.granules)
+        return simple, compose(at, then)
 
     def _fitted(self, loop: AxisLoop) -> AxisLoop:
         """The loop with a step that no box cuts."""
