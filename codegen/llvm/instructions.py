@@ -147,7 +147,9 @@ class InstructionEmitter:
         return self.define(f"{instruction} {self.typed(left)}, {self.name(right)}")
 
     def emit_select(self, value: Value) -> str:
-        if self.target.architecture != "x86_64" and self._resembles_extreme(value):
+        # LLVM's quick selector would blend a scalar float straight from memory, and read 16 bytes for it.
+        is_blend = self._is_quick and value.type.is_float and value.type.lanes == 1
+        if is_blend or (self.target.architecture != "x86_64" and self._resembles_extreme(value)):
             return self._select_bits(value)
         return self.define(f"select {self.typed_list(value.operands)}")
 

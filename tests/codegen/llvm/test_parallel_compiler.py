@@ -4,6 +4,8 @@ import dataclasses
 import threading
 import weakref
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -12,6 +14,7 @@ from codegen.llvm import job_queue, object_cache
 from codegen.llvm.jit import LoadedCode
 from codegen.llvm.parallel_compiler import ParallelCompiler
 from codegen.targets.host import host_target
+from tests.support.cpu import check
 from tests.support.elf import undefined_symbols
 from tests.support.hosts import HOSTS
 
@@ -124,3 +127,9 @@ def test_code_that_two_threads_load_at_once_is_kept(monkeypatch):
     job_queue._native_code()
     other.join()
     assert len(copies) == 2
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_a_choice_of_one_float_reads_nothing_beyond_it(dtype):
+    with jax.enable_x64():
+        check(lambda flag, x: jnp.where(flag != 0, x, 0), np.ones(1, dtype), np.ones(1, dtype))
