@@ -10,6 +10,7 @@ from __future__ import annotations
 import math
 from collections.abc import Collection
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from typing import NamedTuple
 
 from codegen.ir import I32, U8, Value
@@ -53,7 +54,9 @@ class ProductScheduler(ProductBlocks):
         self.operands.choose_blocks(
             self.strips, self.depths, self.panels, (self.tile_rows, self.tile_columns)
         )
-        self._mask = mask_of(first) if self.depths.size >= self.costs.fewest_masked_terms else None
+        # The mask is walked in boxes of the simplified axes.
+        walked = replace(first, rows=self.problem.rows, columns=self.problem.columns)
+        self._mask = mask_of(walked) if self.depths.size >= self.costs.fewest_masked_terms else None
         self.sums = self._sums_in_place(first) or self._staged_sums(first)
         self.excess = scratch_for(self.type, self.panels.size if use.flips_sign else 0)
         """For each column of a panel, what flipping the left operand's sign adds to its sums."""

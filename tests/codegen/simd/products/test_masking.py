@@ -35,3 +35,19 @@ def test_masks(name, monkeypatch):
     target = dataclasses.replace(target, costs=dataclasses.replace(target.costs, simd=simd, passes=passes))
     check(lambda a, b, mask: epilogue(a @ b, mask), A, B, SPECKS, target=target)
     assert masks and any(masks) == is_masked
+
+
+@pytest.mark.parametrize("shape", [(3, 40, 1), (3, 40, 24), (40, 1)])
+def test_a_mask_over_rows_of_several_axes(shape):
+    def function(x, w, is_kept):
+        return jnp.where(is_kept, x @ w, 7)
+
+    is_kept = whole_numbers(*shape) > 3
+    check(function, whole_numbers(3, 40, 256), whole_numbers(256, 24), is_kept)
+
+
+def test_a_mask_over_columns_that_are_split():
+    def function(x, w):
+        return jnp.tril((x @ w).reshape(40, 4, 8).transpose(1, 0, 2))
+
+    check(function, whole_numbers(40, 256), whole_numbers(256, 32))
