@@ -35,12 +35,18 @@ def may_reorder(body: Computation) -> bool:
     return all({*body.parameters[number::count]} in met for number in range(count))
 
 
-def _trial_values(element_type: ElementType, random: np.random.Generator) -> np.ndarray:
-    """Values of both signs and of every magnitude, half of them so small that ties are common."""
+def _trial_values(element_type: ElementType, body: Computation, random: np.random.Generator) -> np.ndarray:
+    """Values of both signs and of every magnitude, half of them so small that ties are common.
+
+    Some are the body's own constants, since a sentinel is one value among billions.
+    """
     shifts = random.integers(64 - min(element_type.bits, 64), 64, _TRIALS)
     wide = random.integers(-(2**63), 2**63, _TRIALS) >> shifts
     values = np.where(random.random(_TRIALS) < 0.5, random.integers(-2, 3, _TRIALS), wide)
-    return (values / 2 if element_type.is_float else values).astype(element_type.dtype)
+    values = (values / 2 if element_type.is_float else values).astype(element_type.dtype)
+    for constant in (x for x in body.instructions if x.opcode == "constant"):
+        values[random.random(_TRIALS) < 0.1] = constant.attributes.value.astype(element_type.dtype)
+    return values
 
 
 def exact_grouping(body: Computation, initial: Sequence[Instruction]) -> Grouping:
@@ -57,7 +63,7 @@ def exact_grouping(body: Computation, initial: Sequence[Instruction]) -> Groupin
         return agree(join(*join(*a, *b), *c), join(*a, *join(*b, *c)))
 
     with np.errstate(all="ignore"):
-        samples = [[_trial_values(x.element_type, random) for x in body.results] for _ in range(3)]
+        samples = [[_trial_values(x.element_type, body, random) for x in body.results] for _ in range(3)]
         if associate(*samples):
             return Grouping.FREE
         starts = list(map(traits.splat_value, initial))

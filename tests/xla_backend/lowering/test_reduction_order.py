@@ -70,3 +70,12 @@ def test_an_exact_fold_is_regrouped_only_if_that_keeps_its_result(body, dtype, g
     assert exact_grouping(fold.computations[0], fold.operands[1:]) is grouping
     in_order = module_of(lambda x: lax.scan(lambda a, b: (body(a, b), None), dtype(0), x)[0], x)
     np.testing.assert_array_equal(execute(optimized, [x])[0], execute(optimize(in_order), [x])[0])
+
+
+def test_a_fold_that_starts_again_at_a_sentinel_keeps_its_order():
+    def since_last_mark(x):
+        return lax.reduce(x, np.int32(0), lambda total, y: jnp.where(y == 77777, 0, total + y), (0,))
+
+    x = np.ones(5000, np.int32)
+    x[1234] = 77777
+    assert xb.compile(since_last_mark, x)(x) == 5000 - 1235
