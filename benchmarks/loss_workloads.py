@@ -67,7 +67,13 @@ add("math", "huge_sines_f64", jnp.sin, normal(MILLION // 4, scale=1e30, dtype=np
 add(
     "math", "masked_softmax", lambda x: jax.nn.softmax(x, where=jnp.tri(1024, dtype=bool)), normal(1024, 1024)
 )
-add("math", "powers_of_negatives", jnp.power, normal(MILLION), lambda: np.full(MILLION, 3, np.float32))
+add(
+    "math",
+    "powers_of_negatives",
+    lambda x, n: x ** n.astype(x.dtype),
+    normal(MILLION),
+    lambda: np.full(MILLION, 5, np.int32),
+)
 add("math", "long_remainders", jnp.fmod, uniform(0, 1e12, MILLION), uniform(1, 7, MILLION))
 add("math", "digamma", special.digamma, uniform(0.1, 20, MILLION))
 add("math", "gammaln", special.gammaln, uniform(0.1, 20, MILLION))
