@@ -11,11 +11,14 @@ import numpy as np
 import pytest
 
 import xla_backend as xb
+from tests.support.c_compiler import needs_gcc
 from tests.support.costs import retuned
 from tests.support.fiber_device import device_with_tensor_cores
 from tests.support.grid_cases import crowded_scatter
 from tests.support.opencl_devices import check, execute, kernel_kinds
 from tests.support.programs import module_of
+
+pytestmark = needs_gcc
 
 _STRETCH = 4
 
