@@ -9,7 +9,7 @@ from __future__ import annotations
 from xla_backend.hlo import ops
 from xla_backend.hlo.attributes import dot_sides
 from xla_backend.hlo.ir import Computation, Instruction
-from xla_backend.hlo.rewrite import substitute
+from xla_backend.hlo.rewrite import append_new, substitute
 from xla_backend.passes.base import ComputationPass
 
 
@@ -31,7 +31,7 @@ def _exchanged(transpose: Instruction) -> Instruction | None:
     lhs, rhs = dot.operands
     contracting, batching = (right.contracting, left.contracting), (right.batching, left.batching)
     product = ops.dot_general(rhs, lhs, contracting, batching, dot.element_type, dot.attributes.precision)
-    product.location = dot.location
+    append_new(dict.fromkeys(dot.operands), [product], dot.location)
     return None if rhs.opcode == "constant" else ops.convert(product, transpose.element_type)
 
 
